@@ -1,0 +1,1 @@
+"""What every other package stands on: reports, errors, files and array comparison."""

@@ -1,0 +1,97 @@
+"""Hashing files, writing them safely, and wording what the system refuses."""
+
+import errno
+import hashlib
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeAlias
+
+from tokenproof.core.report import Error, Where
+
+StrPath: TypeAlias = str | os.PathLike[str]
+Bytes: TypeAlias = bytes | bytearray | memoryview
+
+_CHUNK_BYTES = 1 << 20
+_WRITEBACK_BYTES = 8 << 20
+_NO_ROOM = "Free some space and run the same command again: finished pieces are kept."
+_HINTS = {
+    errno.ENOSPC: _NO_ROOM,
+    errno.EDQUOT: _NO_ROOM,
+    errno.EFBIG: "Lift the limit on file size and run the same command again.",
+    errno.EACCES: "Check its permissions.",
+    errno.EROFS: "Choose a folder that can be written to.",
+}
+
+
+@contextmanager
+def system_errors(path: StrPath | None = None) -> Iterator[None]:
+    """Turn an OSError into an Error that names its file, or `path` if it has none."""
+    try:
+        yield
+    except OSError as error:
+        name = error.filename if isinstance(error.filename, str | os.PathLike) else path
+        raise Error(
+            "system-error",
+            f"{error.strerror or error}.",
+            Where(os.fspath(name)) if name else None,
+            _HINTS.get(error.errno or 0, "Check the path, then run the same command again."),
+        ) from error
+
+
+def sha256_file(path: StrPath, cancelled: threading.Event | None = None) -> str:
+    digest = hashlib.sha256()
+    with system_errors(path), open(path, "rb", buffering=0) as file:
+        while (chunk := file.read(_CHUNK_BYTES)) and not (cancelled and cancelled.is_set()):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the renames in a folder survive a power cut, where its file system can."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+class StagedFile:
+    """An output under a temporary path, hashed as it is written."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.size = 0
+        self.sha256 = ""
+        self._file = path.open("wb")
+        self._digest: hashlib._Hash | None = hashlib.sha256()
+        self._written_back = 0
+
+    def write(self, data: Bytes) -> None:
+        self.size += self._file.write(data)
+        if self._digest:
+            self._digest.update(data)
+        if self.size - self._written_back >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            # This starts the disk's work now, so that the closing fsync has little to wait for.
+            os.posix_fadvise(self._file.fileno(), self._written_back, 0, os.POSIX_FADV_DONTNEED)
+            self._written_back = self.size
+
+    def finish(self) -> None:
+        """Put the file on disk and settle `sha256`."""
+        if self._file.closed:
+            return
+        with self._file:
+            self._file.flush()
+            os.fsync(self._file.fileno())
+        self.sha256 = self._digest.hexdigest() if self._digest else sha256_file(self.path)
+
+    def abandon(self) -> None:
+        # A full disk refuses the last buffer too; the first error is the one to show.
+        with suppress(OSError):
+            self._file.close()
+        self.path.unlink(missing_ok=True)

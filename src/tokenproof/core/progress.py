@@ -1,0 +1,14 @@
+"""How long jobs tell a front end where they are."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+
+class Progress(NamedTuple):
+    """`fraction` runs from 0 to 1, and is None when the input's size is unknown."""
+
+    fraction: float | None
+    documents: int
+
+
+OnProgress: TypeAlias = Callable[[Progress], None]
