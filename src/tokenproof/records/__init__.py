@@ -1,0 +1,1 @@
+"""Reading documents from users' files, one module per format."""

@@ -1,0 +1,195 @@
+"""What every reader produces: blocks of an input, and the batches of documents they hold.
+
+A block is cheap to cut from its input and costly to parse, so parsing can happen on another core.
+Lines and records count from the start of the block; `ledger` makes them absolute.
+"""
+
+import re
+from typing import Literal, Protocol
+
+import msgspec
+
+from tokenproof.core.report import Finding
+from tokenproof.core.wording import clip, size
+from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
+
+# Which stretch of a document too long for one block this is. None: whole documents.
+Fragment = Literal["first", "middle", "last"] | None
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_EXCERPT_LENGTH = 200
+
+
+class BadRecord(Exception):
+    """One record cannot be used as it is.
+
+    `repaired` is its text with U+FFFD, if that helps, and `offset` its first bad byte.
+    """
+
+    def __init__(self, code: str, cause: str, repaired: str | None = None, offset: int = 0) -> None:
+        super().__init__(cause)
+        self.code, self.cause, self.repaired, self.offset = code, cause, repaired, offset
+
+
+class Unreadable(Exception):
+    """An input cannot be read past this point, whatever --on-error says.
+
+    `line` counts from the end of the last block that the reader gave.
+    """
+
+    def __init__(self, code: str, cause: str, hint: str, line: int | None = 1) -> None:
+        super().__init__(code, cause, hint, line)
+        self.code, self.cause, self.hint, self.line = code, cause, hint, line
+
+
+class Rejection(msgspec.Struct):
+    code: str
+    cause: str
+    line: int | None
+    record: int
+    documents_before: int
+    repaired: bool
+    excerpt: str
+
+
+class Tally(msgspec.Struct):
+    """What one block held, apart from the text."""
+
+    documents: int = 0
+    records: int = 0
+    lines: int = 0
+    fragment: Fragment = None
+    rejections: list[Rejection] = []
+    findings: list[Finding] = []
+
+
+class Block(Protocol):
+    @property
+    def fragment(self) -> Fragment: ...
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds."""
+
+    def content(self) -> bytes:
+        """Bytes that differ whenever the parsed result would."""
+
+    def parse(self, options: ReadOptions) -> "Batch": ...
+
+
+class Batch:
+    """Documents in input order. It is also a block, for readers that must parse to cut."""
+
+    def __init__(self, texts: list[str] | None = None, fragment: Fragment = None) -> None:
+        self.texts = texts or []
+        self.size = sum(map(len, self.texts)) + len(self.texts)
+        self.tally = Tally(len(self.texts), len(self.texts), fragment=fragment)
+
+    @property
+    def fragment(self) -> Fragment:
+        return self.tally.fragment
+
+    def content(self) -> bytes:
+        return msgspec.msgpack.encode((self.texts, self.tally))
+
+    def parse(self, options: ReadOptions) -> "Batch":
+        return self
+
+    def add(self, text: str) -> None:
+        self.texts.append(text)
+        self.size += len(text) + 1
+        self.tally.documents += 1
+        self.tally.records += 1
+
+    def reject(self, bad: BadRecord, line: int | None, raw: object, options: ReadOptions) -> None:
+        """Account for a bad record, and keep its repaired text if that was asked for."""
+        text = bad.repaired if options.on_error == "repair" else None
+        tally = self.tally
+        # Only the first one is shown when it stops the run.
+        if options.on_error != "fail" or not tally.rejections:
+            cause, excerpt = _printable(bad.cause), _excerpt(raw)
+            tally.rejections.append(
+                Rejection(
+                    bad.code, cause, line, tally.records, tally.documents, text is not None, excerpt
+                )
+            )
+            self.size += len(cause) + len(excerpt)
+        if text is None:
+            tally.records += 1
+        else:
+            self.add(text)
+
+    def keep_first(self, documents: int) -> None:
+        """Forget everything after that many documents, bad records included."""
+        tally = self.tally
+        del self.texts[documents:]
+        tally.rejections = [bad for bad in tally.rejections if bad.documents_before < documents]
+        tally.documents = documents
+        tally.records = documents + sum(not bad.repaired for bad in tally.rejections)
+
+
+def record_too_large(line: int | None = 1) -> Unreadable:
+    return Unreadable(
+        "record-too-large",
+        f"The record is larger than the limit of {size(MAX_RECORD_BYTES)}.",
+        "Split it, or save its text as a plain text file, which may have any size. "
+        "If the file is plain text already, pass --input-format text.",
+        line,
+    )
+
+
+def damaged(cause: str, hint: str = "Copy or download the file again.") -> Unreadable:
+    return Unreadable("damaged-input", cause, hint, None)
+
+
+def decoded(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise bad_utf8(data, error, data.decode(errors="replace")) from None
+
+
+def bad_utf8(data: bytes, error: UnicodeDecodeError, repaired: str) -> BadRecord:
+    before = data[max(0, error.start - 20) : error.start].decode(errors="ignore")
+    place = f"after {before!r}" if before else "at the start"
+    cause = f"Byte 0x{data[error.start]:02X} {place} is not valid UTF-8."
+    return BadRecord("bad-utf8", cause, repaired, error.start)
+
+
+def checked_text(value: object) -> str:
+    """Return a field's value if it is text that UTF-8 can hold."""
+    if value is None:
+        raise BadRecord("text-not-string", "The text is null.")
+    if not isinstance(value, str):
+        raise BadRecord(
+            "text-not-string", f"The text is not a string but a value of type {type_name(value)}."
+        )
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise BadRecord(
+                "lone-surrogate",
+                f"The text holds the lone surrogate U+{ord(value[error.start]):04X} "
+                f"at character {error.start}, which UTF-8 cannot store.",
+                without_surrogates(value),
+            ) from None
+    return str(value)
+
+
+def without_surrogates(text: str) -> str:
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def type_name(value: object) -> str:
+    return "null" if value is None else type(value).__name__
+
+
+def _excerpt(raw: object) -> str:
+    if isinstance(raw, bytes):
+        raw = raw[: 4 * _EXCERPT_LENGTH].decode(errors="backslashreplace").rstrip("\r\n")
+    return _printable(clip(str(raw), _EXCERPT_LENGTH))
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

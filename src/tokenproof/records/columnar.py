@@ -1,0 +1,181 @@
+"""Parquet and Arrow. Only the text column is converted, and pyarrow is imported on first use."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
+
+import msgspec
+
+from tokenproof.core.report import Finding
+from tokenproof.records.batch import (
+    BadRecord,
+    Batch,
+    Block,
+    Unreadable,
+    checked_text,
+    damaged,
+    decoded,
+    record_too_large,
+)
+from tokenproof.records.fields import field_path
+from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
+
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_READ_BUFFER_BYTES = 1 << 20
+_MOST_ROWS_AT_ONCE = 8192
+_FIELD_HINT = "Choose the text column with --text-field."
+
+
+@dataclass
+class Cells:
+    """The values of a text column, still as bytes."""
+
+    values: list[bytes | None]
+    size: int
+    fragment = None
+
+    def content(self) -> bytes:
+        return msgspec.msgpack.encode(self.values)
+
+    def parse(self, options: ReadOptions) -> Batch:
+        batch = Batch()
+        for value in self.values:
+            try:
+                batch.add(checked_text(None) if value is None else decoded(value))
+            except BadRecord as bad:
+                batch.reject(bad, None, value, options)
+        return batch
+
+
+def row_group_sizes(file: IO[bytes]) -> list[int]:
+    """The uncompressed size of each row group of a Parquet file."""
+    from pyarrow import parquet
+
+    with _damage_as_unreadable("Parquet"):
+        metadata = parquet.read_metadata(file)
+        return [metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups)]
+
+
+def parquet_blocks(
+    file: IO[bytes], row_groups: range | None, options: ReadOptions, block_bytes: int
+) -> Iterator[Block]:
+    from pyarrow import parquet
+
+    with _damage_as_unreadable("Parquet"):
+        reader = parquet.ParquetFile(
+            file, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+        path = _text_path(reader.schema_arrow, options)
+        for number in range(reader.num_row_groups) if row_groups is None else row_groups:
+            group = reader.metadata.row_group(number)
+            rows = group.num_rows * block_bytes // max(1, group.total_byte_size)
+            rows_read = 0
+            for batch in reader.iter_batches(
+                batch_size=max(1, min(rows, _MOST_ROWS_AT_ONCE)),
+                row_groups=[number],
+                columns=[".".join(path)],
+                use_threads=False,
+            ):
+                rows_read += batch.num_rows
+                yield from _cells(batch, path, block_bytes)
+            if rows_read != group.num_rows:
+                raise ValueError(f"row group {number} has {rows_read} of its {group.num_rows} rows")
+
+
+def arrow_blocks(
+    file: IO[bytes], is_stream: bool, options: ReadOptions, block_bytes: int
+) -> Iterator[Block]:
+    from pyarrow import ipc
+
+    with _damage_as_unreadable("Arrow"):
+        if is_stream:
+            reader = batches = ipc.open_stream(file)
+        else:
+            reader = ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        path = _text_path(reader.schema, options)
+        for batch in batches:
+            yield from _cells(batch, path, block_bytes)
+        if is_stream:
+            yield from _check_stream_end(file)
+
+
+def _check_stream_end(file: IO[bytes]) -> Iterator[Batch]:
+    """pyarrow stops quietly both at a cut between batches and before a second stream."""
+    file.seek(-len(_END_OF_STREAM), 1)
+    tail = file.read(len(_END_OF_STREAM) + 1)
+    if len(tail) > len(_END_OF_STREAM):
+        raise ValueError("more data follows the end of the stream")
+    if tail != _END_OF_STREAM:
+        batch = Batch()
+        message = "The Arrow stream has no end marker, so it may have been cut between batches."
+        hint = "Compare the number of documents with its source."
+        batch.tally.findings.append(Finding("arrow-unterminated", "warning", message, hint=hint))
+        yield batch
+
+
+@contextmanager
+def _damage_as_unreadable(format_name: str) -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        cause = f"The {format_name} file is cut or corrupt ({str(error).strip().rstrip('.')})."
+        raise damaged(cause) from None
+
+
+def _text_path(schema: Any, options: ReadOptions) -> list[str]:
+    try:
+        return field_path(_as_mapping(schema), options.text_field)
+    except BadRecord as bad:
+        raise Unreadable(bad.code, bad.cause, _FIELD_HINT, None) from None
+
+
+def _as_mapping(fields: Any) -> Mapping[str, object]:
+    from pyarrow import types
+
+    return {f.name: _as_mapping(f.type) if types.is_struct(f.type) else None for f in fields}
+
+
+def _cells(batch: Any, path: list[str], block_bytes: int) -> Iterator[Cells]:
+    if batch.schema.names.count(path[0]) > 1:
+        raise Unreadable("missing-field", f"Two columns are named {path[0]!r}.", _FIELD_HINT, None)
+    column = batch.column(path[0])
+    for name in path[1:]:
+        column = column.flatten()[column.type.get_field_index(name)]
+    column = _as_binary(column, ".".join(path))
+    column.validate(full=True)  # Corrupt offsets would otherwise be followed out of bounds.
+    values: list[bytes | None] = []
+    size = 0
+    for start in range(0, len(column), _MOST_ROWS_AT_ONCE // 8):
+        for value in column.slice(start, _MOST_ROWS_AT_ONCE // 8).to_pylist():
+            length = len(value or b"")
+            if length > MAX_RECORD_BYTES:
+                raise record_too_large(None)
+            values.append(value)
+            size += length + 1
+            if size >= block_bytes:
+                yield Cells(values, size)
+                values, size = [], 0
+    if values:
+        yield Cells(values, size)
+
+
+def _as_binary(column: Any, name: str) -> Any:
+    """Bytes, not strings: bad UTF-8 then belongs to its row instead of failing the batch."""
+    import pyarrow
+
+    if pyarrow.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    kind = str(column.type)
+    if kind in ("string", "binary"):
+        return column.view(pyarrow.binary())
+    if kind in ("large_string", "large_binary"):
+        return column.view(pyarrow.large_binary())
+    if kind in ("string_view", "binary_view", "null"):
+        return column.cast(pyarrow.large_binary())
+    raise Unreadable(
+        "text-not-string", f"The column {name!r} holds {kind}, not strings.", _FIELD_HINT, None
+    )

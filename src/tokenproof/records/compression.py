@@ -1,0 +1,85 @@
+"""Decompression that never ends quietly on a cut or corrupt file.
+
+The standard library's bzip2 and xz readers ignore a damaged later member as trailing garbage, so
+all four formats go through one loop over their decompressor objects.
+"""
+
+import re
+import sys
+from collections.abc import Iterator
+from typing import Protocol
+
+from tokenproof.records.batch import damaged
+
+SUFFIXES = (".gz", ".gzip", ".bgz", ".zst", ".zstd", ".bz2", ".bzip2", ".xz")
+_MAGIC = {
+    "gzip": re.compile(rb"\x1f\x8b"),
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
+    "bzip2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+    "xz": re.compile(rb"\xfd7zXZ\x00"),
+}
+_OUTPUT_BYTES = 1 << 20
+_LARGEST_ZSTD_WINDOW_LOG = 31
+
+
+class _Decompressor(Protocol):
+    @property
+    def eof(self) -> bool: ...
+    @property
+    def needs_input(self) -> bool: ...
+    @property
+    def unused_data(self) -> bytes: ...
+    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
+
+
+def compression_of(head: bytes) -> str | None:
+    return next((name for name, magic in _MAGIC.items() if magic.match(head)), None)
+
+
+def decompressed(chunks: Iterator[bytes], compression: str) -> Iterator[bytes]:
+    """Every member or frame of the stream, in chunks of bounded size."""
+    member: _Decompressor | None = None
+    for data in chunks:
+        while data or (member and not member.needs_input):
+            if member is None:
+                if compression in ("gzip", "xz"):
+                    data = data.lstrip(b"\0")  # Both allow padding after a member.
+                if not data:
+                    break
+                member = _decompressor(compression)
+            try:
+                output = member.decompress(data, _OUTPUT_BYTES)
+            except MemoryError:
+                raise
+            except Exception as error:  # Each library has an error type of its own.
+                raise damaged(f"The {compression} data is corrupt ({error}).") from None
+            data = b""
+            if output:
+                yield output
+            if member.eof:
+                data, member = member.unused_data, None
+    if member is not None:
+        raise damaged(f"The {compression} data is cut: the file ends in the middle of it.")
+
+
+def _decompressor(compression: str) -> _Decompressor:
+    if compression == "gzip":
+        from isal import igzip_lib
+
+        return igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP)
+    if compression == "bzip2":
+        import bz2
+
+        return bz2.BZ2Decompressor()
+    if compression == "xz":
+        import lzma
+
+        return lzma.LZMADecompressor(lzma.FORMAT_XZ)
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
+    window = {int(zstd.DecompressionParameter.window_log_max): _LARGEST_ZSTD_WINDOW_LOG}
+    decompressor: _Decompressor = zstd.ZstdDecompressor(options=window)
+    return decompressor

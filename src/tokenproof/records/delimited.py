@@ -1,0 +1,175 @@
+"""CSV and TSV with a header row, as programs and spreadsheets save them."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from tokenproof.core.report import Finding
+from tokenproof.core.wording import count
+from tokenproof.records.batch import (
+    BadRecord,
+    Batch,
+    Unreadable,
+    decoded,
+    record_too_large,
+)
+from tokenproof.records.fields import field_path
+from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
+from tokenproof.records.streams import as_file, peek
+
+_SEPARATORS = ",\t;|"
+_EXCEL_DECLARATION = re.compile(r'"?sep=(.)"?\s*')
+_HEADER_SEARCH_LINES = 10
+_QUOTE_HINT = (
+    "Put the cell in quotes and double the quotes inside it. For tab-separated text in which "
+    "quotes are ordinary characters, pass --input-format tsv-unquoted."
+)
+
+
+class Header(NamedTuple):
+    lines_above: int
+    separator: str
+    names: list[str]
+    column: int
+
+
+def find_header(head: bytes, text_field: str | None, tabs: bool = False) -> Header:
+    """The first line that names the text column under some separator, or BadRecord."""
+    lines = _head_lines(head)
+    separators = "\t" if tabs else _SEPARATORS
+    failure = BadRecord("missing-field", "There is no header row.")
+    widest, titles = 0, 0
+    for number, line in enumerate(lines):
+        if number == 0 and (declared := _EXCEL_DECLARATION.fullmatch(line)):
+            separators = declared.group(1)
+            continue
+        splits = [(mark, next(csv.reader([line], delimiter=mark), [])) for mark in separators]
+        for separator, names in sorted(splits, key=lambda split: -len(split[1])):
+            try:
+                [name] = field_path(dict.fromkeys(names), text_field)
+            except BadRecord as bad:
+                if len(names) > widest and (widest <= 1 and titles < 3):
+                    widest, failure = len(names), bad
+                continue
+            if names.count(name) > 1:
+                raise BadRecord("missing-field", f"Several columns are named {name!r}.")
+            # Below other lines, a lone word "text" is far more likely data than a header.
+            if len(names) > 1 or not titles:
+                return Header(number, separator, names, names.index(name))
+        titles += bool(line.strip(separators + " \r\n"))
+        if titles >= _HEADER_SEARCH_LINES:
+            break
+    raise failure
+
+
+def blocks(
+    chunks: Iterator[bytes], kind: str, options: ReadOptions, block_bytes: int
+) -> Iterator[Batch]:
+    head, chunks = peek(chunks)
+    if not head.strip():
+        return
+    header = _header(head, kind, options)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES + 1))
+    lines = _Lines(chunks)
+    above = [next(lines) for _ in range(header.lines_above + 1)][:-1]
+    batch = Batch()
+    batch.tally.findings += _title_warning(above, header.separator)
+    quoting: Literal[0, 3] = csv.QUOTE_NONE if kind == "tsv-unquoted" else csv.QUOTE_MINIMAL
+    rows = csv.reader(lines, delimiter=header.separator, quoting=quoting, strict=True)
+    try:
+        while True:
+            lines.begin_row()
+            try:
+                row = next(rows, None)
+                if row is None:
+                    break
+                if not _is_empty(row, header):
+                    batch.add(_text(row, header))
+            except csv.Error as error:
+                cause = f"The quotes in this row do not pair up ({error})."
+                if lines.number > lines.row_start:
+                    raise Unreadable("bad-csv", cause, _QUOTE_HINT, lines.row_start) from None
+                batch.reject(BadRecord("bad-csv", cause), lines.row_start, lines.last, options)
+            except BadRecord as bad:
+                batch.reject(bad, lines.row_start, header.separator.join(row or []), options)
+            if batch.size >= block_bytes:
+                batch.tally.lines, lines.number = lines.number, 0
+                yield batch
+                batch = Batch()
+    except Unreadable:
+        yield batch  # A bad record before the break is the first thing to report.
+        raise
+    yield batch
+
+
+def _header(head: bytes, kind: str, options: ReadOptions) -> Header:
+    try:
+        header = find_header(head, options.text_field, tabs=kind == "tsv-unquoted")
+    except BadRecord as bad:
+        hint = "Name the text column in a header row, or choose it with --text-field."
+        raise Unreadable(bad.code, bad.cause, hint) from None
+    # A single column shows no separator, so the file's kind decides.
+    return header._replace(separator="\t") if len(header.names) == 1 and kind != "csv" else header
+
+
+def _head_lines(head: bytes) -> list[str]:
+    return io.StringIO(head.decode(errors="replace"), newline="").readlines()
+
+
+def _is_empty(row: list[str], header: Header) -> bool:
+    """A blank line, or the row of bare separators that a spreadsheet leaves."""
+    if len(header.names) == 1:
+        return not row
+    return not any(row) or (len(row) == 1 and row[0].isspace())
+
+
+def _text(row: list[str], header: Header) -> str:
+    width = len(header.names)
+    # A separator or line break without quotes shows only as a wrong number of cells.
+    if len(row) < width or any(row[width:]):
+        cause = f"The row has {count(len(row), 'cell')}, but the header has {width}."
+        raise BadRecord("bad-csv", cause)
+    text = row[header.column]
+    return text if text.isascii() else decoded(text.encode(errors="surrogateescape"))
+
+
+def _title_warning(above: list[str], separator: str) -> list[Finding]:
+    titles = [
+        line
+        for line in above
+        if line.strip(separator + " \r\n") and not _EXCEL_DECLARATION.fullmatch(line)
+    ]
+    if not titles:
+        return []
+    message = f"Passed over {count(len(titles), 'line')} above the header row."
+    return [Finding("title-lines", "warning", message, actual=titles[0].strip()[:200])]
+
+
+class _Lines:
+    """The file's lines, numbered, with a bound on how much one row may take."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._file = io.TextIOWrapper(as_file(chunks), "utf-8", "surrogateescape", newline="")
+        self.number = 0
+        self.last = ""
+        self.begin_row()
+
+    def begin_row(self) -> None:
+        self.row_start = self.number + 1
+        self._room = MAX_RECORD_BYTES
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        line = self._file.readline(self._room + 1)
+        if not line:
+            raise StopIteration
+        self._room -= len(line)
+        if self._room < 0:
+            raise record_too_large(self.row_start)
+        self.number += 1
+        self.last = line
+        return line

@@ -1,0 +1,126 @@
+"""Telling what an input holds, from its first bytes and its name."""
+
+import json
+import re
+from pathlib import PurePath
+
+from tokenproof.core.report import Finding
+from tokenproof.records import compression
+from tokenproof.records.batch import BadRecord, Unreadable, damaged
+from tokenproof.records.delimited import find_header
+from tokenproof.records.json_lines import LENIENT_DECODER, text_of
+from tokenproof.records.options import ReadOptions
+
+_COLUMNAR = {
+    "parquet": re.compile(rb"PAR1(\x15|\x00)"),
+    "arrow-file": re.compile(rb"ARROW1\0\0"),
+    "arrow-stream": re.compile(rb"\xff\xff\xff\xff..\0\0.\0\0\0", re.S),
+}
+_COLUMNAR_SUFFIXES = {
+    ".parquet": "Parquet",
+    ".pq": "Parquet",
+    ".arrow": "Arrow",
+    ".feather": "Arrow",
+}
+_NOT_TEXT = {
+    "a tar archive": re.compile(rb".{257}ustar(\x0000|  \0)", re.S),
+    "a zip archive or an Office document": re.compile(rb"PK\x03\x04"),
+    "an old Office document": re.compile(rb"\xd0\xcf\x11\xe0"),
+    "a 7-Zip or RAR archive": re.compile(rb"7z\xbc\xaf|Rar!\x1a"),
+    "LZ4 data": re.compile(rb"\x04\x22\x4d\x18"),
+    "a PDF document": re.compile(rb"%PDF-\d\.\d"),
+    "an image": re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a"),
+    "a Git LFS pointer": re.compile(rb"version https://git-lfs\.github\.com/spec/v1\r?\noid "),
+}
+_BY_SUFFIX = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".ldjson", ".jsonlines", ".jl", ".json"), "json"),
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    ".csv": "csv",
+}
+_JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"|\s*\[\s*\]\s*\Z')
+
+
+def columnar_format(head: bytes, name: str, compressed: bool) -> str | None:
+    """Which columnar format `head` begins, or None for text. Anything else is refused."""
+    for kind, magic in _COLUMNAR.items():
+        if magic.match(head):
+            return kind
+    for kind, magic in _NOT_TEXT.items():
+        if magic.match(head):
+            raise _refusal(f"This is {kind}, not text.", "Extract or fetch its text first.")
+    if compression.compression_of(head):
+        raise _refusal("The file is compressed twice.", "Decompress it once.")
+    if claimed := _COLUMNAR_SUFFIXES.get(_suffix(name)):
+        raise damaged(f"The file does not begin as {claimed} does.")
+    # Browsers unpack a download and keep its name; anything else under such a name is damage.
+    if not compressed and name.lower().endswith(compression.SUFFIXES) and not _is_text(head):
+        raise damaged("The name says that the file is compressed, but its start is cut or corrupt.")
+    return None
+
+
+def text_format(head: bytes, name: str, options: ReadOptions) -> str:
+    """One of jsonl, json-values, csv, tsv, tsv-unquoted and text. `head` is UTF-8."""
+    kind = options.input_format or _BY_SUFFIX.get(_suffix(name)) or _sniffed(head, options)
+    if kind != "json":
+        return kind
+    return "json-values" if _spans_lines(head) else "jsonl"
+
+
+def misnamed_text_warning(head: bytes, options: ReadOptions) -> list[Finding]:
+    """Say so when a file that is read as plain text looks like records."""
+    if options.input_format or not _JSON_START.match(head):
+        return []
+    try:
+        text_of(head.lstrip().partition(b"\n")[0], options.text_field)
+    except BadRecord:
+        return []
+    message = "This was read as plain text, but it looks like JSON Lines."
+    hint = "If it is, pass --input-format json."
+    return [Finding("looks-like-json", "warning", message, hint=hint)]
+
+
+def _suffix(name: str) -> str:
+    path = PurePath(name.lower())
+    return path.with_suffix("").suffix if path.suffix in compression.SUFFIXES else path.suffix
+
+
+def _sniffed(head: bytes, options: ReadOptions) -> str:
+    if options.documents != "file" or options.separator is not None:
+        return "text"
+    if _JSON_START.match(head):
+        return "json"
+    try:
+        header = find_header(head, options.text_field)
+    except BadRecord:
+        return "text"
+    # Prose with commas can hold the word "text"; a header's names are short and have no padding.
+    is_header = all(len(name) <= 40 and name == name.strip() for name in header.names)
+    is_table = len(header.names) > 1 or options.text_field is not None
+    return "csv" if is_header and is_table and header.lines_above <= 1 else "text"
+
+
+def _spans_lines(head: bytes) -> bool:
+    """Whether this is an array or indented JSON, and not JSON Lines with a bad first line."""
+    text = head.decode(errors="replace").lstrip()
+    first_line, _, rest = text.partition("\n")
+    if text.startswith("["):
+        return not (rest.lstrip().startswith("{") and _is_json(first_line))
+    return first_line.strip() == "{" and not rest.startswith("{")
+
+
+def _is_json(text: str) -> bool:
+    try:
+        LENIENT_DECODER.decode(text)
+    except (json.JSONDecodeError, RecursionError):
+        return False
+    return True
+
+
+def _is_text(head: bytes) -> bool:
+    start = head[:64].decode(errors="replace")[:16]
+    return len(head) >= 10 and not re.search("[\0-\x08\x0e-\x1f\ufffd]", start)
+
+
+def _refusal(cause: str, hint: str) -> Unreadable:
+    return Unreadable("unsupported-input", cause, hint, None)

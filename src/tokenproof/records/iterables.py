@@ -1,0 +1,21 @@
+"""Records that a Python program hands over: dicts, or the rows of a `datasets` object."""
+
+from collections.abc import Iterable, Iterator
+
+from tokenproof.records.batch import BadRecord, Batch, checked_text
+from tokenproof.records.fields import field_value
+from tokenproof.records.options import ReadOptions
+
+
+def blocks(records: Iterable[object], options: ReadOptions, block_bytes: int) -> Iterator[Batch]:
+    batch = Batch()
+    for record in records:
+        try:
+            batch.add(checked_text(field_value(record, options.text_field)))
+        except BadRecord as bad:
+            batch.reject(bad, None, record, options)
+        # With a limit, take no more from the caller than is needed to reach it.
+        if batch.size >= block_bytes or len(batch.texts) == options.limit:
+            yield batch
+            batch = Batch()
+    yield batch

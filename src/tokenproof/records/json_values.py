@@ -1,0 +1,136 @@
+"""JSON that is not cut by lines: one array of records, or indented records one after another."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+
+from tokenproof.records.batch import BadRecord, Batch, Unreadable, checked_text, record_too_large
+from tokenproof.records.fields import field_value
+from tokenproof.records.json_lines import LENIENT_DECODER, text_of, too_deep
+from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
+
+_NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
+# A failure this near the end of what has arrived may be a word or an escape cut in two.
+_LONGEST_LITERAL = 16
+_NO_WAY_ON = "Mend the file: past a syntax error, records can be told apart only in JSON Lines."
+
+
+def blocks(chunks: Iterator[bytes], options: ReadOptions, block_bytes: int) -> Iterator[Batch]:
+    cursor = _Cursor(chunks)
+    batch = Batch()
+    try:
+        for record in _records(cursor):
+            try:
+                batch.add(_text(record, cursor, options))
+            except BadRecord as bad:
+                batch.reject(bad, cursor.line(), cursor.source(), options)
+            if batch.size >= block_bytes:
+                batch.tally.lines = cursor.restart_lines()
+                yield batch
+                batch = Batch()
+    except Unreadable:
+        yield batch  # A bad record before the break is the first thing to report.
+        raise
+    yield batch
+
+
+def _text(record: object, cursor: "_Cursor", options: ReadOptions) -> str:
+    try:
+        return checked_text(field_value(record, options.text_field))
+    except BadRecord as bad:
+        if bad.code != "lone-surrogate":
+            raise
+    # Bad bytes look like surrogates here; the record's own bytes tell the two apart.
+    return text_of(cursor.source(), options.text_field)
+
+
+def _records(cursor: "_Cursor") -> Iterator[object]:
+    while cursor.next_character():
+        if not cursor.take("["):
+            yield cursor.value()
+        elif not cursor.take("]"):
+            yield cursor.value()
+            while cursor.take(","):
+                yield cursor.value()
+            if not cursor.take("]"):
+                raise cursor.syntax_error(
+                    "expecting ',' or ']'" if cursor.next_character() else "the array never ends"
+                )
+
+
+class _Cursor:
+    """A window on the text that holds at least the value being read."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._texts = codecs.iterdecode(chunks, "utf-8", "surrogateescape")
+        self._window = ""
+        self._start = self._position = self._counted = self._lines = 0
+
+    def next_character(self) -> str:
+        while not (found := _NOT_SPACE.search(self._window, self._position)):
+            self._position = len(self._window)
+            if not self._widen():
+                return ""
+        self._start = self._position = found.start()
+        return found.group()
+
+    def take(self, character: str) -> bool:
+        taken = self.next_character() == character
+        self._position += taken
+        return taken
+
+    def value(self) -> object:
+        self.next_character()
+        while True:
+            try:
+                value, end = LENIENT_DECODER.raw_decode(self._window, self._position)
+            except RecursionError:
+                raise Unreadable("bad-json", too_deep().cause, _NO_WAY_ON, self.line()) from None
+            except json.JSONDecodeError as error:
+                near_end = error.pos >= len(self._window) - _LONGEST_LITERAL
+                if (near_end or error.msg.startswith("Unterminated")) and self._widen():
+                    continue
+                self._start = error.pos
+                raise self.syntax_error(error.msg.removesuffix(" at")) from None
+            may_go_on = isinstance(value, float) and end > len(self._window) - _LONGEST_LITERAL
+            if not (may_go_on and self._widen()):
+                self._position = end
+                return value
+
+    def source(self) -> bytes:
+        """The bytes of the last value."""
+        return self._window[self._start : self._position].encode(errors="surrogateescape")
+
+    def line(self) -> int:
+        self._lines += self._window.count("\n", self._counted, self._start)
+        self._counted = self._start
+        return self._lines + 1
+
+    def restart_lines(self) -> int:
+        """Count from the present line on, and return how many came before it."""
+        passed, self._lines = self.line() - 1, 0
+        return passed
+
+    def syntax_error(self, cause: str) -> Unreadable:
+        near = self._window[self._start : self._start + 30]
+        place = f"at {near!r}" if near.strip() else "at the end of the file"
+        cause = f"This is not valid JSON: {cause} {place}."
+        return Unreadable("bad-json", cause, _NO_WAY_ON, self.line())
+
+    def _widen(self) -> bool:
+        """At least double what is unread, so that retrying a long value takes linear time."""
+        unread = len(self._window) - self._position
+        self._start = self._position
+        line = self.line()
+        if unread > MAX_RECORD_BYTES:
+            raise record_too_large(line)
+        wanted = min(unread, MAX_RECORD_BYTES - unread)
+        arrived, length = [], 0
+        while length <= wanted and (text := next(self._texts, None)) is not None:
+            arrived.append(text)
+            length += len(text)
+        if arrived:
+            self._window = "".join([self._window[self._position :], *arrived])
+            self._start = self._position = self._counted = 0
+        return bool(arrived)

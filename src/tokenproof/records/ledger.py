@@ -1,0 +1,135 @@
+"""The count of records in and documents out, kept in input order across blocks."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from tokenproof.core.report import Error, Finding, Where
+from tokenproof.core.wording import count
+from tokenproof.records.batch import Rejection, Tally, Unreadable
+from tokenproof.records.sources import Source
+
+_SKIP = "pass --on-error skip to go on without it"
+_HINTS = {
+    "bad-utf8": "Name the file's encoding with --encoding, pass --on-error repair to put U+FFFD "
+    f"there, or {_SKIP}.",
+    "lone-surrogate": f"Pass --on-error repair to put U+FFFD there, or {_SKIP}.",
+    "missing-field": f"Choose the field with --text-field, or {_SKIP}.",
+    "not-a-record": f'Write each record as {{"text": "..."}}, or {_SKIP}.',
+    "bad-csv": "Put cells that hold a separator, a quote or a line break in quotes (or pass "
+    f"--input-format tsv-unquoted if quotes are ordinary text), or {_SKIP}.",
+}
+
+
+@dataclass
+class Account:
+    """For one source. Always: records = documents + rejected. A repaired record is a document."""
+
+    records: int = 0
+    documents: int = 0
+    rejected: int = 0
+    repaired: int = 0
+    lines: int = 0
+
+
+class Ledger:
+    """Takes every block's tally in order. `on_rejection` gets each line of rejected.jsonl."""
+
+    def __init__(
+        self, sources: list[Source], on_error: str, on_rejection: Callable[[bytes], None]
+    ) -> None:
+        self.accounts = [Account() for _ in sources]
+        self.total = Account()
+        # Whether the long document that the last fragment belongs to is being left out.
+        self.dropping = False
+        self._sources = sources
+        self._on_error = on_error
+        self._on_rejection = on_rejection
+        self._first_rejection: Finding | None = None
+        self._long_document_is_bad = False
+        self._findings: dict[str, Finding] = {}
+        self._files_with: dict[str, set[int]] = {}
+
+    def enter(self, source: int, tally: Tally) -> None:
+        if tally.fragment in (None, "first"):
+            self.dropping = self._long_document_is_bad = False
+        for rejection in tally.rejections:
+            if not self._long_document_is_bad:
+                self._reject(source, rejection)
+            if tally.fragment:
+                self._long_document_is_bad = True
+                self.dropping = not rejection.repaired
+        for account in (self.accounts[source], self.total):
+            account.lines += tally.lines
+            if tally.fragment is None:
+                account.records += tally.records
+                account.documents += tally.documents
+            elif tally.fragment == "last":
+                account.records += 1
+                account.documents += not self.dropping
+        for finding in tally.findings:
+            self._files_with.setdefault(finding.code, set()).add(source)
+            if finding.code not in self._findings:
+                where = Where(self._sources[source].name)
+                self._findings[finding.code] = msgspec.structs.replace(finding, where=where)
+
+    def error(self, source: int, failure: Unreadable) -> Error:
+        line = None if failure.line is None else self.accounts[source].lines + failure.line
+        return Error(
+            failure.code, failure.cause, Where(self._sources[source].name, line), failure.hint
+        )
+
+    def require_documents(self, split: str) -> None:
+        ours = [n for n, source in enumerate(self._sources) if source.split == split]
+        # An empty file is an empty document, but nothing except those is surely a mistake.
+        if any(self.accounts[n].documents and self._sources[n].size != 0 for n in ours):
+            return
+        where = Where(self._sources[ours[0]].name) if len(ours) == 1 else None
+        if any(self.accounts[n].rejected for n in ours):
+            message = f"There are no documents: every record is bad. {self._first_rejection}"
+            raise Error("no-documents", message, where)
+        hint = "Check that the right files were named, and that they are not empty."
+        raise Error("no-documents", "There are no documents in the input.", where, hint)
+
+    def findings(self) -> list[Finding]:
+        found = []
+        for code, finding in self._findings.items():
+            if others := len(self._files_with[code]) - 1:
+                message = f"{finding.message} The same holds in {count(others, 'other file')}."
+                finding = msgspec.structs.replace(finding, message=message)
+            found.append(finding)
+        if first := self._first_rejection:
+            actions = Counter(skipped=self.total.rejected, repaired=self.total.repaired)
+            done = " and ".join(
+                f"{action} {count(n, 'record')}" for action, n in (+actions).items()
+            )
+            message = f"{done.capitalize()}. The first is here: {first.message}"
+            hint = "Each is listed in rejected.jsonl."
+            found.append(Finding("records-rejected", "warning", message, first.where, hint=hint))
+        return found
+
+    def _reject(self, source: int, rejection: Rejection) -> None:
+        account, name = self.accounts[source], self._sources[source].name
+        line = None if rejection.line is None else account.lines + rejection.line
+        record = account.records + rejection.record
+        where = Where(name, line, record if line is None else None)
+        hint = _HINTS.get(rejection.code, f"Mend the record, or {_SKIP}.")
+        if self._on_error == "fail":
+            raise Error(rejection.code, rejection.cause, where, hint)
+        if self._first_rejection is None:
+            self._first_rejection = Finding(rejection.code, "warning", rejection.cause, where)
+        for counts in (account, self.total):
+            counts.repaired += rejection.repaired
+            counts.rejected += not rejection.repaired
+        entry = {
+            "file": name,
+            "line": line,
+            "record": record,
+            "action": "repaired" if rejection.repaired else "skipped",
+            "code": rejection.code,
+            "cause": rejection.cause,
+            "excerpt": rejection.excerpt,
+        }
+        self._on_rejection(msgspec.json.encode(entry) + b"\n")

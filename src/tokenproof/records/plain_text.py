@@ -1,0 +1,173 @@
+"""Plain text: a document is the file, a line, a paragraph, or what lies between separators."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tokenproof.core.report import Finding
+from tokenproof.core.wording import size
+from tokenproof.records.batch import BadRecord, Batch, Fragment, Unreadable, decoded
+from tokenproof.records.options import MAX_UNCUT_BYTES, FindCut, ReadOptions
+
+_BLANK_LINE = re.compile(rb"\n[ \t]*(?=\n)")
+_BLANK_START = re.compile(rb"[ \t]*(?=\n|\Z)")
+_MARKER = b"<|endoftext|>"
+_MARKER_LINE = re.compile(rb"(?m)^[ \t]*<\|endoftext\|>[ \t]*$")
+_NEAR_END_BYTES = 16_384
+
+
+@dataclass
+class TextBlock:
+    """Whole documents with the boundaries between them, or one fragment of a long document."""
+
+    data: bytes
+    fragment: Fragment = None
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def content(self) -> bytes:
+        return self.data
+
+    def parse(self, options: ReadOptions) -> Batch:
+        boundaries = _Boundaries(options)
+        documents = boundaries.documents(self.data, self.fragment)
+        try:
+            batch = Batch([document.decode() for document in documents], self.fragment)
+        except UnicodeDecodeError:
+            batch = self._parse_one_by_one(documents, options)
+        batch.tally.lines = self.data.count(b"\n")
+        if options.separator is None and _MARKER in self.data and _MARKER_LINE.search(self.data):
+            batch.tally.findings.append(_unused_marker())
+        return batch
+
+    def _parse_one_by_one(self, documents: list[bytes], options: ReadOptions) -> Batch:
+        batch = Batch(fragment=self.fragment)
+        line, counted, searched = 1, 0, 0
+        for document in documents:
+            start = self.data.index(document, searched)
+            searched = start + len(document)
+            try:
+                batch.add(decoded(document))
+            except BadRecord as bad:
+                place = start + bad.offset
+                line, counted = line + self.data.count(b"\n", counted, place), place
+                batch.reject(bad, line, document, options)
+        return batch
+
+
+def blocks(
+    chunks: Iterator[bytes], options: ReadOptions, block_bytes: int, find_cut: FindCut
+) -> Iterator[TextBlock]:
+    """Cut at document boundaries, and inside a document only when it outgrows a block."""
+    boundaries = _Boundaries(options)
+    held, inside_document = b"", False
+    for chunk, is_last in _marking_last(_with_lf(chunks)):
+        held += chunk
+        if inside_document and (end := boundaries.first(held)) is not None:
+            yield TextBlock(held[:end], "last")
+            held, inside_document = held[end:], False
+        if is_last:
+            break
+        if not inside_document and (start := boundaries.after_last(held)):
+            yield TextBlock(held[:start])
+            held = held[start:]
+        if len(held) < block_bytes:
+            continue
+        if cut := _cut_inside(held, boundaries.margin, find_cut):
+            yield TextBlock(held[:cut], "middle" if inside_document else "first")
+            held, inside_document = held[cut:], True
+        elif len(held) > MAX_UNCUT_BYTES:
+            raise Unreadable(
+                "document-too-large",
+                f"The document runs for more than {size(MAX_UNCUT_BYTES)} with no place where "
+                "this tokenizer allows a cut.",
+                "Make smaller documents with --documents line, --documents blank-line "
+                "or --separator.",
+            )
+    yield TextBlock(held, "last" if inside_document else None)
+
+
+class _Boundaries:
+    """Where documents end under one setting."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._paragraphs = options.documents == "blank-line"
+        self._separator = b"\n" if options.documents == "line" else b""
+        if options.separator is not None:
+            self._separator = options.separator.replace("\r\n", "\n").encode(errors="replace")
+        # A separator that has only begun to arrive must not be cut.
+        self.margin = len(self._separator)
+
+    def documents(self, data: bytes, fragment: Fragment) -> list[bytes]:
+        if not (self._paragraphs or self._separator):
+            return [data]
+        if fragment in (None, "first") and self._paragraphs and (blank := _BLANK_START.match(data)):
+            data = data[blank.end() :]
+        if fragment in (None, "last") and self._paragraphs:
+            trimmed = data.rstrip(b" \t")
+            data = trimmed if trimmed.endswith(b"\n") else data
+        if fragment is not None:
+            data = data.lstrip(b"\n") if fragment == "first" else data
+            return [data.rstrip(b"\n") if fragment == "last" else data]
+        pieces = _BLANK_LINE.split(data) if self._paragraphs else data.split(self._separator)
+        return [document for piece in pieces if (document := piece.strip(b"\n"))]
+
+    def first(self, data: bytes) -> int | None:
+        if self._paragraphs:
+            return match.start() if (match := _BLANK_LINE.search(data)) else None
+        start = data.find(self._separator) if self._separator else -1
+        return start if start >= 0 else None
+
+    def after_last(self, data: bytes) -> int:
+        """Where the unfinished document begins."""
+        if self._paragraphs:
+            for start in (max(0, len(data) - _NEAR_END_BYTES), 0):
+                if ends := [match.end() for match in _BLANK_LINE.finditer(data, start)]:
+                    return ends[-1]
+            return 0
+        if len(self._separator) <= 1:
+            return data.rfind(self._separator) + 1 if self._separator else 0
+        # Searching from the end could disagree with `split` on a separator such as "--".
+        return len(data) - len(data.split(self._separator)[-1])
+
+
+def _cut_inside(data: bytes, margin: int, find_cut: FindCut) -> int | None:
+    """A cut in the second half of `data`, so that every fragment but the last is long."""
+    half, stop = len(data) // 2, len(data) - margin
+    for start in dict.fromkeys((max(half, stop - _NEAR_END_BYTES), half)):
+        text = data[start : max(start, stop)].decode(errors="surrogateescape")
+        if cut := find_cut(text):
+            return start + len(text[:cut].encode(errors="surrogateescape"))
+    return None
+
+
+def _with_lf(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    carried = b""
+    for chunk in chunks:
+        data = carried + chunk
+        if b"\r" not in data:
+            yield data
+            continue
+        data, carried = (data[:-1], b"\r") if data.endswith(b"\r") else (data, b"")
+        yield data.replace(b"\r\n", b"\n")
+    if carried:
+        yield carried
+
+
+def _marking_last(chunks: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
+    current = next(chunks, b"")
+    for following in chunks:
+        yield current, False
+        current = following
+    yield current, True
+
+
+def _unused_marker() -> Finding:
+    return Finding(
+        "separator-unused",
+        "warning",
+        "Some lines hold only <|endoftext|>. They were kept as text.",
+        hint="If they end documents, pass --separator '<|endoftext|>'.",
+    )

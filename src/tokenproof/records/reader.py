@@ -1,0 +1,134 @@
+"""Reading a stretch of an input, in whichever format it turns out to be."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+from tokenproof.records import columnar, delimited, json_lines, json_values, plain_text
+from tokenproof.records.batch import Batch, Block, Unreadable
+from tokenproof.records.compression import compression_of, decompressed
+from tokenproof.records.formats import columnar_format, misnamed_text_warning, text_format
+from tokenproof.records.options import FindCut, ReadOptions
+from tokenproof.records.sources import Source
+from tokenproof.records.streams import (
+    CHUNK_BYTES,
+    as_file,
+    as_utf8,
+    chunks_of,
+    encoding_of,
+    peek,
+    regrouped,
+)
+
+# A row group up to this many blocks is one worker's job; a larger one is read as a stream.
+_BLOCKS_IN_ROW_GROUP = 4
+
+
+@dataclass(frozen=True)
+class Span:
+    """A whole file, a range of its lines, or some of its row groups.
+
+    `start` and `stop` are in bytes. For row groups they are estimates, used to show progress.
+    """
+
+    source: int
+    start: int
+    stop: int
+    first_line_at: int | None = None
+    row_groups: range | None = None
+    # Long, and can only be read from its start.
+    is_stream: bool = False
+
+
+@dataclass(frozen=True)
+class Reader:
+    options: ReadOptions
+    find_cut: FindCut
+    block_bytes: int
+
+    def spans(self, file: IO[bytes], number: int, source: Source) -> list[Span]:
+        """Cut a large file into stretches that can be read apart, as far as its format allows."""
+        size = source.size or 0
+        whole = [Span(number, 0, size, is_stream=True)]
+        head = file.read(CHUNK_BYTES)
+        if compression_of(head):
+            return whole
+        try:
+            if kind := columnar_format(head, source.name, compressed=False):
+                return self._row_group_spans(file, number, size) if kind == "parquet" else whole
+        except Unreadable:
+            return whole  # Reading it reports the fault, in its turn.
+        encoding, mark = encoding_of(head, self.options.encoding)
+        if encoding != "utf-8" or text_format(head[mark:], source.name, self.options) != "jsonl":
+            return whole
+        return [
+            Span(number, start, min(size, start + self.block_bytes), first_line_at=mark)
+            for start in range(0, size, self.block_bytes)
+        ]
+
+    def span_blocks(self, file: IO[bytes], span: Span, name: str) -> Iterator[Block]:
+        if span.first_line_at is not None:
+            return json_lines.blocks_in_range(file, span.start, span.stop, span.first_line_at)
+        if span.row_groups is not None:
+            return columnar.parquet_blocks(file, span.row_groups, self.options, self.block_bytes)
+        return self.blocks(chunks_of(file), name, file)
+
+    def blocks(
+        self, chunks: Iterator[bytes], name: str, file: IO[bytes] | None = None
+    ) -> Iterator[Block]:
+        """A whole input. `file` holds the same bytes, for the formats that need to seek."""
+        head, chunks = peek(chunks)
+        if compression := compression_of(head):
+            head, chunks = peek(decompressed(chunks, compression))
+            file = None
+        kind = columnar_format(head, name, compressed=compression is not None)
+        if kind is None:
+            yield from self._text_blocks(head, chunks, name)
+        elif file:
+            yield from self._columnar_blocks(file, kind)
+        else:
+            with tempfile.TemporaryFile() as copy:
+                copy.writelines(chunks)
+                yield from self._columnar_blocks(copy, kind)
+
+    def _text_blocks(self, head: bytes, chunks: Iterator[bytes], name: str) -> Iterator[Block]:
+        options, block_bytes = self.options, self.block_bytes
+        head, chunks = peek(as_utf8(chunks, *encoding_of(head, options.encoding)))
+        kind = text_format(head, name, options)
+        if kind == "jsonl":
+            yield from json_lines.blocks(as_file(chunks), block_bytes)
+        elif kind == "json-values":
+            yield from json_values.blocks(chunks, options, block_bytes)
+        elif kind == "text":
+            if warnings := misnamed_text_warning(head, options):
+                notice = Batch()
+                notice.tally.findings += warnings
+                yield notice
+            if len(head) < min(CHUNK_BYTES, block_bytes):
+                chunks = iter([head])  # Spares each small file a block-sized buffer.
+            else:
+                chunks = regrouped(chunks, block_bytes)
+            yield from plain_text.blocks(chunks, options, block_bytes, self.find_cut)
+        else:
+            yield from delimited.blocks(chunks, kind, options, block_bytes)
+
+    def _columnar_blocks(self, file: IO[bytes], kind: str) -> Iterator[Block]:
+        file.seek(0)
+        if kind == "parquet":
+            return columnar.parquet_blocks(file, None, self.options, self.block_bytes)
+        return columnar.arrow_blocks(file, kind == "arrow-stream", self.options, self.block_bytes)
+
+    def _row_group_spans(self, file: IO[bytes], number: int, size: int) -> list[Span]:
+        sizes = columnar.row_group_sizes(file)
+        scale = size / max(1, sum(sizes))
+        spans: list[Span] = []
+        first = before = held = 0
+        for group, group_bytes in enumerate(sizes):
+            held += group_bytes
+            if held >= self.block_bytes or group == len(sizes) - 1:
+                start, stop = int(before * scale), int((before + held) * scale)
+                is_stream = held > _BLOCKS_IN_ROW_GROUP * self.block_bytes
+                spans.append(Span(number, start, stop, None, range(first, group + 1), is_stream))
+                first, before, held = group + 1, before + held, 0
+        return spans

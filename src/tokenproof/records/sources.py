@@ -1,0 +1,191 @@
+"""From what the user named to the list of things to read."""
+
+import glob
+import os
+import re
+import stat
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tokenproof.core.arguments import bad_argument
+from tokenproof.core.files import StrPath, system_errors
+from tokenproof.core.report import Error, Finding, Where
+from tokenproof.core.wording import clip, count, listing
+
+Inputs: TypeAlias = StrPath | Iterable[StrPath] | Iterable[Mapping[str, Any]]
+
+STDIN = "<stdin>"
+RECORDS = "<records>"
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_WILDCARD = re.compile(r"[*?\[]")
+_NOT_DATA = re.compile(
+    r"""
+    \..* | ~\$.* | __macosx | __pycache__ | thumbs\.db | desktop\.ini
+    | (readme|licen[cs]e|dataset_card)([-_.][a-z-]{2,8})?(\.(md|txt|rst|html))? | citation\.cff
+    | (dataset_infos?|dataset_dict|state|dataset-metadata|croissant)\.json
+    | _success | _(common_)?metadata | (md5|sha\d+)sums(\.txt)? | .*\.(md5|sha256|crc)
+    | cache-[0-9a-f]{16}.*\.arrow
+    """,
+    re.IGNORECASE | re.VERBOSE | re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """One input. Only a regular file has a `size`, and only that can be read twice."""
+
+    name: str
+    split: str
+    path: Path | None = None
+    size: int | None = None
+    # Size, times and inode when it was found, to notice a change during the run.
+    stamp: tuple[int, ...] = ()
+    records: Iterable[object] | None = field(default=None, compare=False)
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def file_source(path: Path, split: str) -> Source:
+    with system_errors(path):
+        status = path.stat()
+    size = status.st_size if stat.S_ISREG(status.st_mode) else None
+    return Source(_printable(path), split, path.absolute(), size, stamp_of(status))
+
+
+class Discovery:
+    """Expands folders and globs, and remembers what it passed over.
+
+    `is_output` says whether a file or folder is something that a run of ours wrote.
+    """
+
+    def __init__(self, output: Path, is_output: Callable[[Path], bool]) -> None:
+        self.sources: list[Source] = []
+        self._output = output.resolve()
+        self._is_output = is_output
+        self._passed_over: dict[Path, None] = {}
+
+    def add(self, inputs: Inputs, split: str) -> None:
+        if isinstance(inputs, str | os.PathLike):
+            inputs = [inputs]
+        if isinstance(inputs, Mapping | bytes) or not _can_iterate(inputs):
+            raise bad_argument(
+                f"The inputs must be paths or records, not a {type(inputs).__name__}.",
+                "Pass a list of dicts, or one split of a dataset, such as dataset['train'].",
+            )
+        rest = iter(inputs)
+        first = list(islice(rest, 1))
+        if first and isinstance(first[0], str | os.PathLike):
+            for item in chain(first, rest):
+                self._add_named(item, split)
+        else:
+            self.sources.append(Source(RECORDS, split, records=chain(first, rest)))
+
+    def findings(self) -> list[Finding]:
+        found = []
+        if skipped := self._passed_over:
+            message = f"Passed over {count(len(skipped), 'path')} that hold no documents: "
+            message += f"{listing(map(_printable, skipped), 8)}."
+            hint = "Name a file itself to read it."
+            found.append(Finding("passed-over", "note", message, hint=hint))
+        for path in skipped:
+            if path.name == "dataset_dict.json":
+                message = "This saved dataset has several splits, and all of them were read."
+                hint = "To keep them apart, name the folder of each."
+                where = Where(_printable(path.parent))
+                found.append(Finding("splits-mixed", "warning", message, where, hint=hint))
+        seen: set[Path] = set()
+        for source in self.sources:
+            if source.path in seen:
+                message = "This file is among the inputs more than once, and was read each time."
+                return [*found, Finding("input-repeated", "warning", message, Where(source.name))]
+            if source.path:
+                seen.add(source.path)
+        return found
+
+    def _add_named(self, item: object, split: str) -> None:
+        if not isinstance(item, str | os.PathLike):
+            raise bad_argument("The inputs mix paths and records.", "Pass one kind only.")
+        name = os.fspath(item)
+        if name == "-":
+            if any(source.name == STDIN for source in self.sources):
+                raise bad_argument("Standard input is named twice, but can be read only once.")
+            self.sources.append(Source(STDIN, split))
+            return
+        with system_errors(name):
+            self.sources += [file_source(path, split) for path in self._expand(name)]
+
+    def _expand(self, name: str) -> list[Path]:
+        if not os.path.lexists(name):
+            name = os.path.expanduser(name) if "\0" not in name else name
+        path = Path(name)
+        if os.path.isdir(name):
+            files, kind = list(self._walk(path, path.resolve(), ())), "folder holds"
+        elif os.path.exists(name):
+            if self._is_output(path):
+                hint = "Leave it out, or write to another folder."
+                raise Error(
+                    "input-is-output", "This file is part of the output.", Where(name), hint
+                )
+            return [path]
+        elif _URL.match(name):
+            hint = "Download it first, or pipe it to standard input with '-'."
+            raise Error("unsupported-input", "URLs cannot be read.", hint=hint)
+        elif _WILDCARD.search(name):
+            files, kind = self._match(name), "pattern matches"
+        else:
+            hint = "Check the path. From Python, pass text as [{'text': ...}]."
+            raise Error("input-missing", "No such file or folder.", Where(_shown(name)), hint)
+        if not files:
+            hint = "Hidden files, READMEs and metadata are read only when named one by one."
+            raise Error("input-missing", f"This {kind} no data files.", Where(_shown(name)), hint)
+        return files
+
+    def _match(self, pattern: str) -> list[Path]:
+        parts = Path(pattern).parts
+        fixed = next(n for n, part in enumerate(parts) if _WILDCARD.search(part))
+        root = Path(*parts[:fixed]).resolve()
+        files: list[Path] = []
+        hidden = any(part.startswith(".") for part in parts[fixed:])
+        for path in sorted(map(Path, glob.glob(pattern, recursive=True, include_hidden=True))):
+            above = (Path(*path.parts[:depth]) for depth in range(fixed + 1, len(path.parts) + 1))
+            if any(self._passes_over(step, root, hidden) for step in above):
+                continue
+            files += self._walk(path, root, ()) if path.is_dir() else [path]
+        return list(dict.fromkeys(files))
+
+    def _walk(self, folder: Path, root: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+        real = folder.resolve()
+        if real in above:
+            return
+        for path in sorted(folder.iterdir(), key=lambda entry: entry.name):
+            if self._passes_over(path, root):
+                continue
+            yield from self._walk(path, root, (*above, real)) if path.is_dir() else [path]
+
+    def _passes_over(self, path: Path, root: Path, keep_hidden: bool = False) -> bool:
+        skip = bool(_NOT_DATA.fullmatch(path.name)) and not (keep_hidden and path.name[0] == ".")
+        if path.is_dir():
+            skip = skip or self._output == path.resolve() != root
+        else:
+            skip = skip or (path.exists() and not path.is_file())  # A socket, pipe or device.
+        if skip := skip or self._is_output(path):
+            self._passed_over[path] = None
+        return skip
+
+
+def _can_iterate(value: object) -> bool:
+    return hasattr(value, "__iter__") or hasattr(value, "__getitem__")
+
+
+def _shown(name: str) -> str:
+    return clip(_printable(name), 300)
+
+
+def _printable(path: StrPath) -> str:
+    """A name that is not UTF-8 would break every report that holds it."""
+    return os.fsencode(path).decode(errors="backslashreplace")

@@ -1,0 +1,98 @@
+"""From a file's bytes to chunks of UTF-8, whatever it was compressed and encoded with."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import IO, Any
+
+from tokenproof.records.batch import damaged
+
+CHUNK_BYTES = 1 << 16
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+# Without a mark, UTF-16 of Latin text is valid UTF-8 full of NULs, and would pass unnoticed.
+_UNMARKED = {
+    "utf-16-le": re.compile(rb"(?:[\t\n\r -~]\x00){4}"),
+    "utf-16-be": re.compile(rb"(?:\x00[\t\n\r -~]){4}"),
+}
+
+
+def chunks_of(file: IO[bytes], size: int = CHUNK_BYTES) -> Iterator[bytes]:
+    return iter(lambda: file.read(size), b"")
+
+
+def peek(chunks: Iterator[bytes], size: int = CHUNK_BYTES) -> tuple[bytes, Iterator[bytes]]:
+    """The first `size` bytes, and the whole stream again."""
+    taken, length = [], 0
+    while length < size and (chunk := next(chunks, None)) is not None:
+        taken.append(chunk)
+        length += len(chunk)
+    return b"".join(taken)[:size], chain(taken, chunks)
+
+
+def regrouped(chunks: Iterator[bytes], size: int) -> Iterator[bytes]:
+    """The same bytes in chunks of exactly `size`, so that cuts never depend on how they came."""
+    return chunks_of(as_file(chunks), size)
+
+
+def as_file(chunks: Iterator[bytes]) -> io.BufferedReader:
+    return io.BufferedReader(_ChunkReader(chunks))
+
+
+def encoding_of(head: bytes, declared: str | None) -> tuple[str, int]:
+    """The text's encoding, and the length of its byte order mark. A mark overrules `declared`."""
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding, len(mark)
+    if declared:
+        return codecs.lookup(declared).name, 0
+    return next((name for name, start in _UNMARKED.items() if start.match(head)), "utf-8"), 0
+
+
+def as_utf8(chunks: Iterator[bytes], encoding: str, mark: int) -> Iterator[bytes]:
+    """Drop the mark and recode. What cannot be decoded stays invalid, for its record to answer."""
+    head = next(chunks, b"")
+    while len(head) < mark:
+        head += next(chunks)
+    chunks = chain([head[mark:]], chunks)
+    return chunks if encoding == "utf-8" else _recoded(chunks, encoding)
+
+
+def _recoded(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    errors = "surrogatepass" if encoding.startswith("utf") else "surrogateescape"
+    try:
+        for text in codecs.iterdecode(chunks, encoding, errors):
+            try:
+                yield text.encode()
+            except UnicodeEncodeError:
+                # One invalid byte for each, so that a repair gives one U+FFFD for each.
+                yield re.sub("[\ud800-\udfff]", "\udcff", text).encode(errors="surrogateescape")
+    except UnicodeError as error:
+        raise damaged(
+            f"The file is not valid {encoding}: {getattr(error, 'reason', error)}.",
+            "Copy the file again, or name its encoding with --encoding.",
+        ) from None
+
+
+class _ChunkReader(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = filter(None, chunks)
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or memoryview(next(self._chunks, b""))
+        length = min(len(buffer), len(rest))
+        buffer[:length], self._rest = rest[:length], rest[length:]
+        return length
