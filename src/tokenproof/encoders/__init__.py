@@ -1,0 +1,1 @@
+"""Text to ids: the reference, the faster engine, and the proof between them."""

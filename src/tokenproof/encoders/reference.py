@@ -1,0 +1,69 @@
+"""The reference for ids: the `tokenizers` library, under either of its two APIs."""
+
+import os
+from functools import lru_cache
+from typing import Any
+
+import tokenizers
+
+from tokenproof.encoders.tokenizer_file import TokenizerFile, bad_tokenizer
+
+NAME = f"tokenizers {tokenizers.__version__}"
+# Version 1 compiles a tokenizer before use, and is tens of times faster than version 0.
+IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")
+
+
+class Reference:
+    """With `parse_special`, text such as <|endoftext|> becomes that token."""
+
+    def __init__(self, file: TokenizerFile, parse_special: bool) -> None:
+        self._options: dict[str, bool] = {}
+        self._path = file.path
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(file.source)
+            if IS_COMPILED:
+                self._tokenizer = self._tokenizer.compile()
+                self._options = {"encode_special_tokens": not parse_special}
+            else:
+                self._tokenizer.encode_special_tokens = not parse_special
+        except (KeyboardInterrupt, MemoryError):
+            raise
+        except BaseException as error:  # A Rust panic is no Exception.
+            raise bad_tokenizer(file.path, f"{NAME} cannot load this file ({error}).") from None
+
+    def ids(self, text: str, template: bool = False) -> list[int]:
+        """One text, the plain way. `template` adds what the file puts around it, such as [CLS]."""
+        encoding = self._call(self._tokenizer.encode, text, template)
+        return list(encoding.ids)
+
+    def encodings(self, texts: list[str]) -> list[Any]:
+        """Many texts at once, without the template."""
+        if not IS_COMPILED:
+            return list(self._call(self._tokenizer.encode_batch_fast, texts, False))
+        if os.environ.get("TOKENIZERS_PARALLELISM") == "false":
+            tokenizers.set_max_threads(1)  # Version 1 no longer reads the variable.
+        return list(self._call(self._tokenizer.encode_batch, texts, False))
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab(with_added_tokens=True))
+
+    def token_to_id(self, token: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(token)
+        return found
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+    def _call(self, encode: Any, inputs: str | list[str], template: bool) -> Any:
+        try:
+            return encode(inputs, add_special_tokens=template, **self._options)
+        except (KeyboardInterrupt, MemoryError):
+            raise
+        except BaseException as error:  # Such as a missing unknown token, met only now.
+            raise bad_tokenizer(self._path, f"{NAME} cannot encode with it ({error}).") from None
+
+
+@lru_cache(maxsize=2)
+def load_reference(file: TokenizerFile, parse_special: bool) -> Reference:
+    """Cached, so that forked workers find the one that their parent loaded."""
+    return Reference(file, parse_special)

@@ -1,0 +1,112 @@
+"""A `tokenizer.json`: finding it, what it declares, and the settings files beside it."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tokenproof.core.files import StrPath, system_errors
+from tokenproof.core.report import Error, Where
+from tokenproof.encoders.hub import Repository, is_hub_name
+
+FILENAME = "tokenizer.json"
+MAX_FILE_BYTES = 256_000_000
+_MAKE_ONE = "transformers writes one with AutoTokenizer.from_pretrained(NAME).save_pretrained(DIR)."
+
+
+@dataclass(frozen=True)
+class TokenizerFile:
+    """`source` is the JSON that engines load: the file, less whatever makes ids vary or vanish."""
+
+    name: str
+    path: Path
+    sha256: str
+    source: str = field(repr=False)
+    switched_off: tuple[str, ...]
+    repository: Repository | None = field(compare=False)
+
+    @property
+    def commit(self) -> str | None:
+        return self.repository.commit if self.repository else None
+
+    def sections(self) -> dict[str, msgspec.Raw]:
+        return msgspec.json.decode(self.source, type=dict[str, msgspec.Raw])
+
+    def section(self, name: str) -> Any:
+        return msgspec.json.decode(self.sections().get(name, b"null"))
+
+    def settings(self, filename: str) -> dict[str, Any]:
+        """A JSON file that lies beside the tokenizer, or {} if there is none."""
+        path = self.repository.file(filename) if self.repository else self.path.with_name(filename)
+        if path is None or not path.is_file():
+            return {}
+        try:
+            settings = json.loads(_read(path))
+        except (ValueError, RecursionError) as error:
+            raise bad_tokenizer(path, f"This is not valid JSON ({error}).") from None
+        return settings if isinstance(settings, dict) else {}
+
+    def pre_tokenizers(self) -> list[dict[str, Any]]:
+        stage = self.section("pre_tokenizer")
+        if not isinstance(stage, dict):
+            return []
+        return list(stage["pretokenizers"]) if stage.get("type") == "Sequence" else [stage]
+
+
+def bad_tokenizer(path: Path, cause: str) -> Error:
+    return Error("bad-tokenizer", cause, Where(str(path)), f"Get a whole copy. {_MAKE_ONE}")
+
+
+def find_tokenizer(name: StrPath) -> TokenizerFile:
+    """By the path of the file or of its folder, else by hub name."""
+    name = os.path.expanduser(name)
+    repository = None
+    path: Path | None = Path(name).absolute()
+    if os.path.isdir(name):
+        path = Path(name, FILENAME).absolute()
+    elif not os.path.exists(name) and is_hub_name(name):
+        repository = Repository(name)
+        path = repository.file(FILENAME)
+    if path is None or not path.is_file():
+        raise Error(
+            "tokenizer-missing",
+            f"There is no {FILENAME} at {name!r}.",
+            hint=f"Pass bytes, a hub name, or the path of such a file. {_MAKE_ONE}",
+        )
+    data = _read(path)
+    source, switched_off = _exact_source(data, path)
+    name = repository.name if repository else str(path)
+    digest = hashlib.sha256(data).hexdigest()
+    return TokenizerFile(name, path, digest, source, switched_off, repository)
+
+
+def _read(path: Path) -> bytes:
+    with system_errors(path):
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise bad_tokenizer(path, "The file is too large to be a tokenizer's.")
+        return path.read_bytes()
+
+
+def _exact_source(data: bytes, path: Path) -> tuple[str, tuple[str, ...]]:
+    """Switch off truncation, padding and BPE dropout, which a file may have stored."""
+    null = msgspec.Raw(b"null")
+    try:
+        text = data.decode(json.detect_encoding(data))
+        sections = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        if "model" not in sections:
+            raise ValueError("it has no 'model'")
+        model = msgspec.json.decode(sections["model"], type=dict[str, msgspec.Raw])
+    except (ValueError, RecursionError) as error:
+        raise bad_tokenizer(path, f"This is not a {FILENAME} ({error}).") from None
+    stored = {"truncation": sections, "padding": sections, "dropout": model}
+    switched_off = tuple(key for key, owner in stored.items() if owner.get(key, null) != null)
+    if not switched_off:
+        return text, ()
+    for key in switched_off:
+        stored[key][key] = null
+    sections["model"] = msgspec.Raw(msgspec.json.encode(model))
+    return msgspec.json.encode(sections).decode(), switched_off

@@ -1,0 +1,113 @@
+"""What a tokenizer puts around a document, and how large its ids get."""
+
+from dataclasses import dataclass
+
+from tokenproof.core.report import Error, Where
+from tokenproof.core.wording import listing
+from tokenproof.encoders.reference import Reference
+from tokenproof.encoders.tokenizer_file import TokenizerFile, bad_tokenizer
+
+BYTE_DELIMITER = 255
+_SAMPLES = ("a", "Hello, world 1", "the of and", "中", "")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A stored document is `prefix`, its text's ids, `suffix`, and `delimiter` if there is one."""
+
+    size: int
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = ()
+    delimiter: int | None = None
+
+    @property
+    def end_id(self) -> int | None:
+        """The last id of every document, whether the template or the delimiter gives it."""
+        return self.suffix[-1] if self.delimiter is None and self.suffix else self.delimiter
+
+
+def byte_vocabulary(eot: str | int | None) -> Vocabulary:
+    if eot == "none":
+        return Vocabulary(256)
+    delimiter = BYTE_DELIMITER if eot is None else _as_id(eot)
+    if delimiter is None and len(token := str(eot).encode(errors="surrogatepass")) == 1:
+        delimiter = token[0]
+    if delimiter is None or not 0 <= delimiter < 256:
+        raise _bad_eot(f"{eot!r} is not one byte.", "a number from 0 to 255")
+    return Vocabulary(256, delimiter=delimiter)
+
+
+def tokenizer_vocabulary(
+    file: TokenizerFile, tokenizer: Reference, eot: str | int | None
+) -> Vocabulary:
+    prefix, suffix = _template(file, tokenizer)
+    size = max([*tokenizer.vocabulary().values(), *prefix, *suffix], default=-1) + 1
+    if eot == "none" or (eot is None and suffix):
+        return Vocabulary(size, prefix, suffix)
+    delimiter = _declared_end(file, tokenizer) if eot is None else _as_id(eot)
+    if delimiter is None:
+        delimiter = tokenizer.token_to_id(str(eot).encode(errors="replace").decode())
+    if delimiter is None or not 0 <= delimiter < size:
+        named = delimiter if eot is None else eot
+        choices = f"an id below {size:,} or a token ({_special_listing(file)})"
+        raise _bad_eot(f"The end token {named!r} is not in the vocabulary.", choices)
+    return Vocabulary(size, prefix, suffix, None if suffix[-1:] == (delimiter,) else delimiter)
+
+
+def added_tokens(file: TokenizerFile, special_only: bool = False) -> list[str]:
+    entries = file.section("added_tokens") or []
+    return [entry["content"] for entry in entries if entry.get("special") or not special_only]
+
+
+def _template(file: TokenizerFile, tokenizer: Reference) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Read off what the reference does, so that every kind of post-processor is covered."""
+    around = tokenizer.ids("", template=True)
+    pairs = [(tokenizer.ids(text), tokenizer.ids(text, template=True)) for text in _SAMPLES]
+    for middle in range(len(around) + 1):
+        prefix, suffix = around[:middle], around[middle:]
+        if all([*prefix, *bare, *suffix] == framed for bare, framed in pairs):
+            return tuple(prefix), tuple(suffix)
+    raise bad_tokenizer(file.path, "Its template does more than put tokens around the text.")
+
+
+def _declared_end(file: TokenizerFile, tokenizer: Reference) -> int:
+    token = file.settings("tokenizer_config.json").get("eos_token")
+    token = token.get("content") if isinstance(token, dict) else token
+    if isinstance(token, str):
+        if (found := tokenizer.token_to_id(token)) is not None:
+            return found
+        cause = (
+            f"tokenizer_config.json names the end token {token!r}, which is not in the vocabulary."
+        )
+        raise _bad_eot(cause, f"a token ({_special_listing(file)}) or an id")
+    declared = file.settings("config.json").get("eos_token_id")
+    declared = declared[0] if isinstance(declared, list) and declared else declared
+    if isinstance(declared, int):
+        return declared
+    special = added_tokens(file, special_only=True)
+    if len(special) == 1 and (found := tokenizer.token_to_id(special[0])) is not None:
+        return found
+    raise Error(
+        "no-end-token",
+        "The tokenizer declares no end token to put between documents.",
+        Where(file.name),
+        f"Pass --eot with a token ({_special_listing(file)}), an id, or none.",
+    )
+
+
+def _as_id(eot: str | int) -> int | None:
+    text = str(eot)
+    return (
+        int(text)
+        if text.isascii() and text.removeprefix("-").isdigit() and len(text) < 20
+        else None
+    )
+
+
+def _special_listing(file: TokenizerFile) -> str:
+    special = added_tokens(file, special_only=True)
+    return f"its special ones are {listing(special, 8)}" if special else "it has no special ones"
+
+
+def _bad_eot(cause: str, choices: str) -> Error:
+    return Error("bad-end-token", cause, hint=f"Pass --eot with {choices}, or none.")
