@@ -1,0 +1,1 @@
+"""Running a job: workers, resumable pieces, the output folder and its manifest."""

@@ -1,0 +1,127 @@
+"""The life of a job that turns documents into a folder, whatever the recipe."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from tokenproof.core.progress import OnProgress
+from tokenproof.core.report import Error, Finding, Where
+from tokenproof.core.version import __version__
+from tokenproof.records.corpus import Corpus
+from tokenproof.records.ledger import Ledger
+from tokenproof.shards.folder import OutputFolder
+from tokenproof.shards.freshness import changed_inputs, changed_settings, damaged_outputs
+from tokenproof.shards.manifest import REJECTED, Artifact, Manifest, input_entry
+from tokenproof.shards.pieces import Piece, PieceMaker, Transform
+from tokenproof.shards.scan import Handled, scan
+
+
+@dataclass
+class Job:
+    """Use it inside the open `folder`: `finished_output`, else `run` and then `publish`."""
+
+    recipe: str
+    settings: dict[str, Any]
+    tokenizer: Artifact | None
+    corpus: Corpus
+    folder: OutputFolder
+    workers: int
+    progress: OnProgress | None
+    findings: list[Finding] = field(default_factory=list)
+    pieces: int = 0
+    reused_pieces: int = 0
+
+    def finished_output(
+        self, overwrite: bool, wanted: Callable[[Manifest], bool]
+    ) -> Manifest | None:
+        """The manifest, if the folder holds this very job's output and it is still `wanted`.
+
+        Raises if going on would replace something else, unless `overwrite` allows that.
+        """
+        try:
+            old = self.folder.manifest()
+        except Error:
+            if not overwrite:
+                raise
+            return None
+        if not overwrite:
+            self.folder.require_no_foreign_files()
+        # Comparing a pipe uses it up, so that is done only when no run could follow.
+        if old is None or (overwrite and not self.corpus.is_repeatable):
+            return None
+        if old.recipe != self.recipe:
+            changes = [f"it was made by `prepare {old.recipe}`"]
+        else:
+            changes = changed_settings(old, self.settings, self.tokenizer)
+        if not changes:
+            damage = damaged_outputs(self.folder.path, old)
+            must_redo = bool(damage) or not wanted(old)
+            if must_redo and not self.corpus.is_repeatable:
+                changes = ["it has to be made again, and a stream cannot be compared first"]
+            elif not (changes := changed_inputs(old, self.corpus)) and not must_redo:
+                self.folder.mark_whole()
+                return old
+            self.findings += [_rebuilt(finding) for finding in damage]
+        if changes and not overwrite:
+            raise Error(
+                "output-differs",
+                f"The folder holds the output of another job: {'; '.join(changes)}.",
+                Where(str(self.folder.path)),
+                "Pass --overwrite to replace it, or choose another folder.",
+            )
+        return None
+
+    def run(
+        self, transform: Transform, method: str, join: Callable[[Iterator[Handled[Piece]]], None]
+    ) -> None:
+        """Make the pieces, and give them to `join` in order. Calling it again starts afresh.
+
+        `method` names how `transform` works: pieces made in another way are not reused.
+        """
+        self.folder.discard_staged()
+        self.pieces = self.reused_pieces = 0
+        self.ledger = Ledger(self.corpus.sources, self.corpus.options.on_error, self._list_rejected)
+        identity = [__version__, self.recipe, self.settings, self.tokenizer]
+        prefix = self.folder.pieces_for(_short_digest(identity)) / f"{_short_digest(method)}-"
+        maker = PieceMaker(str(prefix), self.corpus.options, transform)
+        with closing(scan(self.corpus, maker, self.ledger, self.workers, self.progress)) as pieces:
+            join(map(self._counted, pieces))
+        for split in dict.fromkeys(source.split for source in self.corpus.sources):
+            self.ledger.require_documents(split)
+        self.findings += self.ledger.findings()
+
+    def publish(self, contents: dict[str, Any]) -> Manifest:
+        folder = self.folder.path.resolve()
+        inputs = zip(self.corpus.sources, self.corpus.digests(), self.ledger.accounts, strict=True)
+        record = Manifest(
+            recipe=self.recipe,
+            settings=self.settings,
+            tokenizer=self.tokenizer,
+            contents=contents,
+            inputs=[input_entry(*described, folder) for described in inputs],
+            outputs=self.folder.outputs(),
+        )
+        self.folder.publish(record)
+        return record
+
+    def _counted(self, handled: Handled[Piece]) -> Handled[Piece]:
+        self.pieces += 1
+        self.reused_pieces += handled.value.reused
+        return handled
+
+    def _list_rejected(self, line: bytes) -> None:
+        self.folder.stage(REJECTED).write(line)
+
+
+def _short_digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:24]
+
+
+def _rebuilt(damage: Finding) -> Finding:
+    return Finding(
+        "output-rebuilt", "warning", f"{damage.message} It was made again.", damage.where
+    )

@@ -1,0 +1,141 @@
+"""`manifest.json`: what an output was made from, and what it holds. See docs/formats.md.
+
+It holds no times and nothing about the workers, so the same job always gives the same manifest.
+"""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from tokenproof.core.files import system_errors
+from tokenproof.core.report import Error, Where
+from tokenproof.core.version import __version__
+from tokenproof.records.corpus import Digest
+from tokenproof.records.ledger import Account
+from tokenproof.records.sources import Source
+
+FILENAME = "manifest.json"
+REJECTED = "rejected.jsonl"
+FORMAT = "tokenproof-manifest"
+VERSION = 1
+MAX_BYTES = 1_000_000_000
+
+# Outputs get deleted when they are replaced, so a manifest may name nothing outside its folder.
+OutputName = Annotated[str, msgspec.Meta(pattern=r"^[^./\\\x00][^/\\\x00]*$")]
+
+
+class InputEntry(msgspec.Struct):
+    """`path` is absolute and `relative_path` starts at the folder; a stream has neither."""
+
+    name: str
+    split: str
+    path: str | None
+    relative_path: str | None
+    bytes: int | None
+    sha256: str
+    sha256_of: Literal["bytes", "documents"]
+    records: int
+    documents: int
+    rejected: int
+    repaired: int
+
+
+class OutputEntry(msgspec.Struct):
+    name: OutputName
+    bytes: int
+    sha256: str
+
+
+class Artifact(msgspec.Struct):
+    """A tokenizer or model: its hub name and commit, or its path."""
+
+    name: str
+    commit: str | None
+    sha256: str
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    """`settings` decide the output's bytes. `contents` describe them, in the recipe's own terms."""
+
+    format: str = FORMAT
+    version: int = VERSION
+    written_by: str = f"tokenproof {__version__}"
+    recipe: str
+    settings: dict[str, Any]
+    tokenizer: Artifact | None = None
+    contents: dict[str, Any]
+    outputs: list[OutputEntry]
+    inputs: list[InputEntry]
+
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+
+class _Heading(msgspec.Struct):
+    format: str
+    version: int
+
+
+def input_entry(source: Source, digest: Digest, account: Account, folder: Path) -> InputEntry:
+    path = relative_path = None
+    if source.path and source.size is not None:
+        path = _storable(os.path.realpath(source.path.parent) + os.sep + source.path.name)
+        relative_path = os.path.relpath(path, folder)
+    return InputEntry(
+        os.path.basename(source.name) if path else source.name,
+        source.split,
+        path,
+        relative_path,
+        source.size,
+        *digest,
+        account.records,
+        account.documents,
+        account.rejected,
+        account.repaired,
+    )
+
+
+def is_manifest(path: Path) -> bool:
+    """Whether a file is one of ours, even if it is cut short or of another version."""
+    try:
+        with path.open("rb") as file:
+            return FORMAT.encode() in file.read(4096)
+    except OSError:
+        return False
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / FILENAME
+    with system_errors(path):
+        if path.stat().st_size > MAX_BYTES:
+            raise damaged_manifest(folder, "it is too large")
+        data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+    try:
+        heading = msgspec.json.decode(data, type=_Heading)
+        if heading.format != FORMAT:
+            raise damaged_manifest(folder, f"its format is not {FORMAT}")
+        if heading.version != VERSION:
+            raise Error(
+                "manifest-version",
+                f"The manifest has format version {heading.version}; this release reads {VERSION}.",
+                Where(str(path)),
+                "Upgrade tokenproof.",
+            )
+        return msgspec.json.decode(data, type=Manifest)
+    except (ValueError, RecursionError) as error:
+        raise damaged_manifest(folder, str(error)) from None
+
+
+def damaged_manifest(folder: Path, cause: str) -> Error:
+    return Error(
+        "manifest-damaged",
+        f"This is not a whole tokenproof manifest: {cause}.",
+        Where(str(folder / FILENAME)),
+        "Copy it again, or prepare the data again with --overwrite.",
+    )
+
+
+def _storable(path: str) -> str:
+    return os.fsencode(path).decode(errors="replace")
