@@ -1,0 +1,37 @@
+"""Prepare language-model training data at full speed, proven against its reference.
+
+The names in `__all__` are the public interface. Each is imported on first use, so that the
+command line starts quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tokenproof.core.version import __version__
+
+if TYPE_CHECKING:
+    from tokenproof.checks.verify import verify
+    from tokenproof.core.report import CheckFailed, Error, Finding, Report
+    from tokenproof.recipes.tokens.prepare import prepare_tokens
+
+__all__ = ["CheckFailed", "Error", "Finding", "Report", "__version__", "prepare_tokens", "verify"]
+
+_HOMES = {
+    "CheckFailed": "core.report",
+    "Error": "core.report",
+    "Finding": "core.report",
+    "Report": "core.report",
+    "prepare_tokens": "recipes.tokens.prepare",
+    "verify": "checks.verify",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tokenproof' has no attribute {name!r}")
+        return getattr(import_module(f"tokenproof.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

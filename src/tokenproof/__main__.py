@@ -1,0 +1,3 @@
+from tokenproof.cli.main import console
+
+console()

@@ -1,0 +1,1 @@
+"""Checks compare things that should agree. Each returns a report and prints nothing."""

@@ -1,0 +1,129 @@
+"""The commands and their flags. Each flag is a keyword of the command's Python function.
+
+Defaults live in those functions: a flag that is not given is not passed. This module imports
+nothing heavy, so that --help is instant.
+"""
+
+import argparse
+from typing import Any, NoReturn
+
+from tokenproof.core.version import __version__
+
+_EXIT = "Exit status: 0 done and no fault, 1 a check found a fault, 2 could not run."
+
+
+class UsageError(Exception):
+    def __init__(self, message: str, command: str) -> None:
+        super().__init__(message)
+        self.command = command
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # With abbreviations, any new flag could break a script.
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message, self.prog)
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="tokenproof",
+        description="Prepare language-model training data, and prove it against its reference.",
+        epilog=_EXIT,
+    )
+    parser.add_argument("--version", action="version", version=f"tokenproof {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    prepare = commands.add_parser("prepare", help="turn input files into a folder with a manifest")
+    recipes = prepare.add_subparsers(title="recipes", metavar="RECIPE", required=True)
+    _prepare_tokens(_command(recipes, "tokens", "prepare_tokens", "turn text into token files"))
+    _verify(_command(commands, "verify", "verify", "check that a dataset is whole and right"))
+    return parser
+
+
+def _command(commands: Any, name: str, function: str, purpose: str) -> Parser:
+    description = f"{purpose.capitalize()}."
+    parser: Parser = commands.add_parser(name, help=purpose, description=description, epilog=_EXIT)
+    parser.set_defaults(function=function)
+    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+    return parser
+
+
+def _workers(group: Any) -> None:
+    group.add_argument("--workers", type=int, metavar="N", help="default: all usable cores")
+
+
+def _prepare_tokens(parser: Parser) -> None:
+    add = parser.add_argument
+    add(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="a file, folder or glob, or - for standard input. JSON Lines, JSON, Parquet, Arrow, "
+        "CSV, TSV or plain text, compressed or not",
+    )
+    add("-o", "--output", required=True, metavar="DIR", help="the folder to write")
+
+    add = parser.add_argument_group("tokens").add_argument
+    add("--tokenizer", metavar="NAME", help="bytes (default), a hub name, or a tokenizer.json")
+    add("--layout", choices=["bin"], help="default: bin")
+    add(
+        "--eot",
+        metavar="TOKEN|ID|none",
+        help="the delimiter; default: the tokenizer's end token, and 255 for bytes",
+    )
+    add(
+        "--special-tokens",
+        choices=["text", "parse"],
+        help="how <|endoftext|> and its like are read inside a document; default: text",
+    )
+    add(
+        "--prove",
+        choices=["sample", "all"],
+        help="how much the reference encodes again; default: sample",
+    )
+
+    add = parser.add_argument_group("documents").add_argument
+    add("--text-field", metavar="NAME", help="default: text, else content; dots reach inner fields")
+    add(
+        "--documents",
+        choices=["file", "line", "blank-line"],
+        help="what a document is in plain text; default: file",
+    )
+    add("--separator", metavar="TEXT", help="what stands between documents in plain text")
+    add(
+        "--input-format",
+        choices=["json", "csv", "tsv", "tsv-unquoted", "text"],
+        help="default: found from the name and the content",
+    )
+    add("--encoding", metavar="NAME", help="of files without a byte order mark; default: UTF-8")
+    add(
+        "--on-error",
+        choices=["fail", "skip", "repair"],
+        help="what to do with a bad record; default: fail",
+    )
+    add("--limit", type=int, metavar="N", help="keep only the first N documents")
+    add("--val", type=float, metavar="FRACTION", help="hold out documents by a hash of their text")
+    add(
+        "--val-input",
+        action="append",
+        metavar="INPUT",
+        help="take validation documents from here; may be repeated",
+    )
+
+    group = parser.add_argument_group("running")
+    _workers(group)
+    group.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace an output made from other inputs or settings",
+    )
+
+
+def _verify(parser: Parser) -> None:
+    add = parser.add_argument
+    add("path", metavar="PATH", help="a prepared folder")
+    add("--full", action="store_true", help="recompute every document, not a sample")
+    add("--tokenizer", metavar="NAME", help="where the tokenizer is now, if it has moved")
+    _workers(parser)

@@ -1,0 +1,103 @@
+"""The entry point: parse the flags, call the command's function, show its report."""
+
+import io
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO
+
+import tokenproof
+from tokenproof.cli.flags import UsageError, build_parser
+from tokenproof.shards.threads import ONE_THREAD_EACH
+
+if TYPE_CHECKING:
+    from tokenproof.core.report import Error, Report
+
+_WITH_PROGRESS = ("prepare_tokens", "verify")
+_INTERRUPTED = 130
+
+
+def console() -> NoReturn:
+    """Run as a process of our own, whose threads and streams are ours to set up."""
+    os.environ.update(ONE_THREAD_EACH)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        status = main(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader of our output, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 2
+    sys.exit(status)
+
+
+def main(argv: Sequence[str]) -> int:
+    as_json = "--json" in argv
+    try:
+        arguments = _parse(argv)
+    except UsageError as error:
+        see = f"See `{error.command} --help`."
+        return _fail(tokenproof.Error("bad-argument", f"{error}.", hint=see), as_json)
+    name, as_json = arguments.pop("function"), arguments.pop("json", False)
+    try:
+        report = _call(name, arguments)
+    except tokenproof.Error as error:
+        return _fail(error, as_json)
+    except MemoryError:
+        fewer = "Run the same command again with fewer --workers."
+        return _fail(tokenproof.Error("out-of-memory", "Memory ran out.", hint=fewer), as_json)
+    except KeyboardInterrupt:
+        hint = "Run the same command again to go on." if name.startswith("prepare") else None
+        _fail(tokenproof.Error("interrupted", "Interrupted.", hint=hint), as_json)
+        return _INTERRUPTED
+    print(_as_json(report) if as_json else _as_text(name, report))
+    return 0 if report.ok else 1
+
+
+def _parse(argv: Sequence[str]) -> dict[str, Any]:
+    parser = build_parser()
+    namespace, rest = parser.parse_known_args(argv or ["--help"])
+    arguments = vars(namespace)
+    # argparse takes only one run of positional arguments, but inputs may stand between flags.
+    if "inputs" in arguments and all(word == "-" or not word.startswith("-") for word in rest):
+        arguments["inputs"] += rest
+    elif rest:
+        command = arguments["function"].replace("_", " ")
+        raise UsageError(f"unrecognized arguments: {' '.join(rest)}", f"tokenproof {command}")
+    return arguments
+
+
+def _call(name: str, arguments: dict[str, Any]) -> "Report":
+    from tokenproof.render.progress import ProgressLine
+
+    with ProgressLine(sys.stderr) as progress:
+        if name in _WITH_PROGRESS:
+            arguments["progress"] = progress
+        report: Report = getattr(tokenproof, name)(**arguments)
+    return report
+
+
+def _as_json(report: "Report") -> str:
+    return json.dumps(report.to_dict())
+
+
+def _as_text(name: str, report: "Report") -> str:
+    from tokenproof.render import summaries, terminal
+
+    summary = getattr(summaries, f"of_{name}")(report)
+    return terminal.render_report(summary, report.findings, report.ok, _has_colour(sys.stdout))
+
+
+def _fail(error: "Error", as_json: bool) -> int:
+    from tokenproof.render.terminal import render_finding
+
+    print(render_finding(error.finding, _has_colour(sys.stderr), "error"), file=sys.stderr)
+    if as_json:
+        print(_as_json(tokenproof.Report([error.finding])))
+    return 2
+
+
+def _has_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR")

@@ -1,0 +1,38 @@
+"""The `bin` layout: bare ids, as nanoGPT reads them, with the documents' ends in `.bin.index`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenproof.core.files import Bytes
+from tokenproof.layouts.layout import Layout, Target, narrowest_dtype
+from tokenproof.layouts.stored import FileArray, Positions, StoredEnds, StoredTokens
+
+
+class BareWriter:
+    def __init__(self, target: Target, suffix: str = ".bin") -> None:
+        self._ids = target.stage(f"{target.split}{suffix}")
+        self._index = target.stage(f"{target.split}{suffix}.index")
+
+    def write(self, ids: Bytes, ends: Positions) -> None:
+        self._ids.write(ids)
+        self._index.write(ends.astype("<u8").tobytes())
+
+    def finish(self) -> None:
+        pass
+
+
+def open_bare(path: Path, dtype: np.dtype[Any]) -> StoredTokens:
+    index = path.with_name(path.name + ".index")
+    ends = StoredEnds.of(index) if index.exists() else None
+    return StoredTokens("bin", [FileArray.of(path, dtype)], ends)
+
+
+LAYOUT = Layout(
+    name="bin",
+    dtype_for=narrowest_dtype,
+    file_pattern=r"{split}\.bin(\.index)?",
+    writer=BareWriter,
+    open=lambda paths, dtype: open_bare(paths[0], dtype),
+)

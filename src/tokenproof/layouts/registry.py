@@ -1,0 +1,5 @@
+"""The layouts by name."""
+
+from tokenproof.layouts import bare
+
+LAYOUTS = {layout.name: layout for layout in (bare.LAYOUT,)}

@@ -1,0 +1,1 @@
+"""Recipes turn input files into a folder with a manifest."""

@@ -1,0 +1,1 @@
+"""The recipe that turns text into token files."""

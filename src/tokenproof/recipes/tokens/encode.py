@@ -1,0 +1,111 @@
+"""The fast path: a part's texts to the bytes that will be stored. Plain twin: `reference.py`."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, chain, compress, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenproof.core.files import Bytes
+from tokenproof.encoders.batch_engines import ReferenceEngine, Utf8Engine
+from tokenproof.encoders.engine import Encoded, Engine, LoadEngine
+from tokenproof.encoders.probes import probe_texts
+from tokenproof.encoders.proof import Proof
+from tokenproof.encoders.reference import load_reference
+from tokenproof.encoders.vocabulary import added_tokens
+from tokenproof.recipes.tokens.reference import is_held_out
+from tokenproof.recipes.tokens.scheme import Scheme
+from tokenproof.recipes.tokens.stretches import STRETCH_CHARACTERS, stretches_of
+from tokenproof.records.parts import Part
+from tokenproof.shards.pieces import Facts
+
+
+@dataclass
+class PartEncoder:
+    """Gives four sections: the ids and the int64 lengths of the train documents, then of val.
+
+    Only the first fragment of a long document knows its split; later ones count as train.
+    """
+
+    scheme: Scheme
+    load_engine: LoadEngine | None
+    prove_all: bool
+
+    def __call__(self, part: Part, texts: list[str]) -> tuple[list[Bytes], Facts]:
+        engine = self._engine
+        compared_before = engine.compared_bytes if isinstance(engine, Proof) else 0
+        encoded = self._encode(texts)
+        dtype = self.scheme.dtype
+        view = encoded.ids.astype(dtype, copy=False).data.cast("B")
+        bodies = [view[a:b] for a, b in pairwise((encoded.offsets * dtype.itemsize).tolist())]
+        before, after = self.scheme.frame()
+        before = before if part.fragment in (None, "first") else []
+        after = after if part.fragment in (None, "last") else []
+        opening, closing = (np.array(ids, dtype).tobytes() for ids in (before, after))
+        lengths = (np.diff(encoded.offsets) + len(before) + len(after)).astype("<i8")
+
+        held_out = self._held_out(part, texts)
+        sections: list[Bytes] = []
+        for chosen in (~held_out, held_out):
+            ours = list(compress(bodies, chosen.tolist()))
+            sections += [_framed(ours, opening, closing), lengths[chosen].tobytes()]
+
+        text_bytes = len(encoded.ids) if self.scheme.file is None else _utf8_length(texts)
+        compared = text_bytes
+        if isinstance(engine, Proof):
+            compared = min(text_bytes, engine.compared_bytes - compared_before)
+        return sections, {"engine": engine.name, "text_bytes": text_bytes, "compared": compared}
+
+    @cached_property
+    def _engine(self) -> Engine:
+        file, parse_special = self.scheme.file, self.scheme.settings.parse_special
+        if file is None:
+            return Utf8Engine()
+        tokenizer = load_reference(file, parse_special)
+        fast = self.load_engine(file, parse_special) if self.load_engine else None
+        if fast is None:
+            return ReferenceEngine(tokenizer)
+        proof = Proof(fast, tokenizer, self.prove_all)
+        proof.probe(probe_texts(added_tokens(file)))
+        return proof
+
+    def _encode(self, texts: list[str]) -> Encoded:
+        if self.scheme.file is None or max(map(len, texts), default=0) <= STRETCH_CHARACTERS:
+            return self._engine.encode(texts)
+        cut = [stretches_of(text, self.scheme.find_cut, STRETCH_CHARACTERS) for text in texts]
+        encoded = [self._engine.encode(group) for group in _grouped(list(chain(*cut)))]
+        lengths = np.concatenate([[0], *(np.diff(group.offsets) for group in encoded)])
+        offsets = np.cumsum(lengths)[list(accumulate(map(len, cut), initial=0))]
+        return Encoded(np.concatenate([group.ids for group in encoded]), offsets)
+
+    def _held_out(self, part: Part, texts: list[str]) -> NDArray[np.bool_]:
+        fraction = self.scheme.settings.val
+        if fraction is None or part.fragment in ("middle", "last"):
+            return np.full(len(texts), part.split == "val")
+        return np.array([is_held_out(text, fraction) for text in texts], bool)
+
+
+def _grouped(stretches: list[str]) -> list[list[str]]:
+    groups: list[list[str]] = []
+    room = 0
+    for stretch in stretches:
+        if len(stretch) >= room:
+            groups.append([])
+            room = 2 * STRETCH_CHARACTERS
+        groups[-1].append(stretch)
+        room -= len(stretch)
+    return groups
+
+
+def _framed(bodies: list[memoryview], opening: bytes, closing: bytes) -> bytes:
+    if not bodies:
+        return b""
+    joined: list[Bytes] = list(bodies)
+    joined[0] = opening + joined[0]
+    joined[-1] = bytes(joined[-1]) + closing
+    return (closing + opening).join(joined)
+
+
+def _utf8_length(texts: list[str]) -> int:
+    return sum([len(text) if text.isascii() else len(text.encode()) for text in texts])

@@ -1,0 +1,126 @@
+"""`prepare_tokens`: from arguments to a job."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from threading import Thread
+
+import msgspec
+
+from tokenproof.core.arguments import bad_argument, require_choice
+from tokenproof.core.files import StrPath, system_errors
+from tokenproof.core.progress import OnProgress
+from tokenproof.core.report import Report
+from tokenproof.encoders import fastokens_engine
+from tokenproof.encoders.tokenizer_file import TokenizerFile, find_tokenizer
+from tokenproof.recipes.tokens.settings import RECIPE, SPLITS, TokenSettings
+from tokenproof.records.sources import Discovery, Inputs
+from tokenproof.shards.pool import can_fork, worker_count
+
+
+def prepare_tokens(
+    inputs: Inputs,
+    output: StrPath,
+    tokenizer: StrPath = "bytes",
+    *,
+    layout: str = "bin",
+    text_field: str | None = None,
+    documents: str = "file",
+    separator: str | None = None,
+    input_format: str | None = None,
+    encoding: str | None = None,
+    limit: int | None = None,
+    val: float | None = None,
+    val_input: Inputs | None = None,
+    eot: str | int | None = None,
+    special_tokens: str = "text",
+    prove: str = "sample",
+    on_error: str = "fail",
+    workers: int | None = None,
+    overwrite: bool = False,
+    progress: OnProgress | None = None,
+) -> Report:
+    """Turn text into token files and a manifest in the folder `output`.
+
+    `inputs` is a path, a folder, a glob, "-", a list of those, or an iterable of records such as
+    `{"text": ...}`. The keywords are the flags of `tokenproof prepare tokens`. `progress` is
+    called now and then with the fraction done and the documents so far.
+
+    Raises `tokenproof.Error` if the job cannot be done. Calling it again goes on where it broke.
+    """
+    started = time.perf_counter()
+    workers = worker_count(workers)
+    require_choice("--prove", prove, ("sample", "all"))
+    if val and val_input is not None:
+        raise bad_argument(
+            "--val and --val-input both choose the validation set.", "Give only one."
+        )
+    settings = TokenSettings(
+        layout=layout,
+        text_field=text_field,
+        documents=documents,
+        separator=separator,
+        input_format=input_format,
+        encoding=encoding,
+        limit=limit,
+        val=val or None,
+        special_tokens=special_tokens,
+        on_error=on_error,
+    )
+    splits = SPLITS if val or val_input is not None else SPLITS[:1]
+    output = Path(os.path.expanduser(output))
+    file = None if tokenizer == "bytes" else find_tokenizer(tokenizer)
+
+    with _loading_engine(file if overwrite or not _looks_finished(output) else None, settings):
+        # These import NumPy, which takes long enough to be worth doing beside the engine's load.
+        from tokenproof.layouts.registry import LAYOUTS
+        from tokenproof.recipes.tokens.run import run
+        from tokenproof.recipes.tokens.scheme import Scheme
+        from tokenproof.records.corpus import Corpus
+        from tokenproof.shards.folder import OutputFolder
+        from tokenproof.shards.job import Job
+        from tokenproof.shards.manifest import REJECTED, Artifact
+
+        require_choice("--layout", layout, list(LAYOUTS))
+        scheme = Scheme.resolve(file, settings, eot)
+        names = [scheme.layout.file_pattern.format(split=split) for split in splits]
+        names += [] if on_error == "fail" else [re.escape(REJECTED)]
+        pattern = re.compile("|".join(names))
+        folder = OutputFolder(output, lambda name: bool(pattern.fullmatch(name)))
+        discovery = Discovery(output, folder.is_output)
+        discovery.add(inputs, "train")
+        if val_input is not None:
+            discovery.add(val_input, "val")
+
+    artifact = Artifact(file.name, file.commit, file.sha256) if file else None
+    corpus = Corpus(discovery.sources, scheme.settings, scheme.find_cut)
+    with system_errors(output), folder, corpus:
+        recorded = msgspec.to_builtins(scheme.settings)
+        job = Job(RECIPE, recorded, artifact, corpus, folder, workers, progress)
+        report = run(job, scheme, splits, prove, overwrite)
+    report.findings[:0] = discovery.findings()
+    seconds = report.stats["seconds"] = time.perf_counter() - started
+    if not report.stats["up_to_date"]:
+        report.stats["text_bytes_per_second"] = report.stats["text_bytes"] / seconds
+    return report
+
+
+def _looks_finished(output: Path) -> bool:
+    return os.path.exists(output / "manifest.json")
+
+
+@contextmanager
+def _loading_engine(file: TokenizerFile | None, settings: TokenSettings) -> Iterator[None]:
+    """Load the fast engine on another core meanwhile, if forked workers can then share it."""
+    if file is None or not can_fork():
+        yield
+        return
+    loader = Thread(target=fastokens_engine.load_fast_engine, args=(file, settings.parse_special))
+    loader.start()
+    try:
+        yield
+    finally:
+        loader.join()

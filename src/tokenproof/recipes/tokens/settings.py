@@ -1,0 +1,51 @@
+"""The settings of `prepare tokens`, and what its manifest says about the result."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from tokenproof.core.arguments import bad_argument, require_choice
+from tokenproof.records.options import ReadOptions
+
+RECIPE = "tokens"
+SPLITS = ("train", "val")
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class TokenSettings(ReadOptions, frozen=True, kw_only=True):
+    """With the tokenizer, these decide every byte. `eot` is the delimiter's id, if one is added."""
+
+    layout: str = "bin"
+    val: float | None = None
+    eot: int | None = None
+    special_tokens: str = "text"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("--special-tokens", self.special_tokens, ("text", "parse"))
+        if self.val is not None and not (isinstance(self.val, int | float) and 0 < self.val < 1):
+            raise bad_argument(
+                f"--val must be a fraction between 0 and 1; got {self.val!r}.",
+                "For a tenth of the documents, pass 0.1.",
+            )
+
+    @property
+    def parse_special(self) -> bool:
+        return self.special_tokens == "parse"
+
+
+class SplitCounts(msgspec.Struct):
+    documents: Count = 0
+    tokens: Count = 0
+
+
+class Contents(msgspec.Struct):
+    """`end_id` closes each document, be it the delimiter or the end of the template."""
+
+    dtype: Literal["uint8", "uint16", "uint32", "int32"]
+    vocabulary_size: Count
+    end_id: Count | None
+    text_bytes: Count
+    splits: dict[str, SplitCounts]
+    engine: str
+    prove: str

@@ -1,0 +1,1 @@
+"""Reports and progress as people and programs read them."""

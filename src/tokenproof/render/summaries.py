@@ -1,0 +1,78 @@
+"""What each command's figures say, in words."""
+
+from typing import Any
+
+from tokenproof.core.report import Report
+from tokenproof.core.wording import count, listing, size
+from tokenproof.render.terminal import Summary
+
+
+def of_prepare_tokens(report: Report) -> Summary:
+    stats = report.stats
+    commit = f" at {stats['commit'][:12]}" if stats["commit"] else ""
+    density = f", {stats['bytes_per_token']:.2f} bytes per token" if stats["tokens"] else ""
+    rows = [
+        ("documents", f"{stats['documents']:,}{_by_split(stats, 'documents')}"),
+        ("tokens", f"{stats['tokens']:,}{_by_split(stats, 'tokens')}{density}"),
+        ("tokenizer", f"{stats['tokenizer']}{commit}, stored as {stats['dtype']}"),
+        ("files", listing([*stats["files"], "manifest.json"])),
+    ]
+    if stats["rejected"] or stats["repaired"]:
+        bad = f"{stats['rejected']:,} skipped, {stats['repaired']:,} repaired"
+        rows.insert(0, ("records", f"{stats['records']:,} read, {bad}"))
+    if stats["up_to_date"]:
+        return Summary(f"{stats['output']} is already up to date.", rows)
+    speed = f"{size(stats['text_bytes'])} of text in {stats['seconds']:.1f} s"
+    rows += [
+        ("speed", f"{speed}, {size(stats['text_bytes_per_second'])}/s"),
+        ("engine", stats["engine"]),
+        ("proof", _proof(stats)),
+    ]
+    if stats["reused_pieces"]:
+        rows.append(("resumed", f"{stats['reused_pieces']:,} of {stats['pieces']:,} pieces reused"))
+    return Summary(f"Prepared {stats['output']}.", rows)
+
+
+def of_verify(report: Report) -> Summary:
+    stats = report.stats
+    faults = sum(finding.severity == "fault" for finding in report.findings)
+    rows = []
+    if "tokens" in stats:
+        documents = (
+            "" if stats["documents"] is None else f" in {count(stats['documents'], 'document')}"
+        )
+        rows.append(("data", f"{count(stats['tokens'], 'token')}{documents}"))
+        rows.append(("layout", f"{stats['layout']}, {stats['dtype']}"))
+    if "files_hashed" in stats:
+        rows.append(("hashed", count(stats["files_hashed"], "file")))
+        rows.append(("recomputed", _recomputed(stats)))
+    return Summary(f"FAILED: {count(faults, 'fault')}." if faults else "OK: no fault found.", rows)
+
+
+def _by_split(stats: dict[str, Any], figure: str) -> str:
+    splits = [f"{name} {counts[figure]:,}" for name, counts in stats["splits"].items()]
+    return f" ({', '.join(splits)})" if len(splits) > 1 else ""
+
+
+def _proof(stats: dict[str, Any]) -> str:
+    if stats["engine"] == stats["reference"]:
+        return "not needed: the reference itself gave every id"
+    if stats["prove"] == "all":
+        return f"all of the text gave the same ids in {stats['reference']}"
+    return (
+        f"the probes and {_percent(stats['compared_share'])} of the text, with each new character, "
+        f"gave the same ids in {stats['reference']}"
+    )
+
+
+def _recomputed(stats: dict[str, Any]) -> str:
+    if not stats["reference"]:
+        return "nothing"
+    share = _percent(stats["tokens_recomputed"] / stats["tokens"] if stats["tokens"] else 1)
+    documents = count(stats["documents_recomputed"], "document")
+    return f"{documents} ({share} of the tokens) with {stats['reference']}"
+
+
+def _percent(share: float) -> str:
+    """Never rounds a sample up to the whole, nor down to nothing."""
+    return "100%" if share >= 1 else f"{min(99.9, 100 * share):.3g}%"
