@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import tokenproof
 from tokenproof.cli.flags import UsageError, build_parser
-from tokenproof.shards.threads import ONE_THREAD_EACH
+from tokenproof.shards.tuning import tune_process
 
 if TYPE_CHECKING:
     from tokenproof.core.report import Error, Report
@@ -20,7 +20,7 @@ _INTERRUPTED = 130
 
 def console() -> NoReturn:
     """Run as a process of our own, whose threads and streams are ours to set up."""
-    os.environ.update(ONE_THREAD_EACH)
+    tune_process()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -28,9 +28,10 @@ def console() -> NoReturn:
         status = main(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:  # The reader of our output, such as `head`, has had enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 2
-    sys.exit(status)
+    sys.stderr.flush()
+    # Everything is closed and on disk; freeing the tokenizers would only add a tenth of a second.
+    os._exit(status)
 
 
 def main(argv: Sequence[str]) -> int:

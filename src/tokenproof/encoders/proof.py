@@ -6,7 +6,7 @@ and a random share of the rest.
 """
 
 import random
-import sys
+from itertools import chain
 
 import numpy as np
 
@@ -14,12 +14,12 @@ from tokenproof.core.arrays import first_difference
 from tokenproof.core.report import Finding
 from tokenproof.encoders import reference
 from tokenproof.encoders.batch_engines import ReferenceEngine
+from tokenproof.encoders.characters import CharacterWatch
 from tokenproof.encoders.engine import Encoded, Engine
 from tokenproof.encoders.shrink import shrink
 
-_SAMPLED_SHARE = 0.01 if reference.IS_COMPILED else 0.001
+_SAMPLED_SHARE = 0.005 if reference.IS_COMPILED else 0.001
 _FIRST_CHARACTERS = 32_000
-_CONTEXT_CHARACTERS = 6
 _MOST_IDS_SHOWN = 64
 
 
@@ -42,8 +42,15 @@ class Proof:
         self._reference = ReferenceEngine(tokenizer)
         self._everything = everything
         self._allowance = float(_FIRST_CHARACTERS)
-        self._seen = np.zeros(sys.maxunicode + 1, bool)
+        self._characters = CharacterWatch()
         self._random = random.Random(0)
+
+    @property
+    def text_bytes(self) -> int:
+        return self._characters.utf8_bytes
+
+    def restart_counts(self) -> None:
+        self.compared_bytes = self._characters.utf8_bytes = 0
 
     def probe(self, texts: list[str]) -> None:
         self._compare(texts, self._encode(texts), list(range(len(texts))))
@@ -51,22 +58,24 @@ class Proof:
     def encode(self, texts: list[str]) -> Encoded:
         encoded = self._encode(texts)
         whole, excerpts = (list(range(len(texts))), []) if self._everything else self._sample(texts)
+        with_new_characters = self._characters.excerpts_with_new(texts)
         if len(whole) < len(texts):
-            excerpts += self._new_characters(texts)
+            excerpts += with_new_characters
             self.probe(excerpts)
         self._compare(texts, encoded, whole)
         self.compared_bytes += sum(len(t.encode()) for t in [*excerpts, *(texts[n] for n in whole)])
         return encoded
 
     def _sample(self, texts: list[str]) -> tuple[list[int], list[str]]:
-        """Documents whose very ids are compared, and an excerpt of one that is too long for it."""
+        """A run of documents whose very ids are compared, and an excerpt of the next one."""
         characters = sum(map(len, texts))
         self._allowance += characters * _SAMPLED_SHARE
         if characters <= self._allowance:
             self._allowance -= characters
             return list(range(len(texts))), []
         whole, excerpts = [], []
-        for number in self._random.sample(range(len(texts)), min(len(texts), 2048)):
+        first = self._random.randrange(len(texts))
+        for number in chain(range(first, len(texts)), range(first)):
             text, room = texts[number], int(self._allowance)
             self._allowance -= min(room, len(text))
             if len(text) > room:
@@ -75,26 +84,6 @@ class Proof:
                 break
             whole.append(number)
         return whole, excerpts
-
-    def _new_characters(self, texts: list[str]) -> list[str]:
-        """An excerpt around the first use of each. The probes cover ASCII."""
-        excerpts = []
-        for text in _in_long_strings([text for text in texts if not text.isascii()]):
-            codes = np.frombuffer(text.encode("utf-32-le"), "<u4")
-            places = np.flatnonzero(codes > 127)
-            places = places[~self._seen.take(codes.take(places))]
-            if not len(places):
-                continue
-            new_codes, first_uses = np.unique(codes[places], return_index=True)
-            self._seen[new_codes] = True
-            covered = 0
-            for place in np.sort(places[first_uses]).tolist():
-                if place >= covered:
-                    excerpts.append(text[max(0, place - _CONTEXT_CHARACTERS) : place])
-                    covered = place
-                excerpts[-1] += text[covered : place + _CONTEXT_CHARACTERS + 1]
-                covered = place + _CONTEXT_CHARACTERS + 1
-        return excerpts
 
     def _encode(self, texts: list[str]) -> Encoded:
         encoded = self._try(texts)
@@ -144,8 +133,3 @@ class Proof:
                 hint="The output is right; only the speed was lower.",
             )
         )
-
-
-def _in_long_strings(texts: list[str]) -> list[str]:
-    """Join short texts, since NumPy's cost for each call would outweigh its work on them."""
-    return ["\n".join(texts)] if len(texts) > 64 else texts

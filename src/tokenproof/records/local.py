@@ -141,7 +141,8 @@ class LocalUnit:
         reader = self._reader
         if source.records is not None:
             blocks = iterables.blocks(source.records, reader.options, reader.block_bytes)
-            yield from entries_of(number, blocks)
+            with system_errors(source.name):
+                yield from entries_of(number, blocks)
             return
         with system_errors(source.name), ExitStack() as stack:
             file = stack.enter_context(source.path.open("rb")) if source.path else sys.stdin.buffer

@@ -37,6 +37,10 @@ class Part:
     def fragment(self) -> Fragment:
         return self.blocks[0].fragment if self.blocks else None
 
+    def stops_run(self, tallies: list[Tally], options: ReadOptions) -> bool:
+        has_bad_record = any(tally.rejections for tally in tallies)
+        return self.failure is not None or (has_bad_record and options.on_error == "fail")
+
     def parse(self, options: ReadOptions) -> tuple[list[str], list[Tally]]:
         """Every document's text, and a tally for each block."""
         batches = [block.parse(options) for block in self.blocks]

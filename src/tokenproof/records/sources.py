@@ -24,7 +24,8 @@ _WILDCARD = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(
     r"""
     \..* | ~\$.* | __macosx | __pycache__ | thumbs\.db | desktop\.ini
-    | (readme|licen[cs]e|dataset_card)([-_.][a-z-]{2,8})?(\.(md|txt|rst|html))? | citation\.cff
+    | (readme|licen[cs]e|dataset_card)([-_.][a-z]{2}([-_][a-z]{2})?)?(\.(md|txt|rst|html))?
+    | citation\.cff
     | (dataset_infos?|dataset_dict|state|dataset-metadata|croissant)\.json
     | _success | _(common_)?metadata | (md5|sha\d+)sums(\.txt)? | .*\.(md5|sha256|crc)
     | cache-[0-9a-f]{16}.*\.arrow

@@ -16,6 +16,7 @@ class ProgressLine:
         self._interval = 0.1 if self._is_terminal else 10.0
         self._started = time.monotonic()
         self._next = self._started + (0 if self._is_terminal else 1)
+        self._first: tuple[float, float] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -27,14 +28,19 @@ class ProgressLine:
 
     def __call__(self, progress: Progress) -> None:
         now = time.monotonic()
+        # Start-up says nothing about the pace, so that is measured from the first result on.
+        self._first = self._first or (now, progress.fraction or 0)
         if now < self._next:
             return
         self._next, elapsed = now + self._interval, now - self._started
         line = f"{count(progress.documents, 'document')} in {_duration(elapsed)}"
         if fraction := progress.fraction:
             bar = "#" * round(fraction * _BAR_WIDTH)
-            left = _duration(elapsed * max(0, 1 - fraction) / fraction)
-            line = f"[{bar:<{_BAR_WIDTH}}] {fraction:4.0%}  {line}, {left} left"
+            line = f"[{bar:<{_BAR_WIDTH}}] {fraction:4.0%}  {line}"
+            if (gained := fraction - self._first[1]) > 0:
+                line += (
+                    f", {_duration((now - self._first[0]) * max(0, 1 - fraction) / gained)} left"
+                )
         self._stream.write(f"\r{line}\x1b[K" if self._is_terminal else f"{line}\n")
         self._stream.flush()
 

@@ -66,8 +66,8 @@ class PieceMaker:
         if (found := _read(path)) and found[0].input_digest == digest:
             return found[0].tallies, Piece(path, found[0].facts, reused=True)
         texts, tallies = part.parse(self.options)
-        if part.failure or (self.options.on_error == "fail" and any(t.rejections for t in tallies)):
-            return tallies, Piece(path, {}, reused=False)  # The run stops here.
+        if part.stops_run(tallies, self.options):
+            return tallies, Piece(path, {}, reused=False)
         sections, facts = self.transform(part, texts)
         _write(path, _Receipt(digest, tallies, list(map(len, sections)), facts), sections)
         return tallies, Piece(path, facts, reused=False)

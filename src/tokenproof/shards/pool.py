@@ -19,7 +19,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from tokenproof.core.arguments import require_integer
 from tokenproof.core.report import Error
-from tokenproof.shards.threads import ONE_THREAD_EACH
+from tokenproof.shards.tuning import ONE_THREAD_EACH
 from tokenproof.shards.worker import receive, send, serve
 
 Task = TypeVar("Task")

@@ -94,7 +94,12 @@ class _Handler(Generic[Value]):
         parts = [work] if isinstance(work, Part) else work.parts(self.reader)
         results = []
         for position, part in enumerate(parts, first):
-            tallies, value = self.handle(f"{unit}-{position}", part)
+            try:
+                tallies, value = self.handle(f"{unit}-{position}", part)
+            except Unreadable as failure:
+                # A recipe refuses only a document so large that its block closed the part.
+                part = Part(part.split, failure=(part.sources[-1], failure))
+                tallies, value = self.handle(f"{unit}-{position}", part)
             results.append(
                 Handled(
                     part.split,
@@ -106,6 +111,6 @@ class _Handler(Generic[Value]):
                     part.failure,
                 )
             )
-            if self.reader.options.on_error == "fail" and any(t.rejections for t in tallies):
+            if part.stops_run(tallies, self.reader.options):
                 break
         return results

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from typing import IO, Any, NoReturn
 
-from tokenproof.shards.threads import ONE_THREAD_EACH
+from tokenproof.shards.tuning import tune_process
 
 _LENGTH = struct.Struct("<Q")
 
@@ -38,7 +38,7 @@ def serve(
     """Answer tasks until the parent goes. A worker that was not forked is first sent `handler`."""
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-        os.environ.update(ONE_THREAD_EACH)
+        tune_process()
         threading.Thread(target=_die_with_parent, args=(lifeline,), daemon=True).start()
         with open(tasks, "rb") as inbox, open(results, "wb") as outbox:
             handler = handler or receive(inbox)

@@ -34,7 +34,9 @@ class PartEncoder:
 
     def __call__(self, part: Part, texts: list[str]) -> tuple[list[Bytes], Facts]:
         engine = self._engine
-        compared_before = engine.compared_bytes if isinstance(engine, Proof) else 0
+        proof = engine if isinstance(engine, Proof) else None
+        if proof:
+            proof.restart_counts()
         encoded = self._encode(texts)
         dtype = self.scheme.dtype
         view = encoded.ids.astype(dtype, copy=False).data.cast("B")
@@ -51,10 +53,10 @@ class PartEncoder:
             ours = list(compress(bodies, chosen.tolist()))
             sections += [_framed(ours, opening, closing), lengths[chosen].tobytes()]
 
-        text_bytes = len(encoded.ids) if self.scheme.file is None else _utf8_length(texts)
-        compared = text_bytes
-        if isinstance(engine, Proof):
-            compared = min(text_bytes, engine.compared_bytes - compared_before)
+        if proof:
+            text_bytes, compared = proof.text_bytes, min(proof.text_bytes, proof.compared_bytes)
+        else:
+            text_bytes = compared = _utf8_length(texts) if self.scheme.file else len(encoded.ids)
         return sections, {"engine": engine.name, "text_bytes": text_bytes, "compared": compared}
 
     @cached_property

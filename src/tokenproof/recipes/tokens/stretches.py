@@ -1,7 +1,7 @@
 """Cutting a long text for an engine, which may need a hundred times its size in memory."""
 
-from tokenproof.core.report import Error
 from tokenproof.core.wording import size
+from tokenproof.records.batch import Unreadable
 from tokenproof.records.options import MAX_UNCUT_BYTES, FindCut
 
 STRETCH_CHARACTERS = 1_000_000
@@ -16,11 +16,12 @@ def stretches_of(text: str, find_cut: FindCut, length: int) -> list[str]:
             start = mark + cut
     stretches.append(text[start:])
     if max(map(len, stretches)) > MAX_UNCUT_BYTES:
-        raise Error(
+        raise Unreadable(
             "document-too-large",
             f"The document that begins {text[:60]!r} runs for more than "
             f"{size(MAX_UNCUT_BYTES)} with no place where this tokenizer allows a cut.",
-            hint="Split it into several records, or save it as plain text and use --documents "
+            "Split it into several records, or save it as plain text and use --documents "
             "or --separator.",
+            line=None,
         )
     return stretches

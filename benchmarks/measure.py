@@ -1,0 +1,101 @@
+"""Whole commands, side by side: their time, their memory, and a table of both."""
+
+import os
+import resource
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+Command = list[object]
+PEERS = Path(__file__).parent / "peers"
+
+
+class Timing(NamedTuple):
+    wall: float
+    cpu: float
+
+
+def tokenproof(*arguments: object) -> Command:
+    return [sys.executable, "-m", "tokenproof", *arguments]
+
+
+def peer(script: str, *arguments: object) -> Command:
+    return [sys.executable, PEERS / script, *arguments]
+
+
+def start(command: Command) -> subprocess.Popen[bytes]:
+    quiet = subprocess.DEVNULL
+    environment = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"}
+    return subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet, env=environment)
+
+
+def run(command: Command) -> Timing:
+    before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
+    if status := start(command).wait():
+        raise subprocess.CalledProcessError(status, list(map(str, command)))
+    wall, after = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
+    return Timing(wall, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
+
+
+def clear(output: Path) -> None:
+    """Also flush the disk, so that no run pays for the writes of the one before."""
+    shutil.rmtree(output, ignore_errors=True)
+    output.mkdir(parents=True)
+    os.sync()
+
+
+def medians(commands: dict[str, Command], output: Path, rounds: int) -> dict[str, Timing]:
+    """The commands take turns, so that a machine that drifts affects them all alike."""
+    timings: dict[str, list[Timing]] = {name: [] for name in commands}
+    for _ in range(rounds):
+        for name, command in commands.items():
+            clear(output)
+            timings[name].append(run(command))
+    return {
+        name: Timing(*map(statistics.median, zip(*runs, strict=True)))
+        for name, runs in timings.items()
+    }
+
+
+def peak_megabytes(command: Command, output: Path) -> tuple[float, float]:
+    """The most that all its processes held at once: shared pages counted once, and in each."""
+    clear(output)
+    process = start(command)
+    parent, proportional, resident = psutil.Process(process.pid), 0, 0
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            family = [member.memory_full_info() for member in (parent, *parent.children(True))]
+            proportional = max(proportional, sum(memory.pss for memory in family))
+            resident = max(resident, sum(memory.rss for memory in family))
+        time.sleep(0.02)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, list(map(str, command)))
+    return proportional / 1e6, resident / 1e6
+
+
+def print_table(title: str, header: list[str], rows: list[list[object]]) -> None:
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        cells = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row)
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_ratios(title: str, timings: dict[str, Timing]) -> None:
+    """Each wall time as a multiple of the first."""
+    first = next(iter(timings.values())).wall
+    rows: list[list[object]] = [[name, *timing, timing.wall / first] for name, timing in timings.items()]
+    print_table(title, ["Command", "Wall s", "CPU s", "Wall ratio"], rows)
+
+
+def print_peaks(title: str, commands: dict[str, Command], output: Path) -> None:
+    rows: list[list[object]] = [
+        [name, *map(round, peak_megabytes(command, output))] for name, command in commands.items()
+    ]
+    print_table(title, ["Command", "Peak MB (PSS)", "Peak MB (sum of RSS)"], rows)

@@ -1,0 +1,70 @@
+"""The arguments and the text that every benchmark shares."""
+
+import argparse
+import json
+import os
+import string
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from measure import Command, tokenproof
+
+GPT2 = "openai-community/gpt2"
+TOKENIZERS = {
+    "GPT-2": GPT2,
+    "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "BERT": "google-bert/bert-base-uncased",
+    "T5": "google-t5/t5-small",
+    "XLM-R": "FacebookAI/xlm-roberta-base",
+}
+
+
+@dataclass
+class Setting:
+    files: list[Path]
+    scratch: Path
+    rounds: int
+
+    @property
+    def output(self) -> Path:
+        return self.scratch / "output"
+
+    def prepare(self, tokenizer: str, *more: object, inputs: list[Path] | None = None) -> Command:
+        flags = ("-o", self.output, "--tokenizer", tokenizer, *more)
+        return tokenproof("prepare", "tokens", *(inputs or self.files), *flags)
+
+    def texts(self) -> Iterator[str]:
+        for path in self.files:
+            with path.open("rb") as file:
+                yield from (json.loads(line)["text"] for line in file)
+
+    def enlarged(self, times: int) -> Iterator[str]:
+        """Each further copy has its letters shifted, so that no cache has seen its words."""
+        for shift in range(times):
+            letters = string.ascii_lowercase
+            table = bytes.maketrans(letters.encode(), (letters[shift:] + letters[:shift]).encode())
+            yield from (text.encode().translate(table).decode() for text in self.texts())
+
+    def write_jsonl(self, name: str, texts: Iterator[str]) -> Path:
+        with (path := self.scratch / name).open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts)
+        return path
+
+
+def main(description: str | None, *parts: Callable[[Setting], None]) -> None:
+    names = [part.__name__ for part in parts]
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("corpus", type=Path, help="a folder of .jsonl files with a text field")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    arguments = parser.parse_args()
+    files = sorted(arguments.corpus.glob("*.jsonl"))
+    megabytes = sum(path.stat().st_size for path in files) / 1e6
+    print(f"{megabytes:.0f} MB, {os.cpu_count()} cores, tokenizers {version('tokenizers')}")
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in parts:
+            if part.__name__ in arguments.only:
+                part(Setting(files, Path(scratch), arguments.rounds))

@@ -1,0 +1,105 @@
+"""`prepare tokens` beside the scripts that it replaces: speed, memory, and exactness."""
+
+import hashlib
+import json
+import os
+import subprocess
+from itertools import islice
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from measure import (
+    clear,
+    medians,
+    peer,
+    print_peaks,
+    print_ratios,
+    print_table,
+    run,
+    tokenproof,
+)
+from setting import GPT2, TOKENIZERS, Setting, main
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def race(title: str, commands: dict[str, list[object]], setting: Setting) -> None:
+    """Time commands that must all write the same train.bin."""
+    digests = set()
+    for command in commands.values():
+        clear(setting.output)
+        run(command)
+        digests.add(sha256(setting.output / "train.bin"))
+    if len(digests) != 1:
+        raise SystemExit(f"{title}: the outputs differ")
+    print_ratios(title, medians(commands, setting.output, setting.rounds))
+
+
+def gpt2(setting: Setting) -> None:
+    arguments = (hf_hub_download(GPT2, "tokenizer.json"), setting.output / "train.bin", *setting.files)
+    commands = {
+        "orjson into fastokens, no checks": peer("fastokens_script.py", *arguments),
+        "tokenproof": setting.prepare(GPT2),
+        "orjson into tiktoken, no checks": peer("tiktoken_script.py", *arguments),
+    }
+    race("GPT-2", commands, setting)
+
+
+def utf8(setting: Setting) -> None:
+    script = peer("bytes_script.py", setting.output / "train.bin", *setting.files)
+    race("Bytes", {"orjson loop, no checks": script, "tokenproof": setting.prepare("bytes")}, setting)
+
+
+def datatrove(setting: Setting) -> None:
+    (folder := setting.scratch / "part").mkdir()
+    cores = os.cpu_count() or 1
+    for core in range(cores):
+        setting.write_jsonl(f"part/{core}.jsonl", islice(setting.texts(), 4 * core, None, 4 * cores))
+    tokenizer = hf_hub_download(GPT2, "tokenizer.json")
+    commands = {
+        "tokenproof": setting.prepare(GPT2, inputs=[folder]),
+        "datatrove": peer("datatrove_script.py", tokenizer, setting.output, folder),
+    }
+    print_ratios("GPT-2, every fourth document", medians(commands, setting.output, 3))
+
+
+def others(setting: Setting) -> None:
+    commands = {name: setting.prepare(tokenizer) for name, tokenizer in TOKENIZERS.items()}
+    print_ratios("Each tokenizer", medians(commands, setting.output, min(3, setting.rounds)))
+
+
+def memory(setting: Setting) -> None:
+    larger = [setting.write_jsonl("larger.jsonl", setting.enlarged(10))]
+    commands = {
+        "the corpus": setting.prepare(GPT2, "--workers", 2),
+        "ten times as much": setting.prepare(GPT2, "--workers", 2, inputs=larger),
+    }
+    print_peaks("GPT-2 on two workers", commands, setting.output)
+
+
+def start_up(setting: Setting) -> None:
+    commands = {"--help": tokenproof("--help"), "prepare tokens --help": tokenproof("prepare", "tokens", "--help")}
+    print_ratios("Start-up", medians(commands, setting.output, setting.rounds))
+
+
+def exact(setting: Setting) -> None:
+    rows: list[list[object]] = []
+    for name, tokenizer in TOKENIZERS.items():
+        digests = set()
+        for workers in (1, 3):
+            clear(setting.output)
+            run(setting.prepare(tokenizer, "--workers", workers))
+            digests.add(sha256(setting.output / "train.bin"))
+        verify = list(map(str, tokenproof("verify", setting.output, "--full", "--json")))
+        report = json.loads(subprocess.run(verify, capture_output=True, check=False).stdout)
+        compared = f"{report['stats']['tokens_recomputed']:,}"
+        rows.append([name, compared, report["ok"], " ".join(d[:16] for d in digests)])
+    header = ["Tokenizer", "Ids compared", "Equal", "SHA-256 on 1 and 3 workers"]
+    print_table("Every id against the plain reference", header, rows)
+
+
+if __name__ == "__main__":
+    main(__doc__, gpt2, utf8, datatrove, others, memory, start_up, exact)

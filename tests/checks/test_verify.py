@@ -1,0 +1,149 @@
+import hashlib
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import tokenproof
+from tests import tiny_tokenizers
+from tests.helpers import codes, jsonl, manifest, prose, stored_ids, write
+from tokenproof.checks import verify_folder
+
+TEXTS = prose(14, 300)
+
+
+@pytest.fixture
+def prepared(tmp_path, block_bytes):
+    block_bytes(20_000)
+    project = tmp_path / "project"
+    tokenizer = tiny_tokenizers.bpe(project / "tokenizer")
+    source = write(project / "in.jsonl", jsonl(TEXTS))
+    tokenproof.prepare_tokens(source, project / "out", tokenizer, val=0.2, workers=1)
+    return project / "out"
+
+
+def verify(path, **options):
+    return tokenproof.verify(path, **{"workers": 1, **options})
+
+
+def change_token(folder, split, document, position):
+    start = sum(map(len, stored_ids(folder, split)[:document]))
+    ids = np.fromfile(folder / f"{split}.bin", "<u2")
+    ids[start + position] ^= 1
+    ids.tofile(folder / f"{split}.bin")
+
+
+def edit_manifest(folder, edit):
+    written = manifest(folder)
+    edit(written)
+    write(folder / "manifest.json", json.dumps(written))
+
+
+def rehash(folder):
+    def edit(written):
+        for entry in written["outputs"]:
+            data = (folder / entry["name"]).read_bytes()
+            entry.update(sha256=hashlib.sha256(data).hexdigest(), bytes=len(data))
+
+    edit_manifest(folder, edit)
+
+
+def test_a_healthy_folder_and_how_much_was_covered(prepared, monkeypatch):
+    monkeypatch.setattr(verify_folder, "SAMPLE_CHARACTERS", 5000)
+    sample, full = verify(prepared), verify(prepared, full=True, workers=2)
+    assert sample.findings == full.findings == []
+    assert 0 < sample.stats["documents_recomputed"] < 100
+    assert full.stats["documents_recomputed"] == 300
+    assert full.stats["tokens_recomputed"] == full.stats["tokens"]
+    full.raise_if_failed()
+
+
+@pytest.mark.parametrize(("split", "document"), [("train", 0), ("train", 201), ("val", 30)])
+def test_one_changed_token_is_placed_even_outside_the_sample(
+    prepared, monkeypatch, split, document
+):
+    monkeypatch.setattr(verify_folder, "SAMPLE_CHARACTERS", 1)
+    change_token(prepared, split, document, 5)
+    report = verify(prepared)
+    assert codes(report) == ["hash-mismatch", "ids-differ"]
+    assert report.findings[1].location == f"{prepared / split}.bin, record {document}, position 5"
+    with pytest.raises(tokenproof.Error, match=f"Document {document} of {split}"):
+        report.raise_if_failed()
+
+
+def test_a_wrong_token_under_a_matching_hash(prepared):
+    change_token(prepared, "train", 17, 2)
+    rehash(prepared)
+    assert codes(verify(prepared)) == ["ids-differ"]
+
+
+def test_a_moved_boundary_under_a_matching_hash(prepared):
+    ends = np.fromfile(prepared / "train.bin.index", "<u8")
+    ends[9] += 1
+    ends.tofile(prepared / "train.bin.index")
+    rehash(prepared)
+    assert [(f.code, f.where.record) for f in verify(prepared).findings][-1] == ("ids-differ", 9)
+
+
+@pytest.mark.parametrize(
+    ("damage", "code"),
+    [
+        (lambda out: (out / "val.bin").unlink(), "file-missing"),
+        (
+            lambda out: write(out / "train.bin", (out / "train.bin").read_bytes()[:-3]),
+            "size-mismatch",
+        ),
+        (
+            lambda out: write(out / "manifest.json", (out / "manifest.json").read_bytes()[:300]),
+            "manifest-damaged",
+        ),
+        (lambda out: edit_manifest(out, lambda m: m.update(outputs=[])), "manifest-damaged"),
+        (
+            lambda out: edit_manifest(out, lambda m: m["settings"].update(val="x")),
+            "manifest-damaged",
+        ),
+        (
+            lambda out: edit_manifest(
+                out, lambda m: m["contents"]["splits"]["val"].update(tokens=1)
+            ),
+            "count-mismatch",
+        ),
+        (lambda out: write(out.parent / "in.jsonl", jsonl(TEXTS[:-1])), "input-changed"),
+        (lambda out: write(out.parent / "in.jsonl", "not JSON"), "input-changed"),
+        (lambda out: tiny_tokenizers.bpe(out.parent / "tokenizer", filler=1), "tokenizer-differs"),
+    ],
+)
+def test_damage_is_a_fault_and_not_an_exception(prepared, damage, code):
+    damage(prepared)
+    report = verify(prepared)
+    assert (report.ok, codes(report)[0]) == (False, code)
+
+
+def test_without_its_inputs_the_rest_is_still_checked(prepared):
+    (prepared.parent / "in.jsonl").unlink()
+    report = verify(prepared)
+    assert (report.ok, codes(report)) == (True, ["inputs-missing"])
+    assert report.stats["documents_recomputed"] == 0
+    change_token(prepared, "train", 3, 0)
+    assert codes(verify(prepared)) == ["hash-mismatch", "inputs-missing"]
+
+
+def test_a_moved_project_finds_its_inputs_and_is_told_its_tokenizer(prepared, tmp_path):
+    moved = shutil.move(prepared.parent, tmp_path / "moved")
+    assert (verify(moved / "out").ok, codes(verify(moved / "out"))) == (True, ["tokenizer-missing"])
+    report = verify(moved / "out", tokenizer=moved / "tokenizer")
+    assert (codes(report), report.stats["documents_recomputed"]) == ([], 300)
+
+
+def test_what_cannot_be_checked_raises(prepared):
+    with pytest.raises(tokenproof.Error, match="No such file"):
+        verify(prepared / "nothing")
+    edit_manifest(prepared, lambda written: written.update(version=2))
+    with pytest.raises(tokenproof.Error, match="Upgrade"):
+        verify(prepared)
+
+
+def test_an_unfinished_folder_is_not_ok(tmp_path):
+    (tmp_path / ".tokenproof").mkdir()
+    assert codes(verify(tmp_path)) == ["manifest-missing"]

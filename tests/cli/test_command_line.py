@@ -1,0 +1,111 @@
+import argparse
+import inspect
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+import tokenproof
+from tests.helpers import STORIES, command, stored_texts, write
+from tokenproof.cli.flags import build_parser
+from tokenproof.core.progress import Progress
+from tokenproof.render.progress import ProgressLine
+
+FINDING_KEYS = {"code", "severity", "message", "location", "where", "expected", "actual", "hint"}
+
+
+def test_the_first_command_then_verify_then_a_fault(out):
+    result = command(
+        "prepare", "tokens", STORIES, "-o", out, "--documents", "blank-line", "--val", 0.1
+    )
+    assert result.returncode == 0
+    assert "24 (train 21, val 3)" in result.stdout
+    assert sorted(stored_texts(out) + stored_texts(out, "val")) == sorted(
+        STORIES.read_text().strip().split("\n\n")
+    )
+    assert command("verify", out).returncode == 0
+    write(out / "val.bin", (out / "val.bin").read_bytes().swapcase())
+    result = command("verify", out)
+    assert result.returncode == 1
+    assert f"{out / 'val.bin'}, record 0" in result.stdout
+
+
+def test_bad_input_is_exit_2_with_one_message_and_one_json_object(tmp_path, out):
+    path = write(tmp_path / "in.jsonl", '{"text": "a"}\n{oops}\n')
+    result = command("prepare", "tokens", path, "-o", out, "--json")
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["version"], report["ok"], report["stats"]) == (
+        2,
+        1,
+        False,
+        {},
+    )
+    [finding] = report["findings"]
+    assert set(finding) == FINDING_KEYS
+    assert finding["where"] == {"file": str(path), "line": 2}
+    assert f"{path}, line 2" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["nothing"],
+        ["prepare"],
+        ["verify"],
+        ["verify", "a", "--ful"],
+        ["verify", "a", "--workers", "x"],
+    ],
+)
+def test_bad_usage(words):
+    result = command(*words, "--json")
+    assert result.returncode == 2
+    assert json.loads(result.stdout)["findings"][0]["code"] == "bad-argument"
+    assert "--help" in result.stderr
+
+
+def test_inputs_may_stand_between_flags(tmp_path, out):
+    first, second = write(tmp_path / "2.txt", "first"), write(tmp_path / "1.txt", "second")
+    assert command("prepare", "tokens", first, "-o", out, second).returncode == 0
+    assert stored_texts(out) == ["first", "second"]
+
+
+def test_users_text_cannot_act_on_the_terminal(tmp_path, out):
+    path = write(tmp_path / "in\x1b[2J.jsonl", json.dumps({"\x1b]0;title\x07\u202e": 1}))
+    shown = command("prepare", "tokens", path, "-o", out).stderr
+    assert r"\x1b]0;title\x07\u202e" in shown
+    assert not set(shown) & set("\x1b\x07\u202e")
+
+
+def test_help_imports_nothing_heavy():
+    words = [sys.executable, "-X", "importtime", "-m", "tokenproof", "prepare", "tokens", "--help"]
+    result = subprocess.run(words, capture_output=True, text=True, check=True)
+    assert "--tokenizer" in result.stdout
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert not imported & {"numpy", "tokenizers", "pyarrow", "msgspec", "huggingface_hub"}
+
+
+def commands(parser):
+    if parser.get_default("function"):
+        yield parser
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for child in action.choices.values():
+                yield from commands(child)
+
+
+@pytest.mark.parametrize("parser", list(commands(build_parser())), ids=lambda parser: parser.prog)
+def test_flags_and_keywords_are_the_same(parser):
+    keywords = inspect.signature(getattr(tokenproof, parser.get_default("function"))).parameters
+    flags = {action.dest for action in parser._actions}
+    assert flags - {"help", "json"} == set(keywords) - {"progress"}
+
+
+def test_progress_on_a_terminal_is_drawn_and_then_cleared():
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    with ProgressLine(terminal) as show:
+        show(Progress(0.5, 1234))
+    assert "50%  1,234 documents" in terminal.getvalue()
+    assert terminal.getvalue().endswith("\r\x1b[K")

@@ -1,0 +1,66 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tokenproof
+from tests import tiny_tokenizers
+from tests.helpers import stored_texts, write
+from tokenproof.encoders.tokenizer_file import find_tokenizer
+from tokenproof.records import corpus
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("TOKENPROOF_TEST_EXAMPLES", "60")),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def block_bytes(monkeypatch):
+    """Call it with a size, to make a small input span many blocks."""
+    return lambda size: monkeypatch.setattr(corpus, "BLOCK_BYTES", size)
+
+
+@pytest.fixture
+def read(tmp_path_factory):
+    """The documents that `prepare_tokens` finds in a file of that name and content."""
+
+    def documents(name, data, **options):
+        folder = tmp_path_factory.mktemp("read")
+        options.setdefault("workers", 1)
+        tokenproof.prepare_tokens(write(folder / name, data), folder / "out", **options)
+        return stored_texts(folder / "out")
+
+    return documents
+
+
+@pytest.fixture(scope="session")
+def bpe(tmp_path_factory):
+    return tiny_tokenizers.bpe(tmp_path_factory.mktemp("bpe"))
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """The path of a real tokenizer.json. Offline, the test is skipped, except in CI."""
+
+    def path(name):
+        try:
+            return find_tokenizer(name).path
+        except tokenproof.Error as error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(f"needs {name} from the Hugging Face hub: {error}")
+
+    return path

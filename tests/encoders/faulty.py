@@ -1,0 +1,28 @@
+"""Engines with planted faults. They live in a module so that workers can import them."""
+
+from dataclasses import dataclass
+
+from tokenproof.encoders.fastokens_engine import Fastokens
+
+RARE = "\U00010348"
+
+
+@dataclass
+class Faulty:
+    """Real fastokens, except that it reads `wrong` as `instead`, or raises if that is None."""
+
+    wrong: str
+    instead: str | None = "?"
+    name = "faulty"
+
+    def __call__(self, file, parse_special):
+        self.engine = Fastokens(file.source, parse_special)
+        return self
+
+    def __getstate__(self):
+        return {"wrong": self.wrong, "instead": self.instead}
+
+    def encode(self, texts):
+        if self.instead is None and any(self.wrong in text for text in texts):
+            raise RuntimeError("planted")
+        return self.engine.encode([text.replace(self.wrong, self.instead or "") for text in texts])

@@ -1,0 +1,81 @@
+"""The real hub client against a small hub on loopback."""
+
+import json
+import os
+import threading
+from hashlib import sha1
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests import tiny_tokenizers
+from tests.helpers import STORIES, command, manifest
+
+COMMIT = "0123456789abcdef" * 2 + "01234567"
+
+
+@pytest.fixture
+def hub_server(tmp_path):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def do_HEAD(self):
+            server.requests.append(self.path)
+            found = server.files.get(self.path.rpartition("/")[2], 404)
+            found = found if self.path.startswith("/org/model/") else 401
+            body = b"" if isinstance(found, int) else found
+            self.send_response(found if isinstance(found, int) else 200)
+            if found == 404:
+                self.send_header("X-Error-Code", "EntryNotFound")
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("ETag", f'"{sha1(body).hexdigest()}"')
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            return body
+
+        def log_message(self, *_):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.requests = []
+    server.files = {
+        "tokenizer.json": tiny_tokenizers.bpe(tmp_path, special=("<a>", "<b>")).read_bytes(),
+        "config.json": b'{"eos_token_id": 270}',
+    }
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
+    environment |= {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "home")}
+
+    def prepare(name, output):
+        arguments = ("prepare", "tokens", STORIES, "-o", output, "--tokenizer", name, "--json")
+        return json.loads(command(*arguments, env=environment).stdout)
+
+    server.prepare = prepare
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_name_is_fetched_once_and_its_commit_recorded(hub_server, tmp_path):
+    assert hub_server.prepare("org/model", tmp_path / "a")["stats"]["end_id"] == 270
+    assert manifest(tmp_path / "a")["tokenizer"]["commit"] == COMMIT
+    assert all("/resolve/" in path for path in hub_server.requests)
+    hub_server.requests.clear()
+    assert hub_server.prepare("org/model", tmp_path / "b")["stats"]["end_id"] == 270
+    assert hub_server.requests == []
+    assert hub_server.prepare("org/model@main", tmp_path / "c")["ok"]
+    assert hub_server.requests != []
+
+
+def test_an_unknown_name(hub_server, out):
+    [finding] = hub_server.prepare("org/other", out)["findings"]
+    assert finding["code"] == "tokenizer-missing"
+    assert "org/other" in finding["message"]
+    assert not out.exists()
+
+
+def test_a_settings_file_that_cannot_be_fetched_is_not_taken_as_absent(hub_server, out):
+    hub_server.files["tokenizer_config.json"] = 400
+    assert hub_server.prepare("org/model", out)["findings"][0]["code"] == "hub-unreachable"
