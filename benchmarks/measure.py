@@ -90,7 +90,9 @@ def print_table(title: str, header: list[str], rows: list[list[object]]) -> None
 def print_ratios(title: str, timings: dict[str, Timing]) -> None:
     """Each wall time as a multiple of the first."""
     first = next(iter(timings.values())).wall
-    rows: list[list[object]] = [[name, *timing, timing.wall / first] for name, timing in timings.items()]
+    rows: list[list[object]] = [
+        [name, *timing, timing.wall / first] for name, timing in timings.items()
+    ]
     print_table(title, ["Command", "Wall s", "CPU s", "Wall ratio"], rows)
 
 

@@ -39,7 +39,11 @@ def race(title: str, commands: dict[str, list[object]], setting: Setting) -> Non
 
 
 def gpt2(setting: Setting) -> None:
-    arguments = (hf_hub_download(GPT2, "tokenizer.json"), setting.output / "train.bin", *setting.files)
+    arguments = (
+        hf_hub_download(GPT2, "tokenizer.json"),
+        setting.output / "train.bin",
+        *setting.files,
+    )
     commands = {
         "orjson into fastokens, no checks": peer("fastokens_script.py", *arguments),
         "tokenproof": setting.prepare(GPT2),
@@ -50,14 +54,18 @@ def gpt2(setting: Setting) -> None:
 
 def utf8(setting: Setting) -> None:
     script = peer("bytes_script.py", setting.output / "train.bin", *setting.files)
-    race("Bytes", {"orjson loop, no checks": script, "tokenproof": setting.prepare("bytes")}, setting)
+    race(
+        "Bytes", {"orjson loop, no checks": script, "tokenproof": setting.prepare("bytes")}, setting
+    )
 
 
 def datatrove(setting: Setting) -> None:
     (folder := setting.scratch / "part").mkdir()
     cores = os.cpu_count() or 1
     for core in range(cores):
-        setting.write_jsonl(f"part/{core}.jsonl", islice(setting.texts(), 4 * core, None, 4 * cores))
+        setting.write_jsonl(
+            f"part/{core}.jsonl", islice(setting.texts(), 4 * core, None, 4 * cores)
+        )
     tokenizer = hf_hub_download(GPT2, "tokenizer.json")
     commands = {
         "tokenproof": setting.prepare(GPT2, inputs=[folder]),
@@ -75,13 +83,17 @@ def memory(setting: Setting) -> None:
     larger = [setting.write_jsonl("larger.jsonl", setting.enlarged(10))]
     commands = {
         "the corpus": setting.prepare(GPT2, "--workers", 2),
-        "ten times as much": setting.prepare(GPT2, "--workers", 2, inputs=larger),
+        "the corpus ten times": setting.prepare(GPT2, "--workers", 2, inputs=setting.files * 10),
+        "ten times as much, with new words": setting.prepare(GPT2, "--workers", 2, inputs=larger),
     }
     print_peaks("GPT-2 on two workers", commands, setting.output)
 
 
 def start_up(setting: Setting) -> None:
-    commands = {"--help": tokenproof("--help"), "prepare tokens --help": tokenproof("prepare", "tokens", "--help")}
+    commands = {
+        "--help": tokenproof("--help"),
+        "prepare tokens --help": tokenproof("prepare", "tokens", "--help"),
+    }
     print_ratios("Start-up", medians(commands, setting.output, setting.rounds))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 import sys
 from itertools import pairwise
@@ -15,10 +16,11 @@ import tokenproof
 
 ROOT = Path(__file__).parent.parent
 STORIES = ROOT / "examples" / "stories.txt"
-WORDS = (
+WORDS = re.split(
+    " ",
     "the of and a to in is it that was lamp harbour Snail ferry 7 42 1999 it's , . ? - "
-    "café Zoë straße привет мир 東京 おやすみ 😀 \n \n\n \t"
-).split(" ")
+    "café Zoë straße привет мир 東京 おやすみ 😀 \n \n\n \t",
+)
 
 
 def prose(seed, documents, words=60):

@@ -13,4 +13,6 @@ if __name__ == "__main__":
         out, tokenizer_name_or_path=tokenizer, eos_token="<|endoftext|>", shuffle_documents=False
     )
     tasks = len(os.listdir(folder))
-    LocalPipelineExecutor([JsonlReader(folder), write], tasks=tasks, logging_dir=f"{out}/logs").run()
+    LocalPipelineExecutor(
+        [JsonlReader(folder), write], tasks=tasks, logging_dir=f"{out}/logs"
+    ).run()

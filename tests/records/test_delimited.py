@@ -38,6 +38,7 @@ def test_any_cell_survives(read, block_bytes, texts, alone, size):
     [
         "sep=;\r\nid;text\r\n1;a,b\r\n2;c\r\n",
         '\n,,\nid, text ,\n1,"a,b",\n,,\n\n2,c,\n,,\n',
+        'id, text\n1, "a,b"\n2, c\n',
         'id,text\r1,"a,b"\r2,c',
     ],
 )
@@ -48,6 +49,11 @@ def test_what_spreadsheets_add(read, data):
 def test_a_title_above_the_header_is_passed_over_with_a_warning(tmp_path, out):
     report = tokenproof.prepare_tokens(write(tmp_path / "in.csv", "Export,\nid,text\n1,a\n"), out)
     assert (stored_texts(out), codes(report)) == (["a"], ["title-lines"])
+
+
+def test_an_empty_cell_is_an_empty_document_with_a_note(tmp_path, out):
+    report = tokenproof.prepare_tokens(write(tmp_path / "in.csv", "id,text\n1,a\nTotal,\n"), out)
+    assert (stored_texts(out), codes(report)) == (["a", ""], ["empty-cells"])
 
 
 def test_an_unquoted_separator_does_not_cut_the_text_silently(tmp_path, out):

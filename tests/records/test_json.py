@@ -18,6 +18,7 @@ SAVED_FORMS = {
     "bom-on-each-line": b"".join(b"\xef\xbb\xbf" + jsonl([text]) for text in TEXTS),
     "crlf": CLEAN.replace(b"\n", b"\r\n"),
     "blank-lines": b"\n" + CLEAN.replace(b"\n", b"\n \t\r\n\n"),
+    "cr": CLEAN.replace(b"\n", b"\r"),
     "no-last-newline": CLEAN[:-1],
     "utf-16": CLEAN.decode().replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": ("\ufeff" + CLEAN.decode()).encode("utf-16-be"),

@@ -63,6 +63,11 @@ def test_tinystories_needs_its_separator(tmp_path, read):
     assert codes(tokenproof.prepare_tokens(mention, tmp_path / "b")) == []
 
 
+def test_lines_that_end_in_a_lone_cr_get_a_warning(tmp_path, out):
+    report = tokenproof.prepare_tokens(write(tmp_path / "in.txt", "a\rb\r"), out, documents="line")
+    assert (stored_texts(out), codes(report)) == (["a\rb\r"], ["cr-line-ends"])
+
+
 def test_a_legacy_encoding_is_refused_until_it_is_named(tmp_path, out, read):
     data = "fine\ncafé – “yes”\n".encode("cp1252")
     finding = refusal(write(tmp_path / "in.txt", data), out)

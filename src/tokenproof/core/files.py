@@ -62,18 +62,28 @@ def sync_folder(folder: Path) -> None:
 
 
 class StagedFile:
-    """An output under a temporary path, hashed as it is written."""
+    """An output under a temporary path, hashed as it is written.
+
+    What a broken run left there is compared instead of written again, as far as it is the same.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.size = 0
         self.sha256 = ""
-        self._file = path.open("wb")
+        path.touch()
+        self._file = path.open("r+b")
+        self._follows_old_content = True
         self._digest: hashlib._Hash | None = hashlib.sha256()
         self._written_back = 0
 
     def write(self, data: Bytes) -> None:
-        self.size += self._file.write(data)
+        if self._follows_old_content and self._file.read(len(data)) != bytes(data):
+            self._follows_old_content = False
+            self._file.seek(self.size)
+        if not self._follows_old_content:
+            self._file.write(data)
+        self.size += len(data)
         if self._digest:
             self._digest.update(data)
         if self.size - self._written_back >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
@@ -86,6 +96,7 @@ class StagedFile:
         if self._file.closed:
             return
         with self._file:
+            self._file.truncate(self.size)
             self._file.flush()
             os.fsync(self._file.fileno())
         self.sha256 = self._digest.hexdigest() if self._digest else sha256_file(self.path)
@@ -94,4 +105,3 @@ class StagedFile:
         # A full disk refuses the last buffer too; the first error is the one to show.
         with suppress(OSError):
             self._file.close()
-        self.path.unlink(missing_ok=True)

@@ -26,6 +26,9 @@ _QUOTE_HINT = (
     "Put the cell in quotes and double the quotes inside it. For tab-separated text in which "
     "quotes are ordinary characters, pass --input-format tsv-unquoted."
 )
+_EMPTY_CELLS = Finding(
+    "empty-cells", "note", "Some rows have an empty text cell; each became an empty document."
+)
 
 
 class Header(NamedTuple):
@@ -33,6 +36,11 @@ class Header(NamedTuple):
     separator: str
     names: list[str]
     column: int
+
+    @property
+    def is_spaced(self) -> bool:
+        """Whether a space follows each separator, as in a table typed by hand."""
+        return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
 
 
 def find_header(head: bytes, text_field: str | None, tabs: bool = False) -> Header:
@@ -77,7 +85,13 @@ def blocks(
     batch = Batch()
     batch.tally.findings += _title_warning(above, header.separator)
     quoting: Literal[0, 3] = csv.QUOTE_NONE if kind == "tsv-unquoted" else csv.QUOTE_MINIMAL
-    rows = csv.reader(lines, delimiter=header.separator, quoting=quoting, strict=True)
+    rows = csv.reader(
+        lines,
+        delimiter=header.separator,
+        quoting=quoting,
+        skipinitialspace=header.is_spaced,
+        strict=True,
+    )
     try:
         while True:
             lines.begin_row()
@@ -87,6 +101,8 @@ def blocks(
                     break
                 if not _is_empty(row, header):
                     batch.add(_text(row, header))
+                    if not (batch.texts[-1] or _EMPTY_CELLS in batch.tally.findings):
+                        batch.tally.findings.append(_EMPTY_CELLS)
             except csv.Error as error:
                 cause = f"The quotes in this row do not pair up ({error})."
                 if lines.number > lines.row_start:

@@ -67,8 +67,11 @@ def text_format(head: bytes, name: str, options: ReadOptions) -> str:
     return "json-values" if _spans_lines(head) else "jsonl"
 
 
-def misnamed_text_warning(head: bytes, options: ReadOptions) -> list[Finding]:
-    """Say so when a file that is read as plain text looks like records."""
+def plain_text_warnings(head: bytes, options: ReadOptions) -> list[Finding]:
+    """Say so when plain text will probably not be cut as its owner expects."""
+    if options.documents != "file" and _has_only_cr(head):
+        message = "Lines end in a lone CR here, which is kept as text and ends no document."
+        return [Finding("cr-line-ends", "warning", message, hint="Save it with LF or CRLF.")]
     if options.input_format or not _JSON_START.match(head):
         return []
     try:
@@ -78,6 +81,10 @@ def misnamed_text_warning(head: bytes, options: ReadOptions) -> list[Finding]:
     message = "This was read as plain text, but it looks like JSON Lines."
     hint = "If it is, pass --input-format json."
     return [Finding("looks-like-json", "warning", message, hint=hint)]
+
+
+def _has_only_cr(head: bytes) -> bool:
+    return b"\r" in head[:-1] and b"\n" not in head
 
 
 def _suffix(name: str) -> str:
@@ -101,9 +108,11 @@ def _sniffed(head: bytes, options: ReadOptions) -> str:
 
 
 def _spans_lines(head: bytes) -> bool:
-    """Whether this is an array or indented JSON, and not JSON Lines with a bad first line."""
+    """Whether LF does not part the records, as opposed to JSON Lines with a bad first line."""
     text = head.decode(errors="replace").lstrip()
     first_line, _, rest = text.partition("\n")
+    if _has_only_cr(head):
+        return True
     if text.startswith("["):
         return not (rest.lstrip().startswith("{") and _is_json(first_line))
     return first_line.strip() == "{" and not rest.startswith("{")

@@ -8,7 +8,7 @@ from typing import IO
 from tokenproof.records import columnar, delimited, json_lines, json_values, plain_text
 from tokenproof.records.batch import Batch, Block, Unreadable
 from tokenproof.records.compression import compression_of, decompressed
-from tokenproof.records.formats import columnar_format, misnamed_text_warning, text_format
+from tokenproof.records.formats import columnar_format, plain_text_warnings, text_format
 from tokenproof.records.options import FindCut, ReadOptions
 from tokenproof.records.sources import Source
 from tokenproof.records.streams import (
@@ -101,7 +101,7 @@ class Reader:
         elif kind == "json-values":
             yield from json_values.blocks(chunks, options, block_bytes)
         elif kind == "text":
-            if warnings := misnamed_text_warning(head, options):
+            if warnings := plain_text_warnings(head, options):
                 notice = Batch()
                 notice.tally.findings += warnings
                 yield notice

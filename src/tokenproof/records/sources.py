@@ -90,7 +90,7 @@ class Discovery:
         found = []
         if skipped := self._passed_over:
             message = f"Passed over {count(len(skipped), 'path')} that hold no documents: "
-            message += f"{listing(map(_printable, skipped), 8)}."
+            message += f"{listing(dict.fromkeys(_printable(path.name) for path in skipped))}."
             hint = "Name a file itself to read it."
             found.append(Finding("passed-over", "note", message, hint=hint))
         for path in skipped:

@@ -45,7 +45,7 @@ class OutputFolder:
 
     def __exit__(self, *_: object) -> None:
         try:
-            self.discard_staged()
+            self.close_staged()
             worth_keeping = self._claims.exists() or any(self.work.glob("pieces-*/*"))
             if self._is_whole or not worth_keeping:
                 self._remove_work()
@@ -89,7 +89,7 @@ class OutputFolder:
             self._staged[name] = StagedFile(self.work / f"{name}.partial")
         return self._staged[name]
 
-    def discard_staged(self) -> None:
+    def close_staged(self) -> None:
         while self._staged:
             self._staged.popitem()[1].abandon()
 

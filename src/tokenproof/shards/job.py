@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -15,7 +16,7 @@ from tokenproof.records.corpus import Corpus
 from tokenproof.records.ledger import Ledger
 from tokenproof.shards.folder import OutputFolder
 from tokenproof.shards.freshness import changed_inputs, changed_settings, damaged_outputs
-from tokenproof.shards.manifest import REJECTED, Artifact, Manifest, input_entry
+from tokenproof.shards.manifest import REJECTED, Artifact, Manifest, input_entry, places_of
 from tokenproof.shards.pieces import Piece, PieceMaker, Transform
 from tokenproof.shards.scan import Handled, scan
 
@@ -82,7 +83,7 @@ class Job:
 
         `method` names how `transform` works: pieces made in another way are not reused.
         """
-        self.folder.discard_staged()
+        self.folder.close_staged()
         self.pieces = self.reused_pieces = 0
         self.ledger = Ledger(self.corpus.sources, self.corpus.options.on_error, self._list_rejected)
         identity = [__version__, self.recipe, self.settings, self.tokenizer]
@@ -95,14 +96,14 @@ class Job:
         self.findings += self.ledger.findings()
 
     def publish(self, contents: dict[str, Any]) -> Manifest:
-        folder = self.folder.path.resolve()
+        places = cache(partial(places_of, output=self.folder.path.resolve()))
         inputs = zip(self.corpus.sources, self.corpus.digests(), self.ledger.accounts, strict=True)
         record = Manifest(
             recipe=self.recipe,
             settings=self.settings,
             tokenizer=self.tokenizer,
             contents=contents,
-            inputs=[input_entry(*described, folder) for described in inputs],
+            inputs=[input_entry(*described, places) for described in inputs],
             outputs=self.folder.outputs(),
         )
         self.folder.publish(record)

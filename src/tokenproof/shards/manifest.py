@@ -4,6 +4,7 @@ It holds no times and nothing about the workers, so the same job always gives th
 """
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -78,11 +79,19 @@ class _Heading(msgspec.Struct):
     version: int
 
 
-def input_entry(source: Source, digest: Digest, account: Account, folder: Path) -> InputEntry:
+def places_of(folder: str, output: Path) -> tuple[str, str]:
+    """An input folder's real path, and the way there from the output."""
+    real = os.path.realpath(folder)
+    return real, os.path.relpath(real, output)
+
+
+def input_entry(
+    source: Source, digest: Digest, account: Account, places: Callable[[str], tuple[str, str]]
+) -> InputEntry:
     path = relative_path = None
     if source.path and source.size is not None:
-        path = _storable(os.path.realpath(source.path.parent) + os.sep + source.path.name)
-        relative_path = os.path.relpath(path, folder)
+        folder, name = os.path.split(source.path)
+        path, relative_path = (_storable(os.path.join(place, name)) for place in places(folder))
     return InputEntry(
         os.path.basename(source.name) if path else source.name,
         source.split,
