@@ -72,12 +72,20 @@ def test_what_the_engine_wrote_before_the_mismatch_is_redone(
     assert_exact(out, bpe, texts)
 
 
-@pytest.mark.parametrize("fault", [("\t'sync", "\t 'sync"), (RARE, None), ("<|endoftext|>", "")])
+@pytest.mark.parametrize("fault", [("\t'sync", "\t 'sync"), ("a", None), ("<|endoftext|>", "")])
 def test_the_probes_and_a_crash_also_lead_to_the_reference(out, bpe, plant, fault):
     plant(*fault)
     texts = with_late(RARE)
     report = tokenproof.prepare_tokens([{"text": text} for text in texts], out, bpe, workers=1)
     assert ascii(fault[0]) in report.findings[0].message
+    assert_exact(out, bpe, texts)
+
+
+def test_a_text_that_the_engine_refuses_is_left_to_the_reference(out, bpe, plant):
+    plant(RARE, None)
+    texts = with_late(RARE)
+    report = tokenproof.prepare_tokens([{"text": text} for text in texts], out, bpe, workers=1)
+    assert (codes(report), report.stats["engine"]) == ([], "faulty")
     assert_exact(out, bpe, texts)
 
 

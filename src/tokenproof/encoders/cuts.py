@@ -9,8 +9,8 @@ from tokenproof.encoders.tokenizer_file import TokenizerFile
 
 # Before a space between two words, or after a line break between two lines. Every usual
 # pre-tokenizer starts a new word there, and no normalizer reaches across.
-_WORD_GAP = re.compile(r"(?<=[^\W_])(?= [^\W_])")
-_LINE_GAP = re.compile(r"(?<=[^\s\udc80-\udcff]\n)(?=[^\s\udc80-\udcff])")
+_WORD_GAP = re.compile(r" (?<=[^\W_] )(?=[^\W_])")
+_LINE_GAP = re.compile(r"\n(?<=[^\s\udc80-\udcff]\n)(?=[^\s\udc80-\udcff])")
 _CHARACTER = re.compile(r"[^\s\udc80-\udcff]")
 _CONTEXT = 256
 _MOST_TRIES = 8
@@ -37,7 +37,7 @@ class TokenizerCuts:
         ids = load_reference(self.file, self.parse_special).ids
         for gap in (_WORD_GAP, _LINE_GAP):
             for found in islice(gap.finditer(text, _CONTEXT, len(text) - _CONTEXT), _MOST_TRIES):
-                cut = found.start()
+                cut = found.start() if gap is _WORD_GAP else found.end()
                 before, after = (
                     side.encode(errors="replace").decode()
                     for side in (text[cut - _CONTEXT : cut], text[cut : cut + _CONTEXT])

@@ -13,7 +13,7 @@ from tokenproof.encoders.tokenizer_file import TokenizerFile
 # two stages (SmolLM2, StarCoder) more than three times slower than this.
 _DIGITS_THEN_GPT2 = (
     r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
-)
+).replace(r"\s", r"\p{White_Space}")  # Its regex engine's \s also matches U+180E.
 
 
 class Fastokens:

@@ -75,7 +75,7 @@ def blocks(
             held = held[start:]
         if len(held) < block_bytes:
             continue
-        if cut := _cut_inside(held, boundaries.margin, find_cut):
+        if cut := _cut_inside(held, len(chunk), boundaries.margin, find_cut):
             yield TextBlock(held[:cut], "middle" if inside_document else "first")
             held, inside_document = held[cut:], True
         elif len(held) > MAX_UNCUT_BYTES:
@@ -133,10 +133,10 @@ class _Boundaries:
         return len(data) - len(data.split(self._separator)[-1])
 
 
-def _cut_inside(data: bytes, margin: int, find_cut: FindCut) -> int | None:
-    """A cut in the second half of `data`, so that every fragment but the last is long."""
-    half, stop = len(data) // 2, len(data) - margin
-    for start in dict.fromkeys((max(half, stop - _NEAR_END_BYTES), half)):
+def _cut_inside(data: bytes, fresh: int, margin: int, find_cut: FindCut) -> int | None:
+    """A cut in the last `fresh` bytes and the second half, so that fragments are long."""
+    earliest, stop = max(len(data) // 2, len(data) - fresh - margin), len(data) - margin
+    for start in dict.fromkeys((max(earliest, stop - _NEAR_END_BYTES), earliest)):
         text = data[start : max(start, stop)].decode(errors="surrogateescape")
         if cut := find_cut(text):
             return start + len(text[:cut].encode(errors="surrogateescape"))
