@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import subprocess
+from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 
@@ -59,7 +60,16 @@ def utf8(setting: Setting) -> None:
     )
 
 
+def layouts(setting: Setting) -> None:
+    names = ("bin", "megatron", "llmc", "datatrove")
+    commands = {name: setting.prepare(GPT2, "--layout", name) for name in names}
+    print_ratios("GPT-2 by layout", medians(commands, setting.output, setting.rounds))
+
+
 def datatrove(setting: Setting) -> None:
+    if not version("tokenizers").startswith("0."):
+        print("\ndatatrove's pipeline needs tokenizers 0.x, and was left out.")
+        return
     (folder := setting.scratch / "part").mkdir()
     cores = os.cpu_count() or 1
     for core in range(cores):
@@ -114,4 +124,4 @@ def exact(setting: Setting) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, gpt2, utf8, datatrove, others, memory, start_up, exact)
+    main(__doc__, gpt2, utf8, layouts, datatrove, others, memory, start_up, exact)

@@ -9,7 +9,7 @@ from tests.helpers import stored_texts, write
 from tokenproof.encoders.tokenizer_file import find_tokenizer
 from tokenproof.records import corpus
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 
 settings.register_profile(
     "seeded",

@@ -10,17 +10,36 @@ from typing import TYPE_CHECKING
 from tokenproof.core.version import __version__
 
 if TYPE_CHECKING:
+    from tokenproof.checks.inspection import inspect
     from tokenproof.checks.verify import verify
     from tokenproof.core.report import CheckFailed, Error, Finding, Report
+    from tokenproof.loading.batch import Batch
+    from tokenproof.loading.loader import Loader, load
     from tokenproof.recipes.tokens.prepare import prepare_tokens
 
-__all__ = ["CheckFailed", "Error", "Finding", "Report", "__version__", "prepare_tokens", "verify"]
+__all__ = [
+    "Batch",
+    "CheckFailed",
+    "Error",
+    "Finding",
+    "Loader",
+    "Report",
+    "__version__",
+    "inspect",
+    "load",
+    "prepare_tokens",
+    "verify",
+]
 
 _HOMES = {
+    "Batch": "loading.batch",
     "CheckFailed": "core.report",
     "Error": "core.report",
     "Finding": "core.report",
+    "Loader": "loading.loader",
     "Report": "core.report",
+    "inspect": "checks.inspection",
+    "load": "loading.loader",
     "prepare_tokens": "recipes.tokens.prepare",
     "verify": "checks.verify",
 }

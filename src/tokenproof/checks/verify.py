@@ -1,15 +1,18 @@
 """`verify`: is this dataset whole, and is it what its inputs give?"""
 
-import os
-from pathlib import Path
+from numpy.typing import DTypeLike
 
+from tokenproof.checks.reading import Reading
 from tokenproof.checks.verify_folder import verify_folder
+from tokenproof.checks.verify_foreign import verify_foreign
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.progress import OnProgress
-from tokenproof.core.report import Error, Finding, Report, Where
-from tokenproof.recipes.tokens.dataset import TokenFolder
-from tokenproof.shards.manifest import FILENAME
+from tokenproof.core.report import Error, Report
+from tokenproof.layouts.stored import Damaged
+from tokenproof.recipes.tokens.dataset import Dataset
 from tokenproof.shards.pool import worker_count
+
+_VERDICTS = ("manifest-damaged", "not-a-dataset")
 
 
 def verify(
@@ -17,29 +20,28 @@ def verify(
     *,
     full: bool = False,
     tokenizer: StrPath | None = None,
+    dtype: DTypeLike | None = None,
+    eot: str | int | None = None,
     workers: int | None = None,
     progress: OnProgress | None = None,
 ) -> Report:
-    """Check every hash of a prepared folder, and recompute a sample of its documents.
+    """Check a prepared folder, or token files that another tool wrote.
 
-    With `full`, every document is recomputed. Damage is a fault in the report; only a check that
-    cannot run raises `tokenproof.Error`.
+    A folder of ours has every hash checked and a sample of its documents recomputed; with `full`,
+    all of them. Other files are checked for structure, width, ids, delimiters, truncation and
+    overlap, as far as `tokenizer`, `dtype` and `eot` or the files themselves allow.
+
+    Damage is a fault in the report; only a check that cannot run raises `tokenproof.Error`.
     """
     workers = worker_count(workers)
-    path = Path(os.path.expanduser(path))
-    with system_errors(path):
-        if not path.exists():
-            raise Error("input-missing", "No such file or folder.", Where(str(path)))
-        if not (path / FILENAME).exists():
-            message = "There is no manifest, so this is not a whole output."
-            hint = "Run the same prepare command again to finish it."
-            return Report(
-                [Finding("manifest-missing", "fault", message, Where(str(path)), hint=hint)]
-            )
-        try:
-            folder = TokenFolder.open(path)
-        except Error as error:
-            if error.finding.code == "manifest-version":
-                raise
+    try:
+        with system_errors(path):
+            dataset = Dataset.find(path, dtype)
+            if dataset.folder:
+                return verify_folder(dataset.folder, full, tokenizer, workers, progress)
+            reading = Reading.of(tokenizer, eot)
+            return verify_foreign(dataset.suggesting(reading.size), reading)
+    except Error as error:
+        if isinstance(error, Damaged) or error.finding.code in _VERDICTS:
             return Report([error.finding])
-        return verify_folder(folder, full, tokenizer, workers, progress)
+        raise

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from tokenproof.checks.overlap import overlap
 from tokenproof.checks.recompute import OTHER_CUTS, SAMPLE_CHARACTERS, Recomputation
 from tokenproof.core.files import StrPath
 from tokenproof.core.progress import OnProgress
@@ -13,7 +14,7 @@ from tokenproof.core.wording import count
 from tokenproof.encoders import reference
 from tokenproof.layouts.registry import LAYOUTS
 from tokenproof.layouts.stored import StoredTokens
-from tokenproof.recipes.tokens.dataset import TokenFolder
+from tokenproof.recipes.tokens.folder import TokenFolder
 from tokenproof.recipes.tokens.scheme import Scheme
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.sources import Source, file_source
@@ -45,9 +46,13 @@ def verify_folder(
     stored = _open_splits(folder, report)
     if stored is None:
         return report
+    if report.ok and "val" in stored and folder.settings.val is None:
+        overlaps = overlap(stored["train"], stored["val"], "val")
+    else:
+        overlaps = []
     # A wrong hash says that something changed; only a full pass can say what.
     full = full or not report.ok
-    report.findings += _count_faults(folder, stored)
+    report.findings += _count_faults(folder, stored) + overlaps
     if (sources := _find_inputs(folder, report)) and (scheme := _scheme(folder, tokenizer, report)):
         with Corpus(sources, scheme.settings, scheme.find_cut, OTHER_CUTS) as corpus:
             share = 1 if full else SAMPLE_CHARACTERS / max(1, folder.contents.text_bytes)

@@ -39,6 +39,7 @@ def build_parser() -> Parser:
     recipes = prepare.add_subparsers(title="recipes", metavar="RECIPE", required=True)
     _prepare_tokens(_command(recipes, "tokens", "prepare_tokens", "turn text into token files"))
     _verify(_command(commands, "verify", "verify", "check that a dataset is whole and right"))
+    _inspect(_command(commands, "inspect", "inspect", "show what a token dataset holds"))
     return parser
 
 
@@ -67,7 +68,7 @@ def _prepare_tokens(parser: Parser) -> None:
 
     add = parser.add_argument_group("tokens").add_argument
     add("--tokenizer", metavar="NAME", help="bytes (default), a hub name, or a tokenizer.json")
-    add("--layout", choices=["bin"], help="default: bin")
+    add("--layout", choices=["bin", "megatron", "llmc", "datatrove"], help="default: bin")
     add(
         "--eot",
         metavar="TOKEN|ID|none",
@@ -122,8 +123,24 @@ def _prepare_tokens(parser: Parser) -> None:
 
 
 def _verify(parser: Parser) -> None:
-    add = parser.add_argument
-    add("path", metavar="PATH", help="a prepared folder")
-    add("--full", action="store_true", help="recompute every document, not a sample")
-    add("--tokenizer", metavar="NAME", help="where the tokenizer is now, if it has moved")
+    _token_files(parser)
+    parser.add_argument(
+        "--full", action="store_true", help="recompute every document, not a sample"
+    )
     _workers(parser)
+
+
+def _inspect(parser: Parser) -> None:
+    _token_files(parser)
+    parser.add_argument("--document", type=int, metavar="N", help="show this document, from 0")
+    parser.add_argument("--split", metavar="NAME", help="the split that it is in; default: train")
+
+
+def _token_files(parser: Parser) -> None:
+    add = parser.add_argument
+    add("path", metavar="PATH", help="a prepared folder, or any token file, folder or glob")
+    add(
+        "--tokenizer", metavar="NAME", help="the one that made the ids: bytes, a hub name or a path"
+    )
+    add("--dtype", metavar="TYPE", help="of a bare file, such as uint16; default: told if clear")
+    add("--eot", metavar="TOKEN|ID|none", help="the delimiter in files without a manifest")

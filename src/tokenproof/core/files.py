@@ -91,6 +91,13 @@ class StagedFile:
             os.posix_fadvise(self._file.fileno(), self._written_back, 0, os.POSIX_FADV_DONTNEED)
             self._written_back = self.size
 
+    def replace_start(self, data: bytes) -> None:
+        """For a header that is known only at the end. The file is then hashed by reading it."""
+        self._file.seek(0)
+        self._file.write(data)
+        self._file.seek(self.size)
+        self._digest = None
+
     def finish(self) -> None:
         """Put the file on disk and settle `sha256`."""
         if self._file.closed:

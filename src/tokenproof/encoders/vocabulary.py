@@ -29,7 +29,7 @@ class Vocabulary:
 def byte_vocabulary(eot: str | int | None) -> Vocabulary:
     if eot == "none":
         return Vocabulary(256)
-    delimiter = BYTE_DELIMITER if eot is None else _as_id(eot)
+    delimiter = BYTE_DELIMITER if eot is None else literal_id(eot)
     if delimiter is None and len(token := str(eot).encode(errors="surrogatepass")) == 1:
         delimiter = token[0]
     if delimiter is None or not 0 <= delimiter < 256:
@@ -44,7 +44,7 @@ def tokenizer_vocabulary(
     size = max([*tokenizer.vocabulary().values(), *prefix, *suffix], default=-1) + 1
     if eot == "none" or (eot is None and suffix):
         return Vocabulary(size, prefix, suffix)
-    delimiter = _declared_end(file, tokenizer) if eot is None else _as_id(eot)
+    delimiter = _declared_end(file, tokenizer) if eot is None else literal_id(eot)
     if delimiter is None:
         delimiter = tokenizer.token_to_id(str(eot).encode(errors="replace").decode())
     if delimiter is None or not 0 <= delimiter < size:
@@ -95,7 +95,7 @@ def _declared_end(file: TokenizerFile, tokenizer: Reference) -> int:
     )
 
 
-def _as_id(eot: str | int) -> int | None:
+def literal_id(eot: str | int) -> int | None:
     text = str(eot)
     return (
         int(text)

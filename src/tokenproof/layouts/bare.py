@@ -23,10 +23,12 @@ class BareWriter:
         pass
 
 
-def open_bare(path: Path, dtype: np.dtype[Any]) -> StoredTokens:
-    index = path.with_name(path.name + ".index")
+def open_bare(path: Path, dtype: np.dtype[Any], layout: str = "bin") -> StoredTokens:
+    ids, index = FileArray.of(path, dtype), path.with_name(path.name + ".index")
     ends = StoredEnds.of(index) if index.exists() else None
-    return StoredTokens("bin", [FileArray.of(path, dtype)], ends)
+    if ends is not None:
+        ids.require_length(int(ends.array.values[-1:].sum()), index.name)
+    return StoredTokens(layout, [ids], ends)
 
 
 LAYOUT = Layout(

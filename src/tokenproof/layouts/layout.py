@@ -44,5 +44,10 @@ class Layout:
     delimiter_first: bool = False
 
 
-def narrowest_dtype(vocabulary_size: int, is_bytes: bool = False) -> np.dtype[Any]:
-    return np.dtype("u1" if is_bytes else "<u2" if vocabulary_size <= 1 << 16 else "<u4")
+def wide_dtype(vocabulary_size: int, is_bytes: bool) -> np.dtype[Any]:
+    """For layouts whose readers know no uint8."""
+    return np.dtype("<u2" if vocabulary_size <= 1 << 16 else "<u4")
+
+
+def narrowest_dtype(vocabulary_size: int, is_bytes: bool) -> np.dtype[Any]:
+    return np.dtype("u1") if is_bytes else wide_dtype(vocabulary_size, is_bytes)

@@ -1,5 +1,7 @@
 """The layouts by name."""
 
-from tokenproof.layouts import bare
+from tokenproof.layouts import bare, datatrove, llmc, megatron
 
-LAYOUTS = {layout.name: layout for layout in (bare.LAYOUT,)}
+LAYOUTS = {
+    layout.name: layout for layout in (bare.LAYOUT, megatron.LAYOUT, llmc.LAYOUT, datatrove.LAYOUT)
+}

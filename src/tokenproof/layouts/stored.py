@@ -20,8 +20,18 @@ CHUNK_ITEMS = 1 << 20
 _MOST_OPEN_FILES = 256
 
 
-def damaged(path: Path, code: str, cause: str, hint: str = "Copy or make the file again.") -> Error:
-    return Error(code, cause, Where(str(path)), hint)
+class Damaged(Error):
+    """The files contradict themselves. For `verify` that is a verdict, not a failure to run."""
+
+
+def damaged(
+    path: Path,
+    code: str,
+    cause: str,
+    hint: str = "Copy or make the file again.",
+    record: int | None = None,
+) -> Damaged:
+    return Damaged(code, cause, Where(str(path), record=record), hint)
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,15 @@ class FileArray:
                 raise damaged(path, "file-cut", cause, "It is cut, or has another width.")
         return cls(path.absolute(), dtype, offset, length, (status.st_ino, status.st_mtime_ns))
 
+    def require_length(self, expected: int, source: str, code: str = "index-mismatch") -> None:
+        if self.length != expected:
+            cause = (
+                f"It holds {self.length:,} {self.dtype.name} ids, but {source} says {expected:,}."
+            )
+            if expected and self.length in (2 * expected, expected / 2):
+                raise damaged(self.path, "wrong-width", f"{cause} They have another width.")
+            raise damaged(self.path, "file-cut" if self.length < expected else code, cause)
+
     @property
     def values(self) -> NDArray[Any]:
         return _mapped(self)
@@ -75,6 +94,9 @@ class DocumentEnds(Protocol):
 
     def at(self, documents: Positions) -> Positions: ...
 
+    def check(self) -> None:
+        """Read all of it, and raise Damaged where it contradicts itself."""
+
 
 @dataclass(frozen=True)
 class StoredEnds:
@@ -91,6 +113,40 @@ class StoredEnds:
 
     def at(self, documents: Positions) -> Positions:
         return self.array.values[documents]
+
+    def check(self) -> None:
+        before = 0
+        for first in range(0, len(self), CHUNK_ITEMS):
+            ends = self.array.values[first : first + CHUNK_ITEMS]
+            if (wrong := np.diff(ends, prepend=before) < 0).any():
+                cause, record = "This document ends before it begins.", first + int(wrong.argmax())
+                raise damaged(self.array.path, "index-mismatch", cause, record=record)
+            before = int(ends[-1])
+
+
+class ChainedEnds:
+    """The indexes of several files, each moved by the tokens before its file."""
+
+    def __init__(self, parts: list[DocumentEnds], starts: list[int]) -> None:
+        self._parts, self._starts = parts, starts
+        self._firsts = np.cumsum([0, *map(len, parts)])
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def at(self, documents: Positions) -> Positions:
+        owners = np.searchsorted(self._firsts, documents, "right") - 1
+        ends = np.empty(len(documents), np.int64)
+        for owner in np.unique(owners).tolist():
+            ours = owners == owner
+            ends[ours] = (
+                self._parts[owner].at(documents[ours] - self._firsts[owner]) + self._starts[owner]
+            )
+        return ends
+
+    def check(self) -> None:
+        for part in self._parts:
+            part.check()
 
 
 class StoredTokens:
@@ -129,3 +185,35 @@ class StoredTokens:
         stop = min(stop, len(self.ends))
         ends = self.ends.at(np.arange(max(0, min(first, stop) - 1), stop))
         return ends if min(first, stop) else np.concatenate([[0], ends]).astype(np.int64)
+
+    def documents_at(self, positions: Positions) -> Positions:
+        """The document that holds each position: a binary search that reads little of the index."""
+        assert self.ends is not None
+        low, high = np.zeros(len(positions), np.int64), np.full(len(positions), len(self.ends))
+        for _ in range(len(self.ends).bit_length()):
+            middle = np.minimum((low + high) // 2, len(self.ends) - 1)
+            is_past = self.ends.at(middle) <= positions
+            low, high = np.where(is_past, middle + 1, low), np.where(is_past, high, middle)
+        return low
+
+    def bound_chunks(self) -> Iterator[tuple[int, Positions]]:
+        for first in range(0, len(self.ends or ()), CHUNK_ITEMS):
+            yield first, self.bounds(first, first + CHUNK_ITEMS)
+
+    def take(self, positions: Positions) -> NDArray[Any]:
+        owners = np.searchsorted(self.starts, positions, "right") - 1
+        ids = np.empty(len(positions), self.dtype)
+        for owner in np.unique(owners).tolist():
+            ours = owners == owner
+            ids[ours] = self.files[owner].values[positions[ours] - self.starts[owner]]
+        return ids
+
+
+def joined(parts: list[StoredTokens]) -> StoredTokens:
+    if len(parts) == 1:
+        return parts[0]
+    stored = StoredTokens(parts[0].layout, [file for part in parts for file in part.files], None)
+    indexes = [part.ends for part in parts if part.ends is not None]
+    if len(indexes) == len(parts):
+        stored.ends = ChainedEnds(indexes, list(accumulate(map(len, parts), initial=0)))
+    return stored

@@ -1,10 +1,13 @@
 """What each command's figures say, in words."""
 
+import math
 from typing import Any
 
 from tokenproof.core.report import Report
 from tokenproof.core.wording import count, listing, size
 from tokenproof.render.terminal import Summary
+
+_BAR_WIDTH = 40
 
 
 def of_prepare_tokens(report: Report) -> Summary:
@@ -38,15 +41,43 @@ def of_verify(report: Report) -> Summary:
     faults = sum(finding.severity == "fault" for finding in report.findings)
     rows = []
     if "tokens" in stats:
-        documents = (
-            "" if stats["documents"] is None else f" in {count(stats['documents'], 'document')}"
-        )
-        rows.append(("data", f"{count(stats['tokens'], 'token')}{documents}"))
+        rows.append(("data", _amount(stats)))
         rows.append(("layout", f"{stats['layout']}, {stats['dtype']}"))
     if "files_hashed" in stats:
         rows.append(("hashed", count(stats["files_hashed"], "file")))
         rows.append(("recomputed", _recomputed(stats)))
+    if "checked" in stats:
+        rows.append(("checked", ", ".join(stats["checked"])))
     return Summary(f"FAILED: {count(faults, 'fault')}." if faults else "OK: no fault found.", rows)
+
+
+def of_inspect(report: Report) -> Summary:
+    stats, shown = report.stats, report.stats["document"]
+    rows = [("tokenizer", stats["tokenizer"])] if stats["tokenizer"] else []
+    for name, split in stats["splits"].items():
+        rows.append((name, f"{_amount(split)}, {count(split['files'], 'file')}"))
+        if lengths := split["lengths"]:
+            figures = (
+                f"{key} {lengths[key]:,.0f}" for key in ("min", "median", "mean", "p95", "max")
+            )
+            rows.append(("  lengths", ", ".join(figures)))
+    if lengths := stats["splits"][shown["split"]]["lengths"]:
+        most = max(band["documents"] for band in lengths["histogram"])
+        for band in lengths["histogram"]:
+            bar = "#" * math.ceil(_BAR_WIDTH * band["documents"] / most)
+            rows.append(
+                (f"{shown['split']} <= {band['up_to']:,}", f"{bar} {band['documents']:,}".lstrip())
+            )
+    what = "The start" if shown["number"] is None else f"Document {shown['number']}"
+    part = f"the first {len(shown['ids']):,} of " if len(shown["ids"]) < shown["tokens"] else ""
+    content = " ".join(map(str, shown["ids"])) if shown["text"] is None else shown["text"]
+    body = f"{what} of {shown['split']}, {part}{count(shown['tokens'], 'token')}:\n{content}"
+    return Summary(f"{stats['path']}: {stats['layout']}, {stats['dtype']}", rows, body)
+
+
+def _amount(figures: dict[str, Any]) -> str:
+    tokens, documents = count(figures["tokens"], "token"), figures["documents"]
+    return tokens if documents is None else f"{tokens} in {count(documents, 'document')}"
 
 
 def _by_split(stats: dict[str, Any], figure: str) -> str:

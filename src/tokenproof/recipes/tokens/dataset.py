@@ -1,77 +1,87 @@
-"""A folder that `prepare tokens` wrote, opened through its manifest."""
+"""Any token dataset by its path, be it a folder of ours or another tool's files."""
 
-import re
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import msgspec
-import numpy as np
+from numpy.typing import DTypeLike
 
-from tokenproof.core.files import StrPath
+from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Error, Where
-from tokenproof.encoders.tokenizer_file import TokenizerFile, find_tokenizer
-from tokenproof.layouts.registry import LAYOUTS
+from tokenproof.layouts.foreign import Widths, data_file, find_splits, open_files
+from tokenproof.layouts.layout import narrowest_dtype
 from tokenproof.layouts.stored import StoredTokens, damaged
-from tokenproof.recipes.tokens.settings import RECIPE, SPLITS, Contents, TokenSettings
-from tokenproof.shards.manifest import Manifest, OutputEntry, damaged_manifest, read_manifest
+from tokenproof.layouts.width import as_dtype
+from tokenproof.recipes.tokens.folder import TokenFolder
+from tokenproof.shards.folder import WORK
+from tokenproof.shards.manifest import FILENAME, is_manifest
 
 
 @dataclass(frozen=True)
-class TokenFolder:
+class Dataset:
+    """Finding it opens no token file, so one damaged split does not hide the others."""
+
     path: Path
-    manifest: Manifest
-    settings: TokenSettings
-    contents: Contents
+    splits: list[str]
+    folder: TokenFolder | None = None
+    files: dict[str, list[Path]] = field(default_factory=dict)
+    widths: Widths = field(default_factory=Widths)
 
     @classmethod
-    def open(cls, path: Path) -> "TokenFolder":
-        manifest = read_manifest(path)
-        try:
-            settings = msgspec.convert(manifest.settings, TokenSettings)
-            contents = msgspec.convert(manifest.contents, Contents)
-        except (msgspec.ValidationError, Error) as error:
-            raise damaged_manifest(path, str(error)) from None
-        if manifest.recipe != RECIPE or settings.layout not in LAYOUTS:
-            raise damaged_manifest(path, "its recipe or layout is unknown")
-        folder = cls(path, manifest, settings, contents)
-        splits = {"train", *contents.splits, *(entry.split for entry in manifest.inputs)}
-        if splits != set(contents.splits) or not splits <= set(SPLITS):
-            raise damaged_manifest(path, "its splits do not add up")
-        if not all(map(folder.outputs, splits)):
-            raise damaged_manifest(path, "it lists no files for one of its splits")
-        return folder
+    def find(cls, path: StrPath, dtype: DTypeLike | None = None) -> "Dataset":
+        path = Path(os.path.expanduser(path))
+        given = None if dtype is None else as_dtype(dtype)
+        with system_errors(path):
+            if ours := _ours(path):
+                folder, splits = ours
+                if given is not None and given.itemsize != as_dtype(folder.contents.dtype).itemsize:
+                    cause = f"The manifest records {folder.contents.dtype} ids, not {given.name}."
+                    raise damaged(path, "wrong-width", cause, "Leave out --dtype.")
+                return cls(path, splits, folder)
+            files = find_splits(path)
+        return cls(path, list(files), None, files, Widths(given))
 
-    def outputs(self, split: str) -> list[OutputEntry]:
-        pattern = LAYOUTS[self.settings.layout].file_pattern.format(split=split)
-        return [entry for entry in self.manifest.outputs if re.fullmatch(pattern, entry.name)]
+    def suggesting(self, vocabulary_size: int | None) -> "Dataset":
+        """Fall back on the width that a vocabulary needs, where the bytes do not show one."""
+        if vocabulary_size is None:
+            return self
+        suggested = narrowest_dtype(vocabulary_size, is_bytes=vocabulary_size == 256)
+        return replace(self, widths=Widths(self.widths.given, suggested))
 
-    def split(self, name: str) -> StoredTokens:
-        """Sizes are checked here; hashes only by `verify`."""
-        if name not in self.contents.splits:
-            message = f"There is no split {name!r}, only {' and '.join(self.contents.splits)}."
+    def split_name(self, wanted: str) -> str:
+        """Files that were named one by one are what is wanted, whatever they are called."""
+        if len(self.splits) == 1 and not self.path.is_dir():
+            return self.splits[0]
+        if wanted not in self.splits:
+            message = f"There is no split {wanted!r}, only {' and '.join(self.splits)}."
             hint = "A validation split comes from --val or --val-input."
             raise Error("split-missing", message, Where(str(self.path)), hint)
-        paths = []
-        for entry in self.outputs(name):
-            paths.append(path := self.path / entry.name)
-            if not path.is_file() or path.stat().st_size != entry.bytes:
-                cause = f"The manifest says that this file exists and has {entry.bytes:,} bytes."
-                raise damaged(path, "size-mismatch", cause)
-        dtype = np.dtype(self.contents.dtype).newbyteorder("<")
-        return LAYOUTS[self.settings.layout].open(sorted(paths), dtype)
+        return wanted
 
-    def tokenizer(self, override: StrPath | None = None) -> TokenizerFile | None:
-        """The very file that made the ids, or None for bytes. `override` says where it is now."""
-        recorded = self.manifest.tokenizer
-        if override is None and recorded:
-            override = f"{recorded.name}@{recorded.commit}" if recorded.commit else recorded.name
-        file = None if override in (None, "bytes") else find_tokenizer(override or "")
-        if (file and file.sha256) != (recorded and recorded.sha256):
-            raise Error(
-                "tokenizer-differs",
-                "This is not the tokenizer that the data was made with, which is "
-                f"{f'{recorded.name} with SHA-256 {recorded.sha256}' if recorded else 'bytes'}.",
-                Where(file.name if file else "bytes"),
-                "Pass --tokenizer with a copy of that one.",
-            )
-        return file
+    def open(self, split: str) -> StoredTokens:
+        with system_errors(self.path):
+            if self.folder:
+                return self.folder.split(split)
+            return open_files(self.files[split], self.widths)
+
+
+def _ours(path: Path) -> tuple[TokenFolder, list[str]] | None:
+    """Our folder, or one of its splits if `path` is a file that its manifest lists."""
+    if path.is_dir():
+        # What only we write, with no manifest, is an output that is not whole.
+        signs = (path / WORK, path / "train.bin.index", path / "tokens_train.index")
+        if is_manifest(path / FILENAME) or any(sign.exists() for sign in signs):
+            if not (path / FILENAME).exists():
+                cause = "There is no manifest, so this is not a whole output."
+                hint = "Run the same prepare command again, or name a file to check it alone."
+                raise damaged(path, "manifest-missing", cause, hint)
+            folder = TokenFolder.open(path)
+            return folder, list(folder.contents.splits)
+    elif is_manifest(path.parent / FILENAME):
+        folder, name = TokenFolder.open(path.parent), data_file(path).name
+        for split in folder.contents.splits:
+            names = [entry.name for entry in folder.outputs(split)]
+            # One shard of several is not the split.
+            if [other for other in names if other.endswith((".bin", ".ds"))] == [name]:
+                return folder, [split]
+    return None

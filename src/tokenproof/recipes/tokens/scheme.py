@@ -34,14 +34,11 @@ class Scheme:
         else:
             tokenizer = load_reference(file, settings.parse_special)
             vocabulary = tokenizer_vocabulary(file, tokenizer, eot)
-        if LAYOUTS[settings.layout].delimiter_first and (
-            vocabulary.suffix or vocabulary.delimiter is None
-        ):
-            cause = "this tokenizer's template ends it" if vocabulary.suffix else "--eot is none"
+        if LAYOUTS[settings.layout].delimiter_first and (cause := _against_leading(vocabulary)):
             raise Error(
                 "layout-unsuited",
                 f"The {settings.layout} layout puts a delimiter before each document, but {cause}.",
-                hint="Choose another --layout.",
+                hint="Choose another --layout or another --eot.",
             )
         return cls(file, msgspec.structs.replace(settings, eot=vocabulary.delimiter), vocabulary)
 
@@ -66,3 +63,11 @@ class Scheme:
         if self.layout.delimiter_first:
             return delimiter + before, after
         return before, after + delimiter
+
+
+def _against_leading(vocabulary: Vocabulary) -> str | None:
+    if vocabulary.suffix:
+        return "this tokenizer's template ends each with its own"
+    if vocabulary.prefix[:1] == (vocabulary.delimiter,):
+        return "this tokenizer's template begins each with that token already, so pass --eot none"
+    return "--eot is none" if vocabulary.delimiter is None and not vocabulary.prefix else None

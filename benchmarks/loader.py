@@ -1,0 +1,72 @@
+"""`tokenproof.load` beside a loader in the manner of nanoGPT's `get_batch`, on one core."""
+
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from measure import print_table
+from setting import GPT2, Setting, main
+
+import tokenproof
+from tokenproof.layouts import llmc
+
+BATCH_SIZE, SEQ_LEN, BATCHES = 32, 1024, 2000
+Step = Callable[[], object]
+
+
+def row_by_row(path: Path) -> Step:
+    """As nanoGPT does it: map the file anew, and convert and stack one slice for each row."""
+
+    def step() -> object:
+        ids = np.memmap(path, np.uint16, "r")
+        starts = torch.randint(len(ids) - SEQ_LEN, (BATCH_SIZE,))
+        return [
+            torch.stack(
+                [torch.from_numpy(ids[at : at + SEQ_LEN].astype(np.int64)) for at in firsts]
+            )
+            for firsts in (starts, starts + 1)
+        ]
+
+    return step
+
+
+def ours(path: object, **options: bool) -> Step:
+    """Opening is timed too, and the batches end as tensors, like the peer's."""
+    loader = tokenproof.load(path, SEQ_LEN, BATCH_SIZE, **options)
+    return lambda: [torch.from_numpy(array) for array in next(loader)]
+
+
+def throughput(setting: Setting) -> None:
+    torch.set_num_threads(1)
+    data, shards = setting.scratch / "bin", setting.scratch / "llmc"
+    tokenproof.prepare_tokens(setting.files, data, GPT2)
+    llmc.SHARD_TOKENS //= 10
+    tokenproof.prepare_tokens(setting.files, shards, GPT2, layout="llmc")
+    loaders: dict[str, Callable[[], Step]] = {
+        "in the manner of nanoGPT's get_batch": lambda: row_by_row(data / "train.bin"),
+        "tokenproof": lambda: ours(data),
+        "tokenproof, several shards": lambda: ours(shards),
+        "tokenproof, a mixture of two": lambda: ours({data: 2, shards: 1}),
+        "tokenproof, with boundaries": lambda: ours(data, boundaries=True),
+    }
+    rates: dict[str, list[float]] = {name: [] for name in loaders}
+    for _ in range(setting.rounds):
+        for name, open_loader in loaders.items():
+            started = time.perf_counter()
+            step = open_loader()
+            for _ in range(BATCHES):
+                step()
+            rates[name].append(BATCHES * BATCH_SIZE * SEQ_LEN / (time.perf_counter() - started))
+    medians = {name: statistics.median(rate) for name, rate in rates.items()}
+    peer = next(iter(medians.values()))
+    rows: list[list[object]] = [
+        [name, round(rate / 1e6), rate / peer] for name, rate in medians.items()
+    ]
+    print_table("Batch 32, length 1,024", ["Loader", "Million tokens/s", "Ratio"], rows)
+
+
+if __name__ == "__main__":
+    main(__doc__, throughput)

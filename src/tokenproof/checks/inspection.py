@@ -1,0 +1,112 @@
+"""`inspect`: what a token dataset holds."""
+
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from tokenproof.checks.lengths import describe_lengths, length_counts
+from tokenproof.checks.reading import Reading, with_documents
+from tokenproof.core.arguments import bad_argument, require_integer
+from tokenproof.core.files import StrPath, system_errors
+from tokenproof.core.report import Error, Finding, Report
+from tokenproof.core.wording import count
+from tokenproof.layouts.stored import StoredTokens
+from tokenproof.recipes.tokens.dataset import Dataset
+from tokenproof.recipes.tokens.folder import TokenFolder
+
+_PREVIEW_TOKENS = 200
+_MOST_TOKENS_SHOWN = 1_000_000
+
+
+def inspect(
+    path: StrPath,
+    *,
+    document: int | None = None,
+    split: str = "train",
+    tokenizer: StrPath | None = None,
+    dtype: DTypeLike | None = None,
+    eot: str | int | None = None,
+) -> Report:
+    """The layout, width, counts and document lengths of any token dataset, and one document.
+
+    Without `document`, the start of the first is shown. A damaged dataset raises
+    `tokenproof.Error`.
+    """
+    if document is not None:
+        document = require_integer("--document", document, 0)
+    report = Report()
+    with system_errors(path):
+        dataset = Dataset.find(path, dtype)
+        folder = dataset.folder
+        reading = _reading_of(folder, tokenizer, report) if folder else Reading.of(tokenizer, eot)
+        dataset = dataset.suggesting(reading.size)
+        splits = {name: _open(dataset, name, reading) for name in dataset.splits}
+        shown = dataset.split_name(split if split != "train" else dataset.splits[0])
+        figures = {name: _figures(stored) for name, stored in splits.items()}
+        documents = [figure["documents"] for figure in figures.values()]
+        recorded = folder.manifest.tokenizer if folder else None
+        report.stats = {
+            "path": str(dataset.path),
+            "layout": splits[shown].layout,
+            "dtype": splits[shown].dtype.name,
+            "tokenizer": (recorded.name if recorded else "bytes") if folder else None,
+            "tokens": sum(map(len, splits.values())),
+            "documents": None if None in documents else sum(documents),
+            "splits": figures,
+            "document": {"split": shown, **_document(splits[shown], document, reading)},
+        }
+    if report.stats["document"]["text"] is None and not report.findings:
+        hint = "Pass --tokenizer with the one that made them."
+        message = (
+            "The ids do not fit the tokenizer." if reading.size else "The ids were not decoded."
+        )
+        report.findings.append(Finding("not-decoded", "note", message, hint=hint))
+    return report
+
+
+def _reading_of(folder: TokenFolder, tokenizer: StrPath | None, report: Report) -> Reading:
+    try:
+        return Reading.of(folder.tokenizer(tokenizer) or "bytes", "none")
+    except Error as error:
+        if tokenizer is not None:
+            raise
+        message = f"The ids were not decoded. {error.finding.message}"
+        hint = "Pass --tokenizer with a copy of the one that made them."
+        report.findings.append(Finding("not-decoded", "note", message, hint=hint))
+        return Reading()
+
+
+def _open(dataset: Dataset, split: str, reading: Reading) -> StoredTokens:
+    stored = dataset.open(split)
+    if stored.ends is None:
+        return with_documents(stored, reading.delimiter(stored))
+    stored.ends.check()
+    return stored
+
+
+def _figures(stored: StoredTokens) -> dict[str, Any]:
+    return {
+        "files": len(stored.files),
+        "tokens": len(stored),
+        "documents": None if stored.ends is None else len(stored.ends),
+        "lengths": describe_lengths(length_counts(stored)),
+    }
+
+
+def _document(stored: StoredTokens, number: int | None, reading: Reading) -> dict[str, Any]:
+    if number is not None and stored.ends is None:
+        cause = "No index or known delimiter says where documents are."
+        raise bad_argument(cause, "Pass --tokenizer or --eot.")
+    if number is not None and number >= len(stored.ends or ()):
+        held = count(len(stored.ends or ()), "document")
+        raise bad_argument(f"There is no document {number}: the split has {held}, counted from 0.")
+    first = number or 0
+    start, stop = stored.bounds(first, first + 1).tolist() if stored.ends else (0, len(stored))
+    most = _PREVIEW_TOKENS if number is None else _MOST_TOKENS_SHOWN
+    ids = stored.read(start, min(stop, start + most))
+    return {
+        "number": first if stored.ends else None,
+        "tokens": stop - start,
+        "ids": ids.tolist(),
+        "text": reading.text(ids),
+    }

@@ -1,0 +1,56 @@
+"""Validation documents that are also in the training set."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import xxhash
+
+from tokenproof.core.report import Finding, Where
+from tokenproof.layouts.stored import CHUNK_ITEMS, Positions, StoredTokens
+
+# Shorter documents, such as an empty one or "Yes.", recur by chance.
+SHORTEST_TOKENS = 8
+
+
+def overlap(train: StoredTokens, held_out: StoredTokens, name: str) -> list[Finding]:
+    """Memory grows with the held-out documents alone."""
+    first_with: dict[bytes, int] = {}
+    copies: Counter[bytes] = Counter()
+    lengths = set()
+    for document, length, digest in _digests(held_out, None):
+        first_with.setdefault(digest, document)
+        copies[digest] += 1
+        lengths.add(length)
+    leaked: dict[bytes, int] = {}
+    for document, _, digest in _digests(train, np.array(sorted(lengths), np.int64)):
+        if digest in first_with:
+            leaked.setdefault(digest, document)
+    if not leaked:
+        return []
+    digest = min(leaked, key=first_with.__getitem__)
+    document = first_with[digest]
+    return [
+        Finding(
+            "val-in-train",
+            "fault",
+            f"{sum(copies[d] for d in leaked):,} of {len(held_out.ends or ()):,} {name} documents "
+            f"are also in train. This one is train's document {leaked[digest]}.",
+            Where(
+                str(held_out.file_at(int(held_out.bounds(document, document)[0]))), record=document
+            ),
+            hint="Remove them from one side, or split by a hash of the text, as --val does.",
+        )
+    ]
+
+
+def _digests(stored: StoredTokens, lengths: Positions | None) -> Iterator[tuple[int, int, bytes]]:
+    for first, bounds in stored.bound_chunks():
+        sizes = np.diff(bounds)
+        wanted = sizes >= SHORTEST_TOKENS if lengths is None else np.isin(sizes, lengths)
+        for place in np.flatnonzero(wanted).tolist():
+            start, stop = bounds[place : place + 2].tolist()
+            digest = xxhash.xxh3_128()
+            for at in range(start, stop, CHUNK_ITEMS):
+                digest.update(stored.read(at, min(stop, at + CHUNK_ITEMS)).astype("<u4").data)
+            yield first + place, stop - start, digest.digest()

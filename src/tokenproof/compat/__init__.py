@@ -1,0 +1,1 @@
+"""Older tools' names, so that their users change only an import line."""

@@ -1,0 +1,75 @@
+"""datatrove's files: bare ids in `.ds`, uint64 ends in `.ds.index`, and `.ds.metadata`.
+
+The metadata has three lines: `tokenizer|bytes per token`, the token count, and that count in short.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenproof.layouts.bare import BareWriter, open_bare
+from tokenproof.layouts.layout import Layout, Target, wide_dtype
+from tokenproof.layouts.stored import StoredEnds, StoredTokens, damaged
+
+_METADATA = re.compile(r"\A.*\|([24])\r?\n(\d{1,20})\s")
+_MOST_METADATA_BYTES = 65_536
+
+
+class DatatroveWriter(BareWriter):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target, ".ds")
+        self._target = target
+
+    def finish(self) -> None:
+        target, width = self._target, self._target.dtype.itemsize
+        tokens = self._ids.size // width
+        text = f"{target.tokenizer_name}|{width}\n{tokens}\n{_in_short(tokens)}"
+        target.stage(f"{target.split}.ds.metadata").write(text.encode())
+
+
+def recorded_dtype(path: Path) -> np.dtype[Any] | None:
+    """From the metadata, else from the index, whose last entry counts the tokens."""
+    if metadata := _metadata(path):
+        return np.dtype(f"<u{metadata[0]}")
+    index = path.with_name(path.name + ".index")
+    if index.is_file() and len(ends := StoredEnds.of(index)):
+        for width in (2, 4):
+            if int(ends.array.values[-1]) * width == path.stat().st_size:
+                return np.dtype(f"<u{width}")
+    return None
+
+
+def open_datatrove(path: Path, dtype: np.dtype[Any]) -> StoredTokens:
+    stored = open_bare(path, dtype, "datatrove")
+    if metadata := _metadata(path):
+        stored.files[0].require_length(metadata[1], "its metadata", "header-mismatch")
+    return stored
+
+
+def _metadata(path: Path) -> tuple[int, int] | None:
+    if not (beside := path.with_name(path.name + ".metadata")).is_file():
+        return None
+    with beside.open("rb") as file:
+        found = _METADATA.match(file.read(_MOST_METADATA_BYTES).decode(errors="replace") + "\n")
+    if not found:
+        cause = "This should be 'tokenizer|bytes per token', and the token count on the next line."
+        raise damaged(beside, "header-mismatch", cause)
+    return int(found[1]), int(found[2])
+
+
+def _in_short(tokens: int) -> str:
+    """Three significant digits and a metric prefix, as in 31.1 kT."""
+    digits, exponent = f"{tokens:.2e}".split("e")
+    thousands, shift = divmod(int(exponent), 3)
+    return f"{float(digits) * 10**shift:.{2 - shift}f} {' kMGTPE'[thousands].strip()}T"
+
+
+LAYOUT = Layout(
+    name="datatrove",
+    dtype_for=wide_dtype,
+    file_pattern=r"{split}\.ds(\.index|\.metadata)?",
+    writer=DatatroveWriter,
+    open=lambda paths, dtype: open_datatrove(paths[0], dtype),
+)

@@ -1,0 +1,95 @@
+"""llm.c's shards: 256 int32 (magic, version, token count, zeros), then ids.
+
+The delimiter comes before each document, and documents run on from shard to shard. The format has
+no index, so ours lies beside the shards, under a name that llm.c's patterns do not match.
+"""
+
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenproof.core.files import Bytes, StagedFile
+from tokenproof.layouts.layout import Layout, Target, wide_dtype
+from tokenproof.layouts.stored import FileArray, Positions, StoredEnds, StoredTokens, damaged
+
+SHARD_TOKENS = 100_000_000
+_HEADER = struct.Struct("<iii1012x")
+_KINDS: dict[np.dtype[Any], tuple[int, int]] = {
+    np.dtype("<u2"): (20240520, 1),
+    np.dtype("<u4"): (20240801, 7),
+}
+MAGICS = tuple(struct.pack("<i", magic) for magic, _ in _KINDS.values())
+
+
+class LlmcWriter:
+    """A shard shorter than one batch stops llm.c, so a tail under a tenth joins the last shard."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._index = target.stage(f"tokens_{target.split}.index")
+        self._shard_bytes = SHARD_TOKENS * target.dtype.itemsize
+        self._number = 0 if target.split == "val" else 1
+        self._shard = self._start_shard()
+        self._tail = bytearray()
+
+    def write(self, ids: Bytes, ends: Positions) -> None:
+        self._index.write(ends.astype("<u8").tobytes())
+        rest = memoryview(ids)
+        while rest:
+            room = self._shard_bytes + _HEADER.size - self._shard.size
+            self._shard.write(rest[:room])
+            self._tail += rest[room:]
+            if len(self._tail) * 10 < self._shard_bytes:
+                return
+            self._shard.finish()
+            self._number += 1
+            self._shard = self._start_shard()
+            rest, self._tail = memoryview(self._tail), bytearray()
+
+    def finish(self) -> None:
+        self._shard.write(self._tail)
+        tokens = (self._shard.size - _HEADER.size) // self._target.dtype.itemsize
+        self._shard.replace_start(self._header(tokens))
+
+    def _start_shard(self) -> StagedFile:
+        shard = self._target.stage(f"tokens_{self._target.split}_{self._number:06}.bin")
+        shard.write(self._header(SHARD_TOKENS))
+        return shard
+
+    def _header(self, tokens: int) -> bytes:
+        return _HEADER.pack(*_KINDS[self._target.dtype], tokens)
+
+
+def open_shard(path: Path) -> FileArray:
+    with path.open("rb") as file:
+        header = file.read(_HEADER.size)
+    if len(header) < _HEADER.size:
+        raise damaged(path, "file-cut", "The file ends inside its header.")
+    magic, version, tokens = _HEADER.unpack(header)
+    dtype = next((dtype for dtype, kind in _KINDS.items() if kind == (magic, version)), None)
+    if dtype is None:
+        cause = f"Magic {magic} with version {version} is no header of llm.c's."
+        raise damaged(path, "header-mismatch", cause)
+    ids = FileArray.of(path, dtype, _HEADER.size)
+    ids.require_length(tokens, "its header", "header-mismatch")
+    return ids
+
+
+def _open_ours(paths: list[Path], dtype: np.dtype[Any]) -> StoredTokens:
+    shards = [open_shard(path) for path in paths if path.suffix == ".bin"]
+    index = next((StoredEnds.of(path) for path in paths if path.suffix == ".index"), None)
+    if not shards:
+        raise damaged(paths[0], "file-missing", "There is an index, but no shard.")
+    return StoredTokens("llmc", shards, index)
+
+
+LAYOUT = Layout(
+    name="llmc",
+    dtype_for=wide_dtype,
+    file_pattern=r"tokens_{split}(_\d{{6}}\.bin|\.index)",
+    writer=LlmcWriter,
+    open=_open_ours,
+    delimiter_first=True,
+)

@@ -1,0 +1,147 @@
+"""Megatron's indexed dataset: bare ids in `.bin`, described by `.idx`.
+
+`.idx`: the header below; S int32 lengths; S int64 byte offsets; and D + 1 int64 numbers of each
+document's first sequence. We write one sequence for each document.
+"""
+
+import struct
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenproof.core.files import Bytes
+from tokenproof.core.report import Error
+from tokenproof.layouts.layout import Layout, Target
+from tokenproof.layouts.stored import CHUNK_ITEMS, FileArray, Positions, StoredTokens, damaged
+
+MAGIC = b"MMIDIDX\0\0"
+# Magic, version, type code, S, and D + 1.
+_HEADER = struct.Struct("<9sQBQQ")
+_INTEGER_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_CODES = {np.dtype(name): code for code, name in _INTEGER_TYPES.items()}
+_UINT16_BELOW = 65_500
+LONGEST_SEQUENCE = 2**31 - 1
+
+
+class MegatronWriter:
+    def __init__(self, target: Target) -> None:
+        self._dtype = target.dtype
+        self._ids = target.stage(f"{target.split}.bin")
+        self._index = target.stage(f"{target.split}.idx")
+        # The header needs the count, so the ends wait on disk.
+        self._ends = tempfile.TemporaryFile(dir=self._index.path.parent)  # noqa: SIM115
+        self._documents = 0
+
+    def write(self, ids: Bytes, ends: Positions) -> None:
+        self._ids.write(ids)
+        self._ends.write(ends.astype("<i8").tobytes())
+        self._documents += len(ends)
+
+    def finish(self) -> None:
+        write, count = self._index.write, self._documents
+        write(_HEADER.pack(MAGIC, 1, _CODES[self._dtype], count, count + 1))
+        with self._ends:
+            for bounds in self._bounds():
+                if (lengths := np.diff(bounds)).max() > LONGEST_SEQUENCE:
+                    raise Error(
+                        "document-too-large",
+                        f"Megatron's index cannot hold a document of {lengths.max():,} tokens.",
+                        hint="Make smaller documents with --documents or --separator.",
+                    )
+                write(lengths.astype("<i4").tobytes())
+            for bounds in self._bounds():
+                write((bounds[:-1] * self._dtype.itemsize).astype("<i8").tobytes())
+        for first in range(0, count + 1, CHUNK_ITEMS):
+            write(np.arange(first, min(first + CHUNK_ITEMS, count + 1), dtype="<i8").tobytes())
+
+    def _bounds(self) -> Iterator[Positions]:
+        self._ends.seek(0)
+        bounds = np.zeros(1, np.int64)
+        while data := self._ends.read(8 * CHUNK_ITEMS):
+            bounds = np.concatenate([bounds[-1:], np.frombuffer(data, "<i8")])
+            yield bounds
+
+
+@dataclass(frozen=True)
+class MegatronEnds:
+    lengths: FileArray
+    offsets: FileArray
+    first_sequences: FileArray
+    ids: FileArray
+
+    def __len__(self) -> int:
+        return self.first_sequences.length - 1
+
+    def at(self, documents: Positions) -> Positions:
+        following = self.first_sequences.values[documents + 1]
+        ends = np.full(len(documents), self.ids.length)
+        inside = (following >= 0) & (following < self.offsets.length)
+        ends[inside] = self.offsets.values[following[inside]] // self.ids.dtype.itemsize
+        return ends
+
+    def check(self) -> None:
+        expected = 0
+        for first in range(0, self.lengths.length, CHUNK_ITEMS):
+            chunk = slice(first, first + CHUNK_ITEMS)
+            sizes = self.lengths.values[chunk].astype(np.int64) * self.ids.dtype.itemsize
+            ends = expected + np.cumsum(sizes)
+            if (wrong := (self.offsets.values[chunk] != ends - sizes) | (sizes < 0)).any():
+                cause = "This sequence's offset or length does not follow from those before it."
+                raise damaged(
+                    self.lengths.path, "index-mismatch", cause, record=first + int(wrong.argmax())
+                )
+            expected = int(ends[-1])
+        for first in range(0, len(self), CHUNK_ITEMS):
+            if (
+                wrong := np.diff(self.first_sequences.values[first : first + CHUNK_ITEMS + 1]) < 0
+            ).any():
+                cause = "This document ends before it begins."
+                raise damaged(
+                    self.lengths.path, "index-mismatch", cause, record=first + int(wrong.argmax())
+                )
+
+
+def open_megatron(data: Path, index: Path) -> StoredTokens:
+    """Checks in constant time that the header and both sizes agree."""
+    with index.open("rb") as file:
+        header = file.read(_HEADER.size)
+    if len(header) < _HEADER.size or not header.startswith(MAGIC):
+        raise damaged(index, "header-mismatch", "The file does not begin as a Megatron index does.")
+    _, version, code, sequences, entries = _HEADER.unpack(header)
+    if version != 1 or code not in _INTEGER_TYPES or entries == 0:
+        cause = f"Version {version}, type {code} and {entries} entries describe no token index."
+        raise damaged(index, "header-mismatch", cause)
+    needed, size = _HEADER.size + 12 * sequences + 8 * entries, index.stat().st_size
+    if size not in (needed, needed + sequences):  # A multimodal index has a byte more for each.
+        cause = f"The header calls for {needed:,} bytes, but the file has {size:,}."
+        raise damaged(index, "file-cut" if size < needed else "header-mismatch", cause)
+    if not data.is_file():
+        raise damaged(data, "file-missing", "The index is there, but this file is not.")
+    ends = MegatronEnds(
+        FileArray.of(index, np.dtype("<i4"), _HEADER.size, sequences),
+        FileArray.of(index, np.dtype("<i8"), _HEADER.size + 4 * sequences, sequences),
+        FileArray.of(index, np.dtype("<i8"), _HEADER.size + 12 * sequences, entries),
+        ids := FileArray.of(data, np.dtype(_INTEGER_TYPES[code])),
+    )
+    if ends.first_sequences.values[[0, -1]].tolist() != [0, sequences]:
+        raise damaged(index, "index-mismatch", "Its documents do not cover its sequences.")
+    last_start = int(ends.offsets.values[-1]) // ids.dtype.itemsize if sequences else 0
+    ids.require_length(last_start + int(ends.lengths.values[-1:].sum()), index.name)
+    return StoredTokens("megatron", [ids], ends)
+
+
+def _dtype_for(vocabulary_size: int, is_bytes: bool) -> np.dtype[Any]:
+    return np.dtype("<u2" if vocabulary_size < _UINT16_BELOW else "<i4")
+
+
+LAYOUT = Layout(
+    name="megatron",
+    dtype_for=_dtype_for,
+    file_pattern=r"{split}\.(bin|idx)",
+    writer=MegatronWriter,
+    open=lambda paths, dtype: open_megatron(paths[0], paths[0].with_suffix(".idx")),
+)

@@ -1,0 +1,1 @@
+"""The training loader: samples in a seeded order, resumable at any step."""

@@ -1,0 +1,70 @@
+"""The stream of samples: which dataset and which sample stands at each position.
+
+It depends on the datasets' sizes, the weights and the seed alone. Saved states rely on it.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tokenproof.layouts.stored import Positions
+from tokenproof.loading.permutation import permuted
+
+# A mixture repeats its pattern of datasets after this many samples.
+PERIOD = 1 << 18
+SMALLEST_SHARE = 1e-5
+
+
+@dataclass(frozen=True)
+class Order:
+    sizes: tuple[int, ...]
+    # How many places of each period each dataset has.
+    slots: tuple[int, ...]
+    seed: int
+    shuffle: bool
+
+    def at(self, positions: Positions) -> tuple[Positions, Positions]:
+        """The dataset and the sample in it, for each position."""
+        if len(self.sizes) == 1:
+            return np.zeros(len(positions), np.int64), self._samples(0, positions)
+        periods, places = np.divmod(positions, PERIOD)
+        owners, turns = (table[places] for table in self._pattern)
+        samples = np.empty(len(positions), np.int64)
+        for owner, slots in enumerate(self.slots):
+            ours = owners == owner
+            samples[ours] = self._samples(owner, periods[ours] * slots + turns[ours])
+        return owners, samples
+
+    def end(self, epochs: int) -> int:
+        """The first position at which some dataset would begin one pass too many."""
+        if len(self.sizes) == 1:
+            return epochs * self.sizes[0]
+        ends = []
+        for owner, (size, slots) in enumerate(zip(self.sizes, self.slots, strict=True)):
+            periods, turn = divmod(epochs * size, slots)
+            ends.append(periods * PERIOD + int(np.flatnonzero(self._pattern[0] == owner)[turn]))
+        return min(ends)
+
+    def _samples(self, owner: int, draws: Positions) -> Positions:
+        epochs, places = np.divmod(draws, self.sizes[owner])
+        if not self.shuffle:
+            return places
+        return permuted(places, self.sizes[owner], epochs, f"{self.seed}/{owner}")
+
+    @cached_property
+    def _pattern(self) -> tuple[Positions, Positions]:
+        """Each dataset's turns are evenly spaced, so any stretch has about the right shares."""
+        turns = [np.arange(slots) for slots in self.slots]
+        times = np.concatenate([(2 * turn + 1) / len(turn) for turn in turns])
+        by_time = np.argsort(times, kind="stable")
+        owners = np.repeat(np.arange(len(turns)), self.slots)
+        return owners[by_time], np.concatenate(turns)[by_time]
+
+    def __reduce__(self) -> tuple[type["Order"], tuple[object, ...]]:
+        return Order, (self.sizes, self.slots, self.seed, self.shuffle)
+
+
+def slots_for(weights: list[float]) -> tuple[int, ...]:
+    edges = np.round(np.cumsum([0, *weights]) / sum(weights) * PERIOD).astype(np.int64)
+    return tuple(np.diff(edges).tolist())

@@ -1,0 +1,68 @@
+"""A loader's saved state, as plain JSON. See docs/formats.md."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from tokenproof.core.report import Error
+
+FORMAT = "tokenproof-loader"
+VERSION = 1
+
+
+class DataIdentity(msgspec.Struct):
+    """`sha256` covers every byte, but only a manifest can give it without reading them all."""
+
+    tokens: int
+    fingerprint: str
+    sha256: str | None
+
+    def is_same(self, other: "DataIdentity") -> bool:
+        if self.sha256 and other.sha256 and self.sha256 != other.sha256:
+            return False
+        return (self.tokens, self.fingerprint) == (other.tokens, other.fingerprint)
+
+
+class State(msgspec.Struct, kw_only=True):
+    """`position` counts the samples that all ranks together have taken."""
+
+    format: str = FORMAT
+    version: int = VERSION
+    position: Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+    seed: int
+    shuffle: bool
+    seq_len: int
+    data: list[DataIdentity]
+    slots: list[int]
+
+
+def continuing(saved: Any, current: State) -> State:
+    """The saved state, if the loader whose own state is `current` can go on from it."""
+    if not isinstance(saved, dict) or saved.get("format") != FORMAT:
+        raise _refusal("This is not a tokenproof loader's state.", "Pass what state_dict() gave.")
+    if saved.get("version") != VERSION:
+        cause = (
+            f"The state has format version {saved.get('version')}; this release reads {VERSION}."
+        )
+        raise _refusal(cause, "Upgrade tokenproof.")
+    try:
+        state = msgspec.convert(saved, State)
+    except msgspec.ValidationError as error:
+        raise _refusal(f"The state is damaged: {error}.", "Pass what state_dict() gave.") from None
+    afresh = "or begin a new stream without loading the state."
+    if state.seq_len != current.seq_len:
+        cause = f"The state was saved with seq_len {state.seq_len}, not {current.seq_len}."
+        raise _refusal(cause, f"Use the same seq_len, {afresh}")
+    if len(state.data) != len(current.data) or not all(
+        map(DataIdentity.is_same, state.data, current.data)
+    ):
+        sizes = (" + ".join(f"{d.tokens:,}" for d in s.data) for s in (state, current))
+        cause = "The state was saved on other data ({} tokens; this has {}).".format(*sizes)
+        raise _refusal(cause, f"Load the same datasets and split in the same order, {afresh}")
+    if state.slots != current.slots:
+        raise _refusal("The state was saved with other weights.", f"Use the same weights, {afresh}")
+    return state
+
+
+def _refusal(cause: str, hint: str) -> Error:
+    return Error("state-mismatch", cause, hint=hint)

@@ -1,0 +1,79 @@
+"""A folder that `prepare tokens` wrote, opened through its manifest."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from tokenproof.core.files import StrPath
+from tokenproof.core.report import Error, Where
+from tokenproof.encoders.tokenizer_file import TokenizerFile, find_tokenizer
+from tokenproof.layouts.registry import LAYOUTS
+from tokenproof.layouts.stored import StoredTokens, damaged
+from tokenproof.recipes.tokens.settings import RECIPE, SPLITS, Contents, TokenSettings
+from tokenproof.shards.manifest import Manifest, OutputEntry, damaged_manifest, read_manifest
+
+
+@dataclass(frozen=True)
+class TokenFolder:
+    path: Path
+    manifest: Manifest
+    settings: TokenSettings
+    contents: Contents
+
+    @classmethod
+    def open(cls, path: Path) -> "TokenFolder":
+        manifest = read_manifest(path)
+        try:
+            settings = msgspec.convert(manifest.settings, TokenSettings)
+            contents = msgspec.convert(manifest.contents, Contents)
+        except (msgspec.ValidationError, Error) as error:
+            raise damaged_manifest(path, str(error)) from None
+        if manifest.recipe != RECIPE or settings.layout not in LAYOUTS:
+            raise damaged_manifest(path, "its recipe or layout is unknown")
+        folder = cls(path, manifest, settings, contents)
+        splits = {"train", *contents.splits, *(entry.split for entry in manifest.inputs)}
+        if splits != set(contents.splits) or not splits <= set(SPLITS):
+            raise damaged_manifest(path, "its splits do not add up")
+        if not all(map(folder.outputs, splits)):
+            raise damaged_manifest(path, "it lists no files for one of its splits")
+        return folder
+
+    def outputs(self, split: str) -> list[OutputEntry]:
+        pattern = LAYOUTS[self.settings.layout].file_pattern.format(split=split)
+        return [entry for entry in self.manifest.outputs if re.fullmatch(pattern, entry.name)]
+
+    def split(self, name: str) -> StoredTokens:
+        """Sizes are checked here; hashes only by `verify`."""
+        paths = []
+        for entry in self.outputs(name):
+            paths.append(path := self.path / entry.name)
+            if not path.is_file() or path.stat().st_size != entry.bytes:
+                cause = f"The manifest says that this file exists and has {entry.bytes:,} bytes."
+                raise damaged(path, "size-mismatch", cause)
+        dtype = np.dtype(self.contents.dtype).newbyteorder("<")
+        return LAYOUTS[self.settings.layout].open(sorted(paths), dtype)
+
+    def split_digest(self, split: str) -> str:
+        """Covers the ids and the index, but not datatrove's metadata, which may hold a path."""
+        hashes = [e.sha256 for e in self.outputs(split) if not e.name.endswith(".metadata")]
+        return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
+
+    def tokenizer(self, override: StrPath | None = None) -> TokenizerFile | None:
+        """The very file that made the ids, or None for bytes. `override` says where it is now."""
+        recorded = self.manifest.tokenizer
+        if override is None and recorded:
+            override = f"{recorded.name}@{recorded.commit}" if recorded.commit else recorded.name
+        file = None if override in (None, "bytes") else find_tokenizer(override or "")
+        if (file and file.sha256) != (recorded and recorded.sha256):
+            raise Error(
+                "tokenizer-differs",
+                "This is not the tokenizer that the data was made with, which is "
+                f"{f'{recorded.name} with SHA-256 {recorded.sha256}' if recorded else 'bytes'}.",
+                Where(file.name if file else "bytes"),
+                "Pass --tokenizer with a copy of that one.",
+            )
+        return file
