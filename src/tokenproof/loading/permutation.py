@@ -46,5 +46,5 @@ def _mixed(words: _Words) -> _Words:
     """SplitMix64's finalizer."""
     words = (words ^ (words >> 30)) * 0xBF58476D1CE4E5B9
     words = (words ^ (words >> 27)) * 0x94D049BB133111EB
-    words ^= words >> 31
-    return words
+    mixed: _Words = words ^ (words >> 31)
+    return mixed
