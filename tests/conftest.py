@@ -51,16 +51,17 @@ def bpe(tmp_path_factory):
     return tiny_tokenizers.bpe(tmp_path_factory.mktemp("bpe"))
 
 
+def from_hub(fetch):
+    """Offline, the test is skipped, except in CI."""
+    try:
+        return fetch()
+    except tokenproof.Error as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"needs the Hugging Face hub: {error}")
+
+
 @pytest.fixture(scope="session")
 def hub():
-    """The path of a real tokenizer.json. Offline, the test is skipped, except in CI."""
-
-    def path(name):
-        try:
-            return find_tokenizer(name).path
-        except tokenproof.Error as error:
-            if os.environ.get("CI"):
-                raise
-            pytest.skip(f"needs {name} from the Hugging Face hub: {error}")
-
-    return path
+    """The path of a real tokenizer.json."""
+    return lambda name: from_hub(lambda: find_tokenizer(name).path)

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 from tokenproof.core.version import __version__
 
 if TYPE_CHECKING:
-    from tokenproof.checks.inspection import inspect
+    from tokenproof.checks.diff.diff import diff
+    from tokenproof.checks.tokens.inspection import inspect
     from tokenproof.checks.verify import verify
     from tokenproof.core.report import CheckFailed, Error, Finding, Report
     from tokenproof.loading.batch import Batch
     from tokenproof.loading.loader import Loader, load
+    from tokenproof.recipes.bert.prepare import prepare_bert
     from tokenproof.recipes.tokens.prepare import prepare_tokens
 
 __all__ = [
@@ -25,8 +27,10 @@ __all__ = [
     "Loader",
     "Report",
     "__version__",
+    "diff",
     "inspect",
     "load",
+    "prepare_bert",
     "prepare_tokens",
     "verify",
 ]
@@ -38,8 +42,10 @@ _HOMES = {
     "Finding": "core.report",
     "Loader": "loading.loader",
     "Report": "core.report",
-    "inspect": "checks.inspection",
+    "diff": "checks.diff.diff",
+    "inspect": "checks.tokens.inspection",
     "load": "loading.loader",
+    "prepare_bert": "recipes.bert.prepare",
     "prepare_tokens": "recipes.tokens.prepare",
     "verify": "checks.verify",
 }

@@ -221,6 +221,6 @@ def test_no_damage_ends_in_a_traceback(tmp_path, layout):
 
 def test_a_pickle_is_never_run(tmp_path):
     np.save(tmp_path / "ids.npy", np.array([{"a": 1}]), allow_pickle=True)
-    assert faults(tmp_path / "ids.npy") == ["header-mismatch"]
+    assert faults(tmp_path / "ids.npy") == ["unsupported-value"]
     np.save(tmp_path / "ids.npy", np.array(flat(DOCS), np.uint16))
     assert faults(tmp_path / "ids.npy") == []

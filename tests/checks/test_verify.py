@@ -8,7 +8,7 @@ import pytest
 import tokenproof
 from tests import tiny_tokenizers
 from tests.helpers import codes, jsonl, manifest, prose, stored_ids, write
-from tokenproof.checks import verify_folder
+from tokenproof.checks.tokens import folder as verify_folder
 
 TEXTS = prose(14, 300)
 

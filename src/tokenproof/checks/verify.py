@@ -1,18 +1,23 @@
 """`verify`: is this dataset whole, and is it what its inputs give?"""
 
+import os
+from itertools import islice
+from pathlib import Path
+
 from numpy.typing import DTypeLike
 
-from tokenproof.checks.reading import Reading
-from tokenproof.checks.verify_folder import verify_folder
-from tokenproof.checks.verify_foreign import verify_foreign
+from tokenproof.checks.bert.folder import verify_bert_folder
+from tokenproof.checks.bert.foreign import verify_tables
+from tokenproof.checks.table_files import TableFile, bert_manifest, find_tables
+from tokenproof.checks.tokens.folder import verify_folder
+from tokenproof.checks.tokens.foreign import verify_foreign
+from tokenproof.checks.tokens.reading import Reading
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.progress import OnProgress
-from tokenproof.core.report import Error, Report
-from tokenproof.layouts.stored import Damaged
+from tokenproof.core.report import Damaged, Error, Report
+from tokenproof.recipes.bert.vocabulary import find_vocabulary
 from tokenproof.recipes.tokens.dataset import Dataset
 from tokenproof.shards.pool import worker_count
-
-_VERDICTS = ("manifest-damaged", "not-a-dataset")
 
 
 def verify(
@@ -25,23 +30,37 @@ def verify(
     workers: int | None = None,
     progress: OnProgress | None = None,
 ) -> Report:
-    """Check a prepared folder, or token files that another tool wrote.
+    """Check a prepared folder, or token files, BERT samples or tables that another tool wrote.
 
     A folder of ours has every hash checked and a sample of its documents recomputed; with `full`,
-    all of them. Other files are checked for structure, width, ids, delimiters, truncation and
+    all of them. Other token files are checked for structure, width, ids, delimiters, truncation and
     overlap, as far as `tokenizer`, `dtype` and `eot` or the files themselves allow.
 
     Damage is a fault in the report; only a check that cannot run raises `tokenproof.Error`.
     """
     workers = worker_count(workers)
+    path = Path(os.path.expanduser(path))
     try:
         with system_errors(path):
+            if manifest := bert_manifest(path):
+                return verify_bert_folder(path, manifest, full, tokenizer, workers)
+            if dtype is None and (tables := find_tables(path)) and not _are_token_arrays(tables):
+                return verify_tables(tables, find_vocabulary(tokenizer).ids if tokenizer else None)
             dataset = Dataset.find(path, dtype)
             if dataset.folder:
                 return verify_folder(dataset.folder, full, tokenizer, workers, progress)
             reading = Reading.of(tokenizer, eot)
             return verify_foreign(dataset.suggesting(reading.size), reading)
     except Error as error:
-        if isinstance(error, Damaged) or error.finding.code in _VERDICTS:
+        if isinstance(error, Damaged) or error.finding.code == "not-a-dataset":
             return Report([error.finding])
         raise
+
+
+def _are_token_arrays(tables: list[TableFile]) -> bool:
+    if any(table.format != "npy" for table in tables):
+        return False
+    columns = [
+        column for records in islice(tables[0].records(), 1) for column in records.columns.values()
+    ]
+    return len(columns) == 1 and columns[0].values.dtype.kind in "iu"

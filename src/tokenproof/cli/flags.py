@@ -38,13 +38,17 @@ def build_parser() -> Parser:
     prepare = commands.add_parser("prepare", help="turn input files into a folder with a manifest")
     recipes = prepare.add_subparsers(title="recipes", metavar="RECIPE", required=True)
     _prepare_tokens(_command(recipes, "tokens", "prepare_tokens", "turn text into token files"))
+    _prepare_bert(
+        _command(recipes, "bert", "prepare_bert", "make BERT samples exactly as MLPerf does")
+    )
     _verify(_command(commands, "verify", "verify", "check that a dataset is whole and right"))
+    _diff(_command(commands, "diff", "diff", "compare two datasets record by record"))
     _inspect(_command(commands, "inspect", "inspect", "show what a token dataset holds"))
     return parser
 
 
 def _command(commands: Any, name: str, function: str, purpose: str) -> Parser:
-    description = f"{purpose.capitalize()}."
+    description = f"{purpose[0].upper()}{purpose[1:]}."
     parser: Parser = commands.add_parser(name, help=purpose, description=description, epilog=_EXIT)
     parser.set_defaults(function=function)
     parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
@@ -99,11 +103,6 @@ def _prepare_tokens(parser: Parser) -> None:
         help="default: found from the name and the content",
     )
     add("--encoding", metavar="NAME", help="of files without a byte order mark; default: UTF-8")
-    add(
-        "--on-error",
-        choices=["fail", "skip", "repair"],
-        help="what to do with a bad record; default: fail",
-    )
     add("--limit", type=int, metavar="N", help="keep only the first N documents")
     add("--val", type=float, metavar="FRACTION", help="hold out documents by a hash of their text")
     add(
@@ -113,13 +112,59 @@ def _prepare_tokens(parser: Parser) -> None:
         help="take validation documents from here; may be repeated",
     )
 
+    _running(parser)
+
+
+def _prepare_bert(parser: Parser) -> None:
+    add = parser.add_argument
+    add(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="text with a sentence on each line and a blank line between documents",
+    )
+    add("-o", "--output", required=True, metavar="DIR", help="the folder to write")
+    add("--vocab", required=True, metavar="NAME", help="a hub name, or a vocab.txt")
+    add("--preset", choices=["mlperf"], help="mlperf: length 512 and 76 predictions")
+    add("--format", choices=["tfrecord", "pickle", "hdf5"], help="default: tfrecord")
+    add("--variable-length", action="store_true", help="HDF5 without padding")
+    add("--eval-pick", type=int, metavar="N", help="keep N evenly spaced samples of each input")
+
+    add = parser.add_argument_group("the reference's settings").add_argument
+    add("--max-seq-length", type=int, metavar="N", help="default: 128")
+    add("--max-predictions-per-seq", type=int, metavar="N", help="default: 20")
+    add("--random-seed", type=int, metavar="N", help="default: 12345")
+    add("--dupe-factor", type=int, metavar="N", help="passes over the text; default: 10")
+    add("--masked-lm-prob", type=float, metavar="P", help="default: 0.15")
+    add("--short-seq-prob", type=float, metavar="P", help="default: 0.1")
+    add("--do-lower-case", action=argparse.BooleanOptionalAction, help="default: on")
+    add("--do-whole-word-mask", action="store_true", help="mask all pieces of a word together")
+    add("--preserve-unused-tokens", action="store_true", help="keep [unused1] and its like whole")
+    _running(parser)
+
+
+def _running(parser: Parser) -> None:
     group = parser.add_argument_group("running")
+    group.add_argument(
+        "--on-error",
+        choices=["fail", "skip", "repair"],
+        help="what to do with a bad record; default: fail",
+    )
     _workers(group)
     group.add_argument(
         "--overwrite",
         action="store_true",
         help="replace an output made from other inputs or settings",
     )
+
+
+def _diff(parser: Parser) -> None:
+    add = parser.add_argument
+    add("a", metavar="A", help="TFRecord, pickle, HDF5, Arrow, Parquet, NumPy or token files")
+    add("b", metavar="B", help="the same, in any of those formats")
+    add("--atol", type=float, metavar="X", help="how far floats may be apart; default: 0")
+    add("--dtype", metavar="TYPE", help="of bare token files; default: told if clear")
+    add("--eot", type=int, metavar="ID", help="the delimiter in token files without an index")
 
 
 def _verify(parser: Parser) -> None:
@@ -138,7 +183,7 @@ def _inspect(parser: Parser) -> None:
 
 def _token_files(parser: Parser) -> None:
     add = parser.add_argument
-    add("path", metavar="PATH", help="a prepared folder, or any token file, folder or glob")
+    add("path", metavar="PATH", help="a prepared folder, or another tool's file, folder or glob")
     add(
         "--tokenizer", metavar="NAME", help="the one that made the ids: bytes, a hub name or a path"
     )

@@ -4,7 +4,7 @@ import io
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import tokenproof
@@ -14,18 +14,18 @@ from tokenproof.shards.tuning import tune_process
 if TYPE_CHECKING:
     from tokenproof.core.report import Error, Report
 
-_WITH_PROGRESS = ("prepare_tokens", "verify")
+_WITH_PROGRESS = ("prepare_tokens", "prepare_bert", "verify")
 _INTERRUPTED = 130
 
 
-def console() -> NoReturn:
+def console(command: Callable[[Sequence[str]], int] | None = None) -> NoReturn:
     """Run as a process of our own, whose threads and streams are ours to set up."""
     tune_process()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        status = main(sys.argv[1:])
+        status = (command or main)(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:  # The reader of our output, such as `head`, has had enough.
         status = 2
@@ -35,26 +35,35 @@ def console() -> NoReturn:
 
 
 def main(argv: Sequence[str]) -> int:
-    as_json = "--json" in argv
     try:
         arguments = _parse(argv)
     except UsageError as error:
-        see = f"See `{error.command} --help`."
-        return _fail(tokenproof.Error("bad-argument", f"{error}.", hint=see), as_json)
+        return _fail(_as_error(error), as_json="--json" in argv)
     name, as_json = arguments.pop("function"), arguments.pop("json", False)
+    return present(lambda: _call(name, arguments), name, as_json)
+
+
+def present(call: Callable[[], "Report"], summary: str, as_json: bool) -> int:
+    """Run a command, show its report or its error, and return the exit status."""
     try:
-        report = _call(name, arguments)
+        report = call()
+    except UsageError as error:
+        return _fail(_as_error(error), as_json)
     except tokenproof.Error as error:
         return _fail(error, as_json)
     except MemoryError:
         fewer = "Run the same command again with fewer --workers."
         return _fail(tokenproof.Error("out-of-memory", "Memory ran out.", hint=fewer), as_json)
     except KeyboardInterrupt:
-        hint = "Run the same command again to go on." if name.startswith("prepare") else None
+        hint = "Run the same command again to go on." if summary.startswith("prepare") else None
         _fail(tokenproof.Error("interrupted", "Interrupted.", hint=hint), as_json)
         return _INTERRUPTED
-    print(_as_json(report) if as_json else _as_text(name, report))
+    print(_as_json(report) if as_json else _as_text(summary, report))
     return 0 if report.ok else 1
+
+
+def _as_error(error: UsageError) -> "Error":
+    return tokenproof.Error("bad-argument", f"{error}.", hint=f"See `{error.command} --help`.")
 
 
 def _parse(argv: Sequence[str]) -> dict[str, Any]:

@@ -49,6 +49,11 @@ def sha256_file(path: StrPath, cancelled: threading.Event | None = None) -> str:
     return digest.hexdigest()
 
 
+def sync_file(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
 def sync_folder(folder: Path) -> None:
     """Make the renames in a folder survive a power cut, where its file system can."""
     descriptor = os.open(folder, os.O_RDONLY)

@@ -88,6 +88,10 @@ class Error(Exception):
         return str(self.finding)
 
 
+class Damaged(Error):
+    """A dataset cannot be read as it is. For `verify` that is a verdict, not a failure to run."""
+
+
 class CheckFailed(Error):
     """Raised by `Report.raise_if_failed`."""
 

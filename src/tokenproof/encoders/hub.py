@@ -4,14 +4,21 @@ import os
 import re
 from pathlib import Path
 
+from tokenproof.core.files import StrPath
 from tokenproof.core.report import Error
 
 _NAME = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*(?:@[\w./-]+)?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
-def is_hub_name(name: str) -> bool:
-    return bool(_NAME.fullmatch(name)) and not name.endswith(".json")
+def find_file(name: StrPath, filename: str) -> "tuple[Path | None, Repository | None]":
+    """By the path of the file or of its folder, else by hub name."""
+    name = os.path.expanduser(name)
+    if not os.path.exists(name) and _NAME.fullmatch(name) and not name.endswith((".json", ".txt")):
+        repository = Repository(name)
+        return repository.file(filename), repository
+    path = Path(name, filename) if os.path.isdir(name) else Path(name)
+    return (path.absolute() if path.is_file() else None), None
 
 
 class Repository:

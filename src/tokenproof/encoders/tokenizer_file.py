@@ -11,7 +11,7 @@ import msgspec
 
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Error, Where
-from tokenproof.encoders.hub import Repository, is_hub_name
+from tokenproof.encoders.hub import Repository, find_file
 
 FILENAME = "tokenizer.json"
 MAX_FILE_BYTES = 256_000_000
@@ -62,19 +62,11 @@ def bad_tokenizer(path: Path, cause: str) -> Error:
 
 
 def find_tokenizer(name: StrPath) -> TokenizerFile:
-    """By the path of the file or of its folder, else by hub name."""
-    name = os.path.expanduser(name)
-    repository = None
-    path: Path | None = Path(name).absolute()
-    if os.path.isdir(name):
-        path = Path(name, FILENAME).absolute()
-    elif not os.path.exists(name) and is_hub_name(name):
-        repository = Repository(name)
-        path = repository.file(FILENAME)
-    if path is None or not path.is_file():
+    path, repository = find_file(name, FILENAME)
+    if path is None:
         raise Error(
             "tokenizer-missing",
-            f"There is no {FILENAME} at {name!r}.",
+            f"There is no {FILENAME} at {os.fspath(name)!r}.",
             hint=f"Pass bytes, a hub name, or the path of such a file. {_MAKE_ONE}",
         )
     data = _read(path)

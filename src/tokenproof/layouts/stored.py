@@ -13,15 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenproof.core.files import system_errors
-from tokenproof.core.report import Error, Where
+from tokenproof.core.report import Damaged, Where
 
 Positions = NDArray[np.int64]
 CHUNK_ITEMS = 1 << 20
 _MOST_OPEN_FILES = 256
-
-
-class Damaged(Error):
-    """The files contradict themselves. For `verify` that is a verdict, not a failure to run."""
 
 
 def damaged(

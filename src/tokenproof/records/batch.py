@@ -37,9 +37,11 @@ class Unreadable(Exception):
     `line` counts from the end of the last block that the reader gave.
     """
 
-    def __init__(self, code: str, cause: str, hint: str, line: int | None = 1) -> None:
-        super().__init__(code, cause, hint, line)
-        self.code, self.cause, self.hint, self.line = code, cause, hint, line
+    def __init__(
+        self, code: str, cause: str, hint: str, line: int | None = 1, record: int | None = None
+    ) -> None:
+        super().__init__(code, cause, hint, line, record)
+        self.code, self.cause, self.hint, self.line, self.record = code, cause, hint, line, record
 
 
 class Rejection(msgspec.Struct):

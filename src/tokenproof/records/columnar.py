@@ -48,11 +48,29 @@ class Cells:
         return batch
 
 
+def open_parquet(file: IO[bytes]) -> Any:
+    from pyarrow import parquet
+
+    return parquet.ParquetFile(
+        file, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+    )
+
+
+def open_arrow(file: IO[bytes], is_stream: bool) -> tuple[Any, Iterator[Any]]:
+    """The schema and the record batches."""
+    from pyarrow import ipc
+
+    if is_stream:
+        return (stream := ipc.open_stream(file)).schema, iter(stream)
+    reader = ipc.open_file(file)
+    return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+
+
 def row_group_sizes(file: IO[bytes]) -> list[int]:
     """The uncompressed size of each row group of a Parquet file."""
     from pyarrow import parquet
 
-    with _damage_as_unreadable("Parquet"):
+    with damage_as_unreadable("Parquet"):
         metadata = parquet.read_metadata(file)
         return [metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups)]
 
@@ -60,12 +78,8 @@ def row_group_sizes(file: IO[bytes]) -> list[int]:
 def parquet_blocks(
     file: IO[bytes], row_groups: range | None, options: ReadOptions, block_bytes: int
 ) -> Iterator[Block]:
-    from pyarrow import parquet
-
-    with _damage_as_unreadable("Parquet"):
-        reader = parquet.ParquetFile(
-            file, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-        )
+    with damage_as_unreadable("Parquet"):
+        reader = open_parquet(file)
         path = _text_path(reader.schema_arrow, options)
         for number in range(reader.num_row_groups) if row_groups is None else row_groups:
             group = reader.metadata.row_group(number)
@@ -86,15 +100,9 @@ def parquet_blocks(
 def arrow_blocks(
     file: IO[bytes], is_stream: bool, options: ReadOptions, block_bytes: int
 ) -> Iterator[Block]:
-    from pyarrow import ipc
-
-    with _damage_as_unreadable("Arrow"):
-        if is_stream:
-            reader = batches = ipc.open_stream(file)
-        else:
-            reader = ipc.open_file(file)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        path = _text_path(reader.schema, options)
+    with damage_as_unreadable("Arrow"):
+        schema, batches = open_arrow(file, is_stream)
+        path = _text_path(schema, options)
         for batch in batches:
             yield from _cells(batch, path, block_bytes)
         if is_stream:
@@ -116,7 +124,7 @@ def _check_stream_end(file: IO[bytes]) -> Iterator[Batch]:
 
 
 @contextmanager
-def _damage_as_unreadable(format_name: str) -> Iterator[None]:
+def damage_as_unreadable(format_name: str) -> Iterator[None]:
     import pyarrow
 
     try:

@@ -11,7 +11,7 @@ from tokenproof.records.delimited import find_header
 from tokenproof.records.json_lines import LENIENT_DECODER, text_of
 from tokenproof.records.options import ReadOptions
 
-_COLUMNAR = {
+COLUMNAR = {
     "parquet": re.compile(rb"PAR1(\x15|\x00)"),
     "arrow-file": re.compile(rb"ARROW1\0\0"),
     "arrow-stream": re.compile(rb"\xff\xff\xff\xff..\0\0.\0\0\0", re.S),
@@ -43,7 +43,7 @@ _JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"|\s*\[\s*\]\s*\Z')
 
 def columnar_format(head: bytes, name: str, compressed: bool) -> str | None:
     """Which columnar format `head` begins, or None for text. Anything else is refused."""
-    for kind, magic in _COLUMNAR.items():
+    for kind, magic in COLUMNAR.items():
         if magic.match(head):
             return kind
     for kind, magic in _NOT_TEXT.items():

@@ -13,8 +13,8 @@ from tokenproof.records.sources import Source
 
 _SKIP = "pass --on-error skip to go on without it"
 _HINTS = {
-    "bad-utf8": "Name the file's encoding with --encoding, pass --on-error repair to put U+FFFD "
-    f"there, or {_SKIP}.",
+    "bad-utf8": "Save the file as UTF-8 (prepare tokens also takes --encoding), pass --on-error "
+    f"repair to put U+FFFD there, or {_SKIP}.",
     "lone-surrogate": f"Pass --on-error repair to put U+FFFD there, or {_SKIP}.",
     "missing-field": f"Choose the field with --text-field, or {_SKIP}.",
     "not-a-record": f'Write each record as {{"text": "..."}}, or {_SKIP}.',

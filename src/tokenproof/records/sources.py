@@ -51,6 +51,10 @@ def stamp_of(status: os.stat_result) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 
+def is_metadata(name: str) -> bool:
+    return bool(_NOT_DATA.fullmatch(name))
+
+
 def file_source(path: Path, split: str) -> Source:
     with system_errors(path):
         status = path.stat()
@@ -169,7 +173,7 @@ class Discovery:
             yield from self._walk(path, root, (*above, real)) if path.is_dir() else [path]
 
     def _passes_over(self, path: Path, root: Path, keep_hidden: bool = False) -> bool:
-        skip = bool(_NOT_DATA.fullmatch(path.name)) and not (keep_hidden and path.name[0] == ".")
+        skip = is_metadata(path.name) and not (keep_hidden and path.name[0] == ".")
         if path.is_dir():
             skip = skip or self._output == path.resolve() != root
         else:

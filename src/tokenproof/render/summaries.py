@@ -1,10 +1,11 @@
 """What each command's figures say, in words."""
 
 import math
+from itertools import islice
 from typing import Any
 
 from tokenproof.core.report import Report
-from tokenproof.core.wording import count, listing, size
+from tokenproof.core.wording import clip, count, listing, size
 from tokenproof.render.terminal import Summary
 
 _BAR_WIDTH = 40
@@ -12,28 +13,77 @@ _BAR_WIDTH = 40
 
 def of_prepare_tokens(report: Report) -> Summary:
     stats = report.stats
-    commit = f" at {stats['commit'][:12]}" if stats["commit"] else ""
     density = f", {stats['bytes_per_token']:.2f} bytes per token" if stats["tokens"] else ""
     rows = [
         ("documents", f"{stats['documents']:,}{_by_split(stats, 'documents')}"),
         ("tokens", f"{stats['tokens']:,}{_by_split(stats, 'tokens')}{density}"),
-        ("tokenizer", f"{stats['tokenizer']}{commit}, stored as {stats['dtype']}"),
-        ("files", listing([*stats["files"], "manifest.json"])),
+        ("tokenizer", f"{_tokenizer(stats)}, stored as {stats['dtype']}"),
     ]
+    if not stats["up_to_date"]:
+        speed = f"{size(stats['text_bytes'])} of text in {stats['seconds']:.1f} s"
+        rows.append(("speed", f"{speed}, {size(stats['text_bytes_per_second'])}/s"))
+        rows += [("engine", stats["engine"]), ("proof", _proof(stats))]
+    return _prepared(stats, rows)
+
+
+def of_prepare_bert(report: Report) -> Summary:
+    stats = report.stats
+    shape = (
+        f"length {stats['max_seq_length']}, up to {stats['max_predictions_per_seq']} predictions"
+    )
+    rows = [
+        ("text", _amount(stats)),
+        ("samples", f"{stats['samples']:,}, {shape}"),
+        ("vocabulary", _tokenizer(stats)),
+    ]
+    if not stats["up_to_date"]:
+        rows.append(
+            (
+                "speed",
+                f"{stats['seconds']:.1f} s, {stats['samples'] / stats['seconds']:,.0f} samples/s",
+            )
+        )
+    return _prepared(stats, rows)
+
+
+def of_written_files(report: Report) -> Summary:
+    files = report.stats["files"]
+    headline = f"Wrote {count(report.stats['samples'], 'sample')} in {count(len(files), 'file')}."
+    return Summary(headline, [("files", listing(files))] if files else [])
+
+
+def of_diff(report: Report) -> Summary:
+    stats = report.stats
+    sides = zip("AB", stats["formats"], stats["records"], strict=True)
+    rows = [(label, f"{kind}, {count(records, 'record')}") for label, kind, records in sides]
+    fields = stats["differing_by_field"]
+    if report.ok:
+        return Summary(
+            f"SAME: all {stats['records_compared']:,} records are equal.",
+            [*rows, ("fields", listing(fields))],
+        )
+    rows += [
+        (clip(name, 40), f"differs in {count(n, 'record')}" if n else "same")
+        for name, n in islice(fields.items(), 40)
+    ]
+    return Summary("DIFFERENT: expected values are A's, actual ones B's.", rows)
+
+
+def _prepared(stats: dict[str, Any], rows: list[tuple[str, str]]) -> Summary:
     if stats["rejected"] or stats["repaired"]:
         bad = f"{stats['rejected']:,} skipped, {stats['repaired']:,} repaired"
         rows.insert(0, ("records", f"{stats['records']:,} read, {bad}"))
-    if stats["up_to_date"]:
-        return Summary(f"{stats['output']} is already up to date.", rows)
-    speed = f"{size(stats['text_bytes'])} of text in {stats['seconds']:.1f} s"
-    rows += [
-        ("speed", f"{speed}, {size(stats['text_bytes_per_second'])}/s"),
-        ("engine", stats["engine"]),
-        ("proof", _proof(stats)),
-    ]
     if stats["reused_pieces"]:
         rows.append(("resumed", f"{stats['reused_pieces']:,} of {stats['pieces']:,} pieces reused"))
-    return Summary(f"Prepared {stats['output']}.", rows)
+    rows.append(("files", listing(["manifest.json", *stats["files"]])))
+    output = stats["output"]
+    return Summary(
+        f"{output} is already up to date." if stats["up_to_date"] else f"Prepared {output}.", rows
+    )
+
+
+def _tokenizer(stats: dict[str, Any]) -> str:
+    return f"{stats['tokenizer']}" + (f" at {stats['commit'][:12]}" if stats["commit"] else "")
 
 
 def of_verify(report: Report) -> Summary:
@@ -43,6 +93,9 @@ def of_verify(report: Report) -> Summary:
     if "tokens" in stats:
         rows.append(("data", _amount(stats)))
         rows.append(("layout", f"{stats['layout']}, {stats['dtype']}"))
+    if "format" in stats:
+        files = count(stats["files"], f"{stats['format']} file")
+        rows.append(("data", f"{count(stats['records'], 'record')} in {files}"))
     if "files_hashed" in stats:
         rows.append(("hashed", count(stats["files_hashed"], "file")))
         rows.append(("recomputed", _recomputed(stats)))
@@ -97,6 +150,9 @@ def _proof(stats: dict[str, Any]) -> str:
 
 
 def _recomputed(stats: dict[str, Any]) -> str:
+    if "samples_recomputed" in stats:
+        share = _percent(stats["samples_recomputed"] / max(1, stats["records"]))
+        return f"{count(stats['samples_recomputed'], 'sample')} ({share}) with the plain reference"
     if not stats["reference"]:
         return "nothing"
     share = _percent(stats["tokens_recomputed"] / stats["tokens"] if stats["tokens"] else 1)

@@ -39,7 +39,7 @@ def render_finding(finding: Finding, colour: bool, label: str | None = None) -> 
 def render_report(summary: Summary, findings: Iterable[Finding], ok: bool, colour: bool) -> str:
     width = max((len(name) for name, _ in summary.rows), default=0)
     lines = [_painted(_line(summary.headline), "ok" if ok else "fault", colour)]
-    lines += [f"  {name:<{width}}  {_line(value)}" for name, value in summary.rows]
+    lines += [f"  {_line(name):<{width}}  {_line(value)}" for name, value in summary.rows]
     lines += [render_finding(finding, colour) for finding in findings]
     if summary.body is not None:
         lines += ["", inert(summary.body)]

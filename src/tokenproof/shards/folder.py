@@ -33,6 +33,7 @@ class OutputFolder:
         self._will_write = will_write
         self._claims = self.work / "claims.json"
         self._staged: dict[str, StagedFile] = {}
+        self._adopted: dict[str, tuple[Path, str]] = {}
         self._is_whole = False
 
     def __enter__(self) -> Self:
@@ -81,6 +82,8 @@ class OutputFolder:
             if folder != wanted:
                 shutil.rmtree(folder, ignore_errors=True)
         wanted.mkdir(exist_ok=True)
+        for leftover in wanted.glob("*.tmp"):
+            leftover.unlink(missing_ok=True)
         return wanted
 
     def stage(self, name: str) -> StagedFile:
@@ -89,14 +92,20 @@ class OutputFolder:
             self._staged[name] = StagedFile(self.work / f"{name}.partial")
         return self._staged[name]
 
+    def adopt(self, name: str, path: Path, sha256: str) -> None:
+        """Have `publish` give this name to a file that is already whole and on disk."""
+        self._adopted[name] = path, sha256
+
     def close_staged(self) -> None:
         while self._staged:
             self._staged.popitem()[1].abandon()
 
     def outputs(self) -> list[OutputEntry]:
-        for file in self._staged.values():
+        for name, file in self._staged.items():
             file.finish()
-        return [OutputEntry(name, f.size, f.sha256) for name, f in sorted(self._staged.items())]
+            self.adopt(name, file.path, file.sha256)
+        files = sorted(self._adopted.items())
+        return [OutputEntry(name, path.stat().st_size, sha256) for name, (path, sha256) in files]
 
     def publish(self, record: Manifest) -> None:
         """Replace what was here. Until this point an earlier output has stayed whole."""
@@ -115,7 +124,7 @@ class OutputFolder:
         for name in outdated:
             (self.path / name).unlink(missing_ok=True)
         for name in names:
-            self._staged[name].path.replace(self.path / name)
+            self._adopted[name][0].replace(self.path / name)
         sync_folder(self.path)
         staged_manifest.path.replace(self.path / manifest.FILENAME)
         sync_folder(self.path)

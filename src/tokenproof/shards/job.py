@@ -5,25 +5,29 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from tokenproof.core.progress import OnProgress
+from tokenproof.core.progress import OnProgress, Progress
 from tokenproof.core.report import Error, Finding, Where
 from tokenproof.core.version import __version__
+from tokenproof.records.batch import Unreadable
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.ledger import Ledger
 from tokenproof.shards.folder import OutputFolder
 from tokenproof.shards.freshness import changed_inputs, changed_settings, damaged_outputs
 from tokenproof.shards.manifest import REJECTED, Artifact, Manifest, input_entry, places_of
-from tokenproof.shards.pieces import Piece, PieceMaker, Transform
+from tokenproof.shards.pieces import Facts, Piece, PieceMaker, Transform
+from tokenproof.shards.pool import Pool
 from tokenproof.shards.scan import Handled, scan
+from tokenproof.shards.whole_files import Convert, FileMaker
 
 
 @dataclass
 class Job:
-    """Use it inside the open `folder`: `finished_output`, else `run` and then `publish`."""
+    """Use it inside the open `folder`: `finished_output`, else a `run` and then `publish`."""
 
     recipe: str
     settings: dict[str, Any]
@@ -35,6 +39,7 @@ class Job:
     findings: list[Finding] = field(default_factory=list)
     pieces: int = 0
     reused_pieces: int = 0
+    is_up_to_date: bool = False
 
     def finished_output(
         self, overwrite: bool, wanted: Callable[[Manifest], bool]
@@ -65,6 +70,13 @@ class Job:
                 changes = ["it has to be made again, and a stream cannot be compared first"]
             elif not (changes := changed_inputs(old, self.corpus)) and not must_redo:
                 self.folder.mark_whole()
+                self.is_up_to_date = True
+                message = (
+                    "The output is whole and matches these inputs and settings; nothing was done."
+                )
+                self.findings.append(
+                    Finding("up-to-date", "note", message, Where(str(self.folder.path)))
+                )
                 return old
             self.findings += [_rebuilt(finding) for finding in damage]
         if changes and not overwrite:
@@ -83,17 +95,48 @@ class Job:
 
         `method` names how `transform` works: pieces made in another way are not reused.
         """
-        self.folder.close_staged()
-        self.pieces = self.reused_pieces = 0
-        self.ledger = Ledger(self.corpus.sources, self.corpus.options.on_error, self._list_rejected)
-        identity = [__version__, self.recipe, self.settings, self.tokenizer]
-        prefix = self.folder.pieces_for(_short_digest(identity)) / f"{_short_digest(method)}-"
+        prefix = self._begin() / f"{_short_digest(method)}-"
         maker = PieceMaker(str(prefix), self.corpus.options, transform)
         with closing(scan(self.corpus, maker, self.ledger, self.workers, self.progress)) as pieces:
             join(map(self._counted, pieces))
         for split in dict.fromkeys(source.split for source in self.corpus.sources):
             self.ledger.require_documents(split)
         self.findings += self.ledger.findings()
+
+    def run_files(self, convert: Convert, names: list[str]) -> list[Facts]:
+        """Convert each input into the output of that name, and return the figures about each."""
+        pieces, sources = self._begin(), self.corpus.sources
+        tasks = [(s.path or Path(), pieces / name) for s, name in zip(sources, names, strict=True)]
+        facts, done = [], 0
+        with Pool(FileMaker(convert), min(self.workers, len(tasks))) as pool:
+            self.corpus.start_hashing()
+            for number, (result, reused) in enumerate(pool.map(tasks)):
+                if isinstance(result, Unreadable):
+                    raise self.ledger.error(number, result)
+                self.ledger.enter(number, result.tally)
+                self.folder.adopt(names[number], tasks[number][1], result.sha256 or "")
+                self.pieces, self.reused_pieces = self.pieces + 1, self.reused_pieces + reused
+                facts.append(result.facts)
+                done += sources[number].size or 0
+                if self.progress:
+                    documents = sum(int(figures["documents"]) for figures in facts)
+                    self.progress(Progress(done / (self.corpus.total_bytes or 1), documents))
+        self.findings += self.ledger.findings()
+        return facts
+
+    def stats(self, record: Manifest) -> dict[str, Any]:
+        """The figures that every recipe's report has."""
+        counts = ("records", "documents", "rejected", "repaired")
+        return {
+            "output": str(self.folder.path),
+            "files": [entry.name for entry in record.outputs],
+            "tokenizer": record.tokenizer.name if record.tokenizer else "bytes",
+            "commit": record.tokenizer and record.tokenizer.commit,
+            **{name: sum(getattr(entry, name) for entry in record.inputs) for name in counts},
+            "up_to_date": self.is_up_to_date,
+            "pieces": self.pieces,
+            "reused_pieces": self.reused_pieces,
+        }
 
     def publish(self, contents: dict[str, Any]) -> Manifest:
         places = cache(partial(places_of, output=self.folder.path.resolve()))
@@ -108,6 +151,14 @@ class Job:
         )
         self.folder.publish(record)
         return record
+
+    def _begin(self) -> Path:
+        """Start the counts afresh, and return the folder for this job's pieces."""
+        self.folder.close_staged()
+        self.pieces = self.reused_pieces = 0
+        self.ledger = Ledger(self.corpus.sources, self.corpus.options.on_error, self._list_rejected)
+        identity = [__version__, self.recipe, self.settings, self.tokenizer]
+        return self.folder.pieces_for(_short_digest(identity))
 
     def _counted(self, handled: Handled[Piece]) -> Handled[Piece]:
         self.pieces += 1

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from tokenproof.core.files import system_errors
-from tokenproof.core.report import Error, Where
+from tokenproof.core.report import Damaged, Error, Where
 from tokenproof.core.version import __version__
 from tokenproof.records.corpus import Digest
 from tokenproof.records.ledger import Account
@@ -56,6 +56,10 @@ class Artifact(msgspec.Struct):
     commit: str | None
     sha256: str
 
+    @property
+    def pinned_name(self) -> str:
+        return f"{self.name}@{self.commit}" if self.commit else self.name
+
 
 class Manifest(msgspec.Struct, kw_only=True):
     """`settings` decide the output's bytes. `contents` describe them, in the recipe's own terms."""
@@ -69,6 +73,16 @@ class Manifest(msgspec.Struct, kw_only=True):
     contents: dict[str, Any]
     outputs: list[OutputEntry]
     inputs: list[InputEntry]
+
+    def require_tokenizer(self, name: str, sha256: str | None) -> None:
+        """`sha256` is None for bytes."""
+        recorded = self.tokenizer
+        if sha256 != (recorded and recorded.sha256):
+            used = f"{recorded.name} with SHA-256 {recorded.sha256}" if recorded else "bytes"
+            cause = f"This is not the tokenizer that the data was made with, which is {used}."
+            raise Error(
+                "tokenizer-differs", cause, Where(name), "Pass --tokenizer with a copy of it."
+            )
 
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
@@ -137,8 +151,8 @@ def read_manifest(folder: Path) -> Manifest:
         raise damaged_manifest(folder, str(error)) from None
 
 
-def damaged_manifest(folder: Path, cause: str) -> Error:
-    return Error(
+def damaged_manifest(folder: Path, cause: str) -> Damaged:
+    return Damaged(
         "manifest-damaged",
         f"This is not a whole tokenproof manifest: {cause}.",
         Where(str(folder / FILENAME)),

@@ -27,13 +27,18 @@ class TokenFolder:
     @classmethod
     def open(cls, path: Path) -> "TokenFolder":
         manifest = read_manifest(path)
+        if manifest.recipe != RECIPE:
+            cause = (
+                f"This folder was made by `prepare {manifest.recipe}`, and holds no token files."
+            )
+            raise Error("not-a-dataset", cause, Where(str(path)), "verify and diff can read it.")
         try:
             settings = msgspec.convert(manifest.settings, TokenSettings)
             contents = msgspec.convert(manifest.contents, Contents)
         except (msgspec.ValidationError, Error) as error:
             raise damaged_manifest(path, str(error)) from None
-        if manifest.recipe != RECIPE or settings.layout not in LAYOUTS:
-            raise damaged_manifest(path, "its recipe or layout is unknown")
+        if settings.layout not in LAYOUTS:
+            raise damaged_manifest(path, "its layout is unknown")
         folder = cls(path, manifest, settings, contents)
         splits = {"train", *contents.splits, *(entry.split for entry in manifest.inputs)}
         if splits != set(contents.splits) or not splits <= set(SPLITS):
@@ -66,14 +71,9 @@ class TokenFolder:
         """The very file that made the ids, or None for bytes. `override` says where it is now."""
         recorded = self.manifest.tokenizer
         if override is None and recorded:
-            override = f"{recorded.name}@{recorded.commit}" if recorded.commit else recorded.name
+            override = recorded.pinned_name
         file = None if override in (None, "bytes") else find_tokenizer(override or "")
-        if (file and file.sha256) != (recorded and recorded.sha256):
-            raise Error(
-                "tokenizer-differs",
-                "This is not the tokenizer that the data was made with, which is "
-                f"{f'{recorded.name} with SHA-256 {recorded.sha256}' if recorded else 'bytes'}.",
-                Where(file.name if file else "bytes"),
-                "Pass --tokenizer with a copy of that one.",
-            )
+        self.manifest.require_tokenizer(
+            file.name if file else "bytes", file.sha256 if file else None
+        )
         return file

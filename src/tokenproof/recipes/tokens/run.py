@@ -18,9 +18,7 @@ def run(job: Job, scheme: Scheme, splits: tuple[str, ...], prove: str, overwrite
         return prove == "sample" or old.contents.get("prove") == "all"
 
     if record := job.finished_output(overwrite, is_proven_enough):
-        message = "The output is whole and matches these inputs and settings; nothing was done."
-        note = Finding("up-to-date", "note", message, Where(str(job.folder.path)))
-        return Report([note], {**_stats(record, job), "up_to_date": True})
+        return Report(job.findings, _stats(record, job))
 
     joiner = _make_and_join(job, scheme, splits, prove)
     if not joiner.counts["train"].documents:
@@ -38,12 +36,9 @@ def run(job: Job, scheme: Scheme, splits: tuple[str, ...], prove: str, overwrite
     record = job.publish(msgspec.to_builtins(contents))
     stats = {
         **_stats(record, job),
-        "up_to_date": False,
         "reference": reference.NAME if scheme.file else "utf-8",
         "compared_bytes": joiner.compared_bytes,
         "compared_share": joiner.compared_bytes / joiner.text_bytes if joiner.text_bytes else 1.0,
-        "pieces": job.pieces,
-        "reused_pieces": job.reused_pieces,
     }
     return Report(job.findings + _remarks(scheme, contents), stats)
 
@@ -67,16 +62,9 @@ def _stats(record: Manifest, job: Job) -> dict[str, object]:
     contents = msgspec.convert(record.contents, Contents)
     tokens = sum(split.tokens for split in contents.splits.values())
     return {
-        "output": str(job.folder.path),
-        "files": [entry.name for entry in record.outputs],
-        "layout": record.settings["layout"],
-        "tokenizer": record.tokenizer.name if record.tokenizer else "bytes",
-        "commit": record.tokenizer and record.tokenizer.commit,
+        **job.stats(record),
         **record.contents,
-        **{
-            name: sum(getattr(entry, name) for entry in record.inputs)
-            for name in ("records", "documents", "rejected", "repaired")
-        },
+        "layout": record.settings["layout"],
         "tokens": tokens,
         "bytes_per_token": contents.text_bytes / tokens if tokens else None,
     }

@@ -1,16 +1,11 @@
 """`verify` on a folder of ours: the hashes, the counts, and the documents against their inputs."""
 
-import os
-from pathlib import Path
-
-import msgspec
-
-from tokenproof.checks.overlap import overlap
-from tokenproof.checks.recompute import OTHER_CUTS, SAMPLE_CHARACTERS, Recomputation
+from tokenproof.checks.inputs import inputs_changed, inputs_missing, locate, tokenizer_unusable
+from tokenproof.checks.tokens.overlap import overlap
+from tokenproof.checks.tokens.recompute import OTHER_CUTS, SAMPLE_CHARACTERS, Recomputation
 from tokenproof.core.files import StrPath
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Error, Finding, Report, Where
-from tokenproof.core.wording import count
 from tokenproof.encoders import reference
 from tokenproof.layouts.registry import LAYOUTS
 from tokenproof.layouts.stored import StoredTokens
@@ -19,7 +14,7 @@ from tokenproof.recipes.tokens.scheme import Scheme
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.sources import Source, file_source
 from tokenproof.shards.freshness import damaged_outputs
-from tokenproof.shards.manifest import FILENAME, InputEntry
+from tokenproof.shards.manifest import FILENAME
 
 
 def verify_folder(
@@ -91,28 +86,12 @@ def _count_faults(folder: TokenFolder, stored: dict[str, StoredTokens]) -> list[
 def _find_inputs(folder: TokenFolder, report: Report) -> list[Source]:
     """All of them or none: a document's place depends on every input before it."""
     entries = folder.manifest.inputs
-    paths = [_locate(entry, folder.path) for entry in entries]
+    paths = [locate(entry, folder.path) for entry in entries]
     gone = [entry for entry, path in zip(entries, paths, strict=True) if path is None]
     if not gone:
         return [file_source(p, entry.split) for entry, p in zip(entries, paths, strict=True) if p]
-    cause = "is gone" if gone[0].path else "was a stream"
-    others = f" (as with {count(len(gone) - 1, 'other')})" if len(gone) > 1 else ""
-    message = f"This input {cause}{others}, so no document was recomputed. The rest was checked."
-    report.findings.append(
-        Finding("inputs-missing", "warning", message, Where(gone[0].path or gone[0].name))
-    )
+    report.findings.append(inputs_missing(gone, "no document was recomputed"))
     return []
-
-
-def _locate(entry: InputEntry, folder: Path) -> Path | None:
-    """Beside the folder as it was then, if both have moved; else at its old path."""
-    if entry.path is None or entry.relative_path is None:
-        return None
-    places = (os.path.normpath(folder.resolve() / entry.relative_path), entry.path)
-    found = [Path(place) for place in places if os.path.isfile(place)]
-    return next(
-        (path for path in found if path.stat().st_size == entry.bytes), next(iter(found), None)
-    )
 
 
 def _scheme(folder: TokenFolder, tokenizer: StrPath | None, report: Report) -> Scheme | None:
@@ -120,16 +99,7 @@ def _scheme(folder: TokenFolder, tokenizer: StrPath | None, report: Report) -> S
     try:
         file = folder.tokenizer(tokenizer)
     except Error as error:
-        is_wrong = error.finding.code == "tokenizer-differs"
-        if tokenizer is not None and not is_wrong:
-            raise
-        finding = msgspec.structs.replace(
-            error.finding,
-            severity="fault" if is_wrong else "warning",
-            message=f"{error.finding.message} No document was recomputed.",
-            hint="Pass --tokenizer with a copy of the one that made the data.",
-        )
-        report.findings.append(finding)
+        report.findings.append(tokenizer_unusable(error, was_named=tokenizer is not None))
         return None
     return Scheme.resolve(file, settings, "none" if settings.eot is None else settings.eot)
 
@@ -157,18 +127,8 @@ def _recompute(
 
 
 def _changed_inputs(folder: TokenFolder, corpus: Corpus) -> list[Finding]:
-    return [
-        Finding(
-            "input-changed",
-            "fault",
-            "This input has changed since the data was prepared.",
-            Where(source.name),
-            entry.sha256,
-            digest.sha256,
-            "Prepare the data again with --overwrite, or restore the input.",
-        )
-        for entry, source, digest in zip(
-            folder.manifest.inputs, corpus.sources, corpus.digests(), strict=True
-        )
-        if entry.sha256 != digest.sha256
-    ]
+    names, digests = (
+        (source.name for source in corpus.sources),
+        (d.sha256 for d in corpus.digests()),
+    )
+    return inputs_changed(zip(folder.manifest.inputs, names, digests, strict=True))

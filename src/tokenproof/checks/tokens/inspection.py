@@ -4,8 +4,8 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from tokenproof.checks.lengths import describe_lengths, length_counts
-from tokenproof.checks.reading import Reading, with_documents
+from tokenproof.checks.tokens.lengths import describe_lengths, length_counts
+from tokenproof.checks.tokens.reading import Reading, with_documents
 from tokenproof.core.arguments import bad_argument, require_integer
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Error, Finding, Report

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenproof.checks.ids import place_of
+from tokenproof.checks.tokens.ids import place_of
 from tokenproof.core.report import Finding, Where
 from tokenproof.layouts.stored import StoredTokens
 from tokenproof.recipes.tokens.delimiters import Delimiter

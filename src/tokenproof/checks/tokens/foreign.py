@@ -1,12 +1,12 @@
 """`verify` on token files with no manifest: the faults that ruin a run without stopping it."""
 
-from tokenproof.checks.boundaries import boundary_findings
-from tokenproof.checks.ids import id_findings, width_faults
-from tokenproof.checks.lengths import truncation
-from tokenproof.checks.overlap import overlap
-from tokenproof.checks.reading import Reading, with_documents
-from tokenproof.core.report import Finding, Report, Where
-from tokenproof.layouts.stored import Damaged, StoredTokens
+from tokenproof.checks.tokens.boundaries import boundary_findings
+from tokenproof.checks.tokens.ids import id_findings, width_faults
+from tokenproof.checks.tokens.lengths import truncation
+from tokenproof.checks.tokens.overlap import overlap
+from tokenproof.checks.tokens.reading import Reading, with_documents
+from tokenproof.core.report import Damaged, Finding, Report, Where
+from tokenproof.layouts.stored import StoredTokens
 from tokenproof.recipes.tokens.dataset import Dataset
 
 

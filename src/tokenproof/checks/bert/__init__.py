@@ -1,0 +1,1 @@
+"""Checks on BERT samples, ours and other tools'."""

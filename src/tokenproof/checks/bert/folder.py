@@ -1,0 +1,155 @@
+"""`verify` on a folder of BERT samples: the hashes, and the samples against the plain reference."""
+
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenproof.checks.bert.foreign import verify_tables
+from tokenproof.checks.diff.compare import Comparison
+from tokenproof.checks.diff.order import record_hashes
+from tokenproof.checks.inputs import inputs_changed, inputs_missing, locate, tokenizer_unusable
+from tokenproof.checks.table_files import TableFile
+from tokenproof.core.files import StrPath, sha256_file
+from tokenproof.core.report import Damaged, Error, Finding, Report, Where
+from tokenproof.recipes.bert.features import padded, row_shape
+from tokenproof.recipes.bert.folder import BertFolder
+from tokenproof.recipes.bert.reference import PlainRun
+from tokenproof.recipes.bert.settings import BertSettings
+from tokenproof.recipes.bert.text import read_lines
+from tokenproof.recipes.bert.vocabulary import find_vocabulary
+from tokenproof.shards.freshness import damaged_outputs
+from tokenproof.shards.manifest import Manifest
+from tokenproof.shards.pool import Pool
+
+# Without --full, the reference makes about this many samples: a few seconds of its time.
+SAMPLE_SIZE = 12_000
+
+
+class _Task(NamedTuple):
+    source: Path
+    table: TableFile
+    most_samples: int | None
+
+
+def verify_bert_folder(
+    path: Path, manifest: Manifest, full: bool, vocab: StrPath | None, workers: int
+) -> Report:
+    settings, files = BertFolder.open(path, manifest)
+    stats = {
+        "format": settings.format,
+        "files": len(files),
+        "records": sum(file.samples for file in files),
+        "files_hashed": len(manifest.outputs),
+        "samples_recomputed": 0,
+    }
+    report = Report(damaged_outputs(path, manifest), stats)
+    damaged = {finding.where.file for finding in report.findings if finding.where}
+    ids = _vocabulary(manifest, vocab, report)
+    sources = _sources(manifest, path, report)
+
+    tasks, budget = [], SAMPLE_SIZE
+    for file, source in sorted(zip(files, sources, strict=True), key=lambda pair: pair[0].samples):
+        table = TableFile(path / file.name, settings.format)
+        # A wrong hash says that something changed; only a full pass can say what.
+        in_full = full or str(table.path) in damaged
+        if not table.path.is_file() or not (in_full or budget > 0):
+            continue
+        if source and ids:
+            tasks.append(_Task(source, table, None if in_full else SAMPLE_SIZE))
+        else:
+            report.findings += verify_tables([table], ids).findings
+        budget -= file.samples
+    with Pool(_Recomputer(ids or {}, settings), max(1, min(workers, len(tasks)))) as pool:
+        for findings, recomputed in pool.map(tasks):
+            report.findings += findings
+            report.stats["samples_recomputed"] += recomputed
+    return report
+
+
+@dataclass(frozen=True)
+class _Recomputer:
+    ids: dict[str, int]
+    settings: BertSettings
+
+    def __call__(self, task: _Task) -> tuple[list[Finding], int]:
+        try:
+            return self._recompute(task)
+        except Damaged as damage:
+            return [damage.finding], 0
+
+    def _recompute(self, task: _Task) -> tuple[list[Finding], int]:
+        where, widths = Where(str(task.table.path)), row_shape(self.settings).widths
+        stored = task.table.records()
+        if self.settings.variable_length:
+            stored = (padded(records, widths) for records in stored)
+        run = PlainRun(
+            read_lines(task.source, self.settings.on_error)[0].decode(), self.ids, self.settings
+        )
+        samples = list(islice(run.samples(), task.most_samples))
+        hint = "Run the same prepare command to rebuild it."
+        if len(samples) != task.most_samples:
+            result = Comparison().run(run.rows(run.finished(samples)).records(), stored)
+            if first := result.first:
+                message = f"{result.records_differing:,} of its samples differ. {first.detail}"
+                where = Where(where.file, None, first.record, first.field, first.position)
+                found = [
+                    Finding(
+                        "samples-differ",
+                        "fault",
+                        message,
+                        where,
+                        first.expected,
+                        first.actual,
+                        hint,
+                    )
+                ]
+            elif len(set(result.counts)) > 1:
+                message = "The reference makes another number of samples."
+                found = [Finding("count-mismatch", "fault", message, where, *result.counts, hint)]
+            else:
+                found = []
+            return found, min(result.counts)
+        # The last shuffle needs every draw before it, so the first samples are looked for anywhere.
+        if self.settings.eval_pick:
+            message = "A pick from so many samples is recomputed only with --full."
+            return [
+                *verify_tables([task.table], self.ids).findings,
+                Finding("not-checked", "note", message, where),
+            ], 0
+        absent = ~np.isin(record_hashes(run.rows(samples).records()), record_hashes(stored))
+        message = f"It lacks {absent.sum():,} of the reference's first {len(samples):,} samples."
+        found = [
+            Finding(
+                "samples-differ", "fault", message, where, hint=f"--full names the first. {hint}"
+            )
+        ]
+        return found if absent.any() else [], len(samples)
+
+
+def _vocabulary(
+    manifest: Manifest, override: StrPath | None, report: Report
+) -> dict[str, int] | None:
+    recorded = manifest.tokenizer
+    try:
+        vocabulary = find_vocabulary(override or (recorded.pinned_name if recorded else ""))
+        manifest.require_tokenizer(vocabulary.artifact.name, vocabulary.artifact.sha256)
+    except Error as error:
+        report.findings.append(tokenizer_unusable(error, was_named=override is not None))
+        return None
+    return vocabulary.ids
+
+
+def _sources(manifest: Manifest, folder: Path, report: Report) -> list[Path | None]:
+    """Each input that is still there and unchanged."""
+    sources, gone = [], []
+    for entry in manifest.inputs:
+        source = locate(entry, folder)
+        changed = inputs_changed([(entry, str(source), sha256_file(source))] if source else [])
+        report.findings += changed
+        gone += [] if source else [entry]
+        sources.append(None if changed else source)
+    report.findings += [inputs_missing(gone, "its samples were not recomputed")] if gone else []
+    return sources

@@ -1,0 +1,1 @@
+"""`diff`: are two datasets the same, whatever their formats?"""

@@ -1,0 +1,58 @@
+"""The files of records that a path stands for."""
+
+import glob
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenproof.recipes.bert.features import is_unpadded, with_implied_features
+from tokenproof.recipes.bert.folder import BertFolder
+from tokenproof.recipes.bert.settings import RECIPE
+from tokenproof.records.sources import is_metadata
+from tokenproof.shards.folder import WORK
+from tokenproof.shards.manifest import FILENAME, Manifest, is_manifest, read_manifest
+from tokenproof.tables.columns import Records
+from tokenproof.tables.files import read_table, table_format
+
+_TOKEN_SUFFIXES = (".bin", ".idx", ".ds")
+
+
+class TableFile(NamedTuple):
+    path: Path
+    format: str
+
+    def records(self) -> Iterator[Records]:
+        batches = read_table(self.path, self.format)
+        return map(with_implied_features, batches) if self.format == "hdf5" else batches
+
+    def lacks_padding(self) -> bool:
+        return self.format == "hdf5" and any(map(is_unpadded, islice(read_table(*self), 1)))
+
+
+def bert_manifest(path: Path) -> Manifest | None:
+    if is_manifest(path / FILENAME) and (manifest := read_manifest(path)).recipe == RECIPE:
+        return manifest
+    return None
+
+
+def find_tables(path: Path) -> list[TableFile]:
+    """Empty for token files, and for anything unknown. Numbers in names sort as numbers."""
+    if manifest := bert_manifest(path):
+        folder = BertFolder.open(path, manifest)
+        return [TableFile(path / file.name, folder.settings.format) for file in folder.files]
+    if path.is_file():
+        return [TableFile(path, kind)] if (kind := table_format(path)) else []
+    if is_manifest(path / FILENAME) or (path / WORK).exists():
+        return []
+    pattern = glob.escape(str(path)) + "/*" if path.is_dir() else str(path)
+    files = [Path(name) for name in sorted(glob.glob(pattern), key=_natural)]
+    if any(file.suffix in _TOKEN_SUFFIXES for file in files):
+        return []
+    data = [file for file in files if file.is_file() and not is_metadata(file.name)]
+    return [TableFile(file, kind) for file in data if (kind := table_format(file))]
+
+
+def _natural(name: str) -> list[str]:
+    return [part.zfill(30) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

@@ -1,0 +1,1 @@
+"""Checks on token files, ours and other tools'."""

@@ -1,0 +1,4 @@
+from tokenproof.cli.main import console
+from tokenproof.compat.mlperf.flags import main
+
+console(main)

@@ -1,0 +1,24 @@
+"""Compiling hot loops with Numba, which is slow to import: keep this off the token recipe's path.
+
+A cached kernel is not recompiled when a kernel or constant in another file changes, so each must
+use only those in its own file.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(function: Function) -> Function:
+    try:
+        return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    except RuntimeError:  # No folder for the cache can be written.
+        return cast(Function, numba.njit(nogil=True, error_model="numpy")(function))
+
+
+def inlined(function: Function) -> Function:
+    """For a helper of a kernel's innermost loop, where a call would cost more than its work."""
+    return cast(Function, numba.njit(inline="always")(function))

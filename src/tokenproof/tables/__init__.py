@@ -1,0 +1,1 @@
+"""Files of records with named fields, one module per format, reader beside writer."""

@@ -1,0 +1,44 @@
+"""Every column of a Parquet or Arrow file."""
+
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from tokenproof.records.columnar import damage_as_unreadable, open_arrow, open_parquet
+from tokenproof.tables.columns import RECORDS_AT_ONCE, Column, Records, column_of, offsets_from
+
+
+def read(file: IO[bytes], kind: str) -> Iterator[Records]:
+    with damage_as_unreadable("Parquet" if kind == "parquet" else "Arrow"):
+        if kind == "parquet":
+            batches = open_parquet(file).iter_batches(RECORDS_AT_ONCE, use_threads=False)
+        else:
+            _, batches = open_arrow(file, kind == "arrow-stream")
+        for batch in batches:
+            batch.validate(full=True)
+            for start in range(0, batch.num_rows, RECORDS_AT_ONCE):
+                part = batch.slice(start, RECORDS_AT_ONCE)
+                named = zip(part.schema.names, part.columns, strict=True)
+                yield Records(part.num_rows, {n: c for pair in named for n, c in _columns(*pair)})
+
+
+def _columns(name: str, array: Any) -> Iterator[tuple[str, Column]]:
+    import pyarrow
+    from pyarrow import types
+
+    if isinstance(array, pyarrow.ExtensionArray):
+        array = array.storage
+    kind = array.type
+    if types.is_struct(kind):
+        for field, inner in zip(kind, array.flatten(), strict=True):
+            yield from _columns(f"{name}.{field.name}", inner)
+        return
+    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    leaves = array.flatten() if is_list else array
+    is_number = types.is_integer(leaves.type) or types.is_floating(leaves.type)
+    if not is_number or array.null_count or leaves.null_count:
+        yield name, column_of(array.to_pylist())
+        return
+    lengths = array.value_lengths().to_numpy() if is_list else np.ones(len(array), np.int64)
+    yield name, Column(leaves.to_numpy(), offsets_from(lengths))
