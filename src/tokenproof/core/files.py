@@ -92,8 +92,10 @@ class StagedFile:
         if self._digest:
             self._digest.update(data)
         if self.size - self._written_back >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-            # This starts the disk's work now, so that the closing fsync has little to wait for.
-            os.posix_fadvise(self._file.fileno(), self._written_back, 0, os.POSIX_FADV_DONTNEED)
+            # This starts the disk's work now, so that the closing fsync has little to wait for,
+            # and frees the pages that are on disk, which are cheaper to reuse than fresh ones.
+            start = max(0, self._written_back - 16 * _WRITEBACK_BYTES)
+            os.posix_fadvise(self._file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
             self._written_back = self.size
 
     def replace_start(self, data: bytes) -> None:

@@ -11,12 +11,16 @@ import numba
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# Without Numba's runtime a kernel cannot allocate, and so is given its scratch space. In return,
+# slicing an array or passing it on costs no atomic reference count.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+
 
 def kernel(function: Function) -> Function:
     try:
-        return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
     except RuntimeError:  # No folder for the cache can be written.
-        return cast(Function, numba.njit(nogil=True, error_model="numpy")(function))
+        return cast(Function, numba.njit(**_OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:

@@ -24,6 +24,14 @@ def _varint_size(value: int) -> int:
 
 
 @inlined
+def _extra_bytes(value: int) -> int:
+    """As `_varint_size` less one, but in 32 bits throughout, so that it vectorizes well."""
+    low = np.int32(np.int32(value >= np.int32(1 << 7)) + np.int32(value >= np.int32(1 << 14)))
+    high = np.int32(np.int32(value >= np.int32(1 << 21)) + np.int32(value >= np.int32(1 << 28)))
+    return np.int32(low + high)
+
+
+@inlined
 def _wrapped(size: int) -> int:
     return 1 + _varint_size(size) + size
 
@@ -47,15 +55,15 @@ def write_examples(
     is_float: Array,
     names: Array,
     name_edges: Array,
+    sizes: Array,
     out: Array,
     ends: Array,
 ) -> None:
     """Write each row of non-negative int32 with room for its framing, and note where each ends.
 
-    Feature f is `row[edges[f]:edges[f + 1]]`; floats are given as their bits.
+    Feature f is `row[edges[f]:edges[f + 1]]`; floats are given as their bits. `sizes` is scratch.
     """
     features = len(is_float)
-    sizes = np.empty(features, np.int64)
     at = 0
     for record in range(len(rows)):
         total = 0
@@ -63,8 +71,8 @@ def write_examples(
             values = rows[record, edges[f] : edges[f + 1]]
             size = np.int32(0)
             for i in range(len(values)):
-                size = np.int32(size + _varint_size(values[i]))
-            sizes[f] = 4 * len(values) if is_float[f] else size
+                size = np.int32(size + _extra_bytes(values[i]))
+            sizes[f] = 4 * len(values) if is_float[f] else len(values) + size
             name_size = _wrapped(name_edges[f + 1] - name_edges[f])
             total += _wrapped(name_size + _wrapped(_wrapped(_wrapped(sizes[f]))))
         at = _put_head(out, at + BEFORE, 0x0A, total)
@@ -86,7 +94,7 @@ def write_examples(
         ends[record] = at
 
 
-@inlined
+@kernel
 def _put_values(out: Array, values: Array, is_float: bool, size: int) -> None:
     if is_float:
         for i in range(len(values)):
@@ -96,19 +104,24 @@ def _put_values(out: Array, values: Array, is_float: bool, size: int) -> None:
         for i in range(len(values)):
             out[i] = values[i]
     else:
-        at = np.uint64(0)
-        for i in range(len(values)):
-            value = values[i]
+        at, filled = np.uint64(0), len(values)
+        while values[filled - 1] == 0:
+            filled -= 1
+        for i in range(filled):
+            value = np.uint32(values[i])
             while value >= 1 << 21:
                 out[at] = value & 127 | 128
-                value >>= 7
+                value = np.uint32(value >> 7)
                 at += np.uint64(1)
             # Always three bytes, the spare ones overwritten next: a branch here is unpredictable.
-            second, third = value >= 1 << 7, value >= 1 << 14
+            second, third = (value + 0xFFFFFF80) >> 32, (value + 0xFFFFC000) >> 32
             out[at] = value & 127 | second << 7
             out[at + np.uint64(1)] = value >> 7 & 127 | third << 7
             out[at + np.uint64(2)] = value >> 14
             at += np.uint64(1 + second + third)
+        padding = out[size - (len(values) - filled) : size]
+        for i in range(len(padding)):
+            padding[i] = 0
 
 
 @kernel
@@ -132,6 +145,25 @@ def _field(data: Array, at: int, end: int) -> tuple[int, int, int]:
 
 
 @kernel
+def _read_varints(packed: Array, out: Array) -> int:
+    bits = np.uint8(0)
+    for i in range(len(packed)):
+        bits = np.uint8(bits | packed[i])
+    if bits < 128:  # Masks and segments: one byte each.
+        for i in range(len(packed)):
+            out[i] = packed[i]
+        return len(packed)
+    count, value, shift = 0, 0, 0
+    for i in range(len(packed)):
+        goes_on = np.int64(packed[i] >> 7)
+        value |= np.int64(packed[i] & 127) << (shift & 63)
+        out[np.uint64(count)] = value
+        count += 1 - goes_on
+        value, shift = value & -goes_on, (shift + 7) & -goes_on
+    return count
+
+
+@kernel
 def _read_list(data: Array, at: int, end: int, kind: int, values: Array, used: int) -> int:
     """Append a list's values, packed or not, and return how many there now are, or -1."""
     while at < end:
@@ -144,14 +176,7 @@ def _read_list(data: Array, at: int, end: int, kind: int, values: Array, used: i
                 values[used] = data[i] | data[i + 1] << 8 | data[i + 2] << 16 | data[i + 3] << 24
                 used += 1
         elif kind == INTEGERS and tag in (0x0A, 0x08) and (at == start or data[at - 1] < 128):
-            value, shift = 0, 0
-            packed = data[start:at]
-            for i in range(len(packed)):
-                goes_on = np.int64(packed[i] >> 7)
-                value |= np.int64(packed[i] & 127) << (shift & 63)
-                values[np.uint64(used)] = value
-                used += 1 - goes_on
-                value, shift = value & -goes_on, (shift + 7) & -goes_on
+            used += _read_varints(data[start:at], values[used:])
         else:
             return -1
     return used
@@ -211,10 +236,8 @@ def read_examples(
 
 
 @kernel
-def gathered(values: Array, starts: Array, offsets: Array) -> Array:
-    out = np.empty(offsets[-1], np.int64)
+def gather(values: Array, starts: Array, offsets: Array, out: Array) -> None:
     for record in range(len(starts)):
         source, target = values[starts[record] :], out[offsets[record] : offsets[record + 1]]
         for i in range(len(target)):
             target[i] = source[i]
-    return out

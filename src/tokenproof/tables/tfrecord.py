@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import IO, Any
 
 import numpy as np
@@ -29,15 +30,10 @@ def starts_tfrecord(head: bytes) -> bool:
 def payloads(file: IO[bytes]) -> Iterator[bytes]:
     """Every check is verified."""
     number = 0
+    lengths: dict[bytes, int] = {}  # Of the headers already checked; they recur.
     while header := file.read(_HEADER.size):
-        if len(header) < _HEADER.size:
-            raise _damage("file-cut", "The file ends inside this record's header.", number)
-        if not starts_tfrecord(header):
-            raise _damage(
-                "checksum-mismatch", "The checksum of this record's length is wrong.", number
-            )
-        if (length := _HEADER.unpack(header)[0]) > MAX_RECORD_BYTES:
-            raise _damage("record-too-large", f"The record claims {length:,} bytes.", number)
+        if (length := lengths.get(header)) is None:
+            length = lengths[header] = _checked_length(header, number)
         payload, check = file.read(length), file.read(_CHECK.size)
         if len(check) < _CHECK.size:
             raise _damage("file-cut", "The file ends inside this record.", number)
@@ -96,34 +92,37 @@ def write(file: StagedFile, rows: Rows) -> None:
     most_bytes = 5 * shape.edges[-1] + 64 * len(names) + int(name_edges[-1])
     for chunk in rows.chunks:
         out, ends = np.empty(len(chunk) * most_bytes, np.uint8), np.empty(len(chunk), np.int64)
-        write_examples(chunk, *layout, name_edges, out, ends)
+        write_examples(chunk, *layout, name_edges, np.empty(len(names), np.int64), out, ends)
         starts = np.append(0, ends[:-1])
-        lengths = (ends - starts - BEFORE - AFTER).astype("<u8")
-        _scatter(out, starts, lengths)
-        _scatter(
-            out,
-            starts + 8,
-            _checks(lengths.tobytes(), range(0, 8 * len(chunk), 8), [8] * len(chunk)),
-        )
-        _scatter(
-            out,
-            ends - AFTER,
-            _checks(out[: ends[-1]].tobytes(), (starts + BEFORE).tolist(), lengths.tolist()),
-        )
+        lengths = ends - starts - BEFORE - AFTER
+        headers = b"".join(map(_header, lengths.tolist()))
+        _scatter(out, starts, np.frombuffer(headers, f"V{_HEADER.size}"))
+        data = out[: ends[-1]].tobytes()
+        spans = zip((starts + BEFORE).tolist(), (ends - AFTER).tolist(), strict=True)
+        crcs = np.array([crc32c(data[start:stop]) for start, stop in spans], np.int64)
+        _scatter(out, ends - AFTER, _masked(crcs).astype("<u4"))
         file.write(out[: ends[-1]].data)
 
 
 def write_payloads(file: StagedFile, held: Iterable[bytes]) -> None:
     for payload in held:
-        length = struct.pack("<Q", len(payload))
-        for data in (length, payload):
-            file.write(data + _CHECK.pack(_masked(crc32c(data))))
+        file.write(_header(len(payload)) + payload + _CHECK.pack(_masked(crc32c(payload))))
+
+
+def _checked_length(header: bytes, record: int) -> int:
+    if len(header) < _HEADER.size:
+        raise _damage("file-cut", "The file ends inside this record's header.", record)
+    if not starts_tfrecord(header):
+        raise _damage("checksum-mismatch", "The checksum of this record's length is wrong.", record)
+    if (length := _HEADER.unpack(header)[0]) > MAX_RECORD_BYTES:
+        raise _damage("record-too-large", f"The record claims {length:,} bytes.", record)
+    return int(length)
 
 
 def _column(
     entries: NDArray[np.int64], count: int, values: NDArray[np.int64], data: bytes
 ) -> Column:
-    from tokenproof.tables.example_kernels import BYTES, FLOATS, gathered
+    from tokenproof.tables.example_kernels import BYTES, FLOATS, gather
 
     # As in protobuf, the last entry of a name wins; -1 marks a record without one.
     latest = np.full(count, -1)
@@ -131,7 +130,7 @@ def _column(
     kinds, starts, stops = (np.where(latest < 0, 0, entries[latest, n]) for n in (4, 5, 6))
     forms = np.where(latest < 0, ABSENT, "") if (latest < 0).any() else None
     offsets = offsets_from(stops - starts)
-    flat = gathered(values, starts, offsets)
+    gather(values, starts, offsets, flat := np.empty(offsets[-1], np.int64))
 
     def typed(words: NDArray[np.int64], kind: int) -> Any:
         if kind == BYTES:
@@ -149,10 +148,9 @@ def _masked(crc: Any) -> Any:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def _checks(data: bytes, starts: Iterable[int], lengths: list[int]) -> NDArray[np.uint32]:
-    crcs = [crc32c(data[at : at + length]) for at, length in zip(starts, lengths, strict=True)]
-    checks: NDArray[np.uint32] = _masked(np.array(crcs, np.int64)).astype("<u4")
-    return checks
+@lru_cache(maxsize=4096)
+def _header(length: int) -> bytes:
+    return _HEADER.pack(length, _masked(crc32c(struct.pack("<Q", length))))
 
 
 def _scatter(out: NDArray[np.uint8], places: NDArray[np.int64], words: NDArray[Any]) -> None:

@@ -108,20 +108,20 @@ def pair_and_mask(
     order: Array,
     short_probability: float,
     predictions_for: Array,
+    whole_words: bool,
     continues_word: Array,
     mask_id: int,
+    scratch: Array,
     samples: Array,
     changes: Array,
 ) -> tuple[int, int]:
     """One pass over the documents in `order`. Returns how many samples and changes it made.
 
     A change is a position and the id to put there, or -1 to keep it. `predictions_for` has an
-    entry for each length up to the longest, and `continues_word` is all false for plain masking.
+    entry for each length up to the longest, and `scratch` three rows as long.
     """
     tokens, sentence_edges, document_edges = text
     room = len(predictions_for) - 4
-    scratch = np.empty((3, room + 4), np.int32)
-    whole_words = continues_word.any()
     made, changed = 0, 0
     for own in range(len(order)):
         start, limit = document_edges[order[own]], document_edges[order[own] + 1]
@@ -184,7 +184,9 @@ def _mask(
     group_starts, group_order, new_ids = scratch[0], scratch[1], scratch[2]
     places = groups = len(a) + len(b)
     for place in range(places + 1):
-        group_starts[place], group_order[place], new_ids[place] = place, place, -2
+        group_starts[place] = place
+    _copy(group_starts, group_order[:places])
+    _fill(new_ids[:places], -2)
     if whole_words:
         groups = 1
         for place in range(1, places):
@@ -235,8 +237,8 @@ def fill_rows(
         _copy(tokens[sample[A_START] :], row[1 : second - 1])
         _copy(tokens[sample[B_START] :], row[second : used - 1])
         row[0], row[second - 1], row[used - 1] = cls_id, sep_id, sep_id
-        row[length : length + used] = 1
-        row[2 * length + second : 2 * length + used] = 1
+        _fill(row[length : length + used], 1)
+        _fill(row[2 * length + second : 2 * length + used], 1)
         ours, rest = changes[change_starts[numbers[n]] :], row[3 * length :]
         for i in range(sample[MASKED]):
             position, new_id = ours[i, 0], ours[i, 1]
@@ -249,7 +251,13 @@ def fill_rows(
         row[-1] = sample[IS_RANDOM]
 
 
-@inlined
+@kernel
+def _fill(target: Array, value: int) -> None:
+    for i in range(len(target)):
+        target[i] = value
+
+
+@kernel
 def _copy(source: Array, target: Array) -> None:
     for i in range(len(target)):
         target[i] = source[i]

@@ -17,7 +17,7 @@ from tokenproof.tables import hdf5, pickles, tfrecord
 from tokenproof.tables.columns import offsets_from
 from tokenproof.tables.rows import Rows
 
-_VALUES_AT_ONCE = 1 << 19
+_VALUES_AT_ONCE = 1 << 18
 
 
 class Run:
@@ -38,8 +38,7 @@ class Run:
         documents = _shuffled(generator, self.documents)
         lengths = range(settings.max_seq_length + 1)
         predictions_for = np.array([settings.predictions_for(length) for length in lengths])
-        whole = settings.do_whole_word_mask
-        continues_word = np.array([whole and entry.startswith("##") for entry in ids], bool)
+        continues_word = np.array([entry.startswith("##") for entry in ids], bool)
         # Each sample uses up a sentence at least. Pages that are never written take no memory.
         sentences = len(tokenized.sentence_edges) - 1
         samples = np.empty((sentences, kernels.COLUMNS), np.int32)
@@ -52,8 +51,10 @@ class Run:
                 documents,
                 float(settings.short_seq_prob),
                 predictions_for,
+                settings.do_whole_word_mask,
                 continues_word,
                 ids["[MASK]"],
+                np.empty((3, len(lengths)), np.int32),
                 samples,
                 changes,
             )

@@ -26,9 +26,10 @@ MOST_CODES_FOR_ONE = 4
 def _slot(trie: Array, node: int, code: int) -> int:
     """Where that edge is or would be. A row is its key, the next node, and that node's token."""
     key = np.int64(node) << 21 | code
-    slot = (key * 0x2545F4914F6CDD1D >> 32) & (len(trie) - 1)
+    last = np.uint64(len(trie) - 1)
+    slot = np.uint64(key * 0x2545F4914F6CDD1D >> 32) & last
     while trie[slot, 0] != key and trie[slot, 0] >= 0:
-        slot = (slot + 1) & (len(trie) - 1)
+        slot = (slot + np.uint64(1)) & last
     return slot
 
 
@@ -101,7 +102,7 @@ def _fold(
     folds: Array,
     out: Array,
 ) -> int:
-    """Lower, decompose, put combining characters in order, and drop the marks."""
+    """Lower, decompose, put combining characters in order, and drop the marks. Spoils `word`."""
     used = 0
     for at in range(length):
         code = word[at]
@@ -128,7 +129,7 @@ def _fold(
         code = out[at] if at < used else 0
         if classes[code] == 0:
             if kept - run > 1:
-                _sort_by_class(out, run, kept, classes)
+                _sort_by_class(out[run:kept], classes, word)
             run = kept + (flags[code] & MARK == 0)
         out[kept] = code
         kept += at < used and flags[code] & MARK == 0
@@ -136,17 +137,20 @@ def _fold(
 
 
 @kernel
-def _sort_by_class(codes: Array, start: int, stop: int, classes: Array) -> None:
-    """A counting sort: stable, and linear however long the run."""
-    run, places = np.empty(stop - start, np.int32), np.zeros(257, np.int64)
-    for i in range(len(run)):
-        run[i] = codes[start + i]
-        places[classes[run[i]] + 1] += 1
-    for value in range(256):
-        places[value + 1] += places[value]
-    for code in run:
-        codes[start + places[classes[code]]] = code
-        places[classes[code]] += 1
+def _sort_by_class(codes: Array, classes: Array, scratch: Array) -> None:
+    """A pass for each class that occurs: stable, and linear however long the run."""
+    done, lowest = 0, 0
+    while done < len(codes):
+        following = 256
+        for code in codes:
+            if classes[code] == lowest:
+                scratch[done] = code
+                done += 1
+            elif classes[code] > lowest:
+                following = min(following, classes[code])
+        lowest = following
+    for i in range(len(codes)):
+        codes[i] = scratch[i]
 
 
 @inlined
