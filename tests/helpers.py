@@ -101,3 +101,13 @@ def command(*arguments, **options):
     result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
     assert "Traceback" not in result.stderr, result.stderr
     return result
+
+
+class Runs:
+    """Unpickling this would make the call."""
+
+    def __init__(self, *call):
+        self.call = call
+
+    def __reduce__(self):
+        return self.call

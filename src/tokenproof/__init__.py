@@ -11,12 +11,14 @@ from tokenproof.core.version import __version__
 
 if TYPE_CHECKING:
     from tokenproof.checks.diff.diff import diff
+    from tokenproof.checks.entropy.patches import patch_calibrate, patch_stats, patch_view
     from tokenproof.checks.tokens.inspection import inspect
     from tokenproof.checks.verify import verify
     from tokenproof.core.report import CheckFailed, Error, Finding, Report
     from tokenproof.loading.batch import Batch
     from tokenproof.loading.loader import Loader, load
     from tokenproof.recipes.bert.prepare import prepare_bert
+    from tokenproof.recipes.entropy.prepare import prepare_entropy
     from tokenproof.recipes.tokens.prepare import prepare_tokens
 
 __all__ = [
@@ -30,7 +32,11 @@ __all__ = [
     "diff",
     "inspect",
     "load",
+    "patch_calibrate",
+    "patch_stats",
+    "patch_view",
     "prepare_bert",
+    "prepare_entropy",
     "prepare_tokens",
     "verify",
 ]
@@ -46,6 +52,10 @@ _HOMES = {
     "inspect": "checks.tokens.inspection",
     "load": "loading.loader",
     "prepare_bert": "recipes.bert.prepare",
+    "patch_calibrate": "checks.entropy.patches",
+    "patch_stats": "checks.entropy.patches",
+    "patch_view": "checks.entropy.patches",
+    "prepare_entropy": "recipes.entropy.prepare",
     "prepare_tokens": "recipes.tokens.prepare",
     "verify": "checks.verify",
 }

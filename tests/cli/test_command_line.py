@@ -99,7 +99,7 @@ def commands(parser):
 def test_flags_and_keywords_are_the_same(parser):
     keywords = inspect.signature(getattr(tokenproof, parser.get_default("function"))).parameters
     flags = {action.dest for action in parser._actions}
-    assert flags - {"help", "json"} == set(keywords) - {"progress"}
+    assert flags - {"help", "json", "html"} == set(keywords) - {"progress"}
 
 
 def test_progress_on_a_terminal_is_drawn_and_then_cleared():

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenproof
-from tests.helpers import write
+from tests.helpers import Runs, write
 from tests.tables.examples import PACKED, UNPACKED, framed, parsed, serialized
 from tokenproof.core.files import StagedFile
 from tokenproof.tables import tfrecord
@@ -98,14 +98,6 @@ def test_pickles_of_every_protocol(tmp_path, protocol):
         rows_of(write(tmp_path / "a.pkl", pickle.dumps([record, record], protocol) * 2))
         == [expected] * 4
     )
-
-
-class Runs:
-    def __init__(self, *call):
-        self.call = call
-
-    def __reduce__(self):
-        return self.call
 
 
 def test_a_pickle_runs_nothing(tmp_path):

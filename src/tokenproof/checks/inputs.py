@@ -39,14 +39,14 @@ def inputs_changed(found: Iterable[tuple[InputEntry, str, str]]) -> list[Finding
     ]
 
 
-def tokenizer_unusable(error: Error, was_named: bool) -> Finding:
-    """Another tokenizer is a fault and a missing one a warning, unless the user just named it."""
-    is_wrong = error.finding.code == "tokenizer-differs"
+def artifact_unusable(error: Error, was_named: bool, kind: str = "tokenizer") -> Finding:
+    """Another tokenizer or model is a fault; a missing one is a warning, unless just named."""
+    is_wrong = error.finding.code == f"{kind}-differs"
     if was_named and not is_wrong:
         raise error
     return msgspec.structs.replace(
         error.finding,
         severity="fault" if is_wrong else "warning",
         message=f"{error.finding.message} Nothing was recomputed.",
-        hint="Pass --tokenizer with a copy of the one that made the data.",
+        hint=f"Pass --{kind} with a copy of the one that made the data.",
     )

@@ -7,9 +7,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenproof.recipes.bert import settings as bert
 from tokenproof.recipes.bert.features import is_unpadded, with_implied_features
 from tokenproof.recipes.bert.folder import BertFolder
-from tokenproof.recipes.bert.settings import RECIPE
+from tokenproof.recipes.entropy.shard_files import find_shards
 from tokenproof.records.sources import is_metadata
 from tokenproof.shards.folder import WORK
 from tokenproof.shards.manifest import FILENAME, Manifest, is_manifest, read_manifest
@@ -31,19 +32,21 @@ class TableFile(NamedTuple):
         return self.format == "hdf5" and any(map(is_unpadded, islice(read_table(*self), 1)))
 
 
-def bert_manifest(path: Path) -> Manifest | None:
-    if is_manifest(path / FILENAME) and (manifest := read_manifest(path)).recipe == RECIPE:
+def manifest_of(path: Path, recipe: str) -> Manifest | None:
+    if is_manifest(path / FILENAME) and (manifest := read_manifest(path)).recipe == recipe:
         return manifest
     return None
 
 
 def find_tables(path: Path) -> list[TableFile]:
     """Empty for token files, and for anything unknown. Numbers in names sort as numbers."""
-    if manifest := bert_manifest(path):
+    if manifest := manifest_of(path, bert.RECIPE):
         folder = BertFolder.open(path, manifest)
         return [TableFile(path / file.name, folder.settings.format) for file in folder.files]
     if path.is_file():
         return [TableFile(path, kind)] if (kind := table_format(path)) else []
+    if not (path / WORK).exists() and (shards := find_shards(path)):
+        return [TableFile(shard, "arrow-file") for shard in shards]
     if is_manifest(path / FILENAME) or (path / WORK).exists():
         return []
     pattern = glob.escape(str(path)) + "/*" if path.is_dir() else str(path)

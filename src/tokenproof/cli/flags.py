@@ -41,6 +41,9 @@ def build_parser() -> Parser:
     _prepare_bert(
         _command(recipes, "bert", "prepare_bert", "make BERT samples exactly as MLPerf does")
     )
+    _prepare_entropy(_command(recipes, "entropy", "prepare_entropy", "score bytes for BLT"))
+    patch = commands.add_parser("patch", help="turn stored entropies into patches")
+    _patch(patch.add_subparsers(title="actions", metavar="ACTION", required=True))
     _verify(_command(commands, "verify", "verify", "check that a dataset is whole and right"))
     _diff(_command(commands, "diff", "diff", "compare two datasets record by record"))
     _inspect(_command(commands, "inspect", "inspect", "show what a token dataset holds"))
@@ -59,7 +62,7 @@ def _workers(group: Any) -> None:
     group.add_argument("--workers", type=int, metavar="N", help="default: all usable cores")
 
 
-def _prepare_tokens(parser: Parser) -> None:
+def _documents(parser: Parser) -> None:
     add = parser.add_argument
     add(
         "inputs",
@@ -70,6 +73,25 @@ def _prepare_tokens(parser: Parser) -> None:
     )
     add("-o", "--output", required=True, metavar="DIR", help="the folder to write")
 
+    add = parser.add_argument_group("documents").add_argument
+    add("--text-field", metavar="NAME", help="default: text, else content; dots reach inner fields")
+    add(
+        "--documents",
+        choices=["file", "line", "blank-line"],
+        help="what a document is in plain text; default: file",
+    )
+    add("--separator", metavar="TEXT", help="what stands between documents in plain text")
+    add(
+        "--input-format",
+        choices=["json", "csv", "tsv", "tsv-unquoted", "text"],
+        help="default: found from the name and the content",
+    )
+    add("--encoding", metavar="NAME", help="of files without a byte order mark; default: UTF-8")
+    add("--limit", type=int, metavar="N", help="keep only the first N documents")
+
+
+def _prepare_tokens(parser: Parser) -> None:
+    _documents(parser)
     add = parser.add_argument_group("tokens").add_argument
     add("--tokenizer", metavar="NAME", help="bytes (default), a hub name, or a tokenizer.json")
     add("--layout", choices=["bin", "megatron", "llmc", "datatrove"], help="default: bin")
@@ -89,21 +111,7 @@ def _prepare_tokens(parser: Parser) -> None:
         help="how much the reference encodes again; default: sample",
     )
 
-    add = parser.add_argument_group("documents").add_argument
-    add("--text-field", metavar="NAME", help="default: text, else content; dots reach inner fields")
-    add(
-        "--documents",
-        choices=["file", "line", "blank-line"],
-        help="what a document is in plain text; default: file",
-    )
-    add("--separator", metavar="TEXT", help="what stands between documents in plain text")
-    add(
-        "--input-format",
-        choices=["json", "csv", "tsv", "tsv-unquoted", "text"],
-        help="default: found from the name and the content",
-    )
-    add("--encoding", metavar="NAME", help="of files without a byte order mark; default: UTF-8")
-    add("--limit", type=int, metavar="N", help="keep only the first N documents")
+    add = parser.add_argument_group("validation").add_argument
     add("--val", type=float, metavar="FRACTION", help="hold out documents by a hash of their text")
     add(
         "--val-input",
@@ -143,6 +151,35 @@ def _prepare_bert(parser: Parser) -> None:
     _running(parser)
 
 
+def _prepare_entropy(parser: Parser) -> None:
+    _documents(parser)
+    add = parser.add_argument_group("scoring").add_argument
+    add("--model", required=True, metavar="NAME", help="a checkpoint's folder, or a hub name")
+    add("--model-name", metavar="NAME", help="its folder in the output; default: transformer_100m")
+    add("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
+    add("--precision", choices=["fp32", "bf16"], help="default: fp32 on a CPU, bf16 on CUDA")
+    add("--carry-context", action="store_true", help="score long documents without cuts")
+    _running(parser)
+
+
+def _patch(actions: Any) -> None:
+    stats = _command(actions, "stats", "patch_stats", "the mean patch size, and a histogram")
+    calibrate = _command(actions, "calibrate", "patch_calibrate", "find the threshold for a size")
+    view = _command(actions, "view", "patch_view", "show text with its entropies and boundaries")
+    for parser in (stats, calibrate, view):
+        parser.add_argument("path", metavar="PATH", help="a shard, or a folder of them")
+    calibrate.add_argument("--size", type=float, metavar="X", help="the mean wanted; default: 4.5")
+    view.add_argument("--document", type=int, metavar="N", help="the row, from 0; default: 0")
+    view.add_argument("--html", metavar="FILE", help="also write it as a page")
+    for add in (stats.add_argument, view.add_argument):
+        add("--mode", choices=["entropy", "space", "static", "byte"], help="default: entropy")
+        add("--threshold", type=float, metavar="NATS", help="default: 1.3354, the released model's")
+        add("--threshold-add", type=float, metavar="NATS", help="also ask for a rise of this much")
+        add("--monotonicity", action="store_true", help="compare the rise with the threshold")
+        add("--max-patch-length", type=int, metavar="N", help="split longer patches")
+        add("--patch-size", type=float, metavar="N", help="for static")
+
+
 def _running(parser: Parser) -> None:
     group = parser.add_argument_group("running")
     group.add_argument(
@@ -169,6 +206,20 @@ def _diff(parser: Parser) -> None:
 
 def _verify(parser: Parser) -> None:
     _token_files(parser)
+    add = parser.add_argument_group("entropies").add_argument
+    add("--model", metavar="NAME", help="the entropy model to recompute them with")
+    add(
+        "--max-error",
+        type=float,
+        metavar="NATS",
+        help="in a row; default: 0.25, or 0.01 for our fp32",
+    )
+    add(
+        "--mean-error",
+        type=float,
+        metavar="NATS",
+        help="of a row; default: 0.03, or 0.003 for our fp32",
+    )
     parser.add_argument(
         "--full", action="store_true", help="recompute every document, not a sample"
     )

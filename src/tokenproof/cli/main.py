@@ -14,7 +14,7 @@ from tokenproof.shards.tuning import tune_process
 if TYPE_CHECKING:
     from tokenproof.core.report import Error, Report
 
-_WITH_PROGRESS = ("prepare_tokens", "prepare_bert", "verify")
+_WITH_PROGRESS = ("prepare_tokens", "prepare_bert", "prepare_entropy", "verify")
 _INTERRUPTED = 130
 
 
@@ -82,11 +82,22 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
 def _call(name: str, arguments: dict[str, Any]) -> "Report":
     from tokenproof.render.progress import ProgressLine
 
+    page = arguments.pop("html", None)
     with ProgressLine(sys.stderr) as progress:
         if name in _WITH_PROGRESS:
             arguments["progress"] = progress
         report: Report = getattr(tokenproof, name)(**arguments)
+    if page:
+        _write_page(page, report)
     return report
+
+
+def _write_page(path: str, report: "Report") -> None:
+    from tokenproof.core.files import system_errors
+    from tokenproof.render import patches, summaries
+
+    with system_errors(path), open(path, "w", encoding="utf-8") as file:
+        file.write(patches.as_page(summaries.of_patch_view(report).headline, report.stats))
 
 
 def _as_json(report: "Report") -> str:

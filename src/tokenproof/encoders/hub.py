@@ -11,10 +11,14 @@ _NAME = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*(?:@[\w./-]+)?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
+def is_hub_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and not name.endswith((".json", ".txt", ".pth"))
+
+
 def find_file(name: StrPath, filename: str) -> "tuple[Path | None, Repository | None]":
     """By the path of the file or of its folder, else by hub name."""
     name = os.path.expanduser(name)
-    if not os.path.exists(name) and _NAME.fullmatch(name) and not name.endswith((".json", ".txt")):
+    if not os.path.exists(name) and is_hub_name(name):
         repository = Repository(name)
         return repository.file(filename), repository
     path = Path(name, filename) if os.path.isdir(name) else Path(name)
@@ -28,7 +32,8 @@ class Repository:
     and saves the third of a second that importing the hub's client takes.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, kind: str = "tokenizer") -> None:
+        self._kind = kind
         self.name, _, revision = name.partition("@")
         self._revision = revision or "main"
         self._cache = _cache_folder() / f"models--{self.name.replace('/', '--')}"
@@ -64,13 +69,13 @@ class Repository:
             if status == 404 and (self.commit or "EntryNotFound" in type(error).__name__):
                 return None
             raise self._failure(filename, error, status) from None
-        self.commit = path.parent.name
+        self.commit = path.parents[filename.count("/")].name
         return path
 
     def _failure(self, filename: str, error: Exception, status: int | None) -> Error:
         if status in (401, 403, 404) or isinstance(error, ValueError):
             return Error(
-                "tokenizer-missing",
+                f"{self._kind}-missing",
                 f"{self.name!r} is neither a local path nor a repository that the Hugging Face "
                 f"hub serves at revision {self._revision!r}.",
                 hint="Check the name. For a gated or private one, log in with `hf auth login`.",

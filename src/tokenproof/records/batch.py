@@ -63,6 +63,8 @@ class Tally(msgspec.Struct):
     fragment: Fragment = None
     rejections: list[Rejection] = []
     findings: list[Finding] = []
+    # If they were asked for: the ids of the documents that have one, by their place.
+    ids: dict[int, str] = {}
 
 
 class Block(Protocol):
@@ -121,11 +123,17 @@ class Batch:
         else:
             self.add(text)
 
+    def name_record(self, record_id: str | None, documents_before: int) -> None:
+        """Give the last record its id, unless it was left out."""
+        if record_id is not None and self.tally.documents > documents_before:
+            self.tally.ids[documents_before] = without_surrogates(record_id)
+
     def keep_first(self, documents: int) -> None:
         """Forget everything after that many documents, bad records included."""
         tally = self.tally
         del self.texts[documents:]
         tally.rejections = [bad for bad in tally.rejections if bad.documents_before < documents]
+        tally.ids = {place: name for place, name in tally.ids.items() if place < documents}
         tally.documents = documents
         tally.records = documents + sum(not bad.repaired for bad in tally.rejections)
 

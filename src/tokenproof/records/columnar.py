@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice, zip_longest
 from typing import IO, Any
 
 import msgspec
@@ -18,7 +19,7 @@ from tokenproof.records.batch import (
     decoded,
     record_too_large,
 )
-from tokenproof.records.fields import field_path
+from tokenproof.records.fields import ID_FIELDS, field_path, id_of
 from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -33,18 +34,21 @@ class Cells:
 
     values: list[bytes | None]
     size: int
+    ids: list[str | None]
     fragment = None
 
     def content(self) -> bytes:
-        return msgspec.msgpack.encode(self.values)
+        return msgspec.msgpack.encode((self.values, self.ids))
 
     def parse(self, options: ReadOptions) -> Batch:
         batch = Batch()
-        for value in self.values:
+        for value, record_id in zip_longest(self.values, self.ids):
+            before = batch.tally.documents
             try:
                 batch.add(checked_text(None) if value is None else decoded(value))
             except BadRecord as bad:
                 batch.reject(bad, None, value, options)
+            batch.name_record(record_id, before)
         return batch
 
 
@@ -88,11 +92,13 @@ def parquet_blocks(
             for batch in reader.iter_batches(
                 batch_size=max(1, min(rows, _MOST_ROWS_AT_ONCE)),
                 row_groups=[number],
-                columns=[".".join(path)],
+                columns=list(
+                    dict.fromkeys([".".join(path), *_id_columns(reader.schema_arrow, options)])
+                ),
                 use_threads=False,
             ):
                 rows_read += batch.num_rows
-                yield from _cells(batch, path, block_bytes)
+                yield from _cells(batch, path, options, block_bytes)
             if rows_read != group.num_rows:
                 raise ValueError(f"row group {number} has {rows_read} of its {group.num_rows} rows")
 
@@ -104,7 +110,7 @@ def arrow_blocks(
         schema, batches = open_arrow(file, is_stream)
         path = _text_path(schema, options)
         for batch in batches:
-            yield from _cells(batch, path, block_bytes)
+            yield from _cells(batch, path, options, block_bytes)
         if is_stream:
             yield from _check_stream_end(file)
 
@@ -141,13 +147,17 @@ def _text_path(schema: Any, options: ReadOptions) -> list[str]:
         raise Unreadable(bad.code, bad.cause, _FIELD_HINT, None) from None
 
 
+def _id_columns(schema: Any, options: ReadOptions) -> list[str]:
+    return [name for name in ID_FIELDS if options.wants_ids and schema.names.count(name) == 1]
+
+
 def _as_mapping(fields: Any) -> Mapping[str, object]:
     from pyarrow import types
 
     return {f.name: _as_mapping(f.type) if types.is_struct(f.type) else None for f in fields}
 
 
-def _cells(batch: Any, path: list[str], block_bytes: int) -> Iterator[Cells]:
+def _cells(batch: Any, path: list[str], options: ReadOptions, block_bytes: int) -> Iterator[Cells]:
     if batch.schema.names.count(path[0]) > 1:
         raise Unreadable("missing-field", f"Two columns are named {path[0]!r}.", _FIELD_HINT, None)
     column = batch.column(path[0])
@@ -155,6 +165,8 @@ def _cells(batch: Any, path: list[str], block_bytes: int) -> Iterator[Cells]:
         column = column.flatten()[column.type.get_field_index(name)]
     column = _as_binary(column, ".".join(path))
     column.validate(full=True)  # Corrupt offsets would otherwise be followed out of bounds.
+    names = _id_columns(batch.schema, options)
+    ids = map(id_of, batch.select(names).to_pylist() if names else ())
     values: list[bytes | None] = []
     size = 0
     for start in range(0, len(column), _MOST_ROWS_AT_ONCE // 8):
@@ -165,10 +177,10 @@ def _cells(batch: Any, path: list[str], block_bytes: int) -> Iterator[Cells]:
             values.append(value)
             size += length + 1
             if size >= block_bytes:
-                yield Cells(values, size)
+                yield Cells(values, size, list(islice(ids, len(values))))
                 values, size = [], 0
     if values:
-        yield Cells(values, size)
+        yield Cells(values, size, list(islice(ids, len(values))))
 
 
 def _as_binary(column: Any, name: str) -> Any:

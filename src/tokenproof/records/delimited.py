@@ -15,7 +15,7 @@ from tokenproof.records.batch import (
     decoded,
     record_too_large,
 )
-from tokenproof.records.fields import field_path
+from tokenproof.records.fields import field_path, id_of
 from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 from tokenproof.records.streams import as_file, peek
 
@@ -95,6 +95,7 @@ def blocks(
     try:
         while True:
             lines.begin_row()
+            before = batch.tally.documents
             try:
                 row = next(rows, None)
                 if row is None:
@@ -110,6 +111,8 @@ def blocks(
                 batch.reject(BadRecord("bad-csv", cause), lines.row_start, lines.last, options)
             except BadRecord as bad:
                 batch.reject(bad, lines.row_start, header.separator.join(row or []), options)
+            if options.wants_ids and row and batch.tally.documents > before:
+                batch.name_record(id_of(dict(zip(header.names, row, strict=False))), before)
             if batch.size >= block_bytes:
                 batch.tally.lines, lines.number = lines.number, 0
                 yield batch

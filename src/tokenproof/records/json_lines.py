@@ -18,12 +18,13 @@ from tokenproof.records.batch import (
     record_too_large,
     without_surrogates,
 )
-from tokenproof.records.fields import field_value, wanted_fields
+from tokenproof.records.fields import field_value, id_of, wanted_fields
 from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 
 _REFUSED = (ValueError, RecursionError)
-# Python refuses integers of thousands of digits, and we never need a number's value.
+# Python refuses integers of thousands of digits, and we never need their value.
 LENIENT_DECODER = json.JSONDecoder(parse_int=float)
+_ID_DECODER = json.JSONDecoder(parse_int=str)
 
 
 @dataclass
@@ -42,7 +43,11 @@ class JsonLinesBlock:
         lines = io.BytesIO(self.data).readlines()
         decode = _first_choice_decoder(wanted_fields(options.text_field)[0]).decode
         try:
-            batch = Batch([decode(line).text for line in lines])
+            batch = (
+                _parse_one_by_one(lines, options)
+                if options.wants_ids
+                else Batch([decode(line).text for line in lines])
+            )
         except _REFUSED:
             batch = _parse_one_by_one(lines, options)
         batch.tally.lines = len(lines)
@@ -72,6 +77,10 @@ def text_of(record: bytes, text_field: str | None) -> str:
     except _REFUSED:
         return _text_of_refused(record, text_field)
     return checked_text(value)
+
+
+def record_id(record: bytes) -> str | None:
+    return id_of(_ID_DECODER.decode(record.decode(errors="replace")))
 
 
 def too_deep() -> BadRecord:
@@ -108,10 +117,13 @@ def _parse_one_by_one(lines: list[bytes], options: ReadOptions) -> Batch:
         record = line.removeprefix(codecs.BOM_UTF8)
         if not record or record.isspace():
             continue
+        before = batch.tally.documents
         try:
             batch.add(text_of(record, options.text_field))
         except BadRecord as bad:
             batch.reject(bad, number, record, options)
+        if options.wants_ids and batch.tally.documents > before:
+            batch.name_record(record_id(record), before)
     return batch
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tokenproof.records.batch import BadRecord, Batch, Unreadable, checked_text, record_too_large
 from tokenproof.records.fields import field_value
-from tokenproof.records.json_lines import LENIENT_DECODER, text_of, too_deep
+from tokenproof.records.json_lines import LENIENT_DECODER, record_id, text_of, too_deep
 from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 
 _NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
@@ -21,10 +21,13 @@ def blocks(chunks: Iterator[bytes], options: ReadOptions, block_bytes: int) -> I
     batch = Batch()
     try:
         for record in _records(cursor):
+            before = batch.tally.documents
             try:
                 batch.add(_text(record, cursor, options))
             except BadRecord as bad:
                 batch.reject(bad, cursor.line(), cursor.source(), options)
+            if options.wants_ids and batch.tally.documents > before:
+                batch.name_record(record_id(cursor.source()), before)
             if batch.size >= block_bytes:
                 batch.tally.lines = cursor.restart_lines()
                 yield batch

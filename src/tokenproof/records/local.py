@@ -31,7 +31,11 @@ class DocumentDigest:
     def update(self, batch: Batch) -> None:
         tally = batch.tally
         if tally.fragment is None:
-            self._digest.update(b"".join([text.encode() + b"\xff" for text in batch.texts]))
+            named = (
+                text.encode() + (b"\xfe" + tally.ids[n].encode() if n in tally.ids else b"")
+                for n, text in enumerate(batch.texts)
+            )
+            self._digest.update(b"".join([document + b"\xff" for document in named]))
             self.documents += tally.documents
             self._bad_records += len(tally.rejections)
             return

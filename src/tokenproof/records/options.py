@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import msgspec
 
@@ -20,7 +20,13 @@ MAX_UNCUT_BYTES = 64_000_000
 FindCut: TypeAlias = Callable[[str], int | None]
 
 
+def no_cut(text: str) -> None:
+    """For recipes that need each document whole."""
+
+
 class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
+    wants_ids: ClassVar[bool] = False
+
     input_format: str | None = None
     encoding: str | None = None
     text_field: str | None = None

@@ -1,11 +1,14 @@
 """What each command's figures say, in words."""
 
 import math
+from collections import Counter
+from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
 from tokenproof.core.report import Report
 from tokenproof.core.wording import clip, count, listing, size
+from tokenproof.render import patches
 from tokenproof.render.terminal import Summary
 
 _BAR_WIDTH = 40
@@ -17,7 +20,7 @@ def of_prepare_tokens(report: Report) -> Summary:
     rows = [
         ("documents", f"{stats['documents']:,}{_by_split(stats, 'documents')}"),
         ("tokens", f"{stats['tokens']:,}{_by_split(stats, 'tokens')}{density}"),
-        ("tokenizer", f"{_tokenizer(stats)}, stored as {stats['dtype']}"),
+        ("tokenizer", f"{_artifact(stats)}, stored as {stats['dtype']}"),
     ]
     if not stats["up_to_date"]:
         speed = f"{size(stats['text_bytes'])} of text in {stats['seconds']:.1f} s"
@@ -34,7 +37,7 @@ def of_prepare_bert(report: Report) -> Summary:
     rows = [
         ("text", _amount(stats)),
         ("samples", f"{stats['samples']:,}, {shape}"),
-        ("vocabulary", _tokenizer(stats)),
+        ("vocabulary", _artifact(stats)),
     ]
     if not stats["up_to_date"]:
         rows.append(
@@ -44,6 +47,59 @@ def of_prepare_bert(report: Report) -> Summary:
             )
         )
     return _prepared(stats, rows)
+
+
+def of_prepare_entropy(report: Report) -> Summary:
+    stats = report.stats
+    rows = [
+        ("scored", _amount(stats)),
+        ("model", f"{_artifact(stats, 'model')}, in {stats['precision']} on {stats['device']}"),
+    ]
+    if not stats["up_to_date"]:
+        rows.append(
+            ("speed", f"{stats['seconds']:.1f} s, {size(stats['tokens'] / stats['seconds'])}/s")
+        )
+    return _prepared(stats, rows)
+
+
+def of_patch_stats(report: Report) -> Summary:
+    stats = report.stats
+    bands: Counter[str] = Counter()
+    for entry in stats["histogram"]:
+        power = 1 << (entry["length"] - 1).bit_length()
+        bands[f"length {entry['length']}" if power <= 8 else f"length <= {power:,}"] += entry[
+            "patches"
+        ]
+    rule = (
+        f"{stats['mode']} mode"
+        if stats["threshold"] is None
+        else f"threshold {stats['threshold']:.8g}"
+    )
+    rows = [("data", _amount(stats)), ("patches", f"{stats['patches']:,}"), *_bars(bands)]
+    return Summary(f"Mean patch size {stats['mean_patch_size']:.3f} at {rule}.", rows)
+
+
+of_patch_calibrate = of_patch_stats
+
+
+def of_patch_view(report: Report) -> Summary:
+    stats = report.stats
+    headline = (
+        f"Document {stats['document']} ({clip(stats['sample_id'])}): "
+        f"{stats['tokens']:,} tokens in {stats['patches']:,} patches, {stats['mean_patch_size']:.2f} on average."
+    )
+    rows = [("key", "| starts a patch; a bar is the uncertainty about the character above it")]
+    if len(stats["entropies"]) < stats["tokens"]:
+        rows.append(("shown", f"the first {count(len(stats['entropies']), 'token')}"))
+    return Summary(headline, rows, patches.as_text(stats))
+
+
+def _bars(counts: Mapping[str, int]) -> list[tuple[str, str]]:
+    most = max(counts.values())
+    return [
+        (name, f"{'#' * math.ceil(_BAR_WIDTH * n / most)} {n:,}".lstrip())
+        for name, n in counts.items()
+    ]
 
 
 def of_written_files(report: Report) -> Summary:
@@ -82,8 +138,8 @@ def _prepared(stats: dict[str, Any], rows: list[tuple[str, str]]) -> Summary:
     )
 
 
-def _tokenizer(stats: dict[str, Any]) -> str:
-    return f"{stats['tokenizer']}" + (f" at {stats['commit'][:12]}" if stats["commit"] else "")
+def _artifact(stats: dict[str, Any], kind: str = "tokenizer") -> str:
+    return str(stats[kind]) + (f" at {stats['commit'][:12]}" if stats["commit"] else "")
 
 
 def of_verify(report: Report) -> Summary:
@@ -98,7 +154,15 @@ def of_verify(report: Report) -> Summary:
         rows.append(("data", f"{count(stats['records'], 'record')} in {files}"))
     if "files_hashed" in stats:
         rows.append(("hashed", count(stats["files_hashed"], "file")))
+    if "files_hashed" in stats or "rows_recomputed" in stats:
         rows.append(("recomputed", _recomputed(stats)))
+    if "largest_error" in stats:
+        worst = (
+            f"{stats['largest_error']:.4f} at most, {stats['largest_mean_error']:.4f} on average"
+        )
+        rows.append(
+            ("worst row", f"{worst} (limits {stats['max_error']} and {stats['mean_error']})")
+        )
     if "checked" in stats:
         rows.append(("checked", ", ".join(stats["checked"])))
     return Summary(f"FAILED: {count(faults, 'fault')}." if faults else "OK: no fault found.", rows)
@@ -115,12 +179,10 @@ def of_inspect(report: Report) -> Summary:
             )
             rows.append(("  lengths", ", ".join(figures)))
     if lengths := stats["splits"][shown["split"]]["lengths"]:
-        most = max(band["documents"] for band in lengths["histogram"])
-        for band in lengths["histogram"]:
-            bar = "#" * math.ceil(_BAR_WIDTH * band["documents"] / most)
-            rows.append(
-                (f"{shown['split']} <= {band['up_to']:,}", f"{bar} {band['documents']:,}".lstrip())
-            )
+        bands = {
+            f"{shown['split']} <= {b['up_to']:,}": b["documents"] for b in lengths["histogram"]
+        }
+        rows += _bars(bands)
     what = "The start" if shown["number"] is None else f"Document {shown['number']}"
     part = f"the first {len(shown['ids']):,} of " if len(shown["ids"]) < shown["tokens"] else ""
     content = " ".join(map(str, shown["ids"])) if shown["text"] is None else shown["text"]
@@ -150,6 +212,10 @@ def _proof(stats: dict[str, Any]) -> str:
 
 
 def _recomputed(stats: dict[str, Any]) -> str:
+    if "rows_recomputed" in stats:
+        share = _percent(stats.get("share_recomputed", 0))
+        rows = count(stats["rows_recomputed"], "row")
+        return f"{rows} ({share} of the tokens) with the plain reference"
     if "samples_recomputed" in stats:
         share = _percent(stats["samples_recomputed"] / max(1, stats["records"]))
         return f"{count(stats['samples_recomputed'], 'sample')} ({share}) with the plain reference"

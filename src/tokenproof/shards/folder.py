@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
 from typing import Self
 
@@ -66,7 +67,9 @@ class OutputFolder:
 
     def require_no_foreign_files(self) -> None:
         owned = self._owned()
-        names = sorted(path.name for path in self.path.iterdir())
+        names = sorted(
+            str(p.relative_to(self.path)) for at in ("*", "*/*/*") for p in self.path.glob(at)
+        )
         if foreign := [name for name in names if self._writes(name) and name not in owned]:
             raise Error(
                 "output-exists",
@@ -89,12 +92,14 @@ class OutputFolder:
     def stage(self, name: str) -> StagedFile:
         """The file that `publish` will give this name."""
         if name not in self._staged:
-            self._staged[name] = StagedFile(self.work / f"{name}.partial")
+            self._staged[name] = StagedFile(
+                self.work / f"{sha256(name.encode()).hexdigest()[:32]}.partial"
+            )
         return self._staged[name]
 
-    def adopt(self, name: str, path: Path, sha256: str) -> None:
+    def adopt(self, name: str, path: Path, digest: str) -> None:
         """Have `publish` give this name to a file that is already whole and on disk."""
-        self._adopted[name] = path, sha256
+        self._adopted[name] = path, digest
 
     def close_staged(self) -> None:
         while self._staged:
@@ -105,7 +110,7 @@ class OutputFolder:
             file.finish()
             self.adopt(name, file.path, file.sha256)
         files = sorted(self._adopted.items())
-        return [OutputEntry(name, path.stat().st_size, sha256) for name, (path, sha256) in files]
+        return [OutputEntry(name, path.stat().st_size, digest) for name, (path, digest) in files]
 
     def publish(self, record: Manifest) -> None:
         """Replace what was here. Until this point an earlier output has stayed whole."""
@@ -123,9 +128,14 @@ class OutputFolder:
         sync_folder(self.path)
         for name in outdated:
             (self.path / name).unlink(missing_ok=True)
+            for above in Path(name).parents[:-1]:
+                with suppress(OSError):
+                    (self.path / above).rmdir()
         for name in names:
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             self._adopted[name][0].replace(self.path / name)
-        sync_folder(self.path)
+        for folder in {self.path / above for name in names for above in Path(name).parents}:
+            sync_folder(folder)
         staged_manifest.path.replace(self.path / manifest.FILENAME)
         sync_folder(self.path)
         self.mark_whole()

@@ -14,7 +14,7 @@ _REMAKE = "Copy the file again, or run the same prepare command to rebuild it."
 
 
 def changed_settings(
-    old: Manifest, settings: dict[str, Any], tokenizer: Artifact | None
+    old: Manifest, settings: dict[str, Any], artifact: Artifact | None
 ) -> list[str]:
     """Each change as a phrase. A setting that an older release did not record counts as unset."""
     changes = [
@@ -22,10 +22,11 @@ def changed_settings(
         for name, value in settings.items()
         if old.settings.get(name) != value
     ]
-    before, now = (t.name if t else "bytes" for t in (old.tokenizer, tokenizer))
-    if (old.tokenizer and old.tokenizer.sha256) != (tokenizer and tokenizer.sha256):
-        same_name = f"the tokenizer {now} has changed"
-        return [same_name if before == now else f"--tokenizer was {before}, is {now}", *changes]
+    recorded, kind = old.tokenizer or old.model, "model" if old.model else "tokenizer"
+    before, now = (each.name if each else "bytes" for each in (recorded, artifact))
+    if (recorded and recorded.sha256) != (artifact and artifact.sha256):
+        same_name = f"the {kind} {now} has changed"
+        return [same_name if before == now else f"--{kind} was {before}, is {now}", *changes]
     return changes
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -31,11 +31,12 @@ class Job:
 
     recipe: str
     settings: dict[str, Any]
-    tokenizer: Artifact | None
+    artifact: Artifact | None
     corpus: Corpus
     folder: OutputFolder
     workers: int
     progress: OnProgress | None
+    artifact_kind: Literal["tokenizer", "model"] = "tokenizer"
     findings: list[Finding] = field(default_factory=list)
     pieces: int = 0
     reused_pieces: int = 0
@@ -62,7 +63,7 @@ class Job:
         if old.recipe != self.recipe:
             changes = [f"it was made by `prepare {old.recipe}`"]
         else:
-            changes = changed_settings(old, self.settings, self.tokenizer)
+            changes = changed_settings(old, self.settings, self.artifact)
         if not changes:
             damage = damaged_outputs(self.folder.path, old)
             must_redo = bool(damage) or not wanted(old)
@@ -126,12 +127,13 @@ class Job:
 
     def stats(self, record: Manifest) -> dict[str, Any]:
         """The figures that every recipe's report has."""
+        artifact = record.tokenizer or record.model
         counts = ("records", "documents", "rejected", "repaired")
         return {
             "output": str(self.folder.path),
             "files": [entry.name for entry in record.outputs],
-            "tokenizer": record.tokenizer.name if record.tokenizer else "bytes",
-            "commit": record.tokenizer and record.tokenizer.commit,
+            self.artifact_kind: artifact.name if artifact else "bytes",
+            "commit": artifact and artifact.commit,
             **{name: sum(getattr(entry, name) for entry in record.inputs) for name in counts},
             "up_to_date": self.is_up_to_date,
             "pieces": self.pieces,
@@ -144,7 +146,8 @@ class Job:
         record = Manifest(
             recipe=self.recipe,
             settings=self.settings,
-            tokenizer=self.tokenizer,
+            tokenizer=self.artifact if self.artifact_kind == "tokenizer" else None,
+            model=self.artifact if self.artifact_kind == "model" else None,
             contents=contents,
             inputs=[input_entry(*described, places) for described in inputs],
             outputs=self.folder.outputs(),
@@ -157,7 +160,7 @@ class Job:
         self.folder.close_staged()
         self.pieces = self.reused_pieces = 0
         self.ledger = Ledger(self.corpus.sources, self.corpus.options.on_error, self._list_rejected)
-        identity = [__version__, self.recipe, self.settings, self.tokenizer]
+        identity = [__version__, self.recipe, self.settings, self.artifact]
         return self.folder.pieces_for(_short_digest(identity))
 
     def _counted(self, handled: Handled[Piece]) -> Handled[Piece]:

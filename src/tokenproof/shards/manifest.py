@@ -24,7 +24,9 @@ VERSION = 1
 MAX_BYTES = 1_000_000_000
 
 # Outputs get deleted when they are replaced, so a manifest may name nothing outside its folder.
-OutputName = Annotated[str, msgspec.Meta(pattern=r"^[^./\\\x00][^/\\\x00]*$")]
+OutputName = Annotated[
+    str, msgspec.Meta(pattern=r"^[^./\\\x00][^/\\\x00]*(/[^./\\\x00][^/\\\x00]*){0,2}$")
+]
 
 
 class InputEntry(msgspec.Struct):
@@ -70,19 +72,18 @@ class Manifest(msgspec.Struct, kw_only=True):
     recipe: str
     settings: dict[str, Any]
     tokenizer: Artifact | None = None
+    model: Artifact | None = None
     contents: dict[str, Any]
     outputs: list[OutputEntry]
     inputs: list[InputEntry]
 
-    def require_tokenizer(self, name: str, sha256: str | None) -> None:
+    def require_artifact(self, name: str, sha256: str | None) -> None:
         """`sha256` is None for bytes."""
-        recorded = self.tokenizer
+        recorded, kind = self.tokenizer or self.model, "model" if self.model else "tokenizer"
         if sha256 != (recorded and recorded.sha256):
             used = f"{recorded.name} with SHA-256 {recorded.sha256}" if recorded else "bytes"
-            cause = f"This is not the tokenizer that the data was made with, which is {used}."
-            raise Error(
-                "tokenizer-differs", cause, Where(name), "Pass --tokenizer with a copy of it."
-            )
+            cause = f"This is not the {kind} that the data was made with, which is {used}."
+            raise Error(f"{kind}-differs", cause, Where(name), f"Pass --{kind} with a copy of it.")
 
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"

@@ -10,7 +10,7 @@ import numpy as np
 from tokenproof.checks.bert.foreign import verify_tables
 from tokenproof.checks.diff.compare import Comparison
 from tokenproof.checks.diff.order import record_hashes
-from tokenproof.checks.inputs import inputs_changed, inputs_missing, locate, tokenizer_unusable
+from tokenproof.checks.inputs import artifact_unusable, inputs_changed, inputs_missing, locate
 from tokenproof.checks.table_files import TableFile
 from tokenproof.core.files import StrPath, sha256_file
 from tokenproof.core.report import Damaged, Error, Finding, Report, Where
@@ -135,9 +135,9 @@ def _vocabulary(
     recorded = manifest.tokenizer
     try:
         vocabulary = find_vocabulary(override or (recorded.pinned_name if recorded else ""))
-        manifest.require_tokenizer(vocabulary.artifact.name, vocabulary.artifact.sha256)
+        manifest.require_artifact(vocabulary.artifact.name, vocabulary.artifact.sha256)
     except Error as error:
-        report.findings.append(tokenizer_unusable(error, was_named=override is not None))
+        report.findings.append(artifact_unusable(error, was_named=override is not None))
         return None
     return vocabulary.ids
 

@@ -1,6 +1,6 @@
 """`verify` on a folder of ours: the hashes, the counts, and the documents against their inputs."""
 
-from tokenproof.checks.inputs import inputs_changed, inputs_missing, locate, tokenizer_unusable
+from tokenproof.checks.inputs import artifact_unusable, inputs_changed, inputs_missing, locate
 from tokenproof.checks.tokens.overlap import overlap
 from tokenproof.checks.tokens.recompute import OTHER_CUTS, SAMPLE_CHARACTERS, Recomputation
 from tokenproof.core.files import StrPath
@@ -99,7 +99,7 @@ def _scheme(folder: TokenFolder, tokenizer: StrPath | None, report: Report) -> S
     try:
         file = folder.tokenizer(tokenizer)
     except Error as error:
-        report.findings.append(tokenizer_unusable(error, was_named=tokenizer is not None))
+        report.findings.append(artifact_unusable(error, was_named=tokenizer is not None))
         return None
     return Scheme.resolve(file, settings, "none" if settings.eot is None else settings.eot)
 

@@ -15,12 +15,11 @@ from tokenproof.core.arguments import bad_argument, require_choice
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Error, Report, Where
-from tokenproof.encoders.cuts import cut_between_characters
 from tokenproof.recipes.bert.settings import PRESETS, RECIPE, SUFFIXES, BertSettings
 from tokenproof.recipes.bert.text import read_lines
 from tokenproof.recipes.bert.vocabulary import find_vocabulary
 from tokenproof.records.corpus import Corpus
-from tokenproof.records.options import ReadOptions
+from tokenproof.records.options import ReadOptions, no_cut
 from tokenproof.records.sources import Discovery, Inputs, Source, file_source
 from tokenproof.shards.folder import OutputFolder
 from tokenproof.shards.job import Job
@@ -89,7 +88,7 @@ def prepare_bert(
         written.update(names := _output_names(sources, SUFFIXES[format]))
         stack.enter_context(folder)
         options = ReadOptions(on_error=on_error)
-        corpus = stack.enter_context(Corpus(sources, options, cut_between_characters))
+        corpus = stack.enter_context(Corpus(sources, options, no_cut))
         recorded = msgspec.to_builtins(settings)
         job = Job(RECIPE, recorded, vocabulary.artifact, corpus, folder, workers, progress)
         if not (record := job.finished_output(overwrite, lambda old: True)):

@@ -73,7 +73,7 @@ class TokenFolder:
         if override is None and recorded:
             override = recorded.pinned_name
         file = None if override in (None, "bytes") else find_tokenizer(override or "")
-        self.manifest.require_tokenizer(
+        self.manifest.require_artifact(
             file.name if file else "bytes", file.sha256 if file else None
         )
         return file

@@ -1,0 +1,1 @@
+"""Checks on stored entropies, and the patches that they give."""

@@ -1,0 +1,146 @@
+"""`patch stats`, `patch calibrate` and `patch view`, on stored entropies."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tokenproof.core.arguments import bad_argument, require_integer
+from tokenproof.core.files import StrPath
+from tokenproof.core.report import Error, Finding, Report, Where
+from tokenproof.recipes.entropy.patching import RELEASED_THRESHOLD, Offsets, PatchRule
+from tokenproof.recipes.entropy.shard_files import (
+    ScoredRows,
+    find_shards,
+    no_shards,
+    read_shard,
+    require_marker,
+)
+from tokenproof.recipes.entropy.tokens import tokens_of
+
+_MOST_TOKENS_SHOWN = 20_000
+_CLOSE_ENOUGH = 0.02
+
+
+def patch_stats(
+    path: StrPath,
+    *,
+    mode: str = "entropy",
+    threshold: float = RELEASED_THRESHOLD,
+    threshold_add: float | None = None,
+    monotonicity: bool = False,
+    max_patch_length: int | None = None,
+    patch_size: float = 4.5,
+) -> Report:
+    """The mean patch size, and how many patches have each length, over a shard or a folder."""
+    rule = _rule(mode, threshold, threshold_add, monotonicity, max_patch_length, patch_size)
+    counts: Counter[int] = Counter()
+    documents = 0
+    for rows in _sound_rows(path):
+        tally = np.bincount(_lengths(rule, rows)[0])
+        counts.update({int(length): int(tally[length]) for length in np.flatnonzero(tally)})
+        documents += len(rows)
+    tokens = sum(length * number for length, number in counts.items())
+    stats = {
+        "mode": mode,
+        "threshold": threshold if mode == "entropy" else None,
+        "documents": documents,
+        "tokens": tokens,
+        "patches": counts.total(),
+        "mean_patch_size": tokens / counts.total(),
+        "histogram": [{"length": length, "patches": counts[length]} for length in sorted(counts)],
+    }
+    return Report(stats=stats)
+
+
+def patch_calibrate(path: StrPath, *, size: float = 4.5) -> Report:
+    """The threshold of the plain entropy rule whose mean patch size is nearest to `size`."""
+    if not (isinstance(size, int | float) and 1 <= size < np.inf):
+        raise bad_argument(f"--size must be 1 or more; got {size!r}.")
+    counts, tokens, fixed = np.zeros(1 << 16, np.int64), 0, 0
+    for rows in _sound_rows(path):
+        # A row's first and last tokens end a patch under any threshold.
+        inner = np.delete(rows.entropies, np.append(rows.offsets[:-1], rows.offsets[1:] - 1))
+        counts += np.bincount(inner.astype(np.float16).view(np.uint16), minlength=len(counts))
+        tokens, fixed = tokens + len(rows.entropies), fixed + 2 * len(rows)
+    bits = np.flatnonzero(counts)
+    values = bits.astype(np.uint16).view(np.float16).astype(np.float64)
+    falling = np.argsort(-values)
+    means = tokens / (fixed + np.append(0, np.cumsum(counts[bits][falling])))
+    if not means[-1] <= size <= means[0]:
+        cause = f"No threshold gives {size}; the mean can be {means[-1]:.3g} to {means[0]:.3g}."
+        raise bad_argument(cause, "Choose a size in that range.")
+    # Halfway between two stored values, so that rounding the threshold changes nothing.
+    edges = np.concatenate(
+        [[values.max(initial=0) + 1], values[falling], [values.min(initial=0) - 1]]
+    )
+    best = int(np.abs(means - size).argmin())
+    report = patch_stats(path, threshold=float(edges[best : best + 2].mean()))
+    if abs(report.stats["mean_patch_size"] - size) > _CLOSE_ENOUGH * size:
+        message = f"Many entropies are equal, so no threshold comes nearer to a mean of {size}."
+        report.findings.append(Finding("size-missed", "warning", message))
+    return report
+
+
+def patch_view(
+    path: StrPath,
+    *,
+    document: int = 0,
+    mode: str = "entropy",
+    threshold: float = RELEASED_THRESHOLD,
+    threshold_add: float | None = None,
+    monotonicity: bool = False,
+    max_patch_length: int | None = None,
+    patch_size: float = 4.5,
+) -> Report:
+    """One document's text, entropies and patch lengths. Rows count on through all shards."""
+    rule = _rule(mode, threshold, threshold_add, monotonicity, max_patch_length, patch_size)
+    row = document = require_integer("--document", document, 0)
+    for rows in _sound_rows(path):
+        if row < len(rows):
+            sample_id, text, entropies = rows.row(row)
+            lengths, firsts = _lengths(rule, rows)
+            own = lengths[firsts[row] : firsts[row + 1]]
+            stats = {
+                "document": document,
+                "sample_id": sample_id,
+                "threshold": threshold if mode == "entropy" else None,
+                "tokens": len(entropies),
+                "patches": len(own),
+                "mean_patch_size": len(entropies) / len(own),
+                "text": text.encode()[: _MOST_TOKENS_SHOWN - 2].decode(errors="ignore"),
+                "entropies": entropies[:_MOST_TOKENS_SHOWN].tolist(),
+                "patch_lengths": own[:_MOST_TOKENS_SHOWN].tolist(),
+            }
+            return Report(stats=stats)
+        row -= len(rows)
+    raise bad_argument(f"There is no document {document}: there are {document - row:,}, from 0.")
+
+
+def _rule(mode: str, *settings: object) -> PatchRule:
+    if mode == "bpe":
+        raise bad_argument(
+            "Shards hold no BPE delimiters.", "Use tokenproof.compat.blt with bpe_delim."
+        )
+    return PatchRule(mode, *settings)  # type: ignore[arg-type]
+
+
+def _lengths(rule: PatchRule, rows: ScoredRows) -> tuple[Offsets, Offsets]:
+    tokens = tokens_of(rows.texts() if rule.mode == "space" else [])[0]
+    return rule.lengths(tokens, rows.entropies, rows.offsets)
+
+
+def _sound_rows(path: StrPath) -> Iterator[ScoredRows]:
+    if not (shards := find_shards(Path(os.path.expanduser(path)))):
+        raise no_shards(path)
+    is_empty = True
+    for shard in shards:
+        require_marker(shard)
+        for rows in read_shard(shard):
+            rows.require_sound()
+            is_empty = False
+            yield rows
+    if is_empty:
+        raise Error("no-records", "The shards hold no rows.", Where(os.fspath(path)))

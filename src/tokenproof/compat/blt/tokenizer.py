@@ -1,0 +1,93 @@
+"""BLT's byte tokenizer."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from tokenproof.compat.blt.strict import Strict
+from tokenproof.core.arguments import bad_argument
+from tokenproof.core.extras import require
+from tokenproof.core.files import StrPath
+from tokenproof.core.report import Error, Where
+from tokenproof.recipes.entropy.tokens import BOS, BPE_DELIMITER, EOS, FIRST_BYTE
+
+_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+
+
+class BltTokenizer:
+    """`bpe_tokenizer_path` is opened only with `bpe_delim`."""
+
+    boe_id, bos_id, eos_id, bpe_id, pad_id = 0, BOS, EOS, BPE_DELIMITER, -1
+
+    def __init__(
+        self,
+        *,
+        vocab_size_unit_1: int = 256,
+        bpe_delim: bool = False,
+        bpe_tokenizer_path: StrPath | None = None,
+        add_bos: bool = True,
+        add_eos: bool = True,
+    ) -> None:
+        self.n_words, self.add_bos, self.add_eos = vocab_size_unit_1 + FIRST_BYTE, add_bos, add_eos
+        self._splitter = None
+        if bpe_delim:
+            processor = require("sentencepiece", "entropy", "bpe_delim").SentencePieceProcessor
+            try:
+                self._splitter = processor(model_file=str(bpe_tokenizer_path))
+            except (OSError, RuntimeError):
+                cause, where = "This is not a SentencePiece model.", Where(str(bpe_tokenizer_path))
+                raise Error("bad-tokenizer", cause, where, "Check bpe_tokenizer_path.") from None
+
+    def get_vocab_size(self) -> int:
+        return self.n_words
+
+    def encode(
+        self, text: str, add_bos: bool | None = None, add_eos: bool | None = None
+    ) -> list[int]:
+        data = text.encode(errors="ignore")
+        if self._splitter is None:
+            ids = [byte + FIRST_BYTE for byte in data]
+        else:
+            pieces = _pieces(self._splitter, data.decode())
+            ids = [t for piece in pieces for t in (BPE_DELIMITER, *(b + FIRST_BYTE for b in piece))]
+        bos, eos = (
+            (self.add_bos if add_bos is None else add_bos),
+            (self.add_eos if add_eos is None else add_eos),
+        )
+        return [BOS] * bos + ids + [EOS] * eos
+
+    def decode(self, tokens: Iterable[int], cut_at_eos: bool = False) -> str:
+        ids = list(map(int, tokens))
+        ids = ids[: ids.index(EOS)] if cut_at_eos and EOS in ids else ids
+        return bytes(token - FIRST_BYTE for token in ids if token >= FIRST_BYTE).decode(
+            errors="ignore"
+        )
+
+
+class TokenizerArgs(Strict):
+    name: str = "bytes"
+    init_kwargs: dict[str, Any] | None = None
+
+    def build(self) -> BltTokenizer:
+        if self.name not in ("blt", "bytes"):
+            raise bad_argument(
+                f"The tokenizer {self.name!r} gives no bytes to patch.", "Use name='blt'."
+            )
+        try:
+            return BltTokenizer(**self.init_kwargs or {})
+        except TypeError as error:
+            raise bad_argument(f"init_kwargs does not fit: {error}.") from None
+
+
+def _pieces(splitter: Any, text: str) -> list[bytes]:
+    """SentencePiece adds a space in front; the text's own leading spaces become one piece."""
+    pieces = splitter.encode(text, out_type=str)
+    first = next((n for n, piece in enumerate(pieces) if piece.strip("▁")), len(pieces))
+    pieces = [piece.lstrip("▁") for piece in pieces[first : first + 1]] + pieces[first + 1 :]
+    leading = [b" " * spaces] if (spaces := len(text) - len(text.lstrip(" "))) else []
+    return leading + [
+        bytes.fromhex(byte[1])
+        if (byte := _BYTE_PIECE.fullmatch(piece))
+        else piece.replace("▁", " ").encode()
+        for piece in pieces
+    ]

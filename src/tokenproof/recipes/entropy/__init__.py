@@ -1,0 +1,1 @@
+"""The recipe that scores bytes with the Byte Latent Transformer's entropy model."""

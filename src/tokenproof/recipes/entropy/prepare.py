@@ -1,0 +1,176 @@
+"""`prepare_entropy`: documents to the shards that BLT's training reads."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice, pairwise
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from tokenproof.core.arguments import require_choice
+from tokenproof.core.files import Bytes, StrPath, system_errors
+from tokenproof.core.progress import OnProgress
+from tokenproof.core.report import Error, Report
+from tokenproof.layouts.layout import Stage
+from tokenproof.recipes.entropy.checkpoint import Checkpoint, find_checkpoint
+from tokenproof.recipes.entropy.model import EntropyModel, choose_device, load_model, torch
+from tokenproof.recipes.entropy.scoring import score
+from tokenproof.recipes.entropy.settings import RECIPE, EntropySettings
+from tokenproof.recipes.entropy.shard_files import (
+    ShardWriter,
+    chunk_names,
+    first_not_finite,
+    shard_prefix,
+)
+from tokenproof.recipes.entropy.tokens import tokens_of
+from tokenproof.records.corpus import Corpus
+from tokenproof.records.options import no_cut
+from tokenproof.records.parts import Part
+from tokenproof.records.sources import Discovery, Inputs
+from tokenproof.shards.folder import OutputFolder
+from tokenproof.shards.job import Job
+from tokenproof.shards.manifest import REJECTED
+from tokenproof.shards.pieces import Facts, Piece
+from tokenproof.shards.pool import worker_count
+from tokenproof.shards.scan import Handled
+
+# A CPU scores a few hundred bytes a second, so its pieces are small: 32 kB is a minute or two.
+_BLOCK_SCALE = {"cpu": 0.016, "cuda": 1.0}
+
+
+def prepare_entropy(
+    inputs: Inputs,
+    output: StrPath,
+    model: StrPath,
+    *,
+    model_name: str = "transformer_100m",
+    precision: str | None = None,
+    device: str | None = None,
+    carry_context: bool = False,
+    text_field: str | None = None,
+    documents: str = "file",
+    separator: str | None = None,
+    input_format: str | None = None,
+    encoding: str | None = None,
+    limit: int | None = None,
+    on_error: str = "fail",
+    workers: int | None = None,
+    overwrite: bool = False,
+    progress: OnProgress | None = None,
+) -> Report:
+    """Score every byte with an entropy model, and make `output` a BLT `preprocess_dir`.
+
+    `model` is a checkpoint's folder, its file of weights, or a hub name. The device defaults to
+    CUDA if there is one, and the precision to bf16 there and fp32 on a CPU. Raises
+    `tokenproof.Error` if the job cannot be done; calling it again goes on where it broke.
+    """
+    started, workers = time.perf_counter(), worker_count(workers)
+    require_choice("--device", device or "cpu", ("cpu", "cuda"))
+    device = choose_device(device)
+    settings = EntropySettings(
+        model_name=model_name,
+        precision=precision or ("bf16" if device == "cuda" else "fp32"),
+        carry_context=bool(carry_context),
+        text_field=text_field,
+        documents=documents,
+        separator=separator,
+        input_format=input_format,
+        encoding=encoding,
+        limit=limit,
+        on_error=on_error,
+    )
+    checkpoint, output = find_checkpoint(model), Path(os.path.expanduser(output))
+    ours = set() if on_error == "fail" else {REJECTED}
+    folder = OutputFolder(
+        output, lambda name: name in ours or name.rpartition("shard_")[0] + "shard_" in ours
+    )
+    discovery = Discovery(output, folder.is_output)
+    discovery.add(inputs, "train")
+    names = [os.path.basename(source.name) for source in discovery.sources]
+    chunks = chunk_names(names)
+    ours.update(prefixes := [shard_prefix(chunk, model_name) for chunk in chunks])
+    corpus = Corpus(discovery.sources, settings, no_cut, _BLOCK_SCALE[device])
+    with system_errors(output), folder, corpus:
+        recorded, workers = msgspec.to_builtins(settings), workers if device == "cpu" else 1
+        job = Job(
+            RECIPE, recorded, checkpoint.artifact(), corpus, folder, workers, progress, "model"
+        )
+        if not (record := job.finished_output(overwrite, lambda old: True)):
+            joiner = _Joiner(names, prefixes, folder.stage)
+            job.run(_Scorer(checkpoint, settings, device), f"{device} {torch.__version__}", joiner)
+            record = job.publish({"tokens": joiner.tokens, "device": device, "file_paths": chunks})
+    stats = {**job.stats(record), **record.contents, "precision": settings.precision}
+    return Report(
+        discovery.findings() + job.findings, {**stats, "seconds": time.perf_counter() - started}
+    )
+
+
+@dataclass
+class _Scorer:
+    """Gives three sections: the texts, the int64 offsets of their tokens, and float16 entropies."""
+
+    checkpoint: Checkpoint
+    settings: EntropySettings
+    device: str
+
+    @cached_property
+    def _model(self) -> EntropyModel:
+        return load_model(self.checkpoint, self.device, self.settings.precision)
+
+    def __call__(self, part: Part, texts: list[str]) -> tuple[list[Bytes], Facts]:
+        encoded = [text.encode() for text in texts]
+        tokens, offsets = tokens_of(encoded)
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # The last bits of a sum depend on how many threads share it.
+        try:
+            scores = score(self._model, tokens, offsets, self.settings.carry_context).astype("<f2")
+        except torch.OutOfMemoryError:
+            hint = "Free the GPU's memory, or pass --device cpu. Finished pieces are kept."
+            raise Error("out-of-memory", "The device ran out of memory.", hint=hint) from None
+        finally:
+            torch.set_num_threads(threads)
+        if first_not_finite(scores) is not None:
+            raise Error(
+                "bad-model",
+                "The model gave NaN.",
+                hint="Check its weights, or pass --precision fp32.",
+            )
+        return [b"".join(encoded), offsets.astype("<i8").tobytes(), scores.tobytes()], {}
+
+
+@dataclass
+class _Joiner:
+    names: list[str]
+    prefixes: list[str]
+    stage: Stage
+    tokens: int = 0
+    _writers: list[ShardWriter] = field(default_factory=list)
+    _rows: int = 0
+
+    def __call__(self, pieces: Iterator[Handled[Piece]]) -> None:
+        for handled in pieces:
+            text, offsets, entropies = handled.value.sections()
+            scores = np.frombuffer(entropies, "<f2")
+            spans = enumerate(pairwise(np.frombuffer(offsets, "<i8").tolist()))
+            self.tokens += len(scores)
+            for source, tally in zip(handled.sources, handled.tallies, strict=True):
+                self._reach(source)
+                for place, (row, (start, stop)) in enumerate(islice(spans, tally.documents)):
+                    own_id = tally.ids.get(place, f"{self.names[source]}#{self._rows}")
+                    own_text = bytes(text[start - 2 * row : stop - 2 * row - 2])
+                    self._writers[-1].add(own_id, own_text, scores[start:stop])
+                    self._rows += 1
+        self._reach(len(self.names) - 1)
+        self._writers[-1].finish()
+
+    def _reach(self, source: int) -> None:
+        """An input without documents gets a shard too, so that BLT finds one for it."""
+        while len(self._writers) <= source:
+            if self._writers:
+                self._writers[-1].finish()
+            self._writers.append(ShardWriter(self.prefixes[len(self._writers)], self.stage))
+            self._rows = 0
