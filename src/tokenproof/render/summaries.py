@@ -86,7 +86,8 @@ def of_patch_view(report: Report) -> Summary:
     stats = report.stats
     headline = (
         f"Document {stats['document']} ({clip(stats['sample_id'])}): "
-        f"{stats['tokens']:,} tokens in {stats['patches']:,} patches, {stats['mean_patch_size']:.2f} on average."
+        f"{stats['tokens']:,} tokens in {stats['patches']:,} patches, "
+        f"{stats['mean_patch_size']:.2f} on average."
     )
     rows = [("key", "| starts a patch; a bar is the uncertainty about the character above it")]
     if len(stats["entropies"]) < stats["tokens"]:
