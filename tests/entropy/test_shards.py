@@ -62,7 +62,7 @@ def test_any_workers_resuming_and_a_changed_model(tmp_path, out, block_bytes):
         if progress.documents > 20:
             raise KeyboardInterrupt
 
-    block_bytes(50_000)
+    block_bytes(200_000)
     prepare(SAMPLE, tmp_path / "two", workers=2)
     with pytest.raises(KeyboardInterrupt):
         prepare(SAMPLE, out, progress=interrupt)

@@ -12,7 +12,7 @@ from tokenproof.recipes.bert.features import is_unpadded, with_implied_features
 from tokenproof.recipes.bert.folder import BertFolder
 from tokenproof.recipes.entropy.shard_files import find_shards
 from tokenproof.records.sources import is_metadata
-from tokenproof.shards.folder import WORK
+from tokenproof.shards.folder import is_unfinished
 from tokenproof.shards.manifest import FILENAME, Manifest, is_manifest, read_manifest
 from tokenproof.tables.columns import Records
 from tokenproof.tables.files import read_table, table_format
@@ -45,9 +45,11 @@ def find_tables(path: Path) -> list[TableFile]:
         return [TableFile(path / file.name, folder.settings.format) for file in folder.files]
     if path.is_file():
         return [TableFile(path, kind)] if (kind := table_format(path)) else []
-    if not (path / WORK).exists() and (shards := find_shards(path)):
+    if is_unfinished(path):
+        return []
+    if shards := find_shards(path):
         return [TableFile(shard, "arrow-file") for shard in shards]
-    if is_manifest(path / FILENAME) or (path / WORK).exists():
+    if is_manifest(path / FILENAME):
         return []
     pattern = glob.escape(str(path)) + "/*" if path.is_dir() else str(path)
     files = [Path(name) for name in sorted(glob.glob(pattern), key=_natural)]

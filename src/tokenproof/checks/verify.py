@@ -21,7 +21,7 @@ from tokenproof.recipes.bert.vocabulary import find_vocabulary
 from tokenproof.recipes.entropy import settings as entropy
 from tokenproof.recipes.entropy.shard_files import find_shards, no_shards
 from tokenproof.recipes.tokens.dataset import Dataset
-from tokenproof.shards.folder import WORK
+from tokenproof.shards.folder import is_unfinished
 from tokenproof.shards.pool import worker_count
 
 
@@ -57,9 +57,9 @@ def verify(
                 return verify_bert_folder(path, manifest, full, tokenizer, workers)
             if manifest := manifest_of(path, entropy.RECIPE):
                 return entropies.of_folder(path, manifest)
-            if not (path / WORK).exists() and (shards := find_shards(path)):
+            if not is_unfinished(path) and (shards := find_shards(path)):
                 return entropies.of_shards(shards)
-            if model is not None and not (path / WORK).exists():
+            if model is not None and not is_unfinished(path):
                 raise no_shards(path)
             if dtype is None and (tables := find_tables(path)) and not _are_token_arrays(tables):
                 return verify_tables(tables, find_vocabulary(tokenizer).ids if tokenizer else None)

@@ -63,8 +63,13 @@ def blocks(
     """Cut at document boundaries, and inside a document only when it outgrows a block."""
     boundaries = _Boundaries(options)
     held, inside_document = b"", False
+    arrived = bytearray()
     for chunk, is_last in _marking_last(_with_lf(chunks)):
-        held += chunk
+        arrived += chunk
+        # A document that cannot be cut is looked at ever more rarely, to keep the time linear.
+        if len(arrived) < len(held) // 8 and not is_last:
+            continue
+        held, fresh, arrived = held + arrived, len(arrived), bytearray()
         if inside_document and (end := boundaries.first(held)) is not None:
             yield TextBlock(held[:end], "last")
             held, inside_document = held[end:], False
@@ -75,7 +80,7 @@ def blocks(
             held = held[start:]
         if len(held) < block_bytes:
             continue
-        if cut := _cut_inside(held, len(chunk), boundaries.margin, find_cut):
+        if cut := _cut_inside(held, fresh, boundaries.margin, find_cut):
             yield TextBlock(held[:cut], "middle" if inside_document else "first")
             held, inside_document = held[cut:], True
         elif len(held) > MAX_UNCUT_BYTES:

@@ -25,6 +25,10 @@ from tokenproof.shards.manifest import Manifest, OutputEntry, OutputName
 WORK = ".tokenproof"
 
 
+def is_unfinished(folder: Path) -> bool:
+    return (folder / WORK).exists() and not (folder / manifest.FILENAME).exists()
+
+
 class OutputFolder:
     """`will_write` says which file names this run may publish."""
 

@@ -37,12 +37,14 @@ def write(path: Path, count: int, chunks: Iterable[Mapping[str, NDArray[Any]]]) 
 
     # Through a Python file, a full disk is an OSError; HDF5's own driver can crash on it.
     with path.open("w+b") as file, h5py.File(file, "w") as root:
+        datasets: dict[str, Any] = {}  # Looking one up by name costs more than a write.
         start = 0
         for chunk in chunks:
             for name, rows in chunk.items():
-                if start == 0:
-                    dtype = h5py.vlen_dtype(rows[0].dtype) if rows.dtype == object else rows.dtype
-                    root.create_dataset(name, (count, *rows.shape[1:]), dtype, track_times=False)
-                rows = np.ascontiguousarray(rows, root[name].dtype)
-                root[name].write_direct(rows, None, np.s_[start : start + len(rows)])
+                dtype = h5py.vlen_dtype(rows[0].dtype) if rows.dtype == object else rows.dtype
+                if name not in datasets:
+                    shape = (count, *rows.shape[1:])
+                    datasets[name] = root.create_dataset(name, shape, dtype, track_times=False)
+                place = np.s_[start : start + len(rows)]
+                datasets[name].write_direct(np.ascontiguousarray(rows, dtype), None, place)
             start += len(rows)

@@ -17,7 +17,7 @@ from tokenproof.tables import hdf5, pickles, tfrecord
 from tokenproof.tables.columns import offsets_from
 from tokenproof.tables.rows import Rows
 
-_VALUES_AT_ONCE = 1 << 18
+_VALUES_AT_ONCE = 1 << 19
 
 
 class Run:

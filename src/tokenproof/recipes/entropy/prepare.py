@@ -38,8 +38,8 @@ from tokenproof.shards.pieces import Facts, Piece
 from tokenproof.shards.pool import worker_count
 from tokenproof.shards.scan import Handled
 
-# A CPU scores a few hundred bytes a second, so its pieces are small: 32 kB is a minute or two.
-_BLOCK_SCALE = {"cpu": 0.016, "cuda": 1.0}
+# A CPU scores a few hundred bytes a second, so its pieces are small: 8 kB is about half a minute.
+_BLOCK_SCALE = {"cpu": 0.004, "cuda": 1.0}
 
 
 def prepare_entropy(
