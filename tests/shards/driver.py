@@ -1,6 +1,7 @@
 """The real command line, with small blocks so that a small input makes many pieces.
 
 DIE_AT_STEP=N makes it kill itself, without any clean-up, at its Nth change to a file's name.
+STOP_AT_PIECE=N makes it stop itself as it joins its Nth piece, so that no test races with it.
 """
 
 import itertools
@@ -14,6 +15,7 @@ if __name__ == "__main__":
     tune_process()
     from tokenproof.cli.main import console
     from tokenproof.records import corpus
+    from tokenproof.shards.pieces import Piece
 
     corpus.BLOCK_BYTES = 10_000
     steps, last = itertools.count(), int(os.environ.get("DIE_AT_STEP", "-1"))
@@ -22,5 +24,16 @@ if __name__ == "__main__":
         if event in ("os.rename", "os.remove", "os.rmdir") and next(steps) == last:
             os.kill(os.getpid(), signal.SIGKILL)
 
+    joined, stop_at = itertools.count(1), int(os.environ.get("STOP_AT_PIECE", "-1"))
+    sections = Piece.sections
+
+    def stop_in_time(piece):
+        if next(joined) == stop_at:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return sections(piece)
+
+    Piece.sections = stop_in_time
+    # A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.addaudithook(die_in_time)
     console()

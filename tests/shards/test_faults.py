@@ -44,13 +44,6 @@ def wait_until(condition):
         time.sleep(0.002)
 
 
-def freeze_after(process, out, count):
-    """Stop the parent in mid-run, so that what follows does not race with the run's end."""
-    wait_until(lambda: len(pieces(out)) >= count)
-    process.send_signal(signal.SIGSTOP)
-    assert not (out / "manifest.json").exists()
-
-
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -75,9 +68,13 @@ def job(tmp_path_factory, bpe):
         assert snapshot(out) == snapshot(folder / "whole")
         assert report["stats"]["reused_pieces"] == kept > 0
 
-    def begin(out=None, **options):
+    def begin(out=None, stop_at=None, **options):
         out = out or next(outputs)
-        return start(*flags, "-o", out, **options), out
+        if stop_at is None:
+            return start(*flags, "-o", out, **options), out
+        process = start(*flags, "-o", out, env={**os.environ, "STOP_AT_PIECE": str(stop_at)})
+        wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+        return process, out
 
     return SimpleNamespace(begin=begin, resume=resume, whole=folder / "whole")
 
@@ -85,9 +82,8 @@ def job(tmp_path_factory, bpe):
 @pytest.mark.parametrize("seed", range(4))
 def test_kill_9_twice_and_no_worker_outlives_its_parent(job, seed):
     out = None
-    for count in sorted(random.Random(seed).sample(range(1, 250, 20), 2)):
-        process, out = job.begin(out)
-        freeze_after(process, out, max(count, len(pieces(out)) + 1))
+    for count in sorted(random.Random(seed).sample(range(10, 250, 20), 2)):
+        process, out = job.begin(out, stop_at=count)
         workers = psutil.Process(process.pid).children()
         assert len(workers) == 2
         process.kill()
@@ -97,8 +93,7 @@ def test_kill_9_twice_and_no_worker_outlives_its_parent(job, seed):
 
 
 def test_ctrl_c(job):
-    process, out = job.begin()
-    freeze_after(process, out, 50)
+    process, out = job.begin(stop_at=50)
     os.killpg(process.pid, signal.SIGINT)
     process.send_signal(signal.SIGCONT)
     assert finish(process)["findings"][0]["code"] == "interrupted"
@@ -107,8 +102,7 @@ def test_ctrl_c(job):
 
 
 def test_a_killed_worker(job):
-    process, out = job.begin()
-    freeze_after(process, out, 50)
+    process, out = job.begin(stop_at=50)
     psutil.Process(process.pid).children()[0].kill()
     process.send_signal(signal.SIGCONT)
     assert finish(process)["findings"][0]["code"] == "worker-died"
@@ -126,8 +120,7 @@ def test_a_write_that_the_disk_refuses(job):
 
 
 def test_a_second_run_is_turned_away_and_harms_nothing(job):
-    first, out = job.begin()
-    freeze_after(first, out, 10)
+    first, out = job.begin(stop_at=10)
     second, _ = job.begin(out)
     assert finish(second)["findings"][0]["code"] == "output-busy"
     first.send_signal(signal.SIGCONT)
