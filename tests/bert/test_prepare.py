@@ -170,6 +170,13 @@ def test_bad_utf8_is_placed_or_skipped_without_ending_its_document(tmp_path, out
     assert tokenproof.verify(out, workers=1).ok
 
 
+@pytest.mark.parametrize(
+    ("text", "code"), [("one\rtwo\r", "cr-line-ends"), ('{"text": "a"}\n', "looks-like-records")]
+)
+def test_text_that_is_probably_not_meant_gets_a_warning(tmp_path, out, vocab, text, code):
+    assert codes(tokenproof.prepare_bert(write(tmp_path / "in", text), out, vocab)) == [code]
+
+
 def test_bad_input(tmp_path, out, vocab, vocab_of):
     assert refusal(tmp_path / "*.none", out, vocab).code == "input-missing"
     assert refusal(write(tmp_path / "blank", " \n\n"), out, vocab).location == str(

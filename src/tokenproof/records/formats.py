@@ -69,7 +69,7 @@ def text_format(head: bytes, name: str, options: ReadOptions) -> str:
 
 def plain_text_warnings(head: bytes, options: ReadOptions) -> list[Finding]:
     """Say so when plain text will probably not be cut as its owner expects."""
-    if options.documents != "file" and _has_only_cr(head):
+    if options.documents != "file" and has_only_cr(head):
         message = "Lines end in a lone CR here, which is kept as text and ends no document."
         return [Finding("cr-line-ends", "warning", message, hint="Save it with LF or CRLF.")]
     if options.input_format or not _JSON_START.match(head):
@@ -83,7 +83,7 @@ def plain_text_warnings(head: bytes, options: ReadOptions) -> list[Finding]:
     return [Finding("looks-like-json", "warning", message, hint=hint)]
 
 
-def _has_only_cr(head: bytes) -> bool:
+def has_only_cr(head: bytes) -> bool:
     return b"\r" in head[:-1] and b"\n" not in head
 
 
@@ -111,7 +111,7 @@ def _spans_lines(head: bytes) -> bool:
     """Whether LF does not part the records, as opposed to JSON Lines with a bad first line."""
     text = head.decode(errors="replace").lstrip()
     first_line, _, rest = text.partition("\n")
-    if _has_only_cr(head):
+    if has_only_cr(head):
         return True
     if text.startswith("["):
         return not (rest.lstrip().startswith("{") and _is_json(first_line))

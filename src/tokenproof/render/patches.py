@@ -18,7 +18,7 @@ span { white-space: pre; padding-top: 44px; min-width: 1ch; unicode-bidi: isolat
   background: linear-gradient(#d9730d, #d9730d)
     0 calc(44px - var(--bar)) / 100% var(--bar) no-repeat }
 span.start { border-left: 2px solid #1f5fbf; margin-left: 3px; padding-left: 1px }
-hr { flex-basis: 100%; border: 0; margin: -.4rem }
+hr { flex-basis: 100%; border: 0; margin: -.4rem 0 }
 """
 
 

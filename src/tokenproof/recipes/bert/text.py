@@ -7,7 +7,7 @@ from tokenproof.core.report import Finding
 from tokenproof.core.wording import size
 from tokenproof.records.batch import BadRecord, Batch, Tally, Unreadable, decoded
 from tokenproof.records.compression import compression_of, decompressed
-from tokenproof.records.formats import columnar_format, text_format
+from tokenproof.records.formats import columnar_format, has_only_cr, text_format
 from tokenproof.records.ledger import Ledger
 from tokenproof.records.options import ReadOptions
 from tokenproof.records.sources import Source
@@ -40,6 +40,10 @@ def read_lines(path: Path, on_error: str) -> tuple[bytes, Tally]:
     if text_format(head, path.name, ReadOptions()) != "text":
         message = "This looks like JSON or a table, but was read as plain text."
         tally.findings.append(Finding("looks-like-records", "warning", message, hint=_SHAPE_HINT))
+    if encoding == "utf-8" and has_only_cr(head):
+        message = "Lines end in a lone CR here. As in the reference, it is deleted and they join."
+        hint = "Save it with LF or CRLF."
+        tally.findings.append(Finding("cr-line-ends", "warning", message, hint=hint))
     return text, tally
 
 
