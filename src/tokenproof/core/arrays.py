@@ -1,5 +1,6 @@
-"""The one comparison of arrays that every check uses."""
+"""The one comparison of arrays that every check uses, and the offsets of ragged ones."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,10 @@ class Difference(NamedTuple):
     start: int
     expected: list[Any]
     actual: list[Any]
+
+
+def offsets_from(lengths: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
 
 
 def differing(expected: NDArray[Any], actual: NDArray[Any], atol: float = 0.0) -> NDArray[np.bool_]:

@@ -1,11 +1,10 @@
 """The engines that need no proof: UTF-8 bytes, and the reference library given whole batches."""
 
-from collections.abc import Iterable, Sized
 from itertools import chain
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tokenproof.core.arrays import offsets_from
 from tokenproof.encoders import reference
 from tokenproof.encoders.engine import Encoded
 
@@ -18,7 +17,9 @@ class Utf8Engine:
 
     def encode(self, texts: list[str]) -> Encoded:
         encoded = [text.encode() for text in texts]
-        return Encoded(np.frombuffer(b"".join(encoded), np.uint8), offsets_of(encoded))
+        return Encoded(
+            np.frombuffer(b"".join(encoded), np.uint8), offsets_from(list(map(len, encoded)))
+        )
 
 
 class ReferenceEngine:
@@ -29,13 +30,9 @@ class ReferenceEngine:
 
     def encode(self, texts: list[str]) -> Encoded:
         encodings = self._tokenizer.encodings(texts)
-        offsets = offsets_of(encodings)
+        offsets = offsets_from(list(map(len, encodings)))
         if reference.IS_COMPILED and offsets[-1] > _SHORT_TEXT_IDS * len(texts):
             arrays = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
             return Encoded(np.concatenate(arrays, dtype=np.uint32, casting="unsafe"), offsets)
         ids = chain.from_iterable(encoding.ids for encoding in encodings)
         return Encoded(np.fromiter(ids, np.uint32, int(offsets[-1])), offsets)
-
-
-def offsets_of(items: Iterable[Sized]) -> NDArray[np.int64]:
-    return np.cumsum(np.fromiter(chain([0], map(len, items)), np.int64))

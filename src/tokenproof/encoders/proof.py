@@ -10,10 +10,10 @@ from itertools import chain
 
 import numpy as np
 
-from tokenproof.core.arrays import first_difference
+from tokenproof.core.arrays import first_difference, offsets_from
 from tokenproof.core.report import Finding
 from tokenproof.encoders import reference
-from tokenproof.encoders.batch_engines import ReferenceEngine, offsets_of
+from tokenproof.encoders.batch_engines import ReferenceEngine
 from tokenproof.encoders.characters import CharacterWatch
 from tokenproof.encoders.engine import Encoded, Engine
 from tokenproof.encoders.shrink import shrink
@@ -96,7 +96,7 @@ class Proof:
         if self._try([_ORDINARY_TEXT]) is None:
             raise self._mismatch(_ORDINARY_TEXT)
         each = [(self._try([text]) or self._reference.encode([text])).ids for text in texts]
-        return Encoded(np.concatenate(each), offsets_of(each))
+        return Encoded(np.concatenate(each), offsets_from(list(map(len, each))))
 
     def _try(self, texts: list[str]) -> Encoded | None:
         if not texts:

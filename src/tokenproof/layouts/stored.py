@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenproof.core.arrays import offsets_from
 from tokenproof.core.files import system_errors
 from tokenproof.core.report import Damaged, Where
 
@@ -125,7 +126,7 @@ class ChainedEnds:
 
     def __init__(self, parts: list[DocumentEnds], starts: list[int]) -> None:
         self._parts, self._starts = parts, starts
-        self._firsts = np.cumsum([0, *map(len, parts)])
+        self._firsts = offsets_from(list(map(len, parts)))
 
     def __len__(self) -> int:
         return int(self._firsts[-1])

@@ -108,7 +108,7 @@ class Job:
         """Convert each input into the output of that name, and return the figures about each."""
         pieces, sources = self._begin(), self.corpus.sources
         tasks = [(s.path or Path(), pieces / name) for s, name in zip(sources, names, strict=True)]
-        facts, done = [], 0
+        facts, done, documents, total = [], 0, 0, self.corpus.total_bytes or 1
         with Pool(FileMaker(convert), min(self.workers, len(tasks))) as pool:
             self.corpus.start_hashing()
             for number, (result, reused) in enumerate(pool.map(tasks)):
@@ -119,9 +119,9 @@ class Job:
                 self.pieces, self.reused_pieces = self.pieces + 1, self.reused_pieces + reused
                 facts.append(result.facts)
                 done += sources[number].size or 0
+                documents += int(result.facts["documents"])
                 if self.progress:
-                    documents = sum(int(figures["documents"]) for figures in facts)
-                    self.progress(Progress(done / (self.corpus.total_bytes or 1), documents))
+                    self.progress(Progress(done / total, documents))
         self.findings += self.ledger.findings()
         return facts
 

@@ -5,8 +5,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from tokenproof.core.arrays import offsets_from
 from tokenproof.records.columnar import damage_as_unreadable, open_arrow, open_parquet
-from tokenproof.tables.columns import RECORDS_AT_ONCE, Column, Records, column_of, offsets_from
+from tokenproof.tables.columns import RECORDS_AT_ONCE, Column, Records, column_of
 
 
 def read(file: IO[bytes], kind: str) -> Iterator[Records]:

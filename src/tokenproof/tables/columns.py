@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenproof.core.arrays import offsets_from
 from tokenproof.records.batch import Unreadable
 
 # The name of the only field, in formats that have no names.
@@ -53,10 +54,6 @@ class Records:
         return Records(
             stop - start, {name: c.part(start, stop) for name, c in self.columns.items()}
         )
-
-
-def offsets_from(lengths: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:
-    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
 
 
 def column_of_rows(rows: NDArray[Any]) -> Column:

@@ -9,10 +9,11 @@ import numpy as np
 from google_crc32c import value as crc32c
 from numpy.typing import NDArray
 
+from tokenproof.core.arrays import offsets_from
 from tokenproof.core.files import StagedFile
 from tokenproof.records.batch import Unreadable
 from tokenproof.records.options import MAX_RECORD_BYTES
-from tokenproof.tables.columns import ABSENT, Column, Records, column_of, offsets_from
+from tokenproof.tables.columns import ABSENT, Column, Records, column_of
 from tokenproof.tables.rows import Rows
 
 # The field of a record whose payload is no tf.train.Example.

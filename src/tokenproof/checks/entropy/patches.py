@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenproof.core.arguments import bad_argument, require_integer
+from tokenproof.core.arrays import offsets_from
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import Error, Finding, Report, Where
 from tokenproof.recipes.entropy.patching import RELEASED_THRESHOLD, Offsets, PatchRule
@@ -68,7 +69,7 @@ def patch_calibrate(path: StrPath, *, size: float = 4.5) -> Report:
     bits = np.flatnonzero(counts)
     values = bits.astype(np.uint16).view(np.float16).astype(np.float64)
     falling = np.argsort(-values)
-    means = tokens / (fixed + np.append(0, np.cumsum(counts[bits][falling])))
+    means = tokens / (fixed + offsets_from(counts[bits][falling]))
     if not means[-1] <= size <= means[0]:
         cause = f"No threshold gives {size}; the mean can be {means[-1]:.3g} to {means[0]:.3g}."
         raise bad_argument(cause, "Choose a size in that range.")

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenproof.core.arrays import offsets_from
 from tokenproof.recipes.bert.settings import BertSettings
 from tokenproof.records.batch import Unreadable
-from tokenproof.tables.columns import Column, Records, offsets_from
+from tokenproof.tables.columns import Column, Records
 from tokenproof.tables.rows import Rows, RowShape
 
 BY_TOKEN = ("input_ids", "input_mask", "segment_ids")

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenproof.core.arrays import offsets_from
 from tokenproof.core.files import StagedFile, sha256_file, sync_file
 from tokenproof.recipes.bert import sample_kernels as kernels
 from tokenproof.recipes.bert.features import hdf5_chunks, row_shape
@@ -14,7 +15,6 @@ from tokenproof.recipes.bert.settings import BertSettings, picked
 from tokenproof.recipes.bert.tokenizer import tokenize
 from tokenproof.records.batch import Unreadable
 from tokenproof.tables import hdf5, pickles, tfrecord
-from tokenproof.tables.columns import offsets_from
 from tokenproof.tables.rows import Rows
 
 _VALUES_AT_ONCE = 1 << 19

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenproof.core.arguments import bad_argument, require_choice, require_integer
+from tokenproof.core.arrays import offsets_from
 from tokenproof.recipes.entropy.tokens import BPE_DELIMITER, FIRST_BYTE
 
 Offsets = NDArray[np.int64]
@@ -126,7 +127,7 @@ def _highest(entropies: NDArray[Any], offsets: Offsets, patch_size: float) -> ND
 
 def _limited(lengths: Offsets, rows: Offsets, most: int) -> tuple[Offsets, Offsets]:
     """Split each patch into runs of `most`, and then the remainder."""
-    counts = np.append(0, np.cumsum(-(-lengths // most)))
+    counts = offsets_from(-(-lengths // most))
     runs = np.full(counts[-1], most)
     runs[counts[1:] - 1] = (lengths - 1) % most + 1
     return runs, counts[rows]

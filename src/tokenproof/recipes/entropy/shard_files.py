@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenproof.core.arrays import offsets_from
 from tokenproof.core.files import StagedFile
 from tokenproof.core.report import Damaged, Error, Where
 from tokenproof.layouts.layout import Stage
 from tokenproof.records.batch import damaged
 from tokenproof.records.columnar import damage_as_unreadable, open_arrow
 from tokenproof.records.compression import SUFFIXES
-from tokenproof.tables.columns import offsets_from
 from tokenproof.tables.files import opened
 
 CHUNK_NAME = re.compile(r"([^.].*)\.chunk\.\d+\.jsonl")

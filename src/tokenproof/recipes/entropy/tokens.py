@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.tables.columns import offsets_from
+from tokenproof.core.arrays import offsets_from
 
 BOS, EOS, BPE_DELIMITER, FIRST_BYTE = 1, 2, 3, 4
 VOCABULARY_SIZE = 260
