@@ -51,7 +51,10 @@ def hub_server(tmp_path):
         arguments = ("prepare", "tokens", STORIES, "-o", output, "--tokenizer", name, "--json")
         return json.loads(command(*arguments, env=environment).stdout)
 
-    server.prepare = prepare
+    def check(name):
+        return json.loads(command("check", "tokenizer", name, "--json", env=environment).stdout)
+
+    server.prepare, server.check = prepare, check
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.shutdown()
@@ -67,6 +70,14 @@ def test_a_name_is_fetched_once_and_its_commit_recorded(hub_server, tmp_path):
     assert hub_server.requests == []
     assert hub_server.prepare("org/model@main", tmp_path / "c")["ok"]
     assert hub_server.requests != []
+
+
+def test_a_check_names_the_commit_and_fetches_no_weights(hub_server):
+    hub_server.files["model.safetensors"] = b"weights"
+    assert hub_server.check(f"org/model@{COMMIT}")["stats"]["commit"] == COMMIT
+    assert not any("safetensors" in path for path in hub_server.requests)
+    [finding] = hub_server.check("org/gated")["findings"]
+    assert "hf auth login" in finding["hint"]
 
 
 def test_an_unknown_name(hub_server, out):

@@ -47,6 +47,11 @@ def build_parser() -> Parser:
     _verify(_command(commands, "verify", "verify", "check that a dataset is whole and right"))
     _diff(_command(commands, "diff", "diff", "compare two datasets record by record"))
     _inspect(_command(commands, "inspect", "inspect", "show what a token dataset holds"))
+    check = commands.add_parser("check", help="check a tokenizer, or an exported model")
+    checks = check.add_subparsers(title="checks", metavar="WHAT", required=True)
+    _check_tokenizer(
+        _command(checks, "tokenizer", "check_tokenizer", "find the text that breaks a tokenizer")
+    )
     return parser
 
 
@@ -72,7 +77,10 @@ def _documents(parser: Parser) -> None:
         "CSV, TSV or plain text, compressed or not",
     )
     add("-o", "--output", required=True, metavar="DIR", help="the folder to write")
+    _reading(parser, "keep only the first N documents")
 
+
+def _reading(parser: Parser, limit: str) -> None:
     add = parser.add_argument_group("documents").add_argument
     add("--text-field", metavar="NAME", help="default: text, else content; dots reach inner fields")
     add(
@@ -87,7 +95,7 @@ def _documents(parser: Parser) -> None:
         help="default: found from the name and the content",
     )
     add("--encoding", metavar="NAME", help="of files without a byte order mark; default: UTF-8")
-    add("--limit", type=int, metavar="N", help="keep only the first N documents")
+    add("--limit", type=int, metavar="N", help=limit)
 
 
 def _prepare_tokens(parser: Parser) -> None:
@@ -193,6 +201,29 @@ def _running(parser: Parser) -> None:
         action="store_true",
         help="replace an output made from other inputs or settings",
     )
+
+
+def _check_tokenizer(parser: Parser) -> None:
+    add = parser.add_argument
+    add(
+        "name_or_object",
+        nargs="*",
+        metavar="NAME",
+        help="a hub name or NAME@REVISION, a folder, a tokenizer.json, a SentencePiece model, "
+        "or tiktoken:ENCODING",
+    )
+    add("--against", metavar="NAME", help="a tokenizer that must give the same ids")
+    add("--text", action="append", metavar="INPUT", help="also try your corpus; may be repeated")
+    add("--trust-remote-code", action="store_true", help="run code that comes with a tokenizer")
+    add("--verbose", action="store_true", help="show a sentence's tokens, each with its decoding")
+    _reading(parser, "how many documents of --text to try; default: 5,000, or 5 MB")
+
+    group = parser.add_argument_group("many tokenizers")
+    add = group.add_argument
+    add("--catalog", metavar="PATH", help="a list of names, JSON cards, or a folder of TOML cards")
+    add("--ignore", action="append", metavar="GLOB", help="leave these out; may be repeated")
+    add("--waivers", metavar="FILE", help="findings to accept, by model and code, with a reason")
+    _workers(group)
 
 
 def _diff(parser: Parser) -> None:

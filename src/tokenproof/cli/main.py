@@ -71,8 +71,10 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
     namespace, rest = parser.parse_known_args(argv or ["--help"])
     arguments = vars(namespace)
     # argparse takes only one run of positional arguments, but inputs may stand between flags.
-    if "inputs" in arguments and all(word == "-" or not word.startswith("-") for word in rest):
-        arguments["inputs"] += rest
+    listed = "name_or_object" if arguments["function"] == "check_tokenizer" else "inputs"
+    takes_more = listed in arguments or listed != "inputs"
+    if takes_more and all(word == "-" or not word.startswith("-") for word in rest):
+        arguments[listed] = [*arguments.get(listed, []), *rest]
     elif rest:
         command = arguments["function"].replace("_", " ")
         raise UsageError(f"unrecognized arguments: {' '.join(rest)}", f"tokenproof {command}")

@@ -4,16 +4,18 @@ from importlib import import_module
 from typing import Any
 
 from tokenproof.core.report import Error
+from tokenproof.core.wording import cause_of
 
 
 def require(module: str, extra: str, needed_by: str) -> Any:
     try:
         return import_module(module)
-    except ModuleNotFoundError as error:
-        if error.name != module.partition(".")[0]:
-            raise
+    except ImportError as error:
+        package = module.partition(".")[0]
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name == package
+        state = "is not installed" if is_absent else f"cannot be imported ({cause_of(error)})"
         raise Error(
             "extra-missing",
-            f"{needed_by} needs {error.name}, which is not installed.",
+            f"{needed_by} needs {package}, which {state}.",
             hint=f'In the tokenproof checkout, run: pip install ".[{extra}]"',
         ) from None

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 Severity = Literal["fault", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("fault", "warning", "note")
 REPORT_VERSION = 1
 
 

@@ -1,5 +1,6 @@
 """Small pieces that messages are made of."""
 
+import unicodedata
 from collections.abc import Iterable
 from itertools import islice
 
@@ -17,9 +18,25 @@ def listing(names: Iterable[object], most: int = 12) -> str:
     return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
 
 
+def percent(share: float) -> str:
+    """Never rounds a sample up to the whole, nor down to nothing."""
+    return "100%" if share >= 1 else f"{min(99.9, 100 * share):.3g}%"
+
+
+def quoted(text: str, length: int = 80) -> str:
+    """Text as an example. A mark that would merge with its neighbour is spelt out."""
+    shown = repr(clip(text, length))
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c)[0] == "M" else c for c in shown)
+
+
 def size(byte_count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if byte_count < 1000:
             return f"{byte_count:.0f} B" if unit == "B" else f"{byte_count:.1f} {unit}"
         byte_count /= 1000
     return f"{byte_count:.1f} TB"
+
+
+def cause_of(error: BaseException) -> str:
+    """Another library's error, as a phrase."""
+    return clip(" ".join(str(error).split()), 300).rstrip(".") or type(error).__name__

@@ -3,8 +3,19 @@
 import sys
 
 import numpy as np
+from numpy.typing import NDArray
 
 _CONTEXT_CHARACTERS = 6
+
+
+def codes_beyond_ascii(texts: list[str]) -> NDArray[np.unsignedinteger]:
+    # UTF-16 is the form that Python's strings convert to fastest.
+    encoded = b"".join([text.encode("utf-16-le") for text in texts if not text.isascii()])
+    units = np.frombuffer(encoded, "<u2")
+    codes = units[units > 127]
+    if (codes >> 11 == 0xD800 >> 11).any():
+        return np.frombuffer(codes.tobytes().decode("utf-16-le").encode("utf-32-le"), "<u4")
+    return codes
 
 
 class CharacterWatch:
@@ -17,11 +28,7 @@ class CharacterWatch:
     def excerpts_with_new(self, texts: list[str]) -> list[str]:
         """An excerpt around the first use of each character that earlier texts did not have."""
         others = [text for text in texts if not text.isascii()]
-        # UTF-16 is the form that Python's strings convert to fastest.
-        units = np.frombuffer(b"".join([text.encode("utf-16-le") for text in others]), "<u2")
-        codes = units[units > 127]
-        if (codes >> 11 == 0xD800 >> 11).any():
-            codes = np.frombuffer(codes.tobytes().decode("utf-16-le").encode("utf-32-le"), "<u4")
+        codes = codes_beyond_ascii(others)
         longer = len(codes) + np.count_nonzero(codes > 0x7FF) + np.count_nonzero(codes > 0xFFFF)
         self.utf8_bytes += sum(map(len, texts)) + int(longer)
         is_new = ~self._seen.take(codes)

@@ -31,7 +31,7 @@ class TokenizerCuts:
 
     def __call__(self, text: str) -> int | None:
         # Without words, a choice of pieces may depend on text far beyond the context tried.
-        stages = self.file.pre_tokenizers()
+        stages = self.file.stages("pre_tokenizer")
         if not any(stage.get("split", True) and stage.get("use_regex", True) for stage in stages):
             return None
         ids = load_reference(self.file, self.parse_special).ids

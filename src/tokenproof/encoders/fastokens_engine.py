@@ -3,8 +3,6 @@
 from functools import lru_cache
 from importlib import import_module
 
-import msgspec
-
 from tokenproof.encoders import reference
 from tokenproof.encoders.engine import Encoded, Engine
 from tokenproof.encoders.tokenizer_file import TokenizerFile
@@ -45,7 +43,7 @@ def load_fast_engine(file: TokenizerFile, parse_special: bool) -> Engine | None:
 
 
 def _source_for(file: TokenizerFile) -> str | None:
-    stages = file.pre_tokenizers()
+    stages = file.stages("pre_tokenizer")
     kinds = [stage.get("type") for stage in stages]
     if "ByteLevel" not in kinds:
         return None
@@ -62,4 +60,4 @@ def _source_for(file: TokenizerFile) -> str | None:
     pattern = {"Regex": _DIGITS_THEN_GPT2}
     split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
     merged = {"type": "Sequence", "pretokenizers": [split, {**byte_level, "use_regex": False}]}
-    return msgspec.json.encode({**file.sections(), "pre_tokenizer": merged}).decode()
+    return file.with_sections(pre_tokenizer=merged).source

@@ -1,7 +1,8 @@
 """The reference for ids: the `tokenizers` library, under either of its two APIs."""
 
 import os
-from functools import lru_cache
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import tokenizers
@@ -20,9 +21,9 @@ class Reference:
         self._options: dict[str, bool] = {}
         self._path = file.path
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(file.source)
+            loaded: Any = tokenizers.Tokenizer.from_str(file.source)
+            self._tokenizer = loaded.compile() if IS_COMPILED else loaded
             if IS_COMPILED:
-                self._tokenizer = self._tokenizer.compile()
                 self._options = {"encode_special_tokens": not parse_special}
             else:
                 self._tokenizer.encode_special_tokens = not parse_special
@@ -35,6 +36,11 @@ class Reference:
         """One text, the plain way. `template` adds what the file puts around it, such as [CLS]."""
         encoding = self._call(self._tokenizer.encode, text, template)
         return list(encoding.ids)
+
+    def pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """The ids and the type ids of two texts in the template."""
+        [encoding] = self._call(self._tokenizer.encode_batch, [(first, second)], True)
+        return list(encoding.ids), list(encoding.type_ids)
 
     def encodings(self, texts: list[str]) -> list[Any]:
         """Many texts at once, without the template."""
@@ -51,10 +57,27 @@ class Reference:
         found: int | None = self._tokenizer.token_to_id(token)
         return found
 
+    def id_to_token(self, number: int) -> str | None:
+        found: str | None = self._tokenizer.id_to_token(number)
+        return found
+
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
-    def _call(self, encode: Any, inputs: str | list[str], template: bool) -> Any:
+    def streamed(self, ids: list[int]) -> str:
+        """What the library's incremental decoder gives, up to where it raises if it does."""
+        if IS_COMPILED:
+            step = self._tokenizer.decode_stream(skip_special_tokens=False).step
+        else:
+            stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
+            step = partial(stream.step, self._tokenizer)
+        shown = []
+        with suppress(Exception):
+            for number in ids:
+                shown.append(step(number) or "")
+        return "".join(shown)
+
+    def _call(self, encode: Any, inputs: object, template: bool) -> Any:
         try:
             return encode(inputs, add_special_tokens=template, **self._options)
         except (KeyboardInterrupt, MemoryError):

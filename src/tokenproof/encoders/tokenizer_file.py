@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,8 @@ class TokenizerFile:
     path: Path
     sha256: str
     source: str = field(repr=False)
-    switched_off: tuple[str, ...]
+    # What was switched off, by name.
+    switched_off: dict[str, Any] = field(compare=False)
     repository: Repository | None = field(compare=False)
 
     @property
@@ -42,19 +43,38 @@ class TokenizerFile:
     def settings(self, filename: str) -> dict[str, Any]:
         """A JSON file that lies beside the tokenizer, or {} if there is none."""
         path = self.repository.file(filename) if self.repository else self.path.with_name(filename)
-        if path is None or not path.is_file():
-            return {}
-        try:
-            settings = json.loads(_read(path))
-        except (ValueError, RecursionError) as error:
-            raise bad_tokenizer(path, f"This is not valid JSON ({error}).") from None
-        return settings if isinstance(settings, dict) else {}
+        return read_settings(path)
 
-    def pre_tokenizers(self) -> list[dict[str, Any]]:
-        stage = self.section("pre_tokenizer")
-        if not isinstance(stage, dict):
-            return []
-        return list(stage["pretokenizers"]) if stage.get("type") == "Sequence" else [stage]
+    def stages(self, section: str) -> list[dict[str, Any]]:
+        """The steps of a normalizer, pre-tokenizer or decoder, with sequences laid flat."""
+        return _flattened(self.section(section))
+
+    def model_setting(self, name: str) -> Any:
+        """One entry of `model`, without the cost of decoding the vocabulary."""
+        model = msgspec.json.decode(self.sections()["model"], type=dict[str, msgspec.Raw])
+        return msgspec.json.decode(model.get(name, b"null"))
+
+    def with_sections(self, **sections: object) -> "TokenizerFile":
+        return replace(self, source=msgspec.json.encode({**self.sections(), **sections}).decode())
+
+
+def _flattened(stage: object) -> list[dict[str, Any]]:
+    if not isinstance(stage, dict):
+        return []
+    if stage.get("type") != "Sequence":
+        return [stage]
+    inner = next((value for value in stage.values() if isinstance(value, list)), [])
+    return [step for each in inner for step in _flattened(each)]
+
+
+def read_settings(path: Path | None) -> dict[str, Any]:
+    if path is None or not path.is_file():
+        return {}
+    try:
+        settings = json.loads(read_bounded(path))
+    except (ValueError, RecursionError) as error:
+        raise bad_tokenizer(path, f"This is not valid JSON ({error}).") from None
+    return settings if isinstance(settings, dict) else {}
 
 
 def bad_tokenizer(path: Path, cause: str) -> Error:
@@ -69,21 +89,24 @@ def find_tokenizer(name: StrPath) -> TokenizerFile:
             f"There is no {FILENAME} at {os.fspath(name)!r}.",
             hint=f"Pass bytes, a hub name, or the path of such a file. {_MAKE_ONE}",
         )
-    data = _read(path)
+    return tokenizer_from(read_bounded(path), path, repository)
+
+
+def tokenizer_from(data: bytes, path: Path, repository: Repository | None = None) -> TokenizerFile:
     source, switched_off = _exact_source(data, path)
     name = repository.name if repository else str(path)
     digest = hashlib.sha256(data).hexdigest()
     return TokenizerFile(name, path, digest, source, switched_off, repository)
 
 
-def _read(path: Path) -> bytes:
+def read_bounded(path: Path) -> bytes:
     with system_errors(path):
         if path.stat().st_size > MAX_FILE_BYTES:
             raise bad_tokenizer(path, "The file is too large to be a tokenizer's.")
         return path.read_bytes()
 
 
-def _exact_source(data: bytes, path: Path) -> tuple[str, tuple[str, ...]]:
+def _exact_source(data: bytes, path: Path) -> tuple[str, dict[str, Any]]:
     """Switch off truncation, padding and BPE dropout, which a file may have stored."""
     null = msgspec.Raw(b"null")
     try:
@@ -95,9 +118,13 @@ def _exact_source(data: bytes, path: Path) -> tuple[str, tuple[str, ...]]:
     except (ValueError, RecursionError) as error:
         raise bad_tokenizer(path, f"This is not a {FILENAME} ({error}).") from None
     stored = {"truncation": sections, "padding": sections, "dropout": model}
-    switched_off = tuple(key for key, owner in stored.items() if owner.get(key, null) != null)
+    switched_off = {
+        key: msgspec.json.decode(owner[key])
+        for key, owner in stored.items()
+        if owner.get(key, null) != null
+    }
     if not switched_off:
-        return text, ()
+        return text, {}
     for key in switched_off:
         stored[key][key] = null
     sections["model"] = msgspec.Raw(msgspec.json.encode(model))

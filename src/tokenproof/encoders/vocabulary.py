@@ -59,6 +59,13 @@ def added_tokens(file: TokenizerFile, special_only: bool = False) -> list[str]:
     return [entry["content"] for entry in entries if entry.get("special") or not special_only]
 
 
+def unknown_id(file: TokenizerFile, tokenizer: Reference) -> int | None:
+    if isinstance(token := file.model_setting("unk_token"), str):
+        return tokenizer.token_to_id(token)
+    number: int | None = file.model_setting("unk_id")
+    return number
+
+
 def _template(file: TokenizerFile, tokenizer: Reference) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Read off what the reference does, so that every kind of post-processor is covered."""
     around = tokenizer.ids("", template=True)

@@ -68,9 +68,11 @@ class Discovery:
     `is_output` says whether a file or folder is something that a run of ours wrote.
     """
 
-    def __init__(self, output: Path, is_output: Callable[[Path], bool]) -> None:
+    def __init__(
+        self, output: Path | None = None, is_output: Callable[[Path], bool] = lambda _: False
+    ) -> None:
         self.sources: list[Source] = []
-        self._output = output.resolve()
+        self._output = output and output.resolve()
         self._is_output = is_output
         self._passed_over: dict[Path, None] = {}
 

@@ -7,9 +7,9 @@ from itertools import islice
 from typing import Any
 
 from tokenproof.core.report import Report
-from tokenproof.core.wording import clip, count, listing, size
+from tokenproof.core.wording import clip, count, listing, percent, size
 from tokenproof.render import patches
-from tokenproof.render.terminal import Summary
+from tokenproof.render.terminal import Summary, table
 
 _BAR_WIDTH = 40
 
@@ -126,6 +126,57 @@ def of_diff(report: Report) -> Summary:
     return Summary("DIFFERENT: expected values are A's, actual ones B's.", rows)
 
 
+def of_check_tokenizer(report: Report) -> Summary:
+    stats, models = report.stats, report.stats["models"]
+    rows = [("your text", count(stats["documents"], "document"))] if stats["documents"] else []
+    rows += [("ignored", listing(stats["ignored"]))] if stats["ignored"] else []
+    bodies = [_token_table(model) for model in models if "tokens" in model]
+    if "name" in stats:
+        sides = [*stats["loaders"], _at(stats["against"], stats["against_commit"])]
+        rows[:0] = [
+            (
+                "tokenizer",
+                f"{_at(stats['name'], stats['commit'])}, {stats['vocabulary_size']:,} tokens",
+            ),
+            ("tried", f"{count(stats['probes'], 'probe')} in {stats['reference']}"),
+            ("compared with", listing(filter(None, sides)) or "nothing"),
+        ]
+        if report.ok and not stats["against"]:
+            alone = "A wrong split, normalizer or end token shows only --against a reference."
+            rows.append(("not shown", alone))
+        return Summary(_verdict(report), rows, "\n".join(bodies) or None)
+    verdicts = Counter(model["verdict"] for model in models)
+    outcome = ", ".join(f"{number:,} {verdict}" for verdict, number in verdicts.items())
+    headline = (
+        f"{'OK' if report.ok else 'FAILED'}: of {count(len(models), 'tokenizer')}, {outcome}."
+    )
+    lines = [
+        (
+            model["name"],
+            (model["commit"] or "")[:12],
+            model["verdict"],
+            ", ".join([*model["faults"], *(f"{code} (waived)" for code in model["waived"])]),
+        )
+        for model in models
+    ]
+    bodies.append(table([("tokenizer", "commit", "verdict", "faults"), *lines]))
+    return Summary(headline, rows, "\n\n".join(bodies), shows_notes=False)
+
+
+def _token_table(model: dict[str, Any]) -> str:
+    lines = [(str(t["id"]), repr(t["token"]), repr(t["text"])) for t in model["tokens"]]
+    return f"{model['name']}, token by token:\n{table([('id', 'token', 'decoded'), *lines])}"
+
+
+def _verdict(report: Report) -> str:
+    faults = sum(finding.severity == "fault" for finding in report.findings)
+    return f"FAILED: {count(faults, 'fault')}." if faults else "OK: no fault found."
+
+
+def _at(name: str | None, commit: str | None) -> str:
+    return (name or "") + (f" at {commit[:12]}" if commit else "")
+
+
 def _prepared(stats: dict[str, Any], rows: list[tuple[str, str]]) -> Summary:
     if stats["rejected"] or stats["repaired"]:
         bad = f"{stats['rejected']:,} skipped, {stats['repaired']:,} repaired"
@@ -140,12 +191,11 @@ def _prepared(stats: dict[str, Any], rows: list[tuple[str, str]]) -> Summary:
 
 
 def _artifact(stats: dict[str, Any], kind: str = "tokenizer") -> str:
-    return str(stats[kind]) + (f" at {stats['commit'][:12]}" if stats["commit"] else "")
+    return _at(stats[kind], stats["commit"])
 
 
 def of_verify(report: Report) -> Summary:
     stats = report.stats
-    faults = sum(finding.severity == "fault" for finding in report.findings)
     rows = []
     if "tokens" in stats:
         rows.append(("data", _amount(stats)))
@@ -166,7 +216,7 @@ def of_verify(report: Report) -> Summary:
         )
     if "checked" in stats:
         rows.append(("checked", ", ".join(stats["checked"])))
-    return Summary(f"FAILED: {count(faults, 'fault')}." if faults else "OK: no fault found.", rows)
+    return Summary(_verdict(report), rows)
 
 
 def of_inspect(report: Report) -> Summary:
@@ -207,26 +257,21 @@ def _proof(stats: dict[str, Any]) -> str:
     if stats["prove"] == "all":
         return f"all of the text gave the same ids in {stats['reference']}"
     return (
-        f"the probes and {_percent(stats['compared_share'])} of the text, with each new character, "
+        f"the probes and {percent(stats['compared_share'])} of the text, with each new character, "
         f"gave the same ids in {stats['reference']}"
     )
 
 
 def _recomputed(stats: dict[str, Any]) -> str:
     if "rows_recomputed" in stats:
-        share = _percent(stats.get("share_recomputed", 0))
+        share = percent(stats.get("share_recomputed", 0))
         rows = count(stats["rows_recomputed"], "row")
         return f"{rows} ({share} of the tokens) with the plain reference"
     if "samples_recomputed" in stats:
-        share = _percent(stats["samples_recomputed"] / max(1, stats["records"]))
+        share = percent(stats["samples_recomputed"] / max(1, stats["records"]))
         return f"{count(stats['samples_recomputed'], 'sample')} ({share}) with the plain reference"
     if not stats["reference"]:
         return "nothing"
-    share = _percent(stats["tokens_recomputed"] / stats["tokens"] if stats["tokens"] else 1)
+    share = percent(stats["tokens_recomputed"] / stats["tokens"] if stats["tokens"] else 1)
     documents = count(stats["documents_recomputed"], "document")
     return f"{documents} ({share} of the tokens) with {stats['reference']}"
-
-
-def _percent(share: float) -> str:
-    """Never rounds a sample up to the whole, nor down to nothing."""
-    return "100%" if share >= 1 else f"{min(99.9, 100 * share):.3g}%"

@@ -14,6 +14,7 @@ from tokenproof.encoders.probes import probe_texts
 from tokenproof.encoders.proof import Proof
 from tokenproof.encoders.reference import load_reference
 from tokenproof.encoders.vocabulary import added_tokens
+from tokenproof.recipes.tokens.losses import LossWatch
 from tokenproof.recipes.tokens.reference import is_held_out
 from tokenproof.recipes.tokens.scheme import Scheme
 from tokenproof.recipes.tokens.stretches import STRETCH_CHARACTERS, stretches_of
@@ -57,7 +58,15 @@ class PartEncoder:
             text_bytes, compared = proof.text_bytes, min(proof.text_bytes, proof.compared_bytes)
         else:
             text_bytes = compared = _utf8_length(texts) if self.scheme.file else len(encoded.ids)
-        return sections, {"engine": engine.name, "text_bytes": text_bytes, "compared": compared}
+        facts: Facts = {"engine": engine.name, "text_bytes": text_bytes, "compared": compared}
+        if self._losses:
+            facts |= self._losses.count(texts, encoded)
+        return sections, facts
+
+    @cached_property
+    def _losses(self) -> LossWatch | None:
+        file, parse_special = self.scheme.file, self.scheme.settings.parse_special
+        return LossWatch(file, load_reference(file, parse_special)) if file else None
 
     @cached_property
     def _engine(self) -> Engine:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tokenproof.layouts.layout import Stage, Target
+from tokenproof.recipes.tokens.losses import Losses
 from tokenproof.recipes.tokens.scheme import Scheme
 from tokenproof.recipes.tokens.settings import SPLITS, SplitCounts
 from tokenproof.shards.pieces import Piece
@@ -16,6 +17,7 @@ class Joiner:
         self.counts = {split: SplitCounts() for split in splits}
         self.text_bytes = self.compared_bytes = 0
         self.engines: set[str] = set()
+        self.losses = Losses()
         self._scheme = scheme
         self._stage = stage
 
@@ -43,5 +45,6 @@ class Joiner:
             self.text_bytes += int(facts["text_bytes"])
             self.compared_bytes += int(facts["compared"])
             self.engines.add(str(facts["engine"]))
+            self.losses.add(facts)
         for writer in writers.values():
             writer.finish()

@@ -40,7 +40,9 @@ def run(job: Job, scheme: Scheme, splits: tuple[str, ...], prove: str, overwrite
         "compared_bytes": joiner.compared_bytes,
         "compared_share": joiner.compared_bytes / joiner.text_bytes if joiner.text_bytes else 1.0,
     }
-    return Report(job.findings + _remarks(scheme, contents), stats)
+    return Report(
+        job.findings + _remarks(scheme, contents) + joiner.losses.findings(scheme.file), stats
+    )
 
 
 def _make_and_join(job: Job, scheme: Scheme, splits: tuple[str, ...], prove: str) -> Joiner:

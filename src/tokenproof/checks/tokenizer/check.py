@@ -1,0 +1,159 @@
+"""`check_tokenizer`: one tokenizer or many, with waivers, as one report."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from tokenproof.checks.documents import read_documents
+from tokenproof.checks.tokenizer.catalog import Waiver, matches, read_catalog, read_waivers
+from tokenproof.checks.tokenizer.examine import Examination
+from tokenproof.checks.tokenizer.opening import name_of, open_tokenizer
+from tokenproof.core.arguments import bad_argument
+from tokenproof.core.files import StrPath
+from tokenproof.core.report import SEVERITIES, Error, Finding, Report, Where
+from tokenproof.core.wording import cause_of
+from tokenproof.encoders import reference
+from tokenproof.records.options import ReadOptions
+from tokenproof.records.sources import Inputs
+from tokenproof.shards.pool import Pool, worker_count
+
+_DOCUMENTS_READ = 5_000
+_NOT_LOADED = "not loaded"
+
+
+def check_tokenizer(
+    name_or_object: Any = (),
+    against: Any = None,
+    *,
+    text: Inputs | None = None,
+    text_field: str | None = None,
+    documents: str = "file",
+    separator: str | None = None,
+    input_format: str | None = None,
+    encoding: str | None = None,
+    limit: int | None = None,
+    catalog: StrPath | None = None,
+    ignore: str | Iterable[str] = (),
+    waivers: StrPath | None = None,
+    trust_remote_code: bool = False,
+    verbose: bool = False,
+    workers: int | None = None,
+) -> Report:
+    """Check a tokenizer, a list of them, or those in a `catalog`.
+
+    Each, and `against`, is a hub name, a folder, a tokenizer.json, a SentencePiece model,
+    "tiktoken:NAME", or a loaded tokenizer. The keywords are the flags of
+    `tokenproof check tokenizer`. A lone tokenizer that cannot be loaded raises `tokenproof.Error`;
+    among several, that is a fault.
+    """
+    workers = worker_count(workers)
+    given = list(name_or_object) if isinstance(name_or_object, list | tuple) else [name_or_object]
+    is_lone = len(given) == 1 and catalog is None
+    given += read_catalog(catalog) if catalog is not None else []
+    chosen, ignored = _choose(given, [ignore] if isinstance(ignore, str) else list(ignore))
+    accepted = read_waivers(waivers) if waivers is not None else []
+    options = ReadOptions(
+        text_field=text_field,
+        documents=documents,
+        separator=separator,
+        input_format=input_format,
+        encoding=encoding,
+        limit=limit,
+    )
+    texts, findings = (
+        read_documents(text, options, _DOCUMENTS_READ) if text is not None else ([], [])
+    )
+    examine = Examination(against, texts, trust_remote_code, verbose)
+    if is_lone:
+        reports = [examine(chosen[0])]
+    else:
+        if against is not None:
+            open_tokenizer(against, trust_remote_code)  # Its failure is none of the models'.
+        can_be_sent = all(isinstance(each, str | os.PathLike | None) for each in [*chosen, against])
+        with Pool(_GoOn(examine), min(workers, len(chosen)) if can_be_sent else 1) as pool:
+            reports = list(pool.map(chosen))
+    used: set[Waiver] = set()
+    rows = [_row(report, accepted, used) for report in reports]
+    findings = [finding for report in reports for finding in report.findings] + findings
+    findings += _unused([waiver for waiver in accepted if waiver not in used], rows, waivers)
+    stats = {"reference": reference.NAME, "documents": len(texts), "ignored": ignored}
+    return Report(findings, (rows[0] if is_lone else {}) | stats | {"models": rows})
+
+
+def _choose(given: list[Any], patterns: list[str]) -> tuple[list[Any], list[str]]:
+    distinct: dict[object, Any] = {}
+    for each in given:
+        distinct.setdefault(_identity(each), each)
+    names = {key: name_of(each) for key, each in distinct.items()}
+    ignored = {key for key, name in names.items() if any(matches(name, p) for p in patterns)}
+    if not (chosen := [each for key, each in distinct.items() if key not in ignored]):
+        cause = "--ignore matches every name." if ignored else "No tokenizer is named."
+        raise bad_argument(cause, "Give a name, or a --catalog with one that is not ignored.")
+    return chosen, [name for key, name in names.items() if key in ignored]
+
+
+def _identity(given: object) -> object:
+    if not isinstance(given, str | os.PathLike):
+        return id(given)
+    return os.path.realpath(given) if os.path.exists(given) else name_of(given).casefold()
+
+
+@dataclass(frozen=True)
+class _GoOn:
+    examine: Examination
+
+    def __call__(self, given: object) -> Report:
+        name, hint = name_of(given), "Mend it, or leave it out with --ignore."
+        try:
+            return self.examine(given)
+        except Error as error:
+            cause, hint = error.finding.message, error.finding.hint or hint
+        except Exception as error:  # One model's own code must not end the whole run.
+            cause = f"Its code raised {type(error).__name__}: {cause_of(error)}."
+        finding = Finding("not-loaded", "fault", cause, Where(name), hint=hint)
+        return Report([finding], {"name": name, "commit": None, "verdict": _NOT_LOADED})
+
+
+def _row(report: Report, waivers: list[Waiver], used: set[Waiver]) -> dict[str, Any]:
+    """Turn the report's waived findings into notes, and sum it up."""
+    waived = []
+    for number, finding in enumerate(report.findings):
+        if finding.severity == "note" or finding.code == "not-loaded":
+            continue
+        fitting = [
+            w for w in waivers if w.code == finding.code and matches(report.stats["name"], w.model)
+        ]
+        if fitting:
+            used.update(fitting)
+            waived.append(finding.code)
+            report.findings[number] = msgspec.structs.replace(
+                finding, severity="note", message=f"{finding.message} Waived: {fitting[0].reason}"
+            )
+    codes = {
+        f"{severity}s": list(
+            dict.fromkeys(f.code for f in report.findings if f.severity == severity)
+        )
+        for severity in SEVERITIES
+    }
+    verdict = "passed" if report.ok else "failed"
+    return {"verdict": verdict, **report.stats, **codes, "waived": list(dict.fromkeys(waived))}
+
+
+def _unused(
+    waivers: list[Waiver], rows: list[dict[str, Any]], path: StrPath | None
+) -> list[Finding]:
+    checked = [row["name"] for row in rows if row["verdict"] != _NOT_LOADED]
+    return [
+        Finding(
+            "waiver-unused",
+            "warning",
+            f"The waiver of {waiver.code} for {waiver.model} matches no finding.",
+            Where(os.fspath(path or "")),
+            hint="Remove it, so that it cannot hide a later fault.",
+        )
+        for waiver in waivers
+        if any(matches(name, waiver.model) for name in checked)
+    ]

@@ -1,0 +1,113 @@
+"""Noticing text that the tokenizer drops, or turns into its unknown token."""
+
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenproof.core.report import Finding, Where
+from tokenproof.core.wording import count, listing, quoted
+from tokenproof.encoders.byte_level import SYMBOLS, USED_BY_UTF8
+from tokenproof.encoders.characters import codes_beyond_ascii
+from tokenproof.encoders.engine import Encoded
+from tokenproof.encoders.reference import Reference
+from tokenproof.encoders.shrink import shrink
+from tokenproof.encoders.tokenizer_file import TokenizerFile
+from tokenproof.encoders.vocabulary import unknown_id
+from tokenproof.shards.pieces import Facts
+
+_UNTRIED, _KEPT, _DROPPED = range(3)
+_MOST_CHARACTERS_SHOWN = 8
+_HINT = "`tokenproof check tokenizer NAME --text INPUT` shows what is lost, and in which stage."
+
+
+class LossWatch:
+    """Each distinct character is tried once. Spacing and case are not counted as loss."""
+
+    def __init__(self, file: TokenizerFile, tokenizer: Reference) -> None:
+        self._tokenizer = tokenizer
+        self._is_lossless = _keeps_every_byte(file, tokenizer)
+        if self._is_lossless:
+            return
+        self._unknown = unknown_id(file, tokenizer)
+        self._fates = np.zeros(sys.maxunicode + 1, np.uint8)
+        self._dropped_ascii = [c for c in map(chr, range(128)) if self._is_dropped(c)]
+
+    def count(self, texts: list[str], encoded: Encoded) -> Facts:
+        return {} if self._is_lossless else self._dropped(texts) | self._unknowns(texts, encoded)
+
+    def _dropped(self, texts: list[str]) -> Facts:
+        codes = codes_beyond_ascii(texts)
+        for code in np.unique(codes[self._fates.take(codes) == _UNTRIED]).tolist():
+            self._fates[code] = _DROPPED if self._is_dropped(chr(code)) else _KEPT
+        lost = codes[self._fates.take(codes) == _DROPPED]
+        characters, number = list(map(chr, np.unique(lost).tolist())), len(lost)
+        joined = "".join(texts).encode() if self._dropped_ascii else b""
+        for character in self._dropped_ascii:
+            if character.encode() in joined:
+                characters.append(character)
+                number += joined.count(character.encode())
+        return {"dropped": number, "dropped_kinds": _first_kinds("".join(characters))}
+
+    def _unknowns(self, texts: list[str], encoded: Encoded) -> Facts:
+        places = np.flatnonzero(encoded.ids == self._unknown)
+        if not len(places):
+            return {}
+        text = texts[np.searchsorted(encoded.offsets, places[0], side="right") - 1]
+        example = shrink(text, lambda text: self._unknown in self._tokenizer.ids(text))
+        return {"unknown": len(places), "unknown_example": example[:200]}
+
+    def _is_dropped(self, character: str) -> bool:
+        if character.isspace():
+            return False
+        ids = self._tokenizer.ids
+        # Beside a letter, a mark that composes with it shows; alone, some normalizers drop it.
+        return ids(f"1 a{character} 1") == ids("1 a 1") and ids(character) in (ids(""), ids(" "))
+
+
+@dataclass
+class Losses:
+    """The sum of what `LossWatch` counted in each piece."""
+
+    dropped: int = 0
+    dropped_kinds: str = ""
+    unknown: int = 0
+    unknown_example: str = ""
+
+    def add(self, facts: Facts) -> None:
+        self.dropped += int(facts.get("dropped", 0))
+        self.dropped_kinds = _first_kinds(f"{self.dropped_kinds}{facts.get('dropped_kinds', '')}")
+        self.unknown += int(facts.get("unknown", 0))
+        self.unknown_example = self.unknown_example or str(facts.get("unknown_example", ""))
+
+    def findings(self, file: TokenizerFile | None) -> list[Finding]:
+        messages = {}
+        if self.dropped:
+            kinds = listing(f"U+{ord(character):04X}" for character in self.dropped_kinds)
+            messages["text-dropped"] = (
+                f"The tokenizer dropped {count(self.dropped, 'character')} of the text, "
+                f"such as {kinds}."
+            )
+        if self.unknown:
+            messages["unknown-tokens"] = (
+                f"The output holds {count(self.unknown, 'unknown token')}, the first for "
+                f"{quoted(self.unknown_example)}. That text is lost."
+            )
+        where = Where(file.name) if file else None
+        return [
+            Finding(code, "warning", text, where, hint=_HINT) for code, text in messages.items()
+        ]
+
+
+def _first_kinds(characters: str) -> str:
+    return "".join(sorted(set(characters))[:_MOST_CHARACTERS_SHOWN])
+
+
+def _keeps_every_byte(file: TokenizerFile, tokenizer: Reference) -> bool:
+    stages = file.stages("pre_tokenizer")
+    return (
+        any(stage.get("type") == "ByteLevel" for stage in stages)
+        and all(stage.get("behavior") != "Removed" for stage in stages)
+        and all(stage.get("type") == "NFC" for stage in file.stages("normalizer"))
+        and all(tokenizer.token_to_id(SYMBOLS[byte]) is not None for byte in USED_BY_UTF8)
+    )
