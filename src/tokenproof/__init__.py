@@ -12,6 +12,7 @@ from tokenproof.core.version import __version__
 if TYPE_CHECKING:
     from tokenproof.checks.diff.diff import diff
     from tokenproof.checks.entropy.patches import patch_calibrate, patch_stats, patch_view
+    from tokenproof.checks.model.check import check_model
     from tokenproof.checks.tokenizer.check import check_tokenizer
     from tokenproof.checks.tokens.inspection import inspect
     from tokenproof.checks.verify import verify
@@ -30,6 +31,7 @@ __all__ = [
     "Loader",
     "Report",
     "__version__",
+    "check_model",
     "check_tokenizer",
     "diff",
     "inspect",
@@ -50,6 +52,7 @@ _HOMES = {
     "Finding": "core.report",
     "Loader": "loading.loader",
     "Report": "core.report",
+    "check_model": "checks.model.check",
     "check_tokenizer": "checks.tokenizer.check",
     "diff": "checks.diff.diff",
     "inspect": "checks.tokens.inspection",

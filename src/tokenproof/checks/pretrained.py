@@ -12,6 +12,8 @@ from tokenproof.core.wording import cause_of
 
 # These count positions from the pad id on, so two rows of the table are never used.
 _POSITIONS_AFTER_PAD = ("camembert", "longformer", "mpnet", "roberta", "xlm-roberta")
+_HEADS = ("num_attention_heads", "n_heads", "n_head", "num_heads", "encoder_attention_heads")
+_HIDDEN_SIZE = ("hidden_size", "dim", "n_embd", "d_model", "emb_dim")
 
 
 @contextmanager
@@ -77,3 +79,14 @@ def position_limit(config: Mapping[str, Any]) -> int | None:
     if isinstance(scaling, dict) and isinstance(factor := scaling.get("factor"), int | float):
         return max(limit, int(factor * (scaling.get("original_max_position_embeddings") or limit)))
     return limit
+
+
+def model_size(config: Mapping[str, Any]) -> tuple[int | None, int | None]:
+    """Attention heads and hidden size, whatever the model's family calls them."""
+    inner = config.get("text_config")
+    config = {**config, **inner} if isinstance(inner, dict) else config
+    heads, hidden = (
+        next((config[key] for key in keys if isinstance(config.get(key), int)), None)
+        for keys in (_HEADS, _HIDDEN_SIZE)
+    )
+    return heads, hidden

@@ -52,6 +52,7 @@ def build_parser() -> Parser:
     _check_tokenizer(
         _command(checks, "tokenizer", "check_tokenizer", "find the text that breaks a tokenizer")
     )
+    _check_model(_command(checks, "model", "check_model", "compare an export with its original"))
     return parser
 
 
@@ -224,6 +225,32 @@ def _check_tokenizer(parser: Parser) -> None:
     add("--ignore", action="append", metavar="GLOB", help="leave these out; may be repeated")
     add("--waivers", metavar="FILE", help="findings to accept, by model and code, with a reason")
     _workers(group)
+
+
+def _check_model(parser: Parser) -> None:
+    add = parser.add_argument
+    add("name_or_module", metavar="NAME", help="the PyTorch model: a hub name or a folder")
+    add("--against", metavar="FILE.onnx", help="the graph; default: export one")
+    add(
+        "--engine",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="onnxruntime (default), onnxruntime-int8, onnxruntime-cuda, onnxruntime-tensorrt, "
+        "openvino or torch.compile",
+    )
+    add("--tolerance", type=float, metavar="X", help="relative L2 error; default: by precision")
+    add(
+        "--floor", type=float, metavar="X", help="the least top-1 agreement or cosine, if quantized"
+    )
+    add("--trust-remote-code", action="store_true", help="run code that comes with the model")
+
+    add = parser.add_argument_group("inputs").add_argument
+    add("--text", action="append", metavar="INPUT", help="default: built-in sentences")
+    add("--tokenizer", metavar="NAME", help="default: the model's")
+    add("--inputs", metavar="FILE.npz", help="arrays, for a model without a tokenizer")
+    add("--max-length", type=int, metavar="N", help="default: the model's limit, up to 4,096")
+    _reading(parser, "how many documents of --text to use; default: 32")
 
 
 def _diff(parser: Parser) -> None:

@@ -14,7 +14,9 @@ from tokenproof.shards.tuning import tune_process
 if TYPE_CHECKING:
     from tokenproof.core.report import Error, Report
 
-_WITH_PROGRESS = ("prepare_tokens", "prepare_bert", "prepare_entropy", "verify")
+_RECIPES = ("prepare_tokens", "prepare_bert", "prepare_entropy")
+_WITH_PROGRESS = (*_RECIPES, "verify")
+_LISTS = dict.fromkeys(_RECIPES, "inputs") | {"check_tokenizer": "name_or_object"}
 _INTERRUPTED = 130
 
 
@@ -71,9 +73,8 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
     namespace, rest = parser.parse_known_args(argv or ["--help"])
     arguments = vars(namespace)
     # argparse takes only one run of positional arguments, but inputs may stand between flags.
-    listed = "name_or_object" if arguments["function"] == "check_tokenizer" else "inputs"
-    takes_more = listed in arguments or listed != "inputs"
-    if takes_more and all(word == "-" or not word.startswith("-") for word in rest):
+    listed = _LISTS.get(arguments["function"])
+    if listed and all(word == "-" or not word.startswith("-") for word in rest):
         arguments[listed] = [*arguments.get(listed, []), *rest]
     elif rest:
         command = arguments["function"].replace("_", " ")

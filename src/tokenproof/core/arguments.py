@@ -1,7 +1,8 @@
 """Checks on the arguments of public functions, worded for flags and keywords alike."""
 
+import math
 from collections.abc import Sequence
-from numbers import Integral
+from numbers import Integral, Real
 
 from tokenproof.core.report import Error
 
@@ -19,3 +20,9 @@ def require_integer(name: str, value: object, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise bad_argument(f"{name} must be a whole number of at least {minimum}; got {value!r}.")
     return int(value)
+
+
+def require_number(name: str, value: object, least: float, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
+        span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise bad_argument(f"{name} must be a number {span}; got {value!r}.")

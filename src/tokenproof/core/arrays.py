@@ -1,5 +1,6 @@
 """The one comparison of arrays that every check uses, and the offsets of ragged ones."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _CONTEXT = 4
+_TINY = 1e-20
 
 
 class Difference(NamedTuple):
@@ -51,6 +53,29 @@ def first_difference(
         position = shared
     around = slice(max(0, position - _CONTEXT), position + _CONTEXT + 1)
     return Difference(position, around.start, expected[around].tolist(), actual[around].tolist())
+
+
+def relative_error(expected: NDArray[Any], actual: NDArray[Any], least_size: float = 0.0) -> float:
+    """The L2 norm of the difference over that of `expected`, or of values of `least_size`.
+
+    Where both hold the same infinity or NaN they agree. Any other makes the error infinite.
+    """
+    expected, actual = (
+        np.ravel(side).astype(np.float32, copy=False) for side in (expected, actual)
+    )
+    if not (finite := np.isfinite(expected) & np.isfinite(actual)).all():
+        if differing(expected[~finite], actual[~finite]).any():
+            return math.inf
+        expected, actual = expected[finite], actual[finite]
+    if not (distance := _norm(expected - actual)):
+        return 0.0
+    return distance / max(_norm(expected), least_size * math.sqrt(expected.size), _TINY)
+
+
+def _norm(values: NDArray[np.float32]) -> float:
+    with np.errstate(over="ignore"):
+        squares = float(values @ values)
+    return math.sqrt(squares if math.isfinite(squares) else np.square(values, dtype=float).sum())
 
 
 def _as_float(value: object) -> float:

@@ -19,6 +19,8 @@ class Where(msgspec.Struct, frozen=True, omit_defaults=True):
     record: int | None = None
     field: str | None = None
     position: int | None = None
+    # The path of a PyTorch module.
+    module: str | None = None
 
     def __str__(self) -> str:
         numbered = [
@@ -26,7 +28,7 @@ class Where(msgspec.Struct, frozen=True, omit_defaults=True):
             for name in ("line", "record", "field", "position")
             if (value := getattr(self, name)) is not None
         ]
-        return ", ".join([self.file, *numbered] if self.file else numbered)
+        return ", ".join(filter(None, [self.file, *numbered, self.module]))
 
 
 class Finding(msgspec.Struct, frozen=True):

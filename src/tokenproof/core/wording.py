@@ -37,6 +37,6 @@ def size(byte_count: float) -> str:
     return f"{byte_count:.1f} TB"
 
 
-def cause_of(error: BaseException) -> str:
+def cause_of(error: BaseException, length: int = 300) -> str:
     """Another library's error, as a phrase."""
-    return clip(" ".join(str(error).split()), 300).rstrip(".") or type(error).__name__
+    return clip(" ".join(str(error).split()), length).rstrip(".") or type(error).__name__

@@ -163,6 +163,51 @@ def of_check_tokenizer(report: Report) -> Summary:
     return Summary(headline, rows, "\n\n".join(bodies), shows_notes=False)
 
 
+def of_check_model(report: Report) -> Summary:
+    stats = report.stats
+    shape = (
+        f", {stats['heads']} heads, hidden size {stats['hidden_size']}" if stats["heads"] else ""
+    )
+    rows = [
+        ("model", f"{_at(stats['model'], stats['commit'])}: {stats['class']}{shape}"),
+        (
+            "tried",
+            f"{count(stats['samples'], 'sample')} of {stats['source']}, in {stats['reference']}",
+        ),
+    ]
+    rows += [("matched", text) for text in dict.fromkeys(map(_matched, stats["engines"])) if text]
+    rows.append(("timed on", " x ".join(map(str, stats["timed_shape"]))))
+    lines = [
+        ("engine", "precision", "verdict", "error", "limit", "median", "p95", "speed-up"),
+        ("PyTorch", "", "", "", "", *_times(stats["latency"]), "1.00"),
+    ]
+    for engine in stats["engines"]:
+        errors = (engine["smallest_tolerance"], engine["tolerance"])
+        lines.append(
+            (
+                *(engine[key] for key in ("name", "precision", "verdict")),
+                *("-" if error is None else f"{error:.2g}" for error in errors),
+                *_times(engine["latency"]),
+                f"{engine['speed_up']:.2f}" if engine["speed_up"] else "-",
+            )
+        )
+    return Summary(_verdict(report), rows, table(lines))
+
+
+def _matched(engine: dict[str, Any]) -> str:
+    ways: dict[str, list[str]] = {}
+    for theirs, ours in [*engine["inputs"].items(), *engine["outputs"].items()]:
+        way = engine["matched_by"].get(theirs, "name")
+        ways.setdefault(way, []).append(ours if ours == theirs else f"{theirs} = {ours}")
+    parts = [f"by {way}: {listing(names)}" for way, names in ways.items()]
+    cache = engine["cache_tensors"]
+    return "; ".join(parts + [f"a cache of {count(cache, 'tensor')}"] * bool(cache))
+
+
+def _times(latency: dict[str, float] | None) -> list[str]:
+    return [f"{latency[key]:.1f} ms" if latency else "-" for key in ("median_ms", "p95_ms")]
+
+
 def _token_table(model: dict[str, Any]) -> str:
     lines = [(str(t["id"]), repr(t["token"]), repr(t["text"])) for t in model["tokens"]]
     return f"{model['name']}, token by token:\n{table([('id', 'token', 'decoded'), *lines])}"

@@ -1,0 +1,1 @@
+"""`check model`: an exported model against its PyTorch original."""

@@ -1,0 +1,226 @@
+"""`check_model`: from arguments to one report on every engine."""
+
+import math
+import os
+import tempfile
+import warnings
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tokenproof.checks.documents import read_documents
+from tokenproof.checks.model import engines, feeds
+from tokenproof.checks.model import inputs as sources
+from tokenproof.checks.model.feeds import IDS, MASK, Case
+from tokenproof.checks.model.graph import Graph
+from tokenproof.checks.model.inputs import Trials
+from tokenproof.checks.model.judge import Judge, smallest_tolerance
+from tokenproof.checks.model.latency import latency
+from tokenproof.checks.model.original import Original, open_original
+from tokenproof.checks.model.trial import Trial
+from tokenproof.checks.model.verdict import Verdict
+from tokenproof.checks.model.wiring import Rejected, wire
+from tokenproof.checks.pretrained import model_size
+from tokenproof.core.arguments import bad_argument, require_integer, require_number
+from tokenproof.core.extras import require
+from tokenproof.core.files import StrPath
+from tokenproof.core.report import SEVERITIES, Finding, Report
+from tokenproof.records.options import ReadOptions
+from tokenproof.records.sources import Inputs
+
+_DOCUMENTS_READ = 32
+_LENGTHS_A_TRACE_BAKES_IN = (*range(2, 65), 128, 256, 384, 512)
+
+
+def check_model(
+    name_or_module: Any,
+    against: Any = None,
+    *,
+    engine: Any = (),
+    text: Inputs | None = None,
+    text_field: str | None = None,
+    documents: str = "file",
+    separator: str | None = None,
+    input_format: str | None = None,
+    encoding: str | None = None,
+    limit: int | None = None,
+    tokenizer: Any = None,
+    inputs: StrPath | Mapping[str, Any] | None = None,
+    max_length: int | None = None,
+    tolerance: float | None = None,
+    floor: float | None = None,
+    trust_remote_code: bool = False,
+) -> Report:
+    """Compare a PyTorch model, by hub name, folder or object, with an export of it.
+
+    `against` is an ONNX file. `engine` names one or several engines to run that file on or,
+    without one, to export to. Either may also be your own engine: a callable from a dict of NumPy
+    arrays, named as the model's arguments, to an array, a sequence or a dict of them. Its
+    `precision` attribute, if any, is "float32", "float16", "bfloat16" or "int8".
+    The other keywords are the flags of `tokenproof check model`.
+    """
+    if tolerance is not None:
+        require_number("--tolerance", tolerance, 0)
+    if floor is not None:
+        require_number("--floor", floor, 0, 1)
+    if max_length is not None:
+        require_integer("--max-length", max_length, 1)
+    if text is not None and inputs is not None:
+        raise bad_argument(
+            "--text and --inputs both say what the model is given.", "Give only one."
+        )
+    wanted, graph = _engines_and_graph(engine, against)
+    arrays = None if inputs is None else sources.read_arrays(inputs)
+    options = ReadOptions(
+        text_field=text_field,
+        documents=documents,
+        separator=separator,
+        input_format=input_format,
+        encoding=encoding,
+        limit=limit,
+    )
+    texts, findings = ([], []) if text is None else read_documents(text, options, _DOCUMENTS_READ)
+    original = open_original(name_or_module, graph, trust_remote_code)
+    with (
+        original.evaluating(),
+        warnings.catch_warnings(action="ignore"),
+        tempfile.TemporaryDirectory(prefix="tokenproof-") as scratch,
+    ):
+        if arrays is None:
+            tokenizer = sources.find_tokenizer(original, tokenizer, trust_remote_code)
+            trials = sources.from_text(original, graph, tokenizer, texts, max_length)
+        else:
+            trials = sources.from_arrays(arrays, graph)
+        workshop = engines.Workshop(original, graph, trials.typical.feed, Path(scratch))
+        report = _compare(original, trials, map(workshop.engine, wanted), tolerance, floor)
+    report.findings += [*original.findings, *trials.findings, *findings]
+    report.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    return report
+
+
+def _engines_and_graph(engine: Any, against: Any) -> tuple[list[Any], Graph | None]:
+    wanted = [engine] if isinstance(engine, str) or callable(engine) else list(engine or ())
+    if callable(against):
+        wanted, against = [against, *wanted], None
+    if against is not None and not isinstance(against, str | os.PathLike):
+        raise bad_argument(
+            f"`against` must be a path or a callable, not a {type(against).__name__}."
+        )
+    runs_graph = any(isinstance(each, str) and each != "torch.compile" for each in wanted)
+    if not wanted or (against is not None and not runs_graph):
+        wanted.insert(0, "onnxruntime")
+    for each in wanted:
+        engines.require_installed(each)
+    distinct = [each for number, each in enumerate(wanted) if each not in wanted[:number]]
+    return distinct, None if against is None else Graph.open(against)
+
+
+def _compare(
+    original: Original,
+    trials: Trials,
+    made: Iterable[engines.Engine],
+    tolerance: float | None,
+    floor: float | None,
+) -> Report:
+    judge = Judge(original, trials.typical, trials.cases[0])
+    runs = [Trial(wire(original, engine, trials.typical), judge, tolerance) for engine in made]
+    for run in runs:
+        run.match(trials.typical)
+    # Case by case, since all of a language model's logits would not fit in memory.
+    for case in trials.cases:
+        expected = original(case.feed)
+        for run in runs:
+            for form in _forms(run, case, trials):
+                run.run(form, expected)
+    own_time = latency(partial(original, trials.typical.feed))
+    findings: list[Finding] = []
+    rows = []
+    for run in runs:
+        _try_its_own_shape(run, trials)
+        verdict = Verdict(run, trials, floor)
+        found = list(verdict.findings())
+        rows.append(_row(run, verdict, found, trials.typical, own_time))
+        findings += found
+    heads, hidden_size = model_size(original.config)
+    stats = {
+        "model": original.name,
+        "commit": original.commit,
+        "class": type(original.module).__name__,
+        "heads": heads,
+        "hidden_size": hidden_size,
+        "reference": f"torch {require('torch', 'model', 'check model').__version__}",
+        "source": trials.source,
+        "samples": sum(feeds.batch_size(case.feed) or 1 for case in trials.cases),
+        "timed_shape": list(next(iter(trials.typical.feed.values())).shape),
+        "latency": own_time,
+        "engines": rows,
+    }
+    return Report(findings, stats)
+
+
+def _forms(run: Trial, case: Case, trials: Trials) -> list[Case]:
+    """The ways in which this engine is given a case."""
+    wiring = run.wiring
+    if not feeds.has_tokens(case.feed):
+        return [case]
+    pads_left = not feeds.real_tokens(case.feed)[:, 0].all()
+    if pads_left and trials.text and MASK not in wiring.inputs.values():
+        return []
+    length = case.feed[IDS].shape[1]
+    if wiring.cache is None or length == 1:
+        return [case]
+    # Short texts go one token at a time from near their start, and long ones only at their end.
+    prefill = max(min(2, length - 1), length - 16)
+    return [case, Case(f"{case.name}, step by step", case.feed, prefill)]
+
+
+def _try_its_own_shape(run: Trial, trials: Trials) -> None:
+    """A graph that refuses other shapes can still be wrong in the one that it was traced with."""
+    graph = run.wiring.engine.graph
+    if trials.text is None or graph is None or any(o.kind == "values" for _, o in run.results[:1]):
+        return
+    declared = next((p.shape for p in graph.inputs if run.wiring.inputs.get(p.name) == IDS), None)
+    batch, length = declared if declared and len(declared) == 2 else (None, None)
+    for tried in [length] if length else _LENGTHS_A_TRACE_BAKES_IN:
+        case = Case("its own shape", trials.text.of_shape(batch or 1, tried))
+        try:
+            run.wiring.run(case)
+        except Rejected:
+            continue
+        run.run(case, run.wiring.original(case.feed))
+        return
+
+
+def _row(
+    run: Trial, verdict: Verdict, found: list[Finding], timed: Case, own_time: dict[str, float]
+) -> dict[str, Any]:
+    wiring = run.wiring
+    try:
+        feed = next(wiring.steps(timed))[1]
+        time = latency(partial(wiring.engine, feed))
+    except Rejected:
+        time = None
+    errors: dict[str, float] = {}
+    for case, outcome in run.results:
+        errors[case.name] = max(errors.get(case.name, 0), outcome.error)
+    largest = verdict.largest_error if wiring.outputs else math.inf
+    passed = "lossy" if run.is_lossy else "matches"
+    return {
+        "name": wiring.engine.name,
+        "precision": run.precision,
+        "verdict": passed if Report(found).ok else "differs",
+        "tolerance": None if run.is_lossy and run.tolerance is None else run.limit,
+        "largest_error": largest if math.isfinite(largest) else None,
+        "smallest_tolerance": smallest_tolerance(largest),
+        "cases": {name: error if math.isfinite(error) else None for name, error in errors.items()},
+        "figures": {name: figures.result() for name, figures in run.figures.items() if figures},
+        "inputs": wiring.inputs,
+        "outputs": wiring.outputs,
+        "matched_by": wiring.matched_by,
+        "cache_tensors": len(wiring.cache.pairs) if wiring.cache else 0,
+        "diagnosis": verdict.diagnosis,
+        "layers": verdict.layers,
+        "latency": time,
+        "speed_up": time and own_time["median_ms"] / time["median_ms"],
+    }

@@ -1,0 +1,92 @@
+"""One engine's run over all cases."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenproof.checks.model import feeds
+from tokenproof.checks.model.cases import PADDED
+from tokenproof.checks.model.feeds import Arrays, Case
+from tokenproof.checks.model.figures import EmbeddingFigures, LogitFigures, figures_for
+from tokenproof.checks.model.graph import QUANTIZED
+from tokenproof.checks.model.judge import LIMITS, Judge, Outcome
+from tokenproof.checks.model.wiring import Rejected, Wiring, unpartnered
+
+
+@dataclass
+class Trial:
+    wiring: Wiring
+    judge: Judge
+    tolerance: float | None
+    results: list[tuple[Case, Outcome]] = field(default_factory=list)
+    figures: dict[str, LogitFigures | EmbeddingFigures | None] = field(default_factory=dict)
+    # Outputs without a partner: the original's, and the engine's with their shapes.
+    only_original: list[str] = field(default_factory=list)
+    only_engine: dict[str, Any] = field(default_factory=dict)
+    is_matched: bool = False
+
+    @property
+    def precision(self) -> str:
+        """The coarser of the two sides'."""
+        sides = (self.wiring.engine.precision, self.wiring.original.precision)
+        return max(sides, key=lambda precision: LIMITS.get(precision, math.inf))
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.precision not in LIMITS
+
+    @property
+    def limit(self) -> float:
+        """For a lossy engine, only what is not finite is beyond it."""
+        return LIMITS.get(self.precision, 1e30) if self.tolerance is None else self.tolerance
+
+    @property
+    def has_quantized_graph(self) -> bool:
+        graph = self.wiring.engine.graph
+        return graph is not None and graph.precision == QUANTIZED
+
+    def match(self, case: Case) -> None:
+        """Pair the outputs on the first case that the engine takes."""
+        if self.is_matched:
+            return
+        try:
+            actual = self.wiring.run(case)
+        except Rejected:
+            return
+        expected = self.wiring.original(case.feed)
+        self.wiring.match_outputs(expected, actual)
+        self.only_original = [name for name in expected if name not in self.wiring.outputs.values()]
+        self.only_engine = {name: actual[name].shape for name in unpartnered(self.wiring, actual)}
+        self.is_matched = True
+
+    def run(self, case: Case, expected: Arrays) -> None:
+        self.match(case)
+        outcome, actual = self._attempt(case, expected)
+        self.results.append((case, outcome))
+        for name in actual if self.is_lossy and outcome.kind == "values" else ():
+            if figures := self.figures.setdefault(name, figures_for(name, expected[name])):
+                sides = (
+                    self.judge.samples(name, side[name], case.feed) for side in (expected, actual)
+                )
+                for ours, theirs in zip(*sides, strict=True):
+                    figures.add(
+                        ours, theirs, case.name == PADDED or not feeds.has_tokens(case.feed)
+                    )
+
+    def attempt(self, case: Case) -> Outcome:
+        return self._attempt(case, self.wiring.original(case.feed))[0]
+
+    def failures(self) -> list[tuple[Case, Outcome]]:
+        """The first of each kind."""
+        first: dict[str, tuple[Case, Outcome]] = {}
+        for case, outcome in self.results:
+            if outcome.error > self.limit:
+                first.setdefault(outcome.kind, (case, outcome))
+        return list(first.values())
+
+    def _attempt(self, case: Case, expected: Arrays) -> tuple[Outcome, Arrays]:
+        try:
+            actual = self.wiring(case)
+        except Rejected as rejection:
+            return Outcome("rejected", math.inf, detail=str(rejection)), {}
+        return self.judge.outcome(case.feed, expected, actual), actual
