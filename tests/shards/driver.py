@@ -15,7 +15,7 @@ if __name__ == "__main__":
     tune_process()
     from tokenproof.cli.main import console
     from tokenproof.records import corpus
-    from tokenproof.shards.pieces import Piece
+    from tokenproof.shards import pieces
 
     corpus.BLOCK_BYTES = 10_000
     steps, last = itertools.count(), int(os.environ.get("DIE_AT_STEP", "-1"))
@@ -25,14 +25,14 @@ if __name__ == "__main__":
             os.kill(os.getpid(), signal.SIGKILL)
 
     joined, stop_at = itertools.count(1), int(os.environ.get("STOP_AT_PIECE", "-1"))
-    sections = Piece.sections
+    load_piece = pieces.load_piece
 
-    def stop_in_time(piece):
+    def stop_in_time(*arguments):
         if next(joined) == stop_at:
             os.kill(os.getpid(), signal.SIGSTOP)
-        return sections(piece)
+        return load_piece(*arguments)
 
-    Piece.sections = stop_in_time
+    pieces.load_piece = stop_in_time
     # A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.addaudithook(die_in_time)

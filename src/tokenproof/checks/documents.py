@@ -13,6 +13,7 @@ from tokenproof.records.ledger import Ledger
 from tokenproof.records.options import ReadOptions
 from tokenproof.records.parts import Part
 from tokenproof.records.sources import Discovery, Inputs
+from tokenproof.shards.executor import Executor
 from tokenproof.shards.scan import scan
 
 _MOST_CHARACTERS = 5_000_000
@@ -32,12 +33,12 @@ def read_documents(
         texts, tallies = part.parse(options)
         return tallies, texts
 
-    ledger = Ledger(discovery.sources, options.on_error, lambda _: None)
+    ledger = Ledger(discovery.sources, options.on_error)
     documents: list[list[str]] = []
     size, is_cut = 0, False
     with (
         Corpus(discovery.sources, options, cut_between_characters) as corpus,
-        closing(scan(corpus, parse, ledger, workers=1)) as parts,
+        closing(scan(corpus, parse, ledger, Executor(workers=1))) as parts,
     ):
         for text, fragment in ((text, part.fragment) for part in parts for text in part.value):
             is_new = fragment in (None, "first")

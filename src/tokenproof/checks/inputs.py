@@ -1,28 +1,58 @@
 """Finding the inputs and the tokenizer that a manifest names, and noticing that they changed."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
 
 from tokenproof.core.report import Error, Finding, Where
 from tokenproof.core.wording import count
+from tokenproof.shards.executor import Executor
 from tokenproof.shards.manifest import InputEntry
+from tokenproof.storage.paths import FIRST_CONTACT_SECONDS, AnyPath, is_url, overlapped
+from tokenproof.storage.remote import RemotePath
 
 
-def locate(entry: InputEntry, folder: Path) -> Path | None:
+def locate(entries: Sequence[InputEntry], folder: AnyPath) -> list[AnyPath | None]:
+    refusing: set[str] = set()
+
+    def find(entry: InputEntry) -> AnyPath | None:
+        if entry.path is None or not is_url(entry.path):
+            return _on_disk(entry, folder)
+        # A store that refuses or is down is not asked again for each of its files.
+        store = "/".join(entry.path.split("/")[:3])
+        try:
+            status = store not in refusing and RemotePath(entry.path).status(FIRST_CONTACT_SECONDS)
+        except FileNotFoundError:
+            return None
+        except Error:
+            refusing.add(store)
+            return None
+        return RemotePath(entry.path, status) if status else None
+
+    return list(overlapped(find, entries, any(is_url(entry.path or "") for entry in entries)))
+
+
+def _on_disk(entry: InputEntry, folder: AnyPath) -> Path | None:
     """Beside the folder as it was then, if both have moved; else at its old path."""
-    if entry.path is None or entry.relative_path is None:
-        return None
-    places = (os.path.normpath(folder.resolve() / entry.relative_path), entry.path)
+    places = [entry.path] if entry.path else []
+    if entry.relative_path and isinstance(folder, Path):
+        places.insert(0, os.path.normpath(folder.resolve() / entry.relative_path))
     found = [Path(place) for place in places if os.path.isfile(place)]
     same_size = (path for path in found if path.stat().st_size == entry.bytes)
     return next(same_size, found[0] if found else None)
 
 
+def changed_files(found: Sequence[tuple[InputEntry, AnyPath]], executor: Executor) -> list[Finding]:
+    paths = [path for _, path in found]
+    executor.require_visible(paths)
+    pairs = zip(found, executor.hash_files(paths), strict=True)
+    return inputs_changed((entry, str(path), digest) for (entry, path), digest in pairs)
+
+
 def inputs_missing(gone: list[InputEntry], consequence: str) -> Finding:
-    cause = "is gone" if gone[0].path else "was a stream"
+    cause = "is gone or out of reach" if gone[0].path else "was a stream"
     others = f" (as with {count(len(gone) - 1, 'other')})" if len(gone) > 1 else ""
     message = f"This input {cause}{others}, so {consequence}. The rest was checked."
     return Finding("inputs-missing", "warning", message, Where(gone[0].path or gone[0].name))

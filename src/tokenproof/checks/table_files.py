@@ -1,10 +1,8 @@
 """The files of records that a path stands for."""
 
-import glob
 import re
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 from tokenproof.recipes.bert import settings as bert
@@ -14,6 +12,7 @@ from tokenproof.recipes.entropy.shard_files import find_shards
 from tokenproof.records.sources import is_metadata
 from tokenproof.shards.folder import is_unfinished
 from tokenproof.shards.manifest import FILENAME, Manifest, is_manifest, read_manifest
+from tokenproof.storage.paths import AnyPath, members
 from tokenproof.tables.columns import Records
 from tokenproof.tables.files import read_table, table_format
 
@@ -21,7 +20,7 @@ _TOKEN_SUFFIXES = (".bin", ".idx", ".ds")
 
 
 class TableFile(NamedTuple):
-    path: Path
+    path: AnyPath
     format: str
 
     def records(self) -> Iterator[Records]:
@@ -32,15 +31,13 @@ class TableFile(NamedTuple):
         return self.format == "hdf5" and any(map(is_unpadded, islice(read_table(*self), 1)))
 
 
-def manifest_of(path: Path, recipe: str) -> Manifest | None:
-    if is_manifest(path / FILENAME) and (manifest := read_manifest(path)).recipe == recipe:
-        return manifest
-    return None
+def manifest_of(path: AnyPath) -> Manifest | None:
+    return read_manifest(path) if path.is_dir() and is_manifest(path / FILENAME) else None
 
 
-def find_tables(path: Path) -> list[TableFile]:
+def find_tables(path: AnyPath) -> list[TableFile]:
     """Empty for token files, and for anything unknown. Numbers in names sort as numbers."""
-    if manifest := manifest_of(path, bert.RECIPE):
+    if (manifest := manifest_of(path)) and manifest.recipe == bert.RECIPE:
         folder = BertFolder.open(path, manifest)
         return [TableFile(path / file.name, folder.settings.format) for file in folder.files]
     if path.is_file():
@@ -49,10 +46,9 @@ def find_tables(path: Path) -> list[TableFile]:
         return []
     if shards := find_shards(path):
         return [TableFile(shard, "arrow-file") for shard in shards]
-    if is_manifest(path / FILENAME):
+    if manifest:
         return []
-    pattern = glob.escape(str(path)) + "/*" if path.is_dir() else str(path)
-    files = [Path(name) for name in sorted(glob.glob(pattern), key=_natural)]
+    files = sorted(members(path), key=lambda file: _natural(str(file)))
     if any(file.suffix in _TOKEN_SUFFIXES for file in files):
         return []
     data = [file for file in files if file.is_file() and not is_metadata(file.name)]

@@ -68,16 +68,23 @@ def _workers(group: Any) -> None:
     group.add_argument("--workers", type=int, metavar="N", help="default: all usable cores")
 
 
+def _spreading(group: Any) -> None:
+    _workers(group)
+    add = group.add_argument
+    add("--executor", choices=["local", "ray"], help="ray joins the cluster at RAY_ADDRESS")
+    add("--shard", metavar="I/N", help="do share I, from 0, of a job array of N")
+
+
 def _documents(parser: Parser) -> None:
     add = parser.add_argument
     add(
         "inputs",
         nargs="+",
         metavar="INPUT",
-        help="a file, folder or glob, or - for standard input. JSON Lines, JSON, Parquet, Arrow, "
-        "CSV, TSV or plain text, compressed or not",
+        help="a file, folder, glob or URL, or - for standard input. JSON Lines, JSON, Parquet, "
+        "Arrow, CSV, TSV or plain text, compressed or not",
     )
-    add("-o", "--output", required=True, metavar="DIR", help="the folder to write")
+    add("-o", "--output", required=True, metavar="DIR", help="the folder or s3:// URL to write")
     _reading(parser, "keep only the first N documents")
 
 
@@ -104,6 +111,7 @@ def _prepare_tokens(parser: Parser) -> None:
     add = parser.add_argument_group("tokens").add_argument
     add("--tokenizer", metavar="NAME", help="bytes (default), a hub name, or a tokenizer.json")
     add("--layout", choices=["bin", "megatron", "llmc", "datatrove"], help="default: bin")
+    add("--part-size", metavar="SIZE", help="write a set of files for each SIZE of input, as 1GB")
     add(
         "--eot",
         metavar="TOKEN|ID|none",
@@ -140,7 +148,7 @@ def _prepare_bert(parser: Parser) -> None:
         metavar="INPUT",
         help="text with a sentence on each line and a blank line between documents",
     )
-    add("-o", "--output", required=True, metavar="DIR", help="the folder to write")
+    add("-o", "--output", required=True, metavar="DIR", help="the folder or s3:// URL to write")
     add("--vocab", required=True, metavar="NAME", help="a hub name, or a vocab.txt")
     add("--preset", choices=["mlperf"], help="mlperf: length 512 and 76 predictions")
     add("--format", choices=["tfrecord", "pickle", "hdf5"], help="default: tfrecord")
@@ -196,7 +204,7 @@ def _running(parser: Parser) -> None:
         choices=["fail", "skip", "repair"],
         help="what to do with a bad record; default: fail",
     )
-    _workers(group)
+    _spreading(group)
     group.add_argument(
         "--overwrite",
         action="store_true",
@@ -281,7 +289,7 @@ def _verify(parser: Parser) -> None:
     parser.add_argument(
         "--full", action="store_true", help="recompute every document, not a sample"
     )
-    _workers(parser)
+    _spreading(parser.add_argument_group("running"))
 
 
 def _inspect(parser: Parser) -> None:

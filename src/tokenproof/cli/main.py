@@ -65,7 +65,11 @@ def present(call: Callable[[], "Report"], summary: str, as_json: bool) -> int:
 
 
 def _as_error(error: UsageError) -> "Error":
-    return tokenproof.Error("bad-argument", f"{error}.", hint=f"See `{error.command} --help`.")
+    from tokenproof.storage.store import redacted
+
+    return tokenproof.Error(
+        "bad-argument", f"{redacted(str(error))}.", hint=f"See `{error.command} --help`."
+    )
 
 
 def _parse(argv: Sequence[str]) -> dict[str, Any]:
@@ -110,7 +114,7 @@ def _as_json(report: "Report") -> str:
 def _as_text(name: str, report: "Report") -> str:
     from tokenproof.render import summaries, terminal
 
-    summary = getattr(summaries, f"of_{name}")(report)
+    summary = summaries.summary_of(name, report)
     return terminal.render_report(summary, report.findings, report.ok, _has_colour(sys.stdout))
 
 

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 _CONTEXT = 4
@@ -81,3 +82,10 @@ def _norm(values: NDArray[np.float32]) -> float:
 def _as_float(value: object) -> float:
     """Infinity is near nothing, which suits whatever is not a float."""
     return value if isinstance(value, float) else np.inf
+
+
+def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether it is in Fortran order, and the type. The file is left at the data."""
+    if npy_format.read_magic(file) == (1, 0):
+        return npy_format.read_array_header_1_0(file)
+    return npy_format.read_array_header_2_0(file)

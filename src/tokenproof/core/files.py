@@ -4,10 +4,10 @@ import errno
 import hashlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import IO, Literal, Protocol, TypeAlias
 
 from tokenproof.core.report import Error, Where
 
@@ -27,7 +27,7 @@ _HINTS = {
 
 
 @contextmanager
-def system_errors(path: StrPath | None = None) -> Iterator[None]:
+def system_errors(path: object = None) -> Iterator[None]:
     """Turn an OSError into an Error that names its file, or `path` if it has none."""
     try:
         yield
@@ -36,14 +36,18 @@ def system_errors(path: StrPath | None = None) -> Iterator[None]:
         raise Error(
             "system-error",
             f"{error.strerror or error}.",
-            Where(os.fspath(name)) if name else None,
+            Where(str(name)) if name else None,
             _HINTS.get(error.errno or 0, "Check the path, then run the same command again."),
         ) from error
 
 
-def sha256_file(path: StrPath, cancelled: threading.Event | None = None) -> str:
+class Readable(Protocol):
+    def open(self, mode: Literal["rb"], buffering: int = ...) -> IO[bytes]: ...
+
+
+def sha256_file(path: Readable, cancelled: threading.Event | None = None) -> str:
     digest = hashlib.sha256()
-    with system_errors(path), open(path, "rb", buffering=0) as file:
+    with system_errors(path), path.open("rb", buffering=0) as file:
         while (chunk := file.read(_CHUNK_BYTES)) and not (cancelled and cancelled.is_set()):
             digest.update(chunk)
     return digest.hexdigest()
@@ -72,7 +76,8 @@ class StagedFile:
     What a broken run left there is compared instead of written again, as far as it is the same.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, on_finish: "Callable[[StagedFile], None] | None" = None) -> None:
+        self._on_finish = on_finish
         self.path = path
         self.size = 0
         self.sha256 = ""
@@ -114,8 +119,14 @@ class StagedFile:
             self._file.flush()
             os.fsync(self._file.fileno())
         self.sha256 = self._digest.hexdigest() if self._digest else sha256_file(self.path)
+        if self._on_finish:
+            self._on_finish(self)
 
     def abandon(self) -> None:
         # A full disk refuses the last buffer too; the first error is the one to show.
         with suppress(OSError):
             self._file.close()
+
+
+# Gives the file that will be published under a name.
+Stage: TypeAlias = Callable[[str], StagedFile]

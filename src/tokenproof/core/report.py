@@ -95,6 +95,14 @@ class Damaged(Error):
     """A dataset cannot be read as it is. For `verify` that is a verdict, not a failure to run."""
 
 
+class Mismatch(Exception):
+    """A fast path is not exact, so its reference must do the work. `finding` shows why."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+
 class CheckFailed(Error):
     """Raised by `Report.raise_if_failed`."""
 

@@ -11,7 +11,7 @@ from itertools import chain
 import numpy as np
 
 from tokenproof.core.arrays import first_difference, offsets_from
-from tokenproof.core.report import Finding
+from tokenproof.core.report import Finding, Mismatch
 from tokenproof.encoders import reference
 from tokenproof.encoders.batch_engines import ReferenceEngine
 from tokenproof.encoders.characters import CharacterWatch
@@ -22,14 +22,6 @@ _SAMPLED_SHARE = 0.005 if reference.IS_COMPILED else 0.001
 _FIRST_CHARACTERS = 32_000
 _MOST_IDS_SHOWN = 64
 _ORDINARY_TEXT = "a"
-
-
-class Mismatch(Exception):
-    """The engine is not exact. `finding` has the shortest text that shows it."""
-
-    def __init__(self, finding: Finding) -> None:
-        super().__init__(finding)
-        self.finding = finding
 
 
 class Proof:

@@ -1,6 +1,5 @@
 """The `bin` layout: bare ids, as nanoGPT reads them, with the documents' ends in `.bin.index`."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,12 +7,13 @@ import numpy as np
 from tokenproof.core.files import Bytes
 from tokenproof.layouts.layout import Layout, Target, narrowest_dtype
 from tokenproof.layouts.stored import FileArray, Positions, StoredEnds, StoredTokens
+from tokenproof.storage.paths import AnyPath
 
 
 class BareWriter:
     def __init__(self, target: Target, suffix: str = ".bin") -> None:
-        self._ids = target.stage(f"{target.split}{suffix}")
-        self._index = target.stage(f"{target.split}{suffix}.index")
+        self._ids = target.stage(f"{target.stem}{suffix}")
+        self._index = target.stage(f"{target.stem}{suffix}.index")
 
     def write(self, ids: Bytes, ends: Positions) -> None:
         self._ids.write(ids)
@@ -23,7 +23,7 @@ class BareWriter:
         pass
 
 
-def open_bare(path: Path, dtype: np.dtype[Any], layout: str = "bin") -> StoredTokens:
+def open_bare(path: AnyPath, dtype: np.dtype[Any], layout: str = "bin") -> StoredTokens:
     ids, index = FileArray.of(path, dtype), path.with_name(path.name + ".index")
     ends = StoredEnds.of(index) if index.exists() else None
     if ends is not None:
@@ -34,7 +34,7 @@ def open_bare(path: Path, dtype: np.dtype[Any], layout: str = "bin") -> StoredTo
 LAYOUT = Layout(
     name="bin",
     dtype_for=narrowest_dtype,
-    file_pattern=r"{split}\.bin(\.index)?",
+    file_pattern=r"{stem}\.bin(\.index)?",
     writer=BareWriter,
     open=lambda paths, dtype: open_bare(paths[0], dtype),
 )

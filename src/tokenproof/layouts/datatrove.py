@@ -4,7 +4,6 @@ The metadata has three lines: `tokenizer|bytes per token`, the token count, and 
 """
 
 import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from tokenproof.layouts.bare import BareWriter, open_bare
 from tokenproof.layouts.layout import Layout, Target, wide_dtype
 from tokenproof.layouts.stored import StoredEnds, StoredTokens, damaged
+from tokenproof.storage.paths import AnyPath
 
 _METADATA = re.compile(r"\A.*\|([24])\r?\n(\d{1,20})\s")
 _MOST_METADATA_BYTES = 65_536
@@ -26,10 +26,10 @@ class DatatroveWriter(BareWriter):
         target, width = self._target, self._target.dtype.itemsize
         tokens = self._ids.size // width
         text = f"{target.tokenizer_name}|{width}\n{tokens}\n{_in_short(tokens)}"
-        target.stage(f"{target.split}.ds.metadata").write(text.encode())
+        target.stage(f"{target.stem}.ds.metadata").write(text.encode())
 
 
-def recorded_dtype(path: Path) -> np.dtype[Any] | None:
+def recorded_dtype(path: AnyPath) -> np.dtype[Any] | None:
     """From the metadata, else from the index, whose last entry counts the tokens."""
     if metadata := _metadata(path):
         return np.dtype(f"<u{metadata[0]}")
@@ -41,14 +41,14 @@ def recorded_dtype(path: Path) -> np.dtype[Any] | None:
     return None
 
 
-def open_datatrove(path: Path, dtype: np.dtype[Any]) -> StoredTokens:
+def open_datatrove(path: AnyPath, dtype: np.dtype[Any]) -> StoredTokens:
     stored = open_bare(path, dtype, "datatrove")
     if metadata := _metadata(path):
         stored.files[0].require_length(metadata[1], "its metadata", "header-mismatch")
     return stored
 
 
-def _metadata(path: Path) -> tuple[int, int] | None:
+def _metadata(path: AnyPath) -> tuple[int, int] | None:
     if not (beside := path.with_name(path.name + ".metadata")).is_file():
         return None
     with beside.open("rb") as file:
@@ -69,7 +69,7 @@ def _in_short(tokens: int) -> str:
 LAYOUT = Layout(
     name="datatrove",
     dtype_for=wide_dtype,
-    file_pattern=r"{split}\.ds(\.index|\.metadata)?",
+    file_pattern=r"{stem}\.ds(\.index|\.metadata)?",
     writer=DatatroveWriter,
     open=lambda paths, dtype: open_datatrove(paths[0], dtype),
 )

@@ -1,18 +1,19 @@
 """Token files that another tool wrote: finding them, and telling their layout by content."""
 
-import glob
+import math
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tokenproof.core.arrays import npy_header
 from tokenproof.core.report import Error, Where
 from tokenproof.layouts import datatrove, llmc, megatron
 from tokenproof.layouts.bare import open_bare
 from tokenproof.layouts.stored import FileArray, StoredTokens, damaged, joined
 from tokenproof.layouts.width import evident_dtype
+from tokenproof.storage.paths import AnyPath, members
 
 _SUFFIXES = (".bin", ".idx", ".ds", ".ds.index", ".npy")
 _SPLIT_WORDS = {"train": "train", "val": "val|valid|validation|dev", "test": "test"}
@@ -30,34 +31,33 @@ class Widths:
     suggested: np.dtype[Any] | None = None
 
 
-def data_file(path: Path) -> Path:
+def data_file(path: AnyPath) -> AnyPath:
     """The file of ids that a name stands for: an index, a metadata file or a prefix will do."""
     if path.suffix in (".index", ".metadata"):
         return path.with_suffix("")
     if path.suffix == ".idx" or (path.is_file() and _head(path).startswith(megatron.MAGIC)):
         return path.with_suffix(".bin")
-    return Path(f"{path}.bin") if _is_prefix(path) else path
+    return path.with_name(f"{path.name}.bin") if _is_prefix(path) else path
 
 
-def find_splits(path: Path) -> dict[str, list[Path]]:
+def find_splits(path: AnyPath) -> dict[str, list[AnyPath]]:
     """A folder's or a pattern's files, in splits by their names. One file is one split."""
     if path.is_file() or _is_prefix(path):
         named = [path]
     else:
-        found = glob.glob(glob.escape(str(path)) + "/*" if path.is_dir() else str(path))
-        named = [Path(name) for name in found if name.endswith(_SUFFIXES)]
+        named = [file for file in members(path) if file.name.endswith(_SUFFIXES)]
     if not named:
         if path.is_dir():
             hint = "A folder needs a manifest, or .bin, .ds or .npy files."
             raise Error("not-a-dataset", "There are no token files here.", Where(str(path)), hint)
         raise Error("input-missing", "No such file or folder.", Where(str(path)), "Check the path.")
-    splits: dict[str, list[Path]] = {}
-    for file in sorted(set(map(data_file, named))):
+    splits: dict[str, list[AnyPath]] = {}
+    for file in sorted(set(map(data_file, named)), key=str):
         splits.setdefault(_split_of(file), []).append(file)
     return dict(sorted(splits.items(), key=lambda item: list(_SPLIT_WORDS).index(item[0])))
 
 
-def open_files(paths: list[Path], widths: Widths) -> StoredTokens:
+def open_files(paths: list[AnyPath], widths: Widths) -> StoredTokens:
     """Files of one layout and width, read end to end."""
     parts = [_open_file(path, widths) for path in paths]
     for path, part in zip(paths, parts, strict=True):
@@ -70,7 +70,7 @@ def open_files(paths: list[Path], widths: Widths) -> StoredTokens:
     return joined(parts)
 
 
-def _open_file(path: Path, widths: Widths) -> StoredTokens:
+def _open_file(path: AnyPath, widths: Widths) -> StoredTokens:
     index = path.with_suffix(".idx")
     if path.suffix == ".bin" and index.exists():
         return _as_given(megatron.open_megatron(path, index), widths)
@@ -93,7 +93,7 @@ def _open_file(path: Path, widths: Widths) -> StoredTokens:
     return open_bare(path, _bare_dtype(path, widths))
 
 
-def _bare_dtype(path: Path, widths: Widths) -> np.dtype[Any]:
+def _bare_dtype(path: AnyPath, widths: Widths) -> np.dtype[Any]:
     if widths.given is not None:
         return widths.given
     for dtype in (evident_dtype(path), widths.suggested):
@@ -114,18 +114,24 @@ def _as_given(stored: StoredTokens, widths: Widths) -> StoredTokens:
     return stored
 
 
-def _open_npy(path: Path) -> FileArray:
+def _open_npy(path: AnyPath) -> FileArray:
     try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
+        with path.open("rb") as file:
+            shape, is_fortran, dtype = npy_header(file)
+            offset, length = file.tell(), math.prod(shape)
+        if offset + length * dtype.itemsize > path.stat().st_size:
+            raise ValueError("it is shorter than its header says")
     except (ValueError, EOFError) as error:
         raise damaged(path, "header-mismatch", f"NumPy cannot map this file ({error}).") from None
-    if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
+    if dtype.kind not in "iu" or (is_fortran and max(shape, default=0) != length):
         raise Error("not-a-dataset", "The array is not integers in row order.", Where(str(path)))
-    return FileArray.of(path, array.dtype, array.offset, array.size)
+    return FileArray.of(path, dtype, offset, length)
 
 
-def _is_prefix(path: Path) -> bool:
-    return not path.exists() and any(Path(f"{path}.{end}").exists() for end in ("bin", "idx"))
+def _is_prefix(path: AnyPath) -> bool:
+    return not path.exists() and any(
+        path.with_name(f"{path.name}.{end}").exists() for end in ("bin", "idx")
+    )
 
 
 def _is_header(head: bytes) -> bool:
@@ -133,7 +139,7 @@ def _is_header(head: bytes) -> bool:
     return len(head) == 1024 and not any(head[12:])
 
 
-def _split_of(path: Path) -> str:
+def _split_of(path: AnyPath) -> str:
     """The last split word in the name decides: `test_corpus_train.bin` is for training."""
     for word in reversed(re.split("[^a-z]+", path.name.lower())):
         for split, words in _SPLIT_WORDS.items():
@@ -142,6 +148,6 @@ def _split_of(path: Path) -> str:
     return "train"
 
 
-def _head(path: Path) -> bytes:
+def _head(path: AnyPath) -> bytes:
     with path.open("rb") as file:
         return file.read(1024)

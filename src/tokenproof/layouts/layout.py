@@ -2,16 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 
-from tokenproof.core.files import Bytes, StagedFile
+from tokenproof.core.files import Bytes, Stage
 from tokenproof.layouts.stored import Positions, StoredTokens
-
-# Gives the file that will be published under a name.
-Stage: TypeAlias = Callable[[str], StagedFile]
+from tokenproof.storage.paths import AnyPath
 
 
 @dataclass(frozen=True)
@@ -22,6 +19,12 @@ class Target:
     dtype: np.dtype[Any]
     tokenizer_name: str
     stage: Stage
+    # Which of the split's several sets of files this is, if it has several.
+    number: int | None = None
+
+    @property
+    def stem(self) -> str:
+        return self.split if self.number is None else f"{self.split}_{self.number:06}"
 
 
 class Writer(Protocol):
@@ -36,12 +39,18 @@ class Layout:
     name: str
     # The id type for a vocabulary of that size, and whether it is plain bytes.
     dtype_for: Callable[[int, bool], np.dtype[Any]]
-    # Matches the names of a split's files, once `{split}` is filled in.
+    # Matches the names of a set of files, once `{stem}` is filled in.
     file_pattern: str
     writer: Callable[[Target], Writer]
-    # Opens a split of our own from its files, in sorted order.
-    open: Callable[[list[Path], np.dtype[Any]], StoredTokens]
+    # Opens a set of our own from its files, in sorted order.
+    open: Callable[[list[AnyPath], np.dtype[Any]], StoredTokens]
     delimiter_first: bool = False
+
+    def names_of(self, split: str, in_sets: bool) -> str:
+        """A pattern, whose group `stem` is the same for the files of one set."""
+        return self.file_pattern.format(
+            stem=f"(?P<stem>{split}_\\d{{6,}})" if in_sets else f"(?P<stem>{split})"
+        )
 
 
 def wide_dtype(vocabulary_size: int, is_bytes: bool) -> np.dtype[Any]:

@@ -5,16 +5,19 @@ no index, so ours lies beside the shards, under a name that llm.c's patterns do 
 """
 
 import struct
-from pathlib import Path
+import sys
 from typing import Any
 
 import numpy as np
 
 from tokenproof.core.files import Bytes, StagedFile
+from tokenproof.core.report import Error
 from tokenproof.layouts.layout import Layout, Target, wide_dtype
 from tokenproof.layouts.stored import FileArray, Positions, StoredEnds, StoredTokens, damaged
+from tokenproof.storage.paths import AnyPath
 
 SHARD_TOKENS = 100_000_000
+_MOST_TOKENS = 2**31 - 1
 _HEADER = struct.Struct("<iii1012x")
 _KINDS: dict[np.dtype[Any], tuple[int, int]] = {
     np.dtype("<u2"): (20240520, 1),
@@ -28,9 +31,11 @@ class LlmcWriter:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._index = target.stage(f"tokens_{target.split}.index")
+        self._index = target.stage(f"tokens_{target.stem}.index")
         self._shard_bytes = SHARD_TOKENS * target.dtype.itemsize
         self._number = 0 if target.split == "val" else 1
+        if target.number is not None:  # A set is one shard, however long.
+            self._number, self._shard_bytes = target.number, sys.maxsize
         self._shard = self._start_shard()
         self._tail = bytearray()
 
@@ -51,6 +56,11 @@ class LlmcWriter:
     def finish(self) -> None:
         self._shard.write(self._tail)
         tokens = (self._shard.size - _HEADER.size) // self._target.dtype.itemsize
+        if tokens > _MOST_TOKENS:
+            cause = f"An llm.c shard cannot hold {tokens:,} tokens."
+            raise Error(
+                "layout-unsuited", cause, hint="Pass a smaller --part-size, or smaller files."
+            )
         self._shard.replace_start(self._header(tokens))
 
     def _start_shard(self) -> StagedFile:
@@ -62,7 +72,7 @@ class LlmcWriter:
         return _HEADER.pack(*_KINDS[self._target.dtype], tokens)
 
 
-def open_shard(path: Path) -> FileArray:
+def open_shard(path: AnyPath) -> FileArray:
     with path.open("rb") as file:
         header = file.read(_HEADER.size)
     if len(header) < _HEADER.size:
@@ -77,7 +87,7 @@ def open_shard(path: Path) -> FileArray:
     return ids
 
 
-def _open_ours(paths: list[Path], dtype: np.dtype[Any]) -> StoredTokens:
+def _open_ours(paths: list[AnyPath], dtype: np.dtype[Any]) -> StoredTokens:
     shards = [open_shard(path) for path in paths if path.suffix == ".bin"]
     index = next((StoredEnds.of(path) for path in paths if path.suffix == ".index"), None)
     if not shards:
@@ -88,7 +98,7 @@ def _open_ours(paths: list[Path], dtype: np.dtype[Any]) -> StoredTokens:
 LAYOUT = Layout(
     name="llmc",
     dtype_for=wide_dtype,
-    file_pattern=r"tokens_{split}(_\d{{6}}\.bin|\.index)",
+    file_pattern=r"tokens_{stem}((_\d{{6}})?\.bin|\.index)",
     writer=LlmcWriter,
     open=_open_ours,
     delimiter_first=True,

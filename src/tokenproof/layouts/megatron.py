@@ -8,7 +8,6 @@ import struct
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from tokenproof.core.files import Bytes
 from tokenproof.core.report import Error
 from tokenproof.layouts.layout import Layout, Target
 from tokenproof.layouts.stored import CHUNK_ITEMS, FileArray, Positions, StoredTokens, damaged
+from tokenproof.storage.paths import AnyPath
 
 MAGIC = b"MMIDIDX\0\0"
 # Magic, version, type code, S, and D + 1.
@@ -30,8 +30,8 @@ LONGEST_SEQUENCE = 2**31 - 1
 class MegatronWriter:
     def __init__(self, target: Target) -> None:
         self._dtype = target.dtype
-        self._ids = target.stage(f"{target.split}.bin")
-        self._index = target.stage(f"{target.split}.idx")
+        self._ids = target.stage(f"{target.stem}.bin")
+        self._index = target.stage(f"{target.stem}.idx")
         # The header needs the count, so the ends wait on disk.
         self._ends = tempfile.TemporaryFile(dir=self._index.path.parent)  # noqa: SIM115
         self._documents = 0
@@ -105,7 +105,7 @@ class MegatronEnds:
                 )
 
 
-def open_megatron(data: Path, index: Path) -> StoredTokens:
+def open_megatron(data: AnyPath, index: AnyPath) -> StoredTokens:
     """Checks in constant time that the header and both sizes agree."""
     with index.open("rb") as file:
         header = file.read(_HEADER.size)
@@ -141,7 +141,7 @@ def _dtype_for(vocabulary_size: int, is_bytes: bool) -> np.dtype[Any]:
 LAYOUT = Layout(
     name="megatron",
     dtype_for=_dtype_for,
-    file_pattern=r"{split}\.(bin|idx)",
+    file_pattern=r"{stem}\.(bin|idx)",
     writer=MegatronWriter,
     open=lambda paths, dtype: open_megatron(paths[0], paths[0].with_suffix(".idx")),
 )

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +14,9 @@ from numpy.typing import NDArray
 from tokenproof.core.arrays import offsets_from
 from tokenproof.core.files import system_errors
 from tokenproof.core.report import Damaged, Where
+from tokenproof.storage.arrays import RemoteArray
+from tokenproof.storage.paths import AnyPath
+from tokenproof.storage.remote import RemotePath
 
 Positions = NDArray[np.int64]
 CHUNK_ITEMS = 1 << 20
@@ -22,7 +24,7 @@ _MOST_OPEN_FILES = 256
 
 
 def damaged(
-    path: Path,
+    path: AnyPath,
     code: str,
     cause: str,
     hint: str = "Copy or make the file again.",
@@ -35,7 +37,7 @@ def damaged(
 class FileArray:
     """An array inside a file. It is mapped on first use, so pickling it copies no data."""
 
-    path: Path
+    path: AnyPath
     dtype: np.dtype[Any]
     offset: int
     length: int
@@ -44,10 +46,11 @@ class FileArray:
 
     @classmethod
     def of(
-        cls, path: Path, dtype: np.dtype[Any], offset: int = 0, length: int | None = None
+        cls, path: AnyPath, dtype: np.dtype[Any], offset: int = 0, length: int | None = None
     ) -> "FileArray":
         """Without `length`, the array is the rest of the file."""
         with system_errors(path):
+            path = path.looked_up() if isinstance(path, RemotePath) else path
             status = path.stat()
         if length is None:
             length, spare = divmod(status.st_size - offset, dtype.itemsize)
@@ -69,6 +72,7 @@ class FileArray:
 
     @property
     def values(self) -> NDArray[Any]:
+        """A remote one is no real array, and can only be indexed."""
         return _mapped(self)
 
 
@@ -76,6 +80,8 @@ class FileArray:
 def _mapped(array: FileArray) -> NDArray[Any]:
     if array.length == 0:
         return np.empty(0, array.dtype)
+    if isinstance(array.path, RemotePath):
+        return cast(NDArray[Any], RemoteArray(array.path, array.dtype, array.offset, array.length))
     with system_errors(array.path), array.path.open("rb") as file:
         if FileArray.of(array.path, array.dtype, array.offset, array.length) != array:
             cause = "The file was replaced after the dataset was opened."
@@ -102,7 +108,7 @@ class StoredEnds:
     array: FileArray
 
     @classmethod
-    def of(cls, path: Path) -> "StoredEnds":
+    def of(cls, path: AnyPath) -> "StoredEnds":
         return cls(FileArray.of(path, np.dtype("<i8")))
 
     def __len__(self) -> int:
@@ -173,7 +179,7 @@ class StoredTokens:
         for start in range(0, len(self), CHUNK_ITEMS):
             yield start, self.read(start, start + CHUNK_ITEMS)
 
-    def file_at(self, position: int) -> Path:
+    def file_at(self, position: int) -> AnyPath:
         return self.files[min(bisect_right(self.starts, position), len(self.files)) - 1].path
 
     def bounds(self, first: int, stop: int) -> Positions:

@@ -1,14 +1,13 @@
 """The width of bare ids, told from their bytes when the evidence is clear."""
 
-import os
 import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tokenproof.core.arguments import bad_argument
+from tokenproof.storage.paths import AnyPath
 
 _WINDOWS, _WINDOW_BYTES = 8, 32_768
 _FEWEST_IDS = 16
@@ -25,7 +24,7 @@ def as_dtype(value: DTypeLike) -> np.dtype[Any]:
     return dtype
 
 
-def evident_dtype(path: Path, offset: int = 0) -> np.dtype[Any] | None:
+def evident_dtype(path: AnyPath, offset: int = 0) -> np.dtype[Any] | None:
     """Wide ids show in their high bytes, which are small where their low bytes are not."""
     data = _sample(path, offset)
     for width, name in ((8, "<i8"), (4, "<u4")):
@@ -59,13 +58,12 @@ def _lanes(data: bytes, width: int) -> NDArray[np.uint8]:
     return np.frombuffer(data, np.uint8, len(data) - len(data) % width).reshape(-1, width)
 
 
-def _sample(path: Path, offset: int) -> bytes:
+def _sample(path: AnyPath, offset: int) -> bytes:
+    size = path.stat().st_size - offset
+    is_small = size <= _WINDOWS * _WINDOW_BYTES
+    stride, windows = size // _WINDOWS // 8 * 8, []
     with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size - offset
-        if size <= _WINDOWS * _WINDOW_BYTES:
-            file.seek(offset)
-            return file.read()
-        stride = size // _WINDOWS // 8 * 8
-        return b"".join(
-            os.pread(file.fileno(), _WINDOW_BYTES, offset + n * stride) for n in range(_WINDOWS)
-        )
+        for number in range(1 if is_small else _WINDOWS):
+            file.seek(offset + number * stride)
+            windows.append(file.read(-1 if is_small else _WINDOW_BYTES))
+    return b"".join(windows)

@@ -1,6 +1,7 @@
 """One dataset as samples: sample i is tokens i * seq_len to (i + 1) * seq_len, inclusive."""
 
 from bisect import bisect_right
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ class Samples:
 
     def rows(self, samples: Positions) -> NDArray[Any]:
         stored, length = self._stored, self._seq_len
-        if len(stored.files) == 1:
+        if len(stored.files) == 1 and isinstance(stored.files[0].path, Path):
             return rows_at(stored.files[0].values, samples * length, length + 1)
         rows = np.empty((len(samples), length + 1), stored.dtype)
         mapped: dict[int, NDArray[Any]] = {}

@@ -1,18 +1,27 @@
 """All inputs of a job: the plan for reading them, and digests that show when they change."""
 
 import threading
+from collections.abc import Callable, Container, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self, TypeAlias
 
-from tokenproof.core.files import sha256_file, system_errors
-from tokenproof.core.report import Error, Where
+from tokenproof.core.arguments import bad_argument
+from tokenproof.core.files import system_errors
+from tokenproof.core.report import Error
 from tokenproof.records.local import LocalUnit
 from tokenproof.records.options import FindCut, ReadOptions
 from tokenproof.records.parts import FILE_OVERHEAD_BYTES, FileUnit
 from tokenproof.records.reader import Reader, Span
-from tokenproof.records.sources import Source, stamp_of
+from tokenproof.records.sources import Source, require_unchanged
+from tokenproof.storage.paths import AnyPath, hash_files, overlapped
+from tokenproof.storage.remote import RemotePath
 
 BLOCK_BYTES = 2_000_000
+_CLOSING_SECONDS = 3
+
+Unit: TypeAlias = FileUnit | LocalUnit
+HashFiles: TypeAlias = Callable[[Sequence[AnyPath], threading.Event], list[str]]
 
 
 class Digest(NamedTuple):
@@ -26,7 +35,12 @@ class Corpus:
     """The plan depends on the inputs and the options alone, never on who does the work."""
 
     def __init__(
-        self, sources: list[Source], options: ReadOptions, find_cut: FindCut, block_scale: float = 1
+        self,
+        sources: list[Source],
+        options: ReadOptions,
+        find_cut: FindCut,
+        block_scale: float = 1,
+        hash_with: HashFiles = hash_files,
     ) -> None:
         self.sources = sources
         self.options = options
@@ -35,6 +49,8 @@ class Corpus:
         taken = {number for unit in self._local.values() for number in unit.sources}
         self._files = {n: source for n, source in enumerate(sources) if n not in taken}
         self._file_digests: dict[int, str] = {}
+        self._hash_with = hash_with
+        self._to_hash: Container[int] = self._files
         self._hash_failure: Error | None = None
         self._closed = threading.Event()
         self._hasher = threading.Thread(target=self._hash_files, daemon=True)
@@ -44,6 +60,8 @@ class Corpus:
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
+        if self._hasher.is_alive():  # It may be using a cluster that is about to be left.
+            self._hasher.join(_CLOSING_SECONDS)
         for unit in self._local.values():
             unit.close()
 
@@ -60,26 +78,43 @@ class Corpus:
         is_small = self._file_bytes() <= self.reader.block_bytes
         return is_small and all(unit.is_small() for unit in self._local.values())
 
-    def keep_copy_in(self, folder: Path) -> None:
+    def keep_copy_in(self, folder: Path | None) -> None:
         """Allow a second pass over pipes and iterables, at the cost of their size on disk."""
         for unit in self._local.values():
             unit.keep_copy_in(folder)
 
-    def units(self) -> list[FileUnit | LocalUnit]:
+    def file_units(self, needed_by: str, span_bytes: int | None = None) -> list[FileUnit]:
+        """For work that is split before any of it is read."""
+        self.require_files(needed_by)
+        return [unit for unit in self.units(span_bytes) if isinstance(unit, FileUnit)]
+
+    def require_files(self, needed_by: str) -> None:
+        if self._local:
+            raise bad_argument(
+                f"{needed_by} needs inputs of known size, and cannot be used with --limit.",
+                "Save a pipe or an iterable as files first.",
+            )
+
+    def units(self, span_bytes: int | None = None) -> list[Unit]:
         """Small files are grouped and large ones cut, so that units are about one block each."""
-        units: list[FileUnit | LocalUnit] = []
+        span_bytes = span_bytes or self.reader.block_bytes
+        least_cut = min(span_bytes, self.reader.block_bytes)
+        large = [n for n, source in self._files.items() if (source.size or 0) > least_cut]
+        is_remote = any(isinstance(self.sources[n].path, RemotePath) for n in large)
+        cuts = overlapped(partial(self._cut, span_bytes), large, is_remote)
+        units: list[Unit] = []
         group: list[tuple[Source, Span]] = []
         room = 0
         for number, source in enumerate(self.sources):
             if number not in self._files:
                 units += [self._local[number]] if number in self._local else []
                 room = 0
-            elif (size := source.size or 0) > self.reader.block_bytes:
-                units += [FileUnit([(source, s)]) for s in self._cut(number, source)]
+            elif (size := source.size or 0) > least_cut:
+                units += [FileUnit([(source, span)]) for span in next(cuts)]
                 room = 0
             else:
                 if size >= room or group[-1][0].split != source.split:
-                    group, room = [], self.reader.block_bytes * 3 // 4
+                    group, room = [], least_cut * 3 // 4
                     units.append(FileUnit(group))
                 group.append((source, Span(number, 0, size)))
                 room -= size + FILE_OVERHEAD_BYTES
@@ -89,6 +124,21 @@ class Corpus:
         """Hash the files beside the work on them. Call it after workers have been forked."""
         if self._hasher.ident is None:
             self._hasher.start()
+
+    def hash_only(self, numbers: Container[int]) -> None:
+        """For one share of a job. It learns the other files' digests from the other shares."""
+        self._to_hash = numbers
+
+    def learn_digests(self, digests: dict[int, str]) -> None:
+        self._file_digests.update(digests)
+
+    def file_digests(self) -> dict[int, str]:
+        """By source, of the regular files that were hashed here or learnt."""
+        self.start_hashing()
+        self._hasher.join()
+        if self._hash_failure:
+            raise self._hash_failure
+        return self._file_digests
 
     def digests(self) -> list[Digest]:
         """One for each source. Pipes and iterables that were not yet read are read for it."""
@@ -104,11 +154,8 @@ class Corpus:
                 found[number] = Digest(
                     unit.digests.get(number, ""), "bytes" if whole else "documents"
                 )
-        self._hasher.join()
-        if self._hash_failure:
-            raise self._hash_failure
-        found |= {n: Digest(sha256, "bytes") for n, sha256 in self._file_digests.items()}
-        self._require_unchanged()
+        found |= {n: Digest(sha256, "bytes") for n, sha256 in self.file_digests().items()}
+        require_unchanged(self.sources)
         return [found[number] for number in range(len(self.sources))]
 
     def _local_units(self) -> dict[int, LocalUnit]:
@@ -127,29 +174,15 @@ class Corpus:
     def _file_bytes(self) -> int:
         return sum(source.size or 0 for source in self._files.values())
 
-    def _cut(self, number: int, source: Source) -> list[Span]:
-        assert source.path
-        with system_errors(source.name), source.path.open("rb") as file:
-            return self.reader.spans(file, number, source)
+    def _cut(self, span_bytes: int, number: int) -> list[Span]:
+        source = self.sources[number]
+        with system_errors(source.name), source.file.open("rb") as file:
+            return self.reader.spans(file, number, source, span_bytes)
 
     def _hash_files(self) -> None:
+        numbers = [number for number in self._files if number in self._to_hash]
         try:
-            for number, source in self._files.items():
-                if source.path and not self._closed.is_set():
-                    self._file_digests[number] = sha256_file(source.path, self._closed)
+            digests = self._hash_with([self.sources[n].file for n in numbers], self._closed)
+            self._file_digests.update(zip(numbers, digests, strict=False))
         except Error as error:
             self._hash_failure = error
-
-    def _require_unchanged(self) -> None:
-        for source in self.sources:
-            if source.path is None or source.size is None:
-                continue
-            with system_errors(source.name):
-                if stamp_of(source.path.stat()) == source.stamp:
-                    continue
-            raise Error(
-                "input-changed",
-                "The file changed while it was being read.",
-                Where(source.name),
-                "Wait until it is written, then run the same command again.",
-            )

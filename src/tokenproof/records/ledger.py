@@ -38,12 +38,15 @@ class Ledger:
     """Takes every block's tally in order. `on_rejection` gets each line of rejected.jsonl."""
 
     def __init__(
-        self, sources: list[Source], on_error: str, on_rejection: Callable[[bytes], None]
+        self,
+        sources: list[Source],
+        on_error: str,
+        on_rejection: Callable[[bytes], None] = lambda _: None,
     ) -> None:
         self.accounts = [Account() for _ in sources]
         self.total = Account()
         # Whether the long document that the last fragment belongs to is being left out.
-        self.dropping = False
+        self._is_dropping = False
         self._sources = sources
         self._on_error = on_error
         self._on_rejection = on_rejection
@@ -54,13 +57,13 @@ class Ledger:
 
     def enter(self, source: int, tally: Tally) -> None:
         if tally.fragment in (None, "first"):
-            self.dropping = self._long_document_is_bad = False
+            self._is_dropping = self._long_document_is_bad = False
         for rejection in tally.rejections:
             if not self._long_document_is_bad:
                 self._reject(source, rejection)
             if tally.fragment:
                 self._long_document_is_bad = True
-                self.dropping = not rejection.repaired
+                self._is_dropping = not rejection.repaired
         for account in (self.accounts[source], self.total):
             account.lines += tally.lines
             if tally.fragment is None:
@@ -68,7 +71,7 @@ class Ledger:
                 account.documents += tally.documents
             elif tally.fragment == "last":
                 account.records += 1
-                account.documents += not self.dropping
+                account.documents += not self._is_dropping
         for finding in tally.findings:
             self._files_with.setdefault(finding.code, set()).add(source)
             if finding.code not in self._findings:

@@ -76,7 +76,7 @@ class LocalUnit:
         self._unread = self._read()
         self._copy: IO[bytes] | None = None
 
-    def keep_copy_in(self, folder: Path) -> None:
+    def keep_copy_in(self, folder: Path | None) -> None:
         if not self._is_repeatable:
             self._copy = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
@@ -151,7 +151,7 @@ class LocalUnit:
         with system_errors(source.name), ExitStack() as stack:
             file = stack.enter_context(source.path.open("rb")) if source.path else sys.stdin.buffer
             chunks = _hashed(chunks_of(file), raw) if raw else chunks_of(file)
-            seekable = None if source.size is None else file
+            seekable = None if source.size is None or source.is_sequential else file
             yield from entries_of(number, reader.blocks(chunks, source.name, seekable))
 
 

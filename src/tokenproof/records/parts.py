@@ -57,18 +57,25 @@ class FileUnit:
     def is_stream(self) -> bool:
         return self.spans[0][1].is_stream
 
+    @property
+    def split(self) -> str:
+        return self.spans[0][0].split
+
+    @property
+    def size(self) -> int:
+        return sum(span.stop - span.start for _, span in self.spans)
+
     def _entries(self, reader: Reader) -> Iterator[Entry]:
         for source, span in self.spans:
-            assert source.path
-            with system_errors(source.name), source.path.open("rb") as file:
+            with system_errors(source.name), source.file.open("rb") as file:
                 done = span.start
-                for entry in entries_of(span.source, reader.span_blocks(file, span, source.name)):
+                for entry in entries_of(span.source, reader.span_blocks(file, span, source)):
                     position = max(done, min(file.tell(), span.stop))
                     yield entry._replace(input_bytes=position - done)
                     done = position
 
     def parts(self, reader: Reader) -> Iterator[Part]:
-        return parts_of(self._entries(reader), self.spans[0][0].split, reader.block_bytes)
+        return parts_of(self._entries(reader), self.split, reader.block_bytes)
 
 
 def entries_of(source: int, blocks: Iterator[Block]) -> Iterator[Entry]:

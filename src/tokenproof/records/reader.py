@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import IO
 
 from tokenproof.records import columnar, delimited, json_lines, json_values, plain_text
@@ -47,32 +48,38 @@ class Reader:
     find_cut: FindCut
     block_bytes: int
 
-    def spans(self, file: IO[bytes], number: int, source: Source) -> list[Span]:
+    def spans(self, file: IO[bytes], number: int, source: Source, span_bytes: int) -> list[Span]:
         """Cut a large file into stretches that can be read apart, as far as its format allows."""
         size = source.size or 0
         whole = [Span(number, 0, size, is_stream=True)]
         head = file.read(CHUNK_BYTES)
-        if compression_of(head):
+        if source.is_sequential or compression_of(head):
             return whole
         try:
             if kind := columnar_format(head, source.name, compressed=False):
-                return self._row_group_spans(file, number, size) if kind == "parquet" else whole
+                return (
+                    self._row_group_spans(file, number, size, span_bytes)
+                    if kind == "parquet"
+                    else whole
+                )
         except Unreadable:
             return whole  # Reading it reports the fault, in its turn.
         encoding, mark = encoding_of(head, self.options.encoding)
         if encoding != "utf-8" or text_format(head[mark:], source.name, self.options) != "jsonl":
             return whole
         return [
-            Span(number, start, min(size, start + self.block_bytes), first_line_at=mark)
-            for start in range(0, size, self.block_bytes)
+            Span(number, start, min(size, start + span_bytes), first_line_at=mark)
+            for start in range(0, size, span_bytes)
         ]
 
-    def span_blocks(self, file: IO[bytes], span: Span, name: str) -> Iterator[Block]:
+    def span_blocks(self, file: IO[bytes], span: Span, source: Source) -> Iterator[Block]:
         if span.first_line_at is not None:
-            return json_lines.blocks_in_range(file, span.start, span.stop, span.first_line_at)
+            edges = pairwise([*range(span.start, span.stop, self.block_bytes), span.stop])
+            first = span.first_line_at
+            return (b for edge in edges for b in json_lines.blocks_in_range(file, *edge, first))
         if span.row_groups is not None:
             return columnar.parquet_blocks(file, span.row_groups, self.options, self.block_bytes)
-        return self.blocks(chunks_of(file), name, file)
+        return self.blocks(chunks_of(file), source.name, None if source.is_sequential else file)
 
     def blocks(
         self, chunks: Iterator[bytes], name: str, file: IO[bytes] | None = None
@@ -119,14 +126,16 @@ class Reader:
             return columnar.parquet_blocks(file, None, self.options, self.block_bytes)
         return columnar.arrow_blocks(file, kind == "arrow-stream", self.options, self.block_bytes)
 
-    def _row_group_spans(self, file: IO[bytes], number: int, size: int) -> list[Span]:
+    def _row_group_spans(
+        self, file: IO[bytes], number: int, size: int, span_bytes: int
+    ) -> list[Span]:
         sizes = columnar.row_group_sizes(file)
         scale = size / max(1, sum(sizes))
         spans: list[Span] = []
         first = before = held = 0
         for group, group_bytes in enumerate(sizes):
             held += group_bytes
-            if held >= self.block_bytes or group == len(sizes) - 1:
+            if held >= span_bytes or group == len(sizes) - 1:
                 start, stop = int(before * scale), int((before + held) * scale)
                 is_stream = held > _BLOCKS_IN_ROW_GROUP * self.block_bytes
                 spans.append(Span(number, start, stop, None, range(first, group + 1), is_stream))

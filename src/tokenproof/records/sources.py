@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
@@ -14,12 +14,13 @@ from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Error, Finding, Where
 from tokenproof.core.wording import clip, count, listing
+from tokenproof.storage.paths import AnyPath, as_path, file_stamps, is_url, name_within, stamp_of
+from tokenproof.storage.remote import WEB, RemotePath
 
 Inputs: TypeAlias = StrPath | Iterable[StrPath] | Iterable[Mapping[str, Any]]
 
 STDIN = "<stdin>"
 RECORDS = "<records>"
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _WILDCARD = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(
     r"""
@@ -40,23 +41,43 @@ class Source:
 
     name: str
     split: str
-    path: Path | None = None
+    path: AnyPath | None = None
     size: int | None = None
     # Size, times and inode when it was found, to notice a change during the run.
     stamp: tuple[int, ...] = ()
     records: Iterable[object] | None = field(default=None, compare=False)
+    # Whether its server can only give it from the start.
+    is_sequential: bool = False
+
+    @property
+    def file(self) -> AnyPath:
+        assert self.path is not None
+        return self.path
 
 
-def stamp_of(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_size, status.st_mtime_ns, status.st_ino
+def require_unchanged(sources: Iterable[Source]) -> None:
+    files = [source for source in sources if source.size is not None]
+    for source, stamp in zip(files, file_stamps([source.file for source in files]), strict=True):
+        if stamp != source.stamp:
+            raise Error(
+                "input-changed",
+                "The file changed while it was being read.",
+                Where(source.name),
+                "Wait until it is written, then run the same command again.",
+            )
 
 
 def is_metadata(name: str) -> bool:
     return bool(_NOT_DATA.fullmatch(name))
 
 
-def file_source(path: Path, split: str) -> Source:
+def file_source(path: AnyPath, split: str) -> Source:
     with system_errors(path):
+        if isinstance(path, RemotePath):
+            file = path.looked_up()
+            known = file.stat()
+            size = known.st_size if known.st_size >= 0 else None
+            return Source(str(path), split, file, size, stamp_of(known), None, known.is_sequential)
         status = path.stat()
     size = status.st_size if stat.S_ISREG(status.st_mode) else None
     return Source(_printable(path), split, path.absolute(), size, stamp_of(status))
@@ -69,12 +90,12 @@ class Discovery:
     """
 
     def __init__(
-        self, output: Path | None = None, is_output: Callable[[Path], bool] = lambda _: False
+        self, output: AnyPath | None = None, is_output: Callable[[AnyPath], bool] = lambda _: False
     ) -> None:
         self.sources: list[Source] = []
         self._output = output and output.resolve()
         self._is_output = is_output
-        self._passed_over: dict[Path, None] = {}
+        self._passed_over: dict[AnyPath, None] = {}
 
     def add(self, inputs: Inputs, split: str) -> None:
         if isinstance(inputs, str | os.PathLike):
@@ -105,7 +126,7 @@ class Discovery:
                 hint = "To keep them apart, name the folder of each."
                 where = Where(_printable(path.parent))
                 found.append(Finding("splits-mixed", "warning", message, where, hint=hint))
-        seen: set[Path] = set()
+        seen: set[AnyPath] = set()
         for source in self.sources:
             if source.path in seen:
                 message = "This file is among the inputs more than once, and was read each time."
@@ -123,25 +144,54 @@ class Discovery:
                 raise bad_argument("Standard input is named twice, but can be read only once.")
             self.sources.append(Source(STDIN, split))
             return
-        with system_errors(name):
-            self.sources += [file_source(path, split) for path in self._expand(name)]
+        place = as_path(name) if is_url(name) else name
+        with system_errors(place):
+            found = (
+                self._expand_url(place)
+                if isinstance(place, RemotePath)
+                else self._expand(str(place))
+            )
+            self.sources += [file_source(path, split) for path in found]
 
-    def _expand(self, name: str) -> list[Path]:
+    def _expand_url(self, url: RemotePath) -> Sequence[AnyPath]:
+        if url.scheme in WEB or url.is_file():
+            return [self._named(url)]
+        is_pattern = bool(_WILDCARD.search(url.url)) and not url.is_dir()
+        root = RemotePath(_WILDCARD.split(url.url)[0]).parent if is_pattern else url
+        tops = url.matches() if is_pattern else [url]
+        found = {file for top in tops for file in ([top] if top.known else top.files_below())}
+        outputs = [
+            f.parent for f in found if f.name == "manifest.json" and self._is_output(f.parent)
+        ]
+        skipped = tuple(f"{folder}/" for folder in (*outputs, self._output) if folder != root)
+        files = []
+        for file in sorted(found, key=lambda file: file.url.split("/")):
+            is_data = not any(map(is_metadata, name_within(root, file).split("/")))
+            if is_data and not str(file).startswith(skipped) and not self._is_output(file):
+                files.append(file)
+            else:
+                self._passed_over[file] = None
+        if not files:
+            hint = "Check the URL. READMEs and metadata are read only when named one by one."
+            raise Error("input-missing", "There are no data files here.", Where(str(url)), hint)
+        return files
+
+    def _named(self, path: AnyPath) -> AnyPath:
+        if not (isinstance(path, RemotePath) and path.scheme in WEB) and self._is_output(path):
+            hint = "Leave it out, or write to another folder."
+            raise Error(
+                "input-is-output", "This file is part of the output.", Where(str(path)), hint
+            )
+        return path
+
+    def _expand(self, name: str) -> Sequence[AnyPath]:
         if not os.path.lexists(name):
             name = os.path.expanduser(name) if "\0" not in name else name
         path = Path(name)
         if os.path.isdir(name):
             files, kind = list(self._walk(path, path.resolve(), ())), "folder holds"
         elif os.path.exists(name):
-            if self._is_output(path):
-                hint = "Leave it out, or write to another folder."
-                raise Error(
-                    "input-is-output", "This file is part of the output.", Where(name), hint
-                )
-            return [path]
-        elif _URL.match(name):
-            hint = "Download it first, or pipe it to standard input with '-'."
-            raise Error("unsupported-input", "URLs cannot be read.", hint=hint)
+            return [self._named(path)]
         elif _WILDCARD.search(name):
             files, kind = self._match(name), "pattern matches"
         else:
@@ -193,6 +243,6 @@ def _shown(name: str) -> str:
     return clip(_printable(name), 300)
 
 
-def _printable(path: StrPath) -> str:
+def _printable(path: object) -> str:
     """A name that is not UTF-8 would break every report that holds it."""
-    return os.fsencode(path).decode(errors="backslashreplace")
+    return os.fsencode(str(path)).decode(errors="backslashreplace")

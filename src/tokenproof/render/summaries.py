@@ -14,6 +14,20 @@ from tokenproof.render.terminal import Summary, table
 _BAR_WIDTH = 40
 
 
+def summary_of(command: str, report: Report) -> Summary:
+    stats = report.stats
+    if waiting := stats.get("waiting_for"):
+        rows = [
+            ("pieces", f"{stats['pieces']:,}, of which {stats['reused_pieces']:,} were reused"),
+            ("not yet done", f"{count(len(waiting), 'share')}: {listing(waiting)}"),
+        ]
+        return Summary(f"Share {stats['shard']} of {stats['output']} is done.", rows)
+    summary: Summary = globals()[f"of_{command}"](report)
+    if command == "verify" and "shard" in stats:
+        summary.rows.append(("share", f"only {stats['shard']} was checked"))
+    return summary
+
+
 def of_prepare_tokens(report: Report) -> Summary:
     stats = report.stats
     density = f", {stats['bytes_per_token']:.2f} bytes per token" if stats["tokens"] else ""

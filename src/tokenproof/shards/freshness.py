@@ -1,14 +1,16 @@
 """Whether a finished output is still whole, and still what its inputs and settings would give."""
 
 import os
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from tokenproof.core.files import sha256_file
+from tokenproof.core.files import system_errors
 from tokenproof.core.report import Finding, Where
 from tokenproof.core.wording import listing
 from tokenproof.records.corpus import Corpus
-from tokenproof.shards.manifest import Artifact, Manifest
+from tokenproof.shards.executor import Executor
+from tokenproof.shards.manifest import Artifact, Manifest, OutputEntry
+from tokenproof.storage.paths import AnyPath, file_stamps
 
 _REMAKE = "Copy the file again, or run the same prepare command to rebuild it."
 
@@ -41,7 +43,14 @@ def changed_inputs(old: Manifest, corpus: Corpus) -> list[str]:
             for verb, names in (("new inputs:", added), ("inputs no longer given:", removed))
             if names
         ] or ["the inputs are in another order or number"]
-    changed = [
+    resized = [
+        source.name
+        for entry, source in zip(old.inputs, corpus.sources, strict=True)
+        if entry.sha256_of == "bytes"
+        and None not in (entry.bytes, source.size)
+        and entry.bytes != source.size
+    ]
+    changed = resized or [
         source.name
         for entry, source, digest in zip(old.inputs, corpus.sources, corpus.digests(), strict=True)
         if (entry.sha256, entry.sha256_of) != digest
@@ -49,20 +58,36 @@ def changed_inputs(old: Manifest, corpus: Corpus) -> list[str]:
     return [f"the content of {listing(changed)} has changed"] if changed else []
 
 
-def damaged_outputs(folder: Path, record: Manifest) -> list[Finding]:
+def has_same_files(other: Manifest, corpus: Corpus) -> bool:
+    """For the manifest of a run that overtook this one. It hashes no more than this run had to."""
+    before = [(entry.split, entry.name, entry.bytes) for entry in other.inputs]
+    now = [(source.split, os.path.basename(source.name), source.size) for source in corpus.sources]
+    if before != now or not corpus.is_repeatable:
+        return False
+    return all(other.inputs[n].sha256 == digest for n, digest in corpus.file_digests().items())
+
+
+def damaged_outputs(
+    folder: AnyPath, entries: Sequence[OutputEntry], executor: Executor
+) -> list[Finding]:
+    paths = [folder / entry.name for entry in entries]
+    with system_errors(folder):
+        sizes = [stamp[0] if stamp else None for stamp in file_stamps(paths)]
+    whole = [p for p, entry, size in zip(paths, entries, sizes, strict=True) if size == entry.bytes]
+    executor.require_visible([path.absolute() for path in whole])
+    digests = iter(executor.hash_files([path.absolute() for path in whole]))
     findings = []
-    for entry in record.outputs:
-        path = folder / entry.name
+    for path, entry, size in zip(paths, entries, sizes, strict=True):
         where = Where(str(path))
-        if not path.is_file():
+        if size is None:
             message = "The manifest lists this file, but it is missing."
             findings.append(Finding("file-missing", "fault", message, where, hint=_REMAKE))
-        elif (size := path.stat().st_size) != entry.bytes:
+        elif size != entry.bytes:
             message = f"The file is {'cut' if size < entry.bytes else 'too long'}."
             findings.append(
                 Finding("size-mismatch", "fault", message, where, entry.bytes, size, _REMAKE)
             )
-        elif (digest := sha256_file(path)) != entry.sha256:
+        elif (digest := next(digests)) != entry.sha256:
             message = "The file's SHA-256 is not the one in the manifest."
             findings.append(
                 Finding("hash-mismatch", "fault", message, where, entry.sha256, digest, _REMAKE)

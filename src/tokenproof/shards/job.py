@@ -1,86 +1,171 @@
 """The life of a job that turns documents into a folder, whatever the recipe."""
 
-import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
-import msgspec
-
-from tokenproof.core.progress import OnProgress, Progress
-from tokenproof.core.report import Error, Finding, Where
+from tokenproof.core.progress import OnProgress
+from tokenproof.core.report import Error, Finding, Mismatch, Report, Where
 from tokenproof.core.version import __version__
-from tokenproof.records.batch import Unreadable
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.ledger import Ledger
-from tokenproof.shards.folder import OutputFolder
-from tokenproof.shards.freshness import changed_inputs, changed_settings, damaged_outputs
-from tokenproof.shards.manifest import REJECTED, Artifact, Manifest, input_entry, places_of
-from tokenproof.shards.pieces import Facts, Piece, PieceMaker, Transform
-from tokenproof.shards.pool import Pool
-from tokenproof.shards.scan import Handled, scan
-from tokenproof.shards.whole_files import Convert, FileMaker
+from tokenproof.shards.bucket_folder import BucketFolder
+from tokenproof.shards.disk_folder import DiskFolder
+from tokenproof.shards.executor import Executor, Share
+from tokenproof.shards.freshness import (
+    changed_inputs,
+    changed_settings,
+    damaged_outputs,
+    has_same_files,
+)
+from tokenproof.shards.manifest import (
+    REJECTED,
+    Artifact,
+    Manifest,
+    OutputEntry,
+    input_entry,
+    places_of,
+)
+from tokenproof.shards.scan import Handled, accounted
+from tokenproof.shards.shares import Shares
+from tokenproof.shards.staging import WORK, Staged, Staging
+from tokenproof.shards.way import Facts, Made, Way, short_digest
+from tokenproof.storage.paths import AnyPath, write_whole
+
+Folder: TypeAlias = DiskFolder | BucketFolder
+
+
+def output_folder(path: AnyPath, will_write: Callable[[str], bool], share: Share | None) -> Folder:
+    if isinstance(path, Path):
+        return DiskFolder(path, will_write, share)
+    return BucketFolder(path, will_write, share)
+
+
+class _NotOursToFinish(Exception):
+    """Other shares are still missing, or one of them has finished the job."""
 
 
 @dataclass
 class Job:
-    """Use it inside the open `folder`: `finished_output`, else a `run` and then `publish`."""
+    """Use it inside the open `folder`: call `complete` with a function that calls `run`."""
 
     recipe: str
     settings: dict[str, Any]
     artifact: Artifact | None
     corpus: Corpus
-    folder: OutputFolder
-    workers: int
+    folder: Folder
+    executor: Executor
+    overwrite: bool
     progress: OnProgress | None
     artifact_kind: Literal["tokenizer", "model"] = "tokenizer"
     findings: list[Finding] = field(default_factory=list)
     pieces: int = 0
     reused_pieces: int = 0
     is_up_to_date: bool = False
+    waiting_for: list[int] = field(default_factory=list)
 
-    def finished_output(
-        self, overwrite: bool, wanted: Callable[[Manifest], bool]
+    def complete(
+        self, make: Callable[[], dict[str, Any]], wanted: Callable[[Manifest], bool] = bool
     ) -> Manifest | None:
-        """The manifest, if the folder holds this very job's output and it is still `wanted`.
+        """The manifest, or None if this share is done and others are not.
 
-        Raises if going on would replace something else, unless `overwrite` allows that.
+        `make` returns the manifest's contents. It is not called if the folder holds this very
+        job's output, and that is still `wanted`.
         """
+        if self.executor.share:
+            self.corpus.require_files("--shard")
+        try:
+            return self._finished_output(wanted) or self._publish(make())
+        except (_NotOursToFinish, Error, OSError) as failure:
+            # A twin that finishes first takes away the pieces, which is then no failure.
+            is_final = isinstance(failure, Error) and failure.finding.code.startswith("storage-")
+            record = None if is_final else self.folder.new_manifest()
+            if record and not self._changes(record) and has_same_files(record, self.corpus):
+                return self._up_to_date(record)
+            if isinstance(failure, _NotOursToFinish) and self.waiting_for:
+                return None
+            raise (
+                self._overtaken() if isinstance(failure, _NotOursToFinish) else failure
+            ) from None
+
+    def run(self, *ways: Way) -> list[Facts]:
+        """Each way after the first is for when the one before it fails its proof."""
+        identity = [__version__, self.recipe, self.settings, self.artifact and self.artifact.sha256]
+        self.workspace = self.folder.workspace_for(short_digest(identity), self.overwrite)
+        self._require_visible()
+        if share := self.executor.share:
+            return self._run_share(
+                Shares(ways, self.corpus, self.executor, self.workspace, self.progress, share)
+            )
+        for way in ways:
+            steps = range(len(way.sizes))
+            try:
+                with closing(way.results(steps, self.executor, self.workspace)) as results:
+                    return self._finish(way, results, self.progress)
+            except Mismatch as mismatch:
+                self.findings.append(mismatch.finding)
+        raise AssertionError("The last way needs no proof.")
+
+    def require_documents(self) -> None:
+        for split in dict.fromkeys(source.split for source in self.corpus.sources):
+            self.ledger.require_documents(split)
+
+    def add_outputs(self, write: Callable[[Staging], object]) -> None:
+        with Staging(self.workspace) as staging:
+            write(staging)
+            self._outputs += staging.finish()
+
+    def stats(self, record: Manifest) -> dict[str, Any]:
+        """The figures that every recipe's report has."""
+        artifact = record.tokenizer or record.model
+        counts = ("records", "documents", "rejected", "repaired")
+        return {
+            **self._run_stats(),
+            "files": [entry.name for entry in record.outputs],
+            self.artifact_kind: artifact.name if artifact else "bytes",
+            "commit": artifact and artifact.commit,
+            **{name: sum(getattr(entry, name) for entry in record.inputs) for name in counts},
+        }
+
+    def share_report(self) -> Report:
+        return Report(self.findings, self._run_stats())
+
+    def _run_stats(self) -> dict[str, Any]:
+        share = self.executor.share
+        return {
+            "output": str(self.folder.path),
+            "up_to_date": self.is_up_to_date,
+            "pieces": self.pieces,
+            "reused_pieces": self.reused_pieces,
+            **({"shard": str(share), "waiting_for": self.waiting_for} if share else {}),
+        }
+
+    def _finished_output(self, wanted: Callable[[Manifest], bool]) -> Manifest | None:
+        """Raises if going on would replace something else, unless `overwrite` allows that."""
         try:
             old = self.folder.manifest()
-        except Error:
-            if not overwrite:
+        except Error as error:
+            if not self.overwrite or error.finding.code.startswith("storage-"):
                 raise
             return None
-        if not overwrite:
+        if not self.overwrite:
             self.folder.require_no_foreign_files()
         # Comparing a pipe uses it up, so that is done only when no run could follow.
-        if old is None or (overwrite and not self.corpus.is_repeatable):
+        if old is None or (self.overwrite and not self.corpus.is_repeatable):
             return None
-        if old.recipe != self.recipe:
-            changes = [f"it was made by `prepare {old.recipe}`"]
-        else:
-            changes = changed_settings(old, self.settings, self.artifact)
-        if not changes:
-            damage = damaged_outputs(self.folder.path, old)
+        if not (changes := self._changes(old)):
+            damage = damaged_outputs(self.folder.path, old.outputs, self.executor)
             must_redo = bool(damage) or not wanted(old)
             if must_redo and not self.corpus.is_repeatable:
                 changes = ["it has to be made again, and a stream cannot be compared first"]
             elif not (changes := changed_inputs(old, self.corpus)) and not must_redo:
-                self.folder.mark_whole()
-                self.is_up_to_date = True
-                message = (
-                    "The output is whole and matches these inputs and settings; nothing was done."
-                )
-                self.findings.append(
-                    Finding("up-to-date", "note", message, Where(str(self.folder.path)))
-                )
-                return old
+                return self._up_to_date(old)
             self.findings += [_rebuilt(finding) for finding in damage]
-        if changes and not overwrite:
+        if changes and not self.overwrite:
             raise Error(
                 "output-differs",
                 f"The folder holds the output of another job: {'; '.join(changes)}.",
@@ -89,60 +174,70 @@ class Job:
             )
         return None
 
-    def run(
-        self, transform: Transform, method: str, join: Callable[[Iterator[Handled[Piece]]], None]
-    ) -> None:
-        """Make the pieces, and give them to `join` in order. Calling it again starts afresh.
+    def _changes(self, old: Manifest) -> list[str]:
+        if old.recipe != self.recipe:
+            return [f"it was made by `prepare {old.recipe}`"]
+        return changed_settings(old, self.settings, self.artifact)
 
-        `method` names how `transform` works: pieces made in another way are not reused.
-        """
-        prefix = self._begin() / f"{_short_digest(method)}-"
-        maker = PieceMaker(str(prefix), self.corpus.options, transform)
-        with closing(scan(self.corpus, maker, self.ledger, self.workers, self.progress)) as pieces:
-            join(map(self._counted, pieces))
-        for split in dict.fromkeys(source.split for source in self.corpus.sources):
-            self.ledger.require_documents(split)
-        self.findings += self.ledger.findings()
+    def _up_to_date(self, record: Manifest) -> Manifest:
+        self.folder.mark_whole()
+        self.is_up_to_date, self.waiting_for = True, []
+        message = "The output is whole and matches these inputs and settings; nothing was done."
+        self.findings.append(Finding("up-to-date", "note", message, Where(str(self.folder.path))))
+        return record
 
-    def run_files(self, convert: Convert, names: list[str]) -> list[Facts]:
-        """Convert each input into the output of that name, and return the figures about each."""
-        pieces, sources = self._begin(), self.corpus.sources
-        tasks = [(s.path or Path(), pieces / name) for s, name in zip(sources, names, strict=True)]
-        facts, done, documents, total = [], 0, 0, self.corpus.total_bytes or 1
-        with Pool(FileMaker(convert), min(self.workers, len(tasks))) as pool:
-            self.corpus.start_hashing()
-            for number, (result, reused) in enumerate(pool.map(tasks)):
-                if isinstance(result, Unreadable):
-                    raise self.ledger.error(number, result)
-                self.ledger.enter(number, result.tally)
-                self.folder.adopt(names[number], tasks[number][1], result.sha256 or "")
-                self.pieces, self.reused_pieces = self.pieces + 1, self.reused_pieces + reused
-                facts.append(result.facts)
-                done += sources[number].size or 0
-                documents += int(result.facts["documents"])
-                if self.progress:
-                    self.progress(Progress(done / total, documents))
+    def _overtaken(self) -> Error:
+        cause = "Another job was finished in this folder meanwhile."
+        return Error("output-busy", cause, Where(str(self.folder.path)), "Choose another folder.")
+
+    def _require_visible(self) -> None:
+        if self.executor.cluster:
+            probe = self.workspace.output / WORK / f"{self.workspace.job}.probe"
+            write_whole(probe, [b"Can every node see this?"])
+            files = [source.file for source in self.corpus.sources if source.size is not None]
+            self.executor.require_visible([*files, probe])
+
+    def _run_share(self, shares: Shares) -> list[Facts]:
+        own = shares.do_own()
+        self.pieces = len(own.results)
+        self.reused_pieces = sum(result.made.reused for result in own.results)
+        self.waiting_for = shares.missing()
+        if not self.waiting_for:
+            self.folder.await_turn_to_finish()
+        if self.waiting_for or self.folder.new_manifest():
+            self.findings += own.findings
+            raise _NotOursToFinish
+        receipts = shares.collect()
+        self.findings += next((receipt.findings for receipt in receipts if receipt.findings), [])
+        results = chain.from_iterable(receipt.handled() for receipt in receipts)
+        return self._finish(shares.ways[receipts[0].way], results, None)
+
+    def _finish(
+        self, way: Way, results: Iterable[Handled[Made]], progress: OnProgress | None
+    ) -> list[Facts]:
+        self.pieces = self.reused_pieces = 0
+        with Staging(self.workspace) as staging:
+            on_error = self.corpus.options.on_error
+            self.ledger = Ledger(
+                self.corpus.sources, on_error, lambda line: staging(REJECTED).write(line)
+            )
+            counted = accounted(
+                map(self._counted, results), self.ledger, self.corpus.total_bytes, progress
+            )
+            facts, outputs = way.finish(counted, self.executor, self.workspace)
+            self._outputs: list[Staged] = outputs + staging.finish()
         self.findings += self.ledger.findings()
         return facts
 
-    def stats(self, record: Manifest) -> dict[str, Any]:
-        """The figures that every recipe's report has."""
-        artifact = record.tokenizer or record.model
-        counts = ("records", "documents", "rejected", "repaired")
-        return {
-            "output": str(self.folder.path),
-            "files": [entry.name for entry in record.outputs],
-            self.artifact_kind: artifact.name if artifact else "bytes",
-            "commit": artifact and artifact.commit,
-            **{name: sum(getattr(entry, name) for entry in record.inputs) for name in counts},
-            "up_to_date": self.is_up_to_date,
-            "pieces": self.pieces,
-            "reused_pieces": self.reused_pieces,
-        }
+    def _counted(self, handled: Handled[Made]) -> Handled[Made]:
+        self.pieces += 1
+        self.reused_pieces += handled.value.reused
+        return handled
 
-    def publish(self, contents: dict[str, Any]) -> Manifest:
+    def _publish(self, contents: dict[str, Any]) -> Manifest:
         places = cache(partial(places_of, output=self.folder.path.resolve()))
         inputs = zip(self.corpus.sources, self.corpus.digests(), self.ledger.accounts, strict=True)
+        outputs = sorted(self._outputs, key=lambda staged: staged.name)
         record = Manifest(
             recipe=self.recipe,
             settings=self.settings,
@@ -150,30 +245,10 @@ class Job:
             model=self.artifact if self.artifact_kind == "model" else None,
             contents=contents,
             inputs=[input_entry(*described, places) for described in inputs],
-            outputs=self.folder.outputs(),
+            outputs=[OutputEntry(each.name, each.bytes, each.sha256) for each in outputs],
         )
-        self.folder.publish(record)
+        self.folder.publish(record, self.workspace, outputs)
         return record
-
-    def _begin(self) -> Path:
-        """Start the counts afresh, and return the folder for this job's pieces."""
-        self.folder.close_staged()
-        self.pieces = self.reused_pieces = 0
-        self.ledger = Ledger(self.corpus.sources, self.corpus.options.on_error, self._list_rejected)
-        identity = [__version__, self.recipe, self.settings, self.artifact]
-        return self.folder.pieces_for(_short_digest(identity))
-
-    def _counted(self, handled: Handled[Piece]) -> Handled[Piece]:
-        self.pieces += 1
-        self.reused_pieces += handled.value.reused
-        return handled
-
-    def _list_rejected(self, line: bytes) -> None:
-        self.folder.stage(REJECTED).write(line)
-
-
-def _short_digest(value: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:24]
 
 
 def _rebuilt(damage: Finding) -> Finding:

@@ -16,6 +16,7 @@ from tokenproof.core.version import __version__
 from tokenproof.records.corpus import Digest
 from tokenproof.records.ledger import Account
 from tokenproof.records.sources import Source
+from tokenproof.storage.paths import AnyPath
 
 FILENAME = "manifest.json"
 REJECTED = "rejected.jsonl"
@@ -30,7 +31,7 @@ OutputName = Annotated[
 
 
 class InputEntry(msgspec.Struct):
-    """`path` is absolute and `relative_path` starts at the folder; a stream has neither."""
+    """`path` is absolute or a URL, and `relative_path` starts at the folder."""
 
     name: str
     split: str
@@ -94,19 +95,26 @@ class _Heading(msgspec.Struct):
     version: int
 
 
-def places_of(folder: str, output: Path) -> tuple[str, str]:
-    """An input folder's real path, and the way there from the output."""
+def places_of(folder: str, output: AnyPath) -> tuple[str, str | None]:
+    """An input folder's real path, and the way there from an output on the same machine."""
     real = os.path.realpath(folder)
-    return real, os.path.relpath(real, output)
+    return real, os.path.relpath(real, output) if isinstance(output, Path) else None
 
 
 def input_entry(
-    source: Source, digest: Digest, account: Account, places: Callable[[str], tuple[str, str]]
+    source: Source,
+    digest: Digest,
+    account: Account,
+    places: Callable[[str], tuple[str, str | None]],
 ) -> InputEntry:
     path = relative_path = None
-    if source.path and source.size is not None:
+    if isinstance(source.path, Path) and source.size is not None:
         folder, name = os.path.split(source.path)
-        path, relative_path = (_storable(os.path.join(place, name)) for place in places(folder))
+        path, relative_path = (
+            place and _storable(os.path.join(place, name)) for place in places(folder)
+        )
+    elif source.size is not None:
+        path = source.name
     return InputEntry(
         os.path.basename(source.name) if path else source.name,
         source.split,
@@ -121,7 +129,7 @@ def input_entry(
     )
 
 
-def is_manifest(path: Path) -> bool:
+def is_manifest(path: AnyPath) -> bool:
     """Whether a file is one of ours, even if it is cut short or of another version."""
     try:
         with path.open("rb") as file:
@@ -130,7 +138,7 @@ def is_manifest(path: Path) -> bool:
         return False
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: AnyPath) -> Manifest:
     path = folder / FILENAME
     with system_errors(path):
         if path.stat().st_size > MAX_BYTES:
@@ -152,7 +160,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise damaged_manifest(folder, str(error)) from None
 
 
-def damaged_manifest(folder: Path, cause: str) -> Damaged:
+def damaged_manifest(folder: AnyPath, cause: str) -> Damaged:
     return Damaged(
         "manifest-damaged",
         f"This is not a whole tokenproof manifest: {cause}.",

@@ -1,17 +1,15 @@
-"""Pieces: the finished work on one part, kept on disk so that a broken run can go on.
+"""Pieces: the finished work on one part, kept in storage so that a broken run can go on.
 
 A piece is one file: the length of its receipt (uint32), the receipt as JSON, the sections, and an
 XXH3-128 of all that. The receipt holds a digest of the input that was read, so a piece is reused
 only for the very same bytes, wherever they came from.
 """
 
-import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
-from pathlib import Path
-from typing import NamedTuple, TypeAlias
 
 import msgspec
 import xxhash
@@ -19,12 +17,15 @@ import xxhash
 from tokenproof.core.files import Bytes, system_errors
 from tokenproof.core.report import Error, Where
 from tokenproof.records.batch import Tally
+from tokenproof.records.corpus import Corpus, Unit
 from tokenproof.records.options import ReadOptions
-from tokenproof.records.parts import Part
-
-Facts: TypeAlias = dict[str, int | str]
-# A recipe's work: from a part and its texts to sections of bytes, and figures about them.
-Transform: TypeAlias = Callable[[Part, list[str]], tuple[Sequence[Bytes], Facts]]
+from tokenproof.records.parts import FileUnit, Part
+from tokenproof.shards.executor import Executor
+from tokenproof.shards.scan import Handled, handled_parts, kept
+from tokenproof.shards.staging import Staged, Staging, Workspace
+from tokenproof.shards.way import Content, Facts, Join, Made, Transform, short_digest
+from tokenproof.storage.paths import AnyPath, overlapped, read_if_there, write_whole
+from tokenproof.storage.remote import RemotePath
 
 _LENGTH = struct.Struct("<I")
 _CHECKSUM_BYTES = 16
@@ -37,74 +38,112 @@ class _Receipt(msgspec.Struct):
     facts: Facts
 
 
-class Piece(NamedTuple):
-    path: Path
-    facts: Facts
-    reused: bool
+@dataclass
+class InPieces:
+    """Each part becomes a piece, and one process joins them all in order."""
 
-    def sections(self) -> list[memoryview]:
-        if found := _read(self.path):
-            return found[1]
-        raise Error(
-            "piece-damaged",
-            "A temporary file was changed or removed during the run.",
-            Where(str(self.path)),
-            "Run the same command again.",
-        )
-
-
-@dataclass(frozen=True)
-class PieceMaker:
-    """`prefix` is the start of each piece's path, and must differ whenever `transform` does."""
-
-    prefix: str
-    options: ReadOptions
+    corpus: Corpus
+    method: str
     transform: Transform
+    join: Join
+    needs_gpu: bool = False
 
-    def __call__(self, name: str, part: Part) -> tuple[list[Tally], Piece]:
-        path, digest = Path(self.prefix + name), _input_digest(part)
-        if (found := _read(path)) and found[0].input_digest == digest:
-            return found[0].tallies, Piece(path, found[0].facts, reused=True)
-        texts, tallies = part.parse(self.options)
-        if part.stops_run(tallies, self.options):
-            return tallies, Piece(path, {}, reused=False)
-        sections, facts = self.transform(part, texts)
-        _write(path, _Receipt(digest, tallies, list(map(len, sections)), facts), sections)
-        return tallies, Piece(path, facts, reused=False)
+    @property
+    def sizes(self) -> list[int]:
+        return [unit.size if isinstance(unit, FileUnit) else 0 for unit in self._units]
+
+    def units_of(self, steps: range) -> list[Unit]:
+        return self._units[steps.start : steps.stop]
+
+    def results(
+        self, steps: range, executor: Executor, workspace: Workspace
+    ) -> Generator[Handled[Made], None, None]:
+        prefix = short_digest(self.method)
+        maker = _PieceMaker(workspace.pieces, prefix, self.corpus.options, self.transform)
+        units = list(zip(steps, self.units_of(steps), strict=True))
+        return handled_parts(self.corpus, units, maker, executor, gpu=self.needs_gpu)
+
+    def finish(
+        self, results: Iterable[Handled[Made]], executor: Executor, workspace: Workspace
+    ) -> tuple[list[Facts], list[Staged]]:
+        wanted: Iterable[Handled[Made]] = kept(results, self.corpus.options.on_error)
+        # Here, the join runs beside the workers. On a cluster, it is one more task after theirs.
+        wanted = list(wanted) if executor.cluster else wanted
+        return executor.call(partial(_joined, self.join, wanted, workspace))
+
+    @cached_property
+    def _units(self) -> list[Unit]:
+        return self.corpus.units()
 
 
-def _input_digest(part: Part) -> str:
-    digest = xxhash.xxh3_128(part.split.encode())
+def input_digest(parts: Iterable[Part]) -> str:
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        add_input(digest, part)
+    return digest.hexdigest()
+
+
+def add_input(digest: xxhash.xxh3_128, part: Part) -> None:
+    digest.update(f"{part.split} {part.failure is None}".encode())
     for block in part.blocks:
         content = block.content()
         digest.update(f"|{type(block).__name__} {block.fragment} {len(content)}|".encode())
         digest.update(content)
-    return digest.hexdigest()
 
 
-def _write(path: Path, receipt: _Receipt, sections: Sequence[Bytes]) -> None:
+@dataclass(frozen=True)
+class _PieceMaker:
+    folder: AnyPath
+    prefix: str
+    options: ReadOptions
+    transform: Transform
+
+    def __call__(self, name: str, part: Part) -> tuple[list[Tally], Made]:
+        name, digest = f"{self.prefix}-{name}", input_digest([part])
+        if (found := _read(self.folder / name)) and found[0].input_digest == digest:
+            return found[0].tallies, Made(name, reused=True)
+        texts, tallies = part.parse(self.options)
+        if not part.stops_run(tallies, self.options):
+            sections, facts = self.transform(part, texts)
+            receipt = _Receipt(digest, tallies, list(map(len, sections)), facts)
+            _write(self.folder / name, receipt, sections)
+        return tallies, Made(name, reused=False)
+
+
+def _joined(
+    join: Join, results: Iterable[Handled[Made]], workspace: Workspace
+) -> tuple[list[Facts], list[Staged]]:
+    is_remote = isinstance(workspace.output, RemotePath)
+    with system_errors(workspace.output), Staging(workspace) as staging:
+        contents: Iterator[Handled[Content]] = overlapped(
+            partial(load_piece, workspace.pieces), results, is_remote
+        )
+        return [join(contents, staging, None)], staging.finish()
+
+
+def load_piece(folder: AnyPath, handled: Handled[Made]) -> Handled[Content]:
+    if (found := _read(folder / handled.value.name)) is None:
+        raise Error(
+            "piece-damaged",
+            "A temporary file was changed or removed during the run.",
+            Where(str(folder / handled.value.name)),
+            "Run the same command again; with --shard, run every share again.",
+        )
+    return handled.with_value(Content(found[1], found[0].facts))
+
+
+def _write(path: AnyPath, receipt: _Receipt, sections: Sequence[Bytes]) -> None:
     header = msgspec.json.encode(receipt)
-    temporary = path.with_name(f"{path.name}.{os.getpid()}.tmp")
-    checksum = xxhash.xxh3_128()
-    with system_errors(temporary):
-        try:
-            with temporary.open("wb") as file:
-                for data in (_LENGTH.pack(len(header)), header, *sections):
-                    checksum.update(data)
-                    file.write(data)
-                file.write(checksum.digest())
-            # No fsync: after a power cut, the checksum tells whether the piece survived.
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
-
-
-def _read(path: Path) -> tuple[_Receipt, list[memoryview]] | None:
+    chunks, checksum = [_LENGTH.pack(len(header)), header, *sections], xxhash.xxh3_128()
+    for data in chunks:
+        checksum.update(data)
     with system_errors(path):
-        try:
-            data = memoryview(path.read_bytes())
-        except FileNotFoundError:
-            return None
+        write_whole(path, [*chunks, checksum.digest()])
+
+
+def _read(path: AnyPath) -> tuple[_Receipt, list[memoryview]] | None:
+    with system_errors(path):
+        data = memoryview(read_if_there(path) or b"")
     if xxhash.xxh3_128_digest(data[:-_CHECKSUM_BYTES]) != data[-_CHECKSUM_BYTES:]:
         return None
     start = _LENGTH.size + _LENGTH.unpack_from(data)[0]

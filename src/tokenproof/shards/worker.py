@@ -43,7 +43,7 @@ def serve(
         with open(tasks, "rb") as inbox, open(results, "wb") as outbox:
             handler = handler or receive(inbox)
             while True:
-                send(outbox, _answer(handler, receive(inbox)))
+                send(outbox, answer(handler, receive(inbox)))
     except (EOFError, BrokenPipeError):
         pass
     except Exception:
@@ -53,7 +53,7 @@ def serve(
         os._exit(1)
 
 
-def _answer(handler: Callable[[Any], Any], task: object) -> tuple[Any, Exception | None]:
+def answer(handler: Callable[[Any], Any], task: object) -> tuple[Any, Exception | None]:
     try:
         return handler(task), None
     except Exception as error:

@@ -13,6 +13,7 @@ from tokenproof.records.batch import Unreadable
 from tokenproof.records.compression import compression_of, decompressed
 from tokenproof.records.formats import COLUMNAR
 from tokenproof.records.streams import CHUNK_BYTES, as_file, chunks_of, peek
+from tokenproof.storage.paths import AnyPath
 from tokenproof.tables import arrow, hdf5, npy, pickles, tfrecord
 from tokenproof.tables.columns import Records
 
@@ -33,7 +34,7 @@ _BY_NAME = {
 }
 
 
-def table_format(path: Path) -> str | None:
+def table_format(path: AnyPath) -> str | None:
     """None for anything else, token files among them."""
     with opened(path) as (head, _):
         if tfrecord.starts_tfrecord(head):
@@ -43,13 +44,13 @@ def table_format(path: Path) -> str | None:
         return next(by_content, None) or next(by_name, None)
 
 
-def read_table(path: Path, kind: str) -> Iterator[Records]:
+def read_table(path: AnyPath, kind: str) -> Iterator[Records]:
     with opened(path) as (head, file):
         if kind == "tfrecord":
             yield from tfrecord.read(file)
         elif not head:
             raise Unreadable("file-cut", "The file is empty.", "Copy or make it again.", None)
-        elif file.seekable():
+        elif file.seekable() and (kind != "npy" or isinstance(path, Path)):
             yield from _read_seekable(file, kind)
         else:
             with tempfile.TemporaryFile() as copy:
@@ -59,7 +60,7 @@ def read_table(path: Path, kind: str) -> Iterator[Records]:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[tuple[bytes, IO[bytes]]]:
+def opened(path: AnyPath) -> Iterator[tuple[bytes, IO[bytes]]]:
     """The first bytes and all of them, decompressed. Damage met inside is given its place."""
     try:
         with system_errors(path), path.open("rb", buffering=1 << 20) as file:

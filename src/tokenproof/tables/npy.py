@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
-from numpy.lib import format as npy_format
 
+from tokenproof.core.arrays import npy_header
 from tokenproof.records.batch import Unreadable, damaged
 from tokenproof.tables.columns import UNNAMED, Records, records_of_arrays, refused_value
 
@@ -29,11 +29,7 @@ def _archive(file: IO[bytes]) -> dict[str, Any]:
 
 
 def _mapped(file: IO[bytes]) -> dict[str, Any]:
-    is_first_version = npy_format.read_magic(file) == (1, 0)
-    read_header = (
-        npy_format.read_array_header_1_0 if is_first_version else npy_format.read_array_header_2_0
-    )
-    shape, is_fortran, dtype = read_header(file)
+    shape, is_fortran, dtype = npy_header(file)
     if dtype.hasobject:
         raise refused_value("The array holds pickled objects, which are not loaded.")
     order: Any = "F" if is_fortran else "C"

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +9,9 @@ import numpy as np
 from tokenproof.checks.bert.foreign import verify_tables
 from tokenproof.checks.diff.compare import Comparison
 from tokenproof.checks.diff.order import record_hashes
-from tokenproof.checks.inputs import artifact_unusable, inputs_changed, inputs_missing, locate
+from tokenproof.checks.inputs import artifact_unusable, changed_files, inputs_missing, locate
 from tokenproof.checks.table_files import TableFile
-from tokenproof.core.files import StrPath, sha256_file
+from tokenproof.core.files import StrPath
 from tokenproof.core.report import Damaged, Error, Finding, Report, Where
 from tokenproof.recipes.bert.features import padded, row_shape
 from tokenproof.recipes.bert.folder import BertFolder
@@ -20,49 +19,50 @@ from tokenproof.recipes.bert.reference import PlainRun
 from tokenproof.recipes.bert.settings import BertSettings
 from tokenproof.recipes.bert.text import read_lines
 from tokenproof.recipes.bert.vocabulary import find_vocabulary
+from tokenproof.shards.executor import Executor
 from tokenproof.shards.freshness import damaged_outputs
-from tokenproof.shards.manifest import Manifest
-from tokenproof.shards.pool import Pool
+from tokenproof.shards.manifest import InputEntry, Manifest
+from tokenproof.storage.paths import AnyPath
 
 # Without --full, the reference makes about this many samples: a few seconds of its time.
 SAMPLE_SIZE = 12_000
 
 
 class _Task(NamedTuple):
-    source: Path
+    source: AnyPath | None
     table: TableFile
     most_samples: int | None
 
 
 def verify_bert_folder(
-    path: Path, manifest: Manifest, full: bool, vocab: StrPath | None, workers: int
+    path: AnyPath, manifest: Manifest, full: bool, vocab: StrPath | None, executor: Executor
 ) -> Report:
     settings, files = BertFolder.open(path, manifest)
+    own = executor.own([file.samples for file in files])
+    others = {file.name for number, file in enumerate(files) if number not in own}
+    files, entries = files[own.start : own.stop], manifest.inputs[own.start : own.stop]
+    outputs = [entry for entry in manifest.outputs if entry.name not in others]
     stats = {
         "format": settings.format,
         "files": len(files),
         "records": sum(file.samples for file in files),
-        "files_hashed": len(manifest.outputs),
+        "files_hashed": len(outputs),
         "samples_recomputed": 0,
     }
-    report = Report(damaged_outputs(path, manifest), stats)
+    report = Report(damaged_outputs(path, outputs, executor), stats)
     damaged = {finding.where.file for finding in report.findings if finding.where}
     ids = _vocabulary(manifest, vocab, report)
-    sources = _sources(manifest, path, report)
+    sources = _sources(entries, path, executor, report)
 
     tasks, budget = [], SAMPLE_SIZE
     for file, source in sorted(zip(files, sources, strict=True), key=lambda pair: pair[0].samples):
-        table = TableFile(path / file.name, settings.format)
         # A wrong hash says that something changed; only a full pass can say what.
-        in_full = full or str(table.path) in damaged
-        if not table.path.is_file() or not (in_full or budget > 0):
-            continue
-        if source and ids:
+        in_full = full or str(path / file.name) in damaged
+        if (in_full or budget > 0) and (path / file.name).is_file():
+            table = TableFile(path / file.name, settings.format)
             tasks.append(_Task(source, table, None if in_full else SAMPLE_SIZE))
-        else:
-            report.findings += verify_tables([table], ids).findings
-        budget -= file.samples
-    with Pool(_Recomputer(ids or {}, settings), max(1, min(workers, len(tasks)))) as pool:
+            budget -= file.samples
+    with executor.pool(_Recomputer(ids or {}, settings), len(tasks) or 1) as pool:
         for findings, recomputed in pool.map(tasks):
             report.findings += findings
             report.stats["samples_recomputed"] += recomputed
@@ -81,6 +81,8 @@ class _Recomputer:
             return [damage.finding], 0
 
     def _recompute(self, task: _Task) -> tuple[list[Finding], int]:
+        if task.source is None or not self.ids:
+            return verify_tables([task.table], self.ids or None).findings, 0
         where, widths = Where(str(task.table.path)), row_shape(self.settings).widths
         stored = task.table.records()
         if self.settings.variable_length:
@@ -142,14 +144,14 @@ def _vocabulary(
     return vocabulary.ids
 
 
-def _sources(manifest: Manifest, folder: Path, report: Report) -> list[Path | None]:
+def _sources(
+    entries: list[InputEntry], folder: AnyPath, executor: Executor, report: Report
+) -> list[AnyPath | None]:
     """Each input that is still there and unchanged."""
-    sources, gone = [], []
-    for entry in manifest.inputs:
-        source = locate(entry, folder)
-        changed = inputs_changed([(entry, str(source), sha256_file(source))] if source else [])
-        report.findings += changed
-        gone += [] if source else [entry]
-        sources.append(None if changed else source)
-    report.findings += [inputs_missing(gone, "its samples were not recomputed")] if gone else []
-    return sources
+    located = list(zip(entries, locate(entries, folder), strict=True))
+    findings = changed_files([(entry, path) for entry, path in located if path], executor)
+    changed = {finding.where.file for finding in findings if finding.where}
+    report.findings += findings
+    if gone := [entry for entry, path in located if path is None]:
+        report.findings.append(inputs_missing(gone, "its samples were not recomputed"))
+    return [None if str(path) in changed else path for _, path in located]

@@ -1,11 +1,9 @@
 """Any dataset as a stream of records, made comparable with the other side."""
 
-import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,6 +15,7 @@ from tokenproof.core.report import Finding
 from tokenproof.layouts.stored import CHUNK_ITEMS, StoredTokens
 from tokenproof.recipes.bert.features import BY_PREDICTION, BY_TOKEN, is_bert, padded
 from tokenproof.recipes.tokens.dataset import Dataset
+from tokenproof.storage.paths import AnyPath, as_path
 from tokenproof.tables.columns import UNNAMED, Column, Records, column_of_rows
 
 
@@ -26,12 +25,12 @@ class Side:
 
     name: str
     format: str
-    read: Callable[[], Iterator[tuple[Path, Records]]]
+    read: Callable[[], Iterator[tuple[AnyPath, Records]]]
     lacks_padding: bool = False
     tokens: StoredTokens | None = None
     delimiter_first: bool = False
     _starts: list[int] = field(default_factory=list)
-    _files: list[Path] = field(default_factory=list)
+    _files: list[AnyPath] = field(default_factory=list)
 
     def batches(self) -> Iterator[Records]:
         self._starts, self._files, done = [], [], 0
@@ -51,9 +50,9 @@ class Side:
         return str(self._files[number]), record - self._starts[number]
 
 
-def open_splits(path: StrPath, dtype: DTypeLike | None, eot: int | None) -> dict[str, Side]:
+def open_splits(name: StrPath, dtype: DTypeLike | None, eot: int | None) -> dict[str, Side]:
     """Only token datasets have more than one."""
-    path = Path(os.path.expanduser(path))
+    path = as_path(name)
     with system_errors(path):
         if tables := find_tables(path):
             read = partial(_table_batches, tables)
@@ -107,16 +106,16 @@ def _note(message: str) -> Finding:
     return Finding("forms-matched", "note", message)
 
 
-def _table_batches(tables: list[TableFile]) -> Iterator[tuple[Path, Records]]:
+def _table_batches(tables: list[TableFile]) -> Iterator[tuple[AnyPath, Records]]:
     return ((table.path, records) for table in tables for records in table.records())
 
 
-def _ids(stored: StoredTokens) -> Iterator[tuple[Path, Records]]:
+def _ids(stored: StoredTokens) -> Iterator[tuple[AnyPath, Records]]:
     for start, ids in stored.chunks():
         yield stored.file_at(start), Records(len(ids), {UNNAMED: column_of_rows(ids)})
 
 
-def _documents(stored: StoredTokens, rotate: bool) -> Iterator[tuple[Path, Records]]:
+def _documents(stored: StoredTokens, rotate: bool) -> Iterator[tuple[AnyPath, Records]]:
     for _, bounds in stored.bound_chunks():
         while len(bounds) > 1:
             count = max(1, int(np.searchsorted(bounds, bounds[0] + CHUNK_ITEMS, "right")) - 1)

@@ -1,9 +1,7 @@
 """`patch stats`, `patch calibrate` and `patch view`, on stored entropies."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -20,6 +18,7 @@ from tokenproof.recipes.entropy.shard_files import (
     require_marker,
 )
 from tokenproof.recipes.entropy.tokens import tokens_of
+from tokenproof.storage.paths import as_path
 
 _MOST_TOKENS_SHOWN = 20_000
 _CLOSE_ENOUGH = 0.02
@@ -133,8 +132,8 @@ def _lengths(rule: PatchRule, rows: ScoredRows) -> tuple[Offsets, Offsets]:
     return rule.lengths(tokens, rows.entropies, rows.offsets)
 
 
-def _sound_rows(path: StrPath) -> Iterator[ScoredRows]:
-    if not (shards := find_shards(Path(os.path.expanduser(path)))):
+def _sound_rows(name: StrPath) -> Iterator[ScoredRows]:
+    if not (shards := find_shards(path := as_path(name))):
         raise no_shards(path)
     is_empty = True
     for shard in shards:
@@ -144,4 +143,4 @@ def _sound_rows(path: StrPath) -> Iterator[ScoredRows]:
             is_empty = False
             yield rows
     if is_empty:
-        raise Error("no-records", "The shards hold no rows.", Where(os.fspath(path)))
+        raise Error("no-records", "The shards hold no rows.", Where(str(path)))

@@ -2,23 +2,33 @@
 
 import math
 import random
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenproof.core.arrays import offsets_from
+from tokenproof.core.progress import OnProgress, Progress
 from tokenproof.core.report import Finding
-from tokenproof.recipes.entropy.model import EntropyModel
+from tokenproof.recipes.entropy.checkpoint import Checkpoint
+from tokenproof.recipes.entropy.model import EntropyModel, device_for, load_model, torch
 from tokenproof.recipes.entropy.reference import plain_entropies
-from tokenproof.recipes.entropy.shard_files import ScoredRows
+from tokenproof.recipes.entropy.shard_files import ScoredRows, read_shard
 from tokenproof.recipes.entropy.tokens import tokens_of
+from tokenproof.shards.executor import Executor
+from tokenproof.storage.paths import AnyPath
 
 # A sample is about this much arithmetic: a minute of a CPU for the released model.
 SAMPLE_FLOPS = 4e12
 _MOST_SAMPLED_TOKENS = 200_000
 _AROUND = 3
+_TELLING_TOKENS = 32
+_ROWS_IN_A_TASK = 200
 
 
 class Limits(NamedTuple):
@@ -32,74 +42,127 @@ class Limits(NamedTuple):
 
 
 @dataclass
-class Recomputation:
-    model: EntropyModel
-    limits: Limits
-    carry_context: bool
+class Errors:
+    """Over the rows that were compared so far."""
+
     rows: int = 0
     tokens: int = 0
     failed_rows: int = 0
     largest_error: float = 0.0
     largest_mean_error: float = 0.0
-    _first: Finding | None = None
+    example: Finding | None = None
+    example_tokens: int = 0
 
-    def sample(self, lengths: NDArray[np.int64]) -> dict[int, int]:
-        """Rows and how many of their tokens. The longest comes first: only it may show a cut."""
-        shape = self.model.shape
-        parameters = sum(weight.numel() for weight in self.model.parameters())
-        budget = min(_MOST_SAMPLED_TOKENS, int(SAMPLE_FLOPS / 2 / parameters))
-        most = shape.max_seqlen + min(shape.max_seqlen, 2 * (shape.window or 512))
-        chosen = {int(lengths.argmax()): max(most, budget // 20)}
-        for row in random.Random(0).sample(range(len(lengths)), min(len(lengths), budget // 2)):
-            if budget > 0 and row not in chosen:
-                chosen[row] = max(1024, budget // 20)
-                budget -= min(int(lengths[row]), chosen[row])
-        return chosen
+    def add(self, later: "Errors") -> None:
+        self.rows += later.rows
+        self.tokens += later.tokens
+        self.failed_rows += later.failed_rows
+        self.largest_error = max(self.largest_error, later.largest_error)
+        self.largest_mean_error = max(self.largest_mean_error, later.largest_mean_error)
+        if self.wants_example(later.example_tokens):
+            self.example, self.example_tokens = later.example, later.example_tokens
 
-    def compare(self, rows: ScoredRows, row: int, most_tokens: int | None) -> None:
-        sample_id, text, stored = rows.row(row)
-        tokens, stored = (
-            tokens_of([text.encode()])[0][:most_tokens],
-            stored[:most_tokens].astype(np.float32),
-        )
-        expected = plain_entropies(self.model, tokens, self.carry_context)
-        errors = np.abs(expected - stored)
-        self.rows, self.tokens = self.rows + 1, self.tokens + len(tokens)
-        self.largest_error = max(self.largest_error, float(errors.max()))
-        self.largest_mean_error = max(self.largest_mean_error, float(errors.mean()))
-        if self.limits.hold(errors):
-            return
-        self.failed_rows += 1
-        # A row of a few tokens fits too many causes, so a longer one may take its place.
-        if self._first is not None and (
-            self._first_length >= 32 or len(tokens) <= self._first_length
-        ):
-            return
-        self._first_length: int = len(tokens)
-        over = errors > self.limits.max_error
-        position = int(over.argmax() if over.any() else errors.argmax())
-        around = slice(max(0, position - _AROUND), position + _AROUND + 1)
-        place = "BOS" if position == 0 else f"byte {position - 1}"
-        self._first = Finding(
-            "entropies-differ",
-            "fault",
-            f"In {sample_id!r} they part at {place}; its largest error is {errors.max():.3f} and "
-            f"its mean {errors.mean():.3f}.",
-            rows.where(row, position),
-            expected[around].astype(float).round(3).tolist(),
-            stored[around].astype(float).round(3).tolist(),
-            self._likely_cause(tokens, expected, stored),
-        )
+    def wants_example(self, tokens: int) -> bool:
+        """A row of a few tokens fits too many causes, so a longer one may take its place."""
+        return self.example_tokens < min(tokens, _TELLING_TOKENS)
 
     def findings(self) -> list[Finding]:
-        if (first := self._first) is None:
+        if (first := self.example) is None:
             return []
         message = f"{self.failed_rows:,} of {self.rows:,} recomputed rows differ. {first.message}"
-        return [
-            Finding(
-                first.code, "fault", message, first.where, first.expected, first.actual, first.hint
+        return [msgspec.structs.replace(first, message=message)]
+
+
+def recompute(
+    shards: list[tuple[AnyPath, NDArray[np.int64]]],
+    checkpoint: Checkpoint,
+    limits: Limits,
+    carry_context: bool,
+    full: bool,
+    executor: Executor,
+    progress: OnProgress | None,
+) -> Errors:
+    """`shards` come with their rows' lengths. On this machine, torch itself uses every core."""
+    lengths = np.concatenate([own for _, own in shards])
+    chosen = dict.fromkeys(range(len(lengths))) if full else _sample(checkpoint, lengths)
+    firsts = offsets_from([len(own) for _, own in shards])
+    tasks: dict[tuple[int, int], dict[int, int | None]] = defaultdict(dict)
+    for row in sorted(chosen):
+        shard = int(np.searchsorted(firsts, row, "right")) - 1
+        own_row = row - int(firsts[shard])
+        tasks[shard, own_row // _ROWS_IN_A_TASK][own_row] = chosen[row]
+    device, total = device_for(executor, None), Errors()
+    comparer = _Comparer(checkpoint, device, limits, carry_context)
+    with executor.pool(comparer, most=1, gpu=device == "cuda") as pool:
+        for errors in pool.map((shards[shard][0], rows) for (shard, _), rows in tasks.items()):
+            total.add(errors)
+            if progress:
+                progress(Progress(total.rows / len(chosen), total.rows))
+    return total
+
+
+def _sample(checkpoint: Checkpoint, lengths: NDArray[np.int64]) -> dict[int, int | None]:
+    """Rows and how many of their tokens. The longest comes first: only it may show a cut."""
+    shape = checkpoint.shape
+    with torch.device("meta"):
+        parameters = sum(weight.numel() for weight in EntropyModel(shape).parameters())
+    budget = min(_MOST_SAMPLED_TOKENS, int(SAMPLE_FLOPS / 2 / parameters))
+    most = shape.max_seqlen + min(shape.max_seqlen, 2 * (shape.window or 512))
+    chosen: dict[int, int | None] = {int(lengths.argmax()): max(most, budget // 20)}
+    for row in random.Random(0).sample(range(len(lengths)), min(len(lengths), budget // 2)):
+        if budget > 0 and row not in chosen:
+            chosen[row] = tokens = max(1024, budget // 20)
+            budget -= min(int(lengths[row]), tokens)
+    return chosen
+
+
+@dataclass
+class _Comparer:
+    checkpoint: Checkpoint
+    device: str
+    limits: Limits
+    carry_context: bool
+
+    @cached_property
+    def model(self) -> EntropyModel:
+        return load_model(self.checkpoint, self.device)
+
+    def __call__(self, task: tuple[AnyPath, dict[int, int | None]]) -> Errors:
+        shard, chosen = task
+        total = Errors()
+        for rows in read_shard(shard, min(chosen)):
+            for row in chosen:
+                if 0 <= row - rows.first_row < len(rows):
+                    self._compare(rows, row - rows.first_row, chosen[row], total)
+            if rows.first_row + len(rows) > max(chosen):
+                break
+        return total
+
+    def _compare(self, rows: ScoredRows, row: int, most_tokens: int | None, total: Errors) -> None:
+        sample_id, text, stored = rows.row(row)
+        tokens = tokens_of([text.encode()])[0][:most_tokens]
+        stored = stored[:most_tokens].astype(np.float32)
+        expected = plain_entropies(self.model, tokens, self.carry_context)
+        errors = np.abs(expected - stored)
+        has_failed = not self.limits.hold(errors)
+        own = Errors(1, len(tokens), has_failed, float(errors.max()), float(errors.mean()))
+        if has_failed and total.wants_example(len(tokens)):
+            over = errors > self.limits.max_error
+            position = int(over.argmax() if over.any() else errors.argmax())
+            around = slice(max(0, position - _AROUND), position + _AROUND + 1)
+            place = "BOS" if position == 0 else f"byte {position - 1}"
+            own.example_tokens = len(tokens)
+            own.example = Finding(
+                "entropies-differ",
+                "fault",
+                f"In {sample_id!r} they part at {place}; its largest error is {errors.max():.3f} "
+                f"and its mean {errors.mean():.3f}.",
+                rows.where(row, position),
+                expected[around].astype(float).round(3).tolist(),
+                stored[around].astype(float).round(3).tolist(),
+                self._likely_cause(tokens, expected, stored),
             )
-        ]
+        total.add(own)
 
     def _likely_cause(
         self, tokens: NDArray[Any], expected: NDArray[Any], stored: NDArray[Any]

@@ -2,22 +2,25 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from tokenproof.checks.inputs import artifact_unusable, inputs_changed, inputs_missing, locate
+from tokenproof.checks.inputs import artifact_unusable, changed_files, inputs_missing, locate
 from tokenproof.core.arguments import bad_argument
-from tokenproof.core.files import StrPath, sha256_file
-from tokenproof.core.progress import OnProgress, Progress
+from tokenproof.core.files import StrPath
+from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Damaged, Error, Finding, Report, Where
 from tokenproof.recipes.entropy.checkpoint import Checkpoint, find_checkpoint
 from tokenproof.recipes.entropy.settings import EntropySettings
 from tokenproof.recipes.entropy.shard_files import ScoredRows, read_shard, require_marker
 from tokenproof.recipes.entropy.tokens import VOCABULARY_SIZE
+from tokenproof.shards.executor import Executor
 from tokenproof.shards.freshness import damaged_outputs
 from tokenproof.shards.manifest import Manifest, damaged_manifest
+from tokenproof.storage.paths import AnyPath
 
 # The largest and the mean error of a row. bfloat16 gets room for its noise; float32 needs only
 # room for float16 storage, which costs at most 0.002.
@@ -30,6 +33,7 @@ class EntropyCheck:
     full: bool
     max_error: float | None
     mean_error: float | None
+    executor: Executor
     progress: OnProgress | None
 
     def __post_init__(self) -> None:
@@ -38,18 +42,22 @@ class EntropyCheck:
         ):
             raise bad_argument("--max-error and --mean-error must be zero or more.")
 
-    def of_folder(self, path: Path, manifest: Manifest) -> Report:
+    def of_folder(self, path: AnyPath, manifest: Manifest) -> Report:
         try:
             settings = msgspec.convert(manifest.settings, EntropySettings)
         except (msgspec.ValidationError, Error) as error:
             raise damaged_manifest(path, str(error)) from None
-        report = Report(damaged_outputs(path, manifest), {"files_hashed": len(manifest.outputs)})
-        full = self.full or not report.ok
-        located = [(entry, locate(entry, path)) for entry in manifest.inputs]
-        whole = [(entry, file) for entry, file in located if file and entry.sha256_of == "bytes"]
-        report.findings += inputs_changed(
-            (entry, str(file), sha256_file(file)) for entry, file in whole
+        outputs, entries = (
+            self.executor.own_of(manifest.outputs),
+            self.executor.own_of(manifest.inputs),
         )
+        report = Report(
+            damaged_outputs(path, outputs, self.executor), {"files_hashed": len(outputs)}
+        )
+        full = self.full or not report.ok
+        located = list(zip(entries, locate(entries, path), strict=True))
+        whole = [(entry, file) for entry, file in located if file and entry.sha256_of == "bytes"]
+        report.findings += changed_files(whole, self.executor)
         if gone := [entry for entry, file in located if file is None]:
             report.findings.append(inputs_missing(gone, "only the stored text was scored"))
         checkpoint: Checkpoint | None = None
@@ -61,14 +69,15 @@ class EntropyCheck:
             checkpoint = found
         except Error as error:
             report.findings.append(artifact_unusable(error, self.model is not None, "model"))
-        shards = [path / entry.name for entry in manifest.outputs if entry.name.endswith(".arrow")]
+        shards = [path / entry.name for entry in outputs if entry.name.endswith(".arrow")]
         self._check(
             [shard for shard in shards if shard.exists()], checkpoint, settings, full, report
         )
         return report
 
-    def of_shards(self, shards: list[Path]) -> Report:
-        report = Report()
+    def of_shards(self, shards: list[AnyPath]) -> Report:
+        report, own = Report(), self.executor.own([1] * len(shards))
+        shards = shards[own.start : own.stop]
         checkpoint = None if self.model is None else find_checkpoint(self.model)
         self._check(shards, checkpoint, EntropySettings(precision="bf16"), self.full, report)
         if checkpoint is None:
@@ -78,70 +87,62 @@ class EntropyCheck:
 
     def _check(
         self,
-        shards: list[Path],
+        shards: list[AnyPath],
         checkpoint: Checkpoint | None,
         settings: EntropySettings,
         full: bool,
         report: Report,
     ) -> None:
-        sound, lengths = [], [np.empty(0, np.int64)]
+        executor = self.executor
+        executor.require_visible(shards)
         largest = math.log(checkpoint.shape.vocab_size if checkpoint else VOCABULARY_SIZE)
-        for shard in shards:
-            try:
-                require_marker(shard)
-                own, outside = [], list[Finding]()
-                for rows in read_shard(shard):
-                    rows.require_sound()
-                    own.append(np.diff(rows.offsets))
-                    outside = outside or _out_of_range(rows, largest)
-            except Damaged as damage:
-                report.findings.append(damage.finding)
-                continue
-            report.findings += outside
-            sound.append(shard)
-            lengths += own
-        all_lengths = np.concatenate(lengths)
+        sound: list[tuple[AnyPath, NDArray[np.int64]]] = []
+        with executor.pool(partial(_structure, largest), len(shards) or 1) as pool:
+            for shard, (findings, lengths) in zip(shards, pool.map(shards), strict=True):
+                report.findings += findings
+                sound += [(shard, lengths)] if len(lengths) else []
+        records = sum(len(lengths) for _, lengths in sound)
         report.stats |= {
             "format": "entropy",
             "files": len(shards),
-            "records": len(all_lengths),
+            "records": records,
             "rows_recomputed": 0,
         }
-        if report.ok and not len(all_lengths):
+        if report.ok and not records and executor.share is None:
             where = Where(str(shards[0])) if shards else None
             report.findings.append(Finding("no-records", "fault", "There are no rows.", where))
-        if checkpoint is None or not len(all_lengths):
+        if checkpoint is None or not records:
             return
-        # These need torch, which checking the structure alone does not.
-        from tokenproof.checks.entropy.recompute import Limits, Recomputation
-        from tokenproof.recipes.entropy.model import choose_device, load_model
+        # This needs torch, which checking the structure alone does not.
+        from tokenproof.checks.entropy.recompute import Limits, recompute
 
         given = zip((self.max_error, self.mean_error), _LIMITS[settings.precision], strict=True)
         limits = Limits(*(default if limit is None else limit for limit, default in given))
-        work = Recomputation(
-            load_model(checkpoint, choose_device(None)), limits, settings.carry_context
+        total = recompute(
+            sound, checkpoint, limits, settings.carry_context, full, executor, self.progress
         )
-        chosen, done = None if full else work.sample(all_lengths), 0
-        for rows in (rows for shard in sound for rows in read_shard(shard)):
-            for row in range(len(rows)):
-                if chosen is None or done + row in chosen:
-                    work.compare(rows, row, None if chosen is None else chosen[done + row])
-                    if self.progress:
-                        self.progress(
-                            Progress(
-                                work.rows / len(all_lengths if chosen is None else chosen),
-                                work.rows,
-                            )
-                        )
-            done += len(rows)
-        report.findings += work.findings()
+        report.findings += total.findings()
         report.stats |= {
-            "rows_recomputed": work.rows,
-            "share_recomputed": work.tokens / int(all_lengths.sum()),
-            "largest_error": work.largest_error,
-            "largest_mean_error": work.largest_mean_error,
+            "rows_recomputed": total.rows,
+            "share_recomputed": total.tokens / sum(int(lengths.sum()) for _, lengths in sound),
+            "largest_error": total.largest_error,
+            "largest_mean_error": total.largest_mean_error,
             **limits._asdict(),
         }
+
+
+def _structure(largest: float, shard: AnyPath) -> tuple[list[Finding], NDArray[np.int64]]:
+    """A shard's faults, and its rows' lengths unless it is damaged."""
+    lengths, outside = [np.empty(0, np.int64)], list[Finding]()
+    try:
+        require_marker(shard)
+        for rows in read_shard(shard):
+            rows.require_sound()
+            lengths.append(np.diff(rows.offsets))
+            outside = outside or _out_of_range(rows, largest)
+    except Damaged as damage:
+        return [damage.finding], lengths[0]
+    return outside, np.concatenate(lengths)
 
 
 def _out_of_range(rows: ScoredRows, largest: float) -> list[Finding]:

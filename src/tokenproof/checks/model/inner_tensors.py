@@ -34,6 +34,7 @@ class InnerTensors:
         nodes = [node for node in model.graph.node if not _NOT_TENSORS.search(node.op_type)]
         names = [name for node in nodes for name in node.output if name]
         onnx = require("onnx", "model", "Reading an ONNX graph")
+        _multiply_unsigned(onnx, model.graph)
         counted = len(model.graph.node)
         model.graph.node.extend(onnx.helper.make_node("Size", [n], [f"{n} size"]) for n in names)
         counts = _run(graph, model, [f"{name} size" for name in names], feed)
@@ -67,6 +68,28 @@ def _run(graph: Graph, model: Any, names: list[str], feed: Arrays) -> list[Any]:
     for name in names:
         model.graph.output.add().name = name
     return list(open_session(graph.path, model).run(names, feed))
+
+
+def _multiply_unsigned(onnx: Any, graph: Any) -> None:
+    """Without VNNI, x86 saturates on signed weights: a loss of the processor, not of the graph."""
+    kinds, make = onnx.TensorProto, onnx.helper.make_node
+    signed = {tensor.name for tensor in graph.initializer if tensor.data_type == kinds.INT8}
+    moved = set()
+    for node in graph.node:
+        if (
+            node.op_type == "MatMulInteger"
+            and len(node.input) == 4
+            and signed >= set(node.input[1::2])
+        ):
+            for place in (1, 3):
+                moved.add(node.input[place])
+                node.input[place] += " unsigned"
+    if moved:
+        graph.initializer.append(onnx.helper.make_tensor("half a byte", kinds.INT32, [], [128]))
+    for name in moved:
+        graph.node.append(make("Cast", [name], [f"{name} wide"], to=kinds.INT32))
+        graph.node.append(make("Add", [f"{name} wide", "half a byte"], [f"{name} moved"]))
+        graph.node.append(make("Cast", [f"{name} moved"], [f"{name} unsigned"], to=kinds.UINT8))
 
 
 def _cut_at(graph: Any, node_name: str) -> None:

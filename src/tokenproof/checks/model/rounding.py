@@ -112,10 +112,17 @@ def _is_only_hidden(call: Call, seen: dict[Call, _Local]) -> bool:
 
 
 def _slope(expected: NDArray[Any], actual: NDArray[Any]) -> float:
-    """The median ratio of the larger half: a few huge activations would decide a fitted line."""
+    """The nearer to 1 of two estimates, since rounding can mislead either.
+
+    A few huge activations decide a fitted line, and many tiny ones the median ratio.
+    """
     sizes = np.abs(expected)
     large = (sizes >= np.median(sizes)) & (sizes > 0) & np.isfinite(sizes)
-    return float(np.median(actual[large] / expected[large])) if large.any() else 1.0
+    if not large.any():
+        return 1.0
+    ours, theirs = expected[large].astype(np.float64), actual[large]
+    slopes = (float(np.median(theirs / ours)), float(ours @ theirs / (ours @ ours)))
+    return min(slopes, key=lambda slope: abs(slope - 1))
 
 
 def _kind(call: Call) -> str:

@@ -1,8 +1,11 @@
 """`verify` on a folder of ours: the hashes, the counts, and the documents against their inputs."""
 
+from functools import partial
+
 from tokenproof.checks.inputs import artifact_unusable, inputs_changed, inputs_missing, locate
 from tokenproof.checks.tokens.overlap import overlap
-from tokenproof.checks.tokens.recompute import OTHER_CUTS, SAMPLE_CHARACTERS, Recomputation
+from tokenproof.checks.tokens.recompute import OTHER_CUTS, SAMPLE_CHARACTERS, recompute
+from tokenproof.checks.tokens.spread import recompute_spread
 from tokenproof.core.files import StrPath
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Error, Finding, Report, Where
@@ -13,26 +16,28 @@ from tokenproof.recipes.tokens.folder import TokenFolder
 from tokenproof.recipes.tokens.scheme import Scheme
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.sources import Source, file_source
+from tokenproof.shards.executor import Executor
 from tokenproof.shards.freshness import damaged_outputs
-from tokenproof.shards.manifest import FILENAME
+from tokenproof.shards.manifest import FILENAME, InputEntry
 
 
 def verify_folder(
     folder: TokenFolder,
     full: bool,
     tokenizer: StrPath | None,
-    workers: int,
+    executor: Executor,
     progress: OnProgress | None,
 ) -> Report:
+    outputs = executor.own_of(folder.manifest.outputs)
     splits = folder.contents.splits
     report = Report(
-        damaged_outputs(folder.path, folder.manifest),
+        damaged_outputs(folder.path, outputs, executor),
         {
             "layout": folder.settings.layout,
             "dtype": folder.contents.dtype,
             "documents": sum(split.documents for split in splits.values()),
             "tokens": sum(split.tokens for split in splits.values()),
-            "files_hashed": len(folder.manifest.outputs),
+            "files_hashed": len(outputs),
             "reference": None,
             "documents_recomputed": 0,
             "tokens_recomputed": 0,
@@ -41,19 +46,21 @@ def verify_folder(
     stored = _open_splits(folder, report)
     if stored is None:
         return report
-    if report.ok and "val" in stored and folder.settings.val is None:
-        overlaps = overlap(stored["train"], stored["val"], "val")
+    is_first_share = executor.share is None or executor.share.number == 0
+    if report.ok and "val" in stored and folder.settings.val is None and is_first_share:
+        overlaps = executor.call(partial(overlap, stored["train"], stored["val"], "val"))
     else:
         overlaps = []
     # A wrong hash says that something changed; only a full pass can say what.
     full = full or not report.ok
     report.findings += _count_faults(folder, stored) + overlaps
     if (sources := _find_inputs(folder, report)) and (scheme := _scheme(folder, tokenizer, report)):
-        with Corpus(sources, scheme.settings, scheme.find_cut, OTHER_CUTS) as corpus:
-            share = 1 if full else SAMPLE_CHARACTERS / max(1, folder.contents.text_bytes)
-            _recompute(
-                Recomputation(scheme, corpus, stored), folder, share, workers, progress, report
-            )
+        executor.require_visible([source.file for source in sources])
+        share = 1 if full else SAMPLE_CHARACTERS / max(1, folder.contents.text_bytes)
+        with Corpus(
+            sources, scheme.settings, scheme.find_cut, OTHER_CUTS, executor.hash_files
+        ) as corpus:
+            _recompute(folder, scheme, corpus, stored, share, executor, progress, report)
     return report
 
 
@@ -86,7 +93,7 @@ def _count_faults(folder: TokenFolder, stored: dict[str, StoredTokens]) -> list[
 def _find_inputs(folder: TokenFolder, report: Report) -> list[Source]:
     """All of them or none: a document's place depends on every input before it."""
     entries = folder.manifest.inputs
-    paths = [locate(entry, folder.path) for entry in entries]
+    paths = locate(entries, folder.path)
     gone = [entry for entry, path in zip(entries, paths, strict=True) if path is None]
     if not gone:
         return [file_source(p, entry.split) for entry, p in zip(entries, paths, strict=True) if p]
@@ -105,30 +112,40 @@ def _scheme(folder: TokenFolder, tokenizer: StrPath | None, report: Report) -> S
 
 
 def _recompute(
-    recomputation: Recomputation,
     folder: TokenFolder,
+    scheme: Scheme,
+    corpus: Corpus,
+    stored: dict[str, StoredTokens],
     share: float,
-    workers: int,
+    executor: Executor,
     progress: OnProgress | None,
     report: Report,
 ) -> None:
-    corpus = recomputation.corpus
+    entries = folder.manifest.inputs
+    # Under --limit the inputs are read in one run, so every share does all of this.
+    is_spread = executor.is_spread and scheme.settings.limit is None
+    if is_spread:
+        corpus.hash_only(executor.own([entry.bytes or 0 for entry in entries]))
     try:
-        differences = recomputation.run(share, workers, progress)
+        if is_spread:
+            found = recompute_spread(scheme, corpus, entries, stored, share, executor, progress)
+        else:
+            found = recompute(scheme, corpus, stored, share, executor, progress)
     except Error as error:
-        if not (changed := _changed_inputs(folder, corpus)):
+        if error.finding.code.startswith("storage-") or not (
+            changed := _changed_inputs(entries, corpus, is_spread)
+        ):
             raise error from None
         report.findings += changed
         return
-    report.findings += _changed_inputs(folder, corpus) + differences
-    report.stats["reference"] = reference.NAME if recomputation.scheme.file else "utf-8"
-    report.stats["documents_recomputed"] = recomputation.documents_compared
-    report.stats["tokens_recomputed"] = recomputation.tokens_compared
+    report.findings += _changed_inputs(entries, corpus, is_spread) + found.findings
+    report.stats["reference"] = reference.NAME if scheme.file else "utf-8"
+    report.stats["documents_recomputed"] = found.documents
+    report.stats["tokens_recomputed"] = found.tokens
 
 
-def _changed_inputs(folder: TokenFolder, corpus: Corpus) -> list[Finding]:
-    names, digests = (
-        (source.name for source in corpus.sources),
-        (d.sha256 for d in corpus.digests()),
+def _changed_inputs(entries: list[InputEntry], corpus: Corpus, is_spread: bool) -> list[Finding]:
+    digests = (
+        corpus.file_digests() if is_spread else dict(enumerate(d.sha256 for d in corpus.digests()))
     )
-    return inputs_changed(zip(folder.manifest.inputs, names, digests, strict=True))
+    return inputs_changed((entries[n], corpus.sources[n].name, now) for n, now in digests.items())

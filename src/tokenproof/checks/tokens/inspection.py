@@ -13,6 +13,7 @@ from tokenproof.core.wording import count
 from tokenproof.layouts.stored import StoredTokens
 from tokenproof.recipes.tokens.dataset import Dataset
 from tokenproof.recipes.tokens.folder import TokenFolder
+from tokenproof.storage.paths import as_path
 
 _PREVIEW_TOKENS = 200
 _MOST_TOKENS_SHOWN = 1_000_000
@@ -35,8 +36,8 @@ def inspect(
     if document is not None:
         document = require_integer("--document", document, 0)
     report = Report()
-    with system_errors(path):
-        dataset = Dataset.find(path, dtype)
+    with system_errors(place := as_path(path)):
+        dataset = Dataset.find(place, dtype)
         folder = dataset.folder
         reading = _reading_of(folder, tokenizer, report) if folder else Reading.of(tokenizer, eot)
         dataset = dataset.suggesting(reading.size)

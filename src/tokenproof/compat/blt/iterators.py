@@ -18,6 +18,7 @@ from tokenproof.records.ledger import Ledger
 from tokenproof.records.options import no_cut
 from tokenproof.records.parts import Part
 from tokenproof.records.sources import file_source
+from tokenproof.shards.executor import Executor
 from tokenproof.shards.scan import scan
 
 
@@ -203,6 +204,6 @@ def _json_rows(path: Path) -> Iterator[tuple[str | None, str]]:
         return part.parse(options)[::-1]
 
     with Corpus([file_source(path, "train")], options, no_cut) as corpus:
-        for handled in scan(corpus, parse, Ledger(corpus.sources, "fail", lambda line: None), 1):
+        for handled in scan(corpus, parse, Ledger(corpus.sources, "fail"), Executor(workers=1)):
             ids = (tally.ids.get(n) for tally in handled.tallies for n in range(tally.documents))
             yield from zip(ids, handled.value, strict=True)

@@ -1,6 +1,5 @@
 """A folder that `prepare bert` wrote, as its manifest describes it."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -8,6 +7,7 @@ import msgspec
 from tokenproof.core.report import Error
 from tokenproof.recipes.bert.settings import BertSettings
 from tokenproof.shards.manifest import Manifest, OutputName, damaged_manifest
+from tokenproof.storage.paths import AnyPath
 
 
 class SampleFile(msgspec.Struct):
@@ -22,7 +22,7 @@ class BertFolder(NamedTuple):
     files: list[SampleFile]
 
     @classmethod
-    def open(cls, path: Path, manifest: Manifest) -> "BertFolder":
+    def open(cls, path: AnyPath, manifest: Manifest) -> "BertFolder":
         try:
             settings = msgspec.convert(manifest.settings, BertSettings)
             files = msgspec.convert(manifest.contents.get("files"), list[SampleFile])

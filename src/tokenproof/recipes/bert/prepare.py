@@ -21,11 +21,11 @@ from tokenproof.recipes.bert.vocabulary import find_vocabulary
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.options import ReadOptions, no_cut
 from tokenproof.records.sources import Discovery, Inputs, Source, file_source
-from tokenproof.shards.folder import OutputFolder
-from tokenproof.shards.job import Job
+from tokenproof.shards.direct import Converted, FileByFile
+from tokenproof.shards.executor import Executor
+from tokenproof.shards.job import Job, output_folder
 from tokenproof.shards.manifest import REJECTED
-from tokenproof.shards.pool import worker_count
-from tokenproof.shards.whole_files import Converted
+from tokenproof.storage.paths import AnyPath, as_path
 
 
 def prepare_bert(
@@ -48,6 +48,8 @@ def prepare_bert(
     eval_pick: int | None = None,
     on_error: str = "fail",
     workers: int | None = None,
+    executor: str = "local",
+    shard: str | tuple[int, int] | None = None,
     overwrite: bool = False,
     progress: OnProgress | None = None,
 ) -> Report:
@@ -58,7 +60,7 @@ def prepare_bert(
     preset's. Raises `tokenproof.Error` if the job cannot be done.
     """
     started = time.perf_counter()
-    workers = worker_count(workers)
+    running = Executor(executor, workers, shard)
     if preset is not None:
         require_choice("--preset", preset, list(PRESETS))
     lengths = {"max_seq_length": max_seq_length, "max_predictions_per_seq": max_predictions_per_seq}
@@ -78,23 +80,29 @@ def prepare_bert(
         on_error=on_error,
     )
     vocabulary = find_vocabulary(vocab)
-    output = Path(os.path.expanduser(output))
+    place = as_path(output)
     written = set() if on_error == "fail" else {REJECTED}
-    folder = OutputFolder(output, written.__contains__)
-    discovery = Discovery(output, folder.is_output)
+    folder = output_folder(place, written.__contains__, running.share)
+    discovery = Discovery(place, folder.is_output)
     discovery.add(inputs, "train")
-    with system_errors(output), ExitStack() as stack:
-        sources = [_on_disk(source, stack) for source in discovery.sources]
+    with running, system_errors(place), ExitStack() as stack:
+        sources = [_on_disk(source, running, stack) for source in discovery.sources]
         written.update(names := _output_names(sources, SUFFIXES[format]))
         stack.enter_context(folder)
         options = ReadOptions(on_error=on_error)
-        corpus = stack.enter_context(Corpus(sources, options, no_cut))
+        corpus = stack.enter_context(Corpus(sources, options, no_cut, hash_with=running.hash_files))
         recorded = msgspec.to_builtins(settings)
-        job = Job(RECIPE, recorded, vocabulary.artifact, corpus, folder, workers, progress)
-        if not (record := job.finished_output(overwrite, lambda old: True)):
-            facts = job.run_files(_Converter(vocabulary.ids, settings), names)
+        job = Job(
+            RECIPE, recorded, vocabulary.artifact, corpus, folder, running, overwrite, progress
+        )
+
+        def make() -> dict[str, object]:
+            facts = job.run(FileByFile(corpus, _Converter(vocabulary.ids, settings), names))
             files = [{"name": name, **own} for name, own in zip(names, facts, strict=True)]
-            record = job.publish({"vocabulary_size": len(vocabulary.ids), "files": files})
+            return {"vocabulary_size": len(vocabulary.ids), "files": files}
+
+        if (record := job.complete(make)) is None:
+            return job.share_report()
     figures = ("samples", "documents", "tokens")
     stats = {
         **job.stats(record),
@@ -112,7 +120,7 @@ class _Converter:
     ids: dict[str, int]
     settings: BertSettings
 
-    def __call__(self, source: Path, target: Path) -> Converted:
+    def __call__(self, source: AnyPath, target: Path) -> Converted:
         text, tally = read_lines(source, self.settings.on_error)
         if tally.rejections and self.settings.on_error == "fail":
             return Converted(tally, None, {})
@@ -124,7 +132,7 @@ class _Converter:
         return Converted(tally, sha256, dict(figures))
 
 
-def _on_disk(source: Source, stack: ExitStack) -> Source:
+def _on_disk(source: Source, executor: Executor, stack: ExitStack) -> Source:
     """A run needs all of its text, so a pipe is first copied to a temporary file."""
     if source.records is not None:
         raise bad_argument(
@@ -132,6 +140,8 @@ def _on_disk(source: Source, stack: ExitStack) -> Source:
         )
     if source.size is not None:
         return source
+    if executor.is_spread:
+        raise bad_argument("Other machines cannot read a pipe.", "Save it as a file first.")
     path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "stdin")
     with (
         source.path.open("rb") if source.path else sys.stdin.buffer as pipe,

@@ -1,7 +1,5 @@
 """Reading BERT's input: a sentence on each line, and a blank line between documents."""
 
-from pathlib import Path
-
 from tokenproof.core.files import system_errors
 from tokenproof.core.report import Finding
 from tokenproof.core.wording import size
@@ -12,13 +10,14 @@ from tokenproof.records.ledger import Ledger
 from tokenproof.records.options import ReadOptions
 from tokenproof.records.sources import Source
 from tokenproof.records.streams import as_utf8, chunks_of, encoding_of, peek
+from tokenproof.storage.paths import AnyPath
 
 # The final shuffle needs every sample of a file, so memory grows with it.
 MAX_FILE_BYTES = 500_000_000
 _LINE_WITHOUT_TOKENS = b"\0"
 
 
-def read_lines(path: Path, on_error: str) -> tuple[bytes, Tally]:
+def read_lines(path: AnyPath, on_error: str) -> tuple[bytes, Tally]:
     """Valid UTF-8 with no CR, in which every line ends in LF. Each line is a record."""
     with system_errors(path), path.open("rb") as file:
         head, chunks = peek(chunks_of(file, 1 << 20))
@@ -47,9 +46,9 @@ def read_lines(path: Path, on_error: str) -> tuple[bytes, Tally]:
     return text, tally
 
 
-def read_text(path: Path) -> bytes:
+def read_text(path: AnyPath) -> bytes:
     """`read_lines` outside a job: the first fault is raised with its place."""
-    ledger = Ledger([Source(str(path), "train")], "fail", lambda line: None)
+    ledger = Ledger([Source(str(path), "train")], "fail")
     try:
         text, tally = read_lines(path, "fail")
     except Unreadable as failure:

@@ -10,6 +10,7 @@ from tokenproof.core.arguments import bad_argument
 from tokenproof.core.extras import require
 from tokenproof.recipes.entropy.checkpoint import Checkpoint
 from tokenproof.recipes.entropy.shape import ModelShape
+from tokenproof.shards.executor import Executor
 
 torch = require("torch", "entropy", "The entropy model")
 nn, functional = torch.nn, torch.nn.functional
@@ -180,3 +181,13 @@ def choose_device(wanted: str | None) -> str:
             "torch sees no CUDA device.", "Pass --device cpu, or install a CUDA build."
         )
     return wanted or ("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def device_for(executor: Executor, wanted: str | None) -> str:
+    """On a cluster, what counts is the nodes' GPUs, not this machine's."""
+    if executor.cluster is None:
+        return choose_device(wanted)
+    has_gpu = executor.cluster.count("GPU") > 0
+    if wanted == "cuda" and not has_gpu:
+        raise bad_argument("The Ray cluster has no GPU.", "Pass --device cpu, or add a GPU node.")
+    return wanted or ("cuda" if has_gpu else "cpu")

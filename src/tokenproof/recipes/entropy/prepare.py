@@ -2,22 +2,21 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import islice, pairwise
-from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from tokenproof.core.arguments import require_choice
-from tokenproof.core.files import Bytes, StrPath, system_errors
+from tokenproof.core.files import Bytes, Stage, StrPath, system_errors
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Error, Report
-from tokenproof.layouts.layout import Stage
 from tokenproof.recipes.entropy.checkpoint import Checkpoint, find_checkpoint
-from tokenproof.recipes.entropy.model import EntropyModel, choose_device, load_model, torch
+from tokenproof.recipes.entropy.model import EntropyModel, device_for, load_model, torch
 from tokenproof.recipes.entropy.scoring import score
 from tokenproof.recipes.entropy.settings import RECIPE, EntropySettings
 from tokenproof.recipes.entropy.shard_files import (
@@ -31,12 +30,13 @@ from tokenproof.records.corpus import Corpus
 from tokenproof.records.options import no_cut
 from tokenproof.records.parts import Part
 from tokenproof.records.sources import Discovery, Inputs
-from tokenproof.shards.folder import OutputFolder
-from tokenproof.shards.job import Job
+from tokenproof.shards.executor import Executor
+from tokenproof.shards.job import Job, output_folder
 from tokenproof.shards.manifest import REJECTED
-from tokenproof.shards.pieces import Facts, Piece
-from tokenproof.shards.pool import worker_count
+from tokenproof.shards.pieces import InPieces
 from tokenproof.shards.scan import Handled
+from tokenproof.shards.way import Content, Facts
+from tokenproof.storage.paths import AnyPath, as_path
 
 # A CPU scores a few hundred bytes a second, so its pieces are small: 8 kB is about half a minute.
 _BLOCK_SCALE = {"cpu": 0.004, "cuda": 1.0}
@@ -59,6 +59,8 @@ def prepare_entropy(
     limit: int | None = None,
     on_error: str = "fail",
     workers: int | None = None,
+    executor: str = "local",
+    shard: str | tuple[int, int] | None = None,
     overwrite: bool = False,
     progress: OnProgress | None = None,
 ) -> Report:
@@ -68,45 +70,63 @@ def prepare_entropy(
     CUDA if there is one, and the precision to bf16 there and fp32 on a CPU. Raises
     `tokenproof.Error` if the job cannot be done; calling it again goes on where it broke.
     """
-    started, workers = time.perf_counter(), worker_count(workers)
+    started = time.perf_counter()
     require_choice("--device", device or "cpu", ("cpu", "cuda"))
-    device = choose_device(device)
-    settings = EntropySettings(
-        model_name=model_name,
-        precision=precision or ("bf16" if device == "cuda" else "fp32"),
-        carry_context=bool(carry_context),
-        text_field=text_field,
-        documents=documents,
-        separator=separator,
-        input_format=input_format,
-        encoding=encoding,
-        limit=limit,
-        on_error=on_error,
-    )
-    checkpoint, output = find_checkpoint(model), Path(os.path.expanduser(output))
-    ours = set() if on_error == "fail" else {REJECTED}
-    folder = OutputFolder(
-        output, lambda name: name in ours or name.rpartition("shard_")[0] + "shard_" in ours
+    with Executor(executor, workers, shard) as running:
+        device = device_for(running, device)
+        settings = EntropySettings(
+            model_name=model_name,
+            precision=precision or ("bf16" if device == "cuda" else "fp32"),
+            carry_context=bool(carry_context),
+            text_field=text_field,
+            documents=documents,
+            separator=separator,
+            input_format=input_format,
+            encoding=encoding,
+            limit=limit,
+            on_error=on_error,
+        )
+        scorer = _Scorer(find_checkpoint(model), settings, device)
+        report = _run(inputs, as_path(output), scorer, running, overwrite, progress)
+    report.stats["seconds"] = time.perf_counter() - started
+    return report
+
+
+def _run(
+    inputs: Inputs,
+    output: AnyPath,
+    scorer: "_Scorer",
+    executor: Executor,
+    overwrite: bool,
+    progress: OnProgress | None,
+) -> Report:
+    settings, device = scorer.settings, scorer.device
+    ours = set() if settings.on_error == "fail" else {REJECTED}
+    folder = output_folder(
+        output,
+        lambda name: name in ours or name.rpartition("shard_")[0] + "shard_" in ours,
+        executor.share,
     )
     discovery = Discovery(output, folder.is_output)
     discovery.add(inputs, "train")
     names = [os.path.basename(source.name) for source in discovery.sources]
     chunks = chunk_names(names)
-    ours.update(prefixes := [shard_prefix(chunk, model_name) for chunk in chunks])
-    corpus = Corpus(discovery.sources, settings, no_cut, _BLOCK_SCALE[device])
+    ours.update(prefixes := [shard_prefix(chunk, settings.model_name) for chunk in chunks])
+    corpus = Corpus(discovery.sources, settings, no_cut, _BLOCK_SCALE[device], executor.hash_files)
+    recorded, artifact = msgspec.to_builtins(settings), scorer.checkpoint.artifact()
+    job = Job(RECIPE, recorded, artifact, corpus, folder, executor, overwrite, progress, "model")
+
+    def make() -> dict[str, object]:
+        method, join = f"{device} {torch.__version__}", partial(_join, names, prefixes)
+        [facts] = job.run(InPieces(corpus, method, scorer, join, needs_gpu=device == "cuda"))
+        job.require_documents()
+        return {**facts, "device": device, "file_paths": chunks}
+
     with system_errors(output), folder, corpus:
-        recorded, workers = msgspec.to_builtins(settings), workers if device == "cpu" else 1
-        job = Job(
-            RECIPE, recorded, checkpoint.artifact(), corpus, folder, workers, progress, "model"
-        )
-        if not (record := job.finished_output(overwrite, lambda old: True)):
-            joiner = _Joiner(names, prefixes, folder.stage)
-            job.run(_Scorer(checkpoint, settings, device), f"{device} {torch.__version__}", joiner)
-            record = job.publish({"tokens": joiner.tokens, "device": device, "file_paths": chunks})
+        if (record := job.complete(make)) is None:
+            return job.share_report()
     stats = {**job.stats(record), **record.contents, "precision": settings.precision}
-    return Report(
-        discovery.findings() + job.findings, {**stats, "seconds": time.perf_counter() - started}
-    )
+    return Report(discovery.findings() + job.findings, stats)
 
 
 @dataclass
@@ -142,35 +162,35 @@ class _Scorer:
         return [b"".join(encoded), offsets.astype("<i8").tobytes(), scores.tobytes()], {}
 
 
-@dataclass
-class _Joiner:
-    names: list[str]
-    prefixes: list[str]
-    stage: Stage
-    tokens: int = 0
-    _writers: list[ShardWriter] = field(default_factory=list)
-    _rows: int = 0
+def _join(
+    names: list[str],
+    prefixes: list[str],
+    parts: Iterator[Handled[Content]],
+    stage: Stage,
+    _: int | None,
+) -> Facts:
+    writers: list[ShardWriter] = []
 
-    def __call__(self, pieces: Iterator[Handled[Piece]]) -> None:
-        for handled in pieces:
-            text, offsets, entropies = handled.value.sections()
-            scores = np.frombuffer(entropies, "<f2")
-            spans = enumerate(pairwise(np.frombuffer(offsets, "<i8").tolist()))
-            self.tokens += len(scores)
-            for source, tally in zip(handled.sources, handled.tallies, strict=True):
-                self._reach(source)
-                for place, (row, (start, stop)) in enumerate(islice(spans, tally.documents)):
-                    own_id = tally.ids.get(place, f"{self.names[source]}#{self._rows}")
-                    own_text = bytes(text[start - 2 * row : stop - 2 * row - 2])
-                    self._writers[-1].add(own_id, own_text, scores[start:stop])
-                    self._rows += 1
-        self._reach(len(self.names) - 1)
-        self._writers[-1].finish()
-
-    def _reach(self, source: int) -> None:
+    def writer_of(source: int) -> ShardWriter:
         """An input without documents gets a shard too, so that BLT finds one for it."""
-        while len(self._writers) <= source:
-            if self._writers:
-                self._writers[-1].finish()
-            self._writers.append(ShardWriter(self.prefixes[len(self._writers)], self.stage))
-            self._rows = 0
+        while len(writers) <= source:
+            if writers:
+                writers[-1].finish()
+            writers.append(ShardWriter(prefixes[len(writers)], stage))
+        return writers[source]
+
+    tokens, rows = 0, Counter[int]()
+    for handled in parts:
+        text, offsets, entropies = handled.value.sections
+        scores = np.frombuffer(entropies, "<f2")
+        spans = enumerate(pairwise(np.frombuffer(offsets, "<i8").tolist()))
+        tokens += len(scores)
+        for source, tally in zip(handled.sources, handled.tallies, strict=True):
+            writer = writer_of(source)
+            for place, (row, (start, stop)) in enumerate(islice(spans, tally.documents)):
+                own_id = tally.ids.get(place, f"{names[source]}#{rows[source]}")
+                own_text = bytes(text[start - 2 * row : stop - 2 * row - 2])
+                writer.add(own_id, own_text, scores[start:stop])
+                rows[source] += 1
+    writer_of(len(names) - 1).finish()
+    return {"tokens": tokens}

@@ -4,18 +4,18 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenproof.core.arrays import offsets_from
-from tokenproof.core.files import StagedFile
+from tokenproof.core.files import Stage, StagedFile
 from tokenproof.core.report import Damaged, Error, Where
-from tokenproof.layouts.layout import Stage
 from tokenproof.records.batch import damaged
 from tokenproof.records.columnar import damage_as_unreadable, open_arrow
 from tokenproof.records.compression import SUFFIXES
+from tokenproof.storage.paths import AnyPath, name_within
 from tokenproof.tables.files import opened
 
 CHUNK_NAME = re.compile(r"([^.].*)\.chunk\.\d+\.jsonl")
@@ -115,7 +115,7 @@ class _Sink:
 class ScoredRows:
     """One batch of a shard. Row i has `entropies[offsets[i]:offsets[i + 1]]`."""
 
-    path: Path
+    path: AnyPath
     first_row: int
     batch: Any
     entropies: NDArray[Any]
@@ -162,13 +162,11 @@ def first_not_finite(values: NDArray[Any]) -> int | None:
     return int(broken.argmax()) if broken.any() else None
 
 
-def read_shard(path: Path, first_row: int = 0) -> Iterator[ScoredRows]:
+def read_shard(path: AnyPath, first_row: int = 0) -> Iterator[ScoredRows]:
     """The batches that hold `first_row` and all later rows."""
-    import pyarrow as pa
-
-    with opened(path), damage_as_unreadable("Arrow"):
+    with opened(path) as (_, file), damage_as_unreadable("Arrow"):
         done = 0
-        for batch in open_arrow(pa.memory_map(str(path)), is_stream=False)[1]:
+        for batch in _batches(path, file):
             if batch.num_rows and done + batch.num_rows > first_row:
                 if not _is_shard_schema(batch.schema) or any(c.null_count for c in batch.columns):
                     raise damaged("The columns are not sample_id, text and entropies, all filled.")
@@ -180,24 +178,30 @@ def read_shard(path: Path, first_row: int = 0) -> Iterator[ScoredRows]:
             done += batch.num_rows
 
 
-def count_rows(path: Path) -> int:
+def count_rows(path: AnyPath) -> int:
+    with opened(path) as (_, file), damage_as_unreadable("Arrow"):
+        return sum(batch.num_rows for batch in _batches(path, file))
+
+
+def _batches(path: AnyPath, file: IO[bytes]) -> Iterator[Any]:
     import pyarrow as pa
 
-    with opened(path), damage_as_unreadable("Arrow"):
-        return sum(batch.num_rows for batch in open_arrow(pa.memory_map(str(path)), False)[1])
+    return open_arrow(pa.memory_map(str(path)) if isinstance(path, Path) else file, False)[1]
 
 
-def find_shards(path: Path) -> list[Path]:
+def find_shards(path: AnyPath) -> list[AnyPath]:
     """One file that has a shard's columns, or the shards in a `preprocess_dir`, in order."""
     if path.is_file():
         return [path] if SHARD_NAME.fullmatch(path.name) or _has_shard_columns(path) else []
     found = [file for depth in range(3) for file in path.glob("*/" * depth + "*.shard_*.arrow")]
     named = [(file, match) for file in found if (match := SHARD_NAME.fullmatch(file.name))]
-    visible = [pair for pair in named if "/." not in f"/{pair[0].relative_to(path)}"]
-    return [file for file, _ in sorted(visible, key=lambda p: (p[0].parent, p[1][1], int(p[1][2])))]
+    visible = [pair for pair in named if "/." not in f"/{name_within(path, pair[0])}"]
+    return [
+        file for file, _ in sorted(visible, key=lambda p: (str(p[0].parent), p[1][1], int(p[1][2])))
+    ]
 
 
-def require_marker(shard: Path) -> None:
+def require_marker(shard: AnyPath) -> None:
     if SHARD_NAME.fullmatch(shard.name) and not shard.with_name(shard.name + MARKER).exists():
         cause = f"There is no {MARKER} file beside this shard, so it may not be whole."
         raise Damaged(
@@ -214,7 +218,7 @@ def no_shards(place: object) -> Error:
     )
 
 
-def _has_shard_columns(path: Path) -> bool:
+def _has_shard_columns(path: AnyPath) -> bool:
     with opened(path) as (head, file):
         if not head.startswith(b"ARROW1") or not file.seekable():
             return False

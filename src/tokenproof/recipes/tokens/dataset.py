@@ -1,8 +1,6 @@
 """Any token dataset by its path, be it a folder of ours or another tool's files."""
 
-import os
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from numpy.typing import DTypeLike
 
@@ -13,23 +11,24 @@ from tokenproof.layouts.layout import narrowest_dtype
 from tokenproof.layouts.stored import StoredTokens, damaged
 from tokenproof.layouts.width import as_dtype
 from tokenproof.recipes.tokens.folder import TokenFolder
-from tokenproof.shards.folder import WORK
 from tokenproof.shards.manifest import FILENAME, is_manifest
+from tokenproof.shards.staging import WORK
+from tokenproof.storage.paths import AnyPath, as_path
 
 
 @dataclass(frozen=True)
 class Dataset:
     """Finding it opens no token file, so one damaged split does not hide the others."""
 
-    path: Path
+    path: AnyPath
     splits: list[str]
     folder: TokenFolder | None = None
-    files: dict[str, list[Path]] = field(default_factory=dict)
+    files: dict[str, list[AnyPath]] = field(default_factory=dict)
     widths: Widths = field(default_factory=Widths)
 
     @classmethod
-    def find(cls, path: StrPath, dtype: DTypeLike | None = None) -> "Dataset":
-        path = Path(os.path.expanduser(path))
+    def find(cls, name: StrPath | AnyPath, dtype: DTypeLike | None = None) -> "Dataset":
+        path = as_path(name)
         given = None if dtype is None else as_dtype(dtype)
         with system_errors(path):
             if ours := _ours(path):
@@ -65,7 +64,7 @@ class Dataset:
             return open_files(self.files[split], self.widths)
 
 
-def _ours(path: Path) -> tuple[TokenFolder, list[str]] | None:
+def _ours(path: AnyPath) -> tuple[TokenFolder, list[str]] | None:
     """Our folder, or one of its splits if `path` is a file that its manifest lists."""
     if path.is_dir():
         # What only we write, with no manifest, is an output that is not whole.

@@ -19,7 +19,7 @@ from tokenproof.recipes.tokens.reference import is_held_out
 from tokenproof.recipes.tokens.scheme import Scheme
 from tokenproof.recipes.tokens.stretches import STRETCH_CHARACTERS, stretches_of
 from tokenproof.records.parts import Part
-from tokenproof.shards.pieces import Facts
+from tokenproof.shards.way import Facts
 
 
 @dataclass

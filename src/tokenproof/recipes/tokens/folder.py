@@ -3,7 +3,6 @@
 import hashlib
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -12,20 +11,22 @@ from tokenproof.core.files import StrPath
 from tokenproof.core.report import Error, Where
 from tokenproof.encoders.tokenizer_file import TokenizerFile, find_tokenizer
 from tokenproof.layouts.registry import LAYOUTS
-from tokenproof.layouts.stored import StoredTokens, damaged
+from tokenproof.layouts.stored import StoredTokens, damaged, joined
 from tokenproof.recipes.tokens.settings import RECIPE, SPLITS, Contents, TokenSettings
 from tokenproof.shards.manifest import Manifest, OutputEntry, damaged_manifest, read_manifest
+from tokenproof.storage.paths import AnyPath, file_stamps, overlapped
+from tokenproof.storage.remote import RemotePath
 
 
 @dataclass(frozen=True)
 class TokenFolder:
-    path: Path
+    path: AnyPath
     manifest: Manifest
     settings: TokenSettings
     contents: Contents
 
     @classmethod
-    def open(cls, path: Path) -> "TokenFolder":
+    def open(cls, path: AnyPath) -> "TokenFolder":
         manifest = read_manifest(path)
         if manifest.recipe != RECIPE:
             cause = (
@@ -48,19 +49,30 @@ class TokenFolder:
         return folder
 
     def outputs(self, split: str) -> list[OutputEntry]:
-        pattern = LAYOUTS[self.settings.layout].file_pattern.format(split=split)
-        return [entry for entry in self.manifest.outputs if re.fullmatch(pattern, entry.name)]
+        return [entry for entries in self._sets(split) for entry in entries]
 
     def split(self, name: str) -> StoredTokens:
+        is_remote = isinstance(self.path, RemotePath)
+        return joined(list(overlapped(self._open_set, self._sets(name), is_remote)))
+
+    def _sets(self, split: str) -> list[list[OutputEntry]]:
+        layout = LAYOUTS[self.settings.layout]
+        pattern = re.compile(layout.names_of(split, self.settings.part_size is not None))
+        sets: dict[str, list[OutputEntry]] = {}
+        for entry in self.manifest.outputs:
+            if found := pattern.fullmatch(entry.name):
+                sets.setdefault(found["stem"], []).append(entry)
+        return [sets[stem] for stem in sorted(sets, key=lambda stem: (len(stem), stem))]
+
+    def _open_set(self, entries: list[OutputEntry]) -> StoredTokens:
         """Sizes are checked here; hashes only by `verify`."""
-        paths = []
-        for entry in self.outputs(name):
-            paths.append(path := self.path / entry.name)
-            if not path.is_file() or path.stat().st_size != entry.bytes:
+        paths = [self.path / entry.name for entry in entries]
+        for path, entry, stamp in zip(paths, entries, file_stamps(paths), strict=True):
+            if stamp is None or stamp[0] != entry.bytes:
                 cause = f"The manifest says that this file exists and has {entry.bytes:,} bytes."
                 raise damaged(path, "size-mismatch", cause)
         dtype = np.dtype(self.contents.dtype).newbyteorder("<")
-        return LAYOUTS[self.settings.layout].open(sorted(paths), dtype)
+        return LAYOUTS[self.settings.layout].open(sorted(paths, key=str), dtype)
 
     def split_digest(self, split: str) -> str:
         """Covers the ids and the index, but not datatrove's metadata, which may hold a path."""

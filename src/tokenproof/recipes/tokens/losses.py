@@ -14,7 +14,7 @@ from tokenproof.encoders.reference import Reference
 from tokenproof.encoders.shrink import shrink
 from tokenproof.encoders.tokenizer_file import TokenizerFile
 from tokenproof.encoders.vocabulary import unknown_id
-from tokenproof.shards.pieces import Facts
+from tokenproof.shards.way import Facts
 
 _UNTRIED, _KEPT, _DROPPED = range(3)
 _MOST_CHARACTERS_SHOWN = 8

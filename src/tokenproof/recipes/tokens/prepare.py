@@ -10,7 +10,7 @@ from threading import Thread
 
 import msgspec
 
-from tokenproof.core.arguments import bad_argument, require_choice
+from tokenproof.core.arguments import bad_argument, require_choice, require_size
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Report
@@ -18,7 +18,9 @@ from tokenproof.encoders import fastokens_engine
 from tokenproof.encoders.tokenizer_file import TokenizerFile, find_tokenizer
 from tokenproof.recipes.tokens.settings import RECIPE, SPLITS, TokenSettings
 from tokenproof.records.sources import Discovery, Inputs
-from tokenproof.shards.pool import can_fork, worker_count
+from tokenproof.shards.executor import Executor
+from tokenproof.shards.pool import can_fork
+from tokenproof.storage.paths import AnyPath, as_path
 
 
 def prepare_tokens(
@@ -39,20 +41,23 @@ def prepare_tokens(
     special_tokens: str = "text",
     prove: str = "sample",
     on_error: str = "fail",
+    part_size: int | str | None = None,
     workers: int | None = None,
+    executor: str = "local",
+    shard: str | tuple[int, int] | None = None,
     overwrite: bool = False,
     progress: OnProgress | None = None,
 ) -> Report:
     """Turn text into token files and a manifest in the folder `output`.
 
-    `inputs` is a path, a folder, a glob, "-", a list of those, or an iterable of records such as
-    `{"text": ...}`. The keywords are the flags of `tokenproof prepare tokens`. `progress` is
-    called now and then with the fraction done and the documents so far.
+    `inputs` is a path, a folder, a glob, a URL, "-", a list of those, or an iterable of records
+    such as `{"text": ...}`. The keywords are the flags of `tokenproof prepare tokens`. `progress`
+    is called now and then with the fraction done and the documents so far.
 
     Raises `tokenproof.Error` if the job cannot be done. Calling it again goes on where it broke.
     """
     started = time.perf_counter()
-    workers = worker_count(workers)
+    running = Executor(executor, workers, shard)
     require_choice("--prove", prove, ("sample", "all"))
     if val and val_input is not None:
         raise bad_argument(
@@ -69,47 +74,54 @@ def prepare_tokens(
         val=val or None,
         special_tokens=special_tokens,
         on_error=on_error,
+        part_size=None if part_size is None else require_size("--part-size", part_size),
     )
     splits = SPLITS if val or val_input is not None else SPLITS[:1]
-    output = Path(os.path.expanduser(output))
+    place = as_path(output)
     file = None if tokenizer == "bytes" else find_tokenizer(tokenizer)
 
-    with _loading_engine(file if overwrite or not _looks_finished(output) else None, settings):
+    with _loading_engine(
+        file if executor == "local" and (overwrite or not _looks_finished(place)) else None,
+        settings,
+    ):
         # These import NumPy, which takes long enough to be worth doing beside the engine's load.
         from tokenproof.layouts.registry import LAYOUTS
         from tokenproof.recipes.tokens.run import run
         from tokenproof.recipes.tokens.scheme import Scheme
         from tokenproof.records.corpus import Corpus
-        from tokenproof.shards.folder import OutputFolder
-        from tokenproof.shards.job import Job
+        from tokenproof.shards.job import Job, output_folder
         from tokenproof.shards.manifest import REJECTED, Artifact
 
         require_choice("--layout", layout, list(LAYOUTS))
         scheme = Scheme.resolve(file, settings, eot)
-        names = [scheme.layout.file_pattern.format(split=split) for split in splits]
+        names = [scheme.layout.names_of(split, part_size is not None) for split in splits]
         names += [] if on_error == "fail" else [re.escape(REJECTED)]
-        pattern = re.compile("|".join(names))
-        folder = OutputFolder(output, lambda name: bool(pattern.fullmatch(name)))
-        discovery = Discovery(output, folder.is_output)
+        patterns = list(map(re.compile, names))
+        folder = output_folder(
+            place, lambda name: any(p.fullmatch(name) for p in patterns), running.share
+        )
+        discovery = Discovery(place, folder.is_output)
         discovery.add(inputs, "train")
         if val_input is not None:
             discovery.add(val_input, "val")
 
     artifact = Artifact(file.name, file.commit, file.sha256) if file else None
-    corpus = Corpus(discovery.sources, scheme.settings, scheme.find_cut)
-    with system_errors(output), folder, corpus:
+    corpus = Corpus(
+        discovery.sources, scheme.settings, scheme.find_cut, hash_with=running.hash_files
+    )
+    with running, system_errors(place), folder, corpus:
         recorded = msgspec.to_builtins(scheme.settings)
-        job = Job(RECIPE, recorded, artifact, corpus, folder, workers, progress)
-        report = run(job, scheme, splits, prove, overwrite)
+        job = Job(RECIPE, recorded, artifact, corpus, folder, running, overwrite, progress)
+        report = run(job, scheme, splits, prove)
     report.findings[:0] = discovery.findings()
     seconds = report.stats["seconds"] = time.perf_counter() - started
-    if not report.stats["up_to_date"]:
+    if "reference" in report.stats:
         report.stats["text_bytes_per_second"] = report.stats["text_bytes"] / seconds
     return report
 
 
-def _looks_finished(output: Path) -> bool:
-    return os.path.exists(output / "manifest.json")
+def _looks_finished(output: AnyPath) -> bool:
+    return isinstance(output, Path) and os.path.exists(output / "manifest.json")
 
 
 @contextmanager

@@ -1,63 +1,72 @@
 """One run of `prepare tokens`: the fast engine first, and the reference if its proof fails."""
 
+from pathlib import Path
+from typing import Any
+
 import msgspec
 
 from tokenproof.core.report import Error, Finding, Report, Where
 from tokenproof.encoders import fastokens_engine, reference
-from tokenproof.encoders.proof import Mismatch
 from tokenproof.recipes.tokens.encode import PartEncoder
-from tokenproof.recipes.tokens.join import Joiner
+from tokenproof.recipes.tokens.join import Joiner, Totals
 from tokenproof.recipes.tokens.scheme import Scheme
 from tokenproof.recipes.tokens.settings import Contents
+from tokenproof.shards.direct import InSets
 from tokenproof.shards.job import Job
 from tokenproof.shards.manifest import Manifest
+from tokenproof.shards.pieces import InPieces
+from tokenproof.shards.way import Way
 
 
-def run(job: Job, scheme: Scheme, splits: tuple[str, ...], prove: str, overwrite: bool) -> Report:
-    def is_proven_enough(old: Manifest) -> bool:
-        return prove == "sample" or old.contents.get("prove") == "all"
+def run(job: Job, scheme: Scheme, splits: tuple[str, ...], prove: str) -> Report:
+    joiner = Joiner(scheme, splits)
+    own_stats: dict[str, object] = {}
 
-    if record := job.finished_output(overwrite, is_proven_enough):
-        return Report(job.findings, _stats(record, job))
+    def make() -> dict[str, Any]:
+        totals = Totals.of(job.run(*_ways(job, joiner, prove)))
+        job.require_documents()
+        contents = _contents(totals, scheme, splits, prove)
+        if scheme.settings.part_size and "val" in splits and not totals.counts("val").documents:
+            job.add_outputs(lambda stage: joiner.writer("val", stage, 0).finish())
+        job.findings += _remarks(scheme, contents) + totals.losses.findings(scheme.file)
+        compared = totals.sums["compared"]
+        own_stats.update(
+            reference=reference.NAME if scheme.file else "utf-8",
+            compared_bytes=compared,
+            compared_share=compared / contents.text_bytes if contents.text_bytes else 1.0,
+        )
+        return dict(msgspec.to_builtins(contents))
 
-    joiner = _make_and_join(job, scheme, splits, prove)
-    if not joiner.counts["train"].documents:
+    record = job.complete(make, lambda old: prove == "sample" or old.contents.get("prove") == "all")
+    return Report(job.findings, _stats(record, job) | own_stats) if record else job.share_report()
+
+
+def _ways(job: Job, joiner: Joiner, prove: str) -> list[Way]:
+    scheme, encoders = joiner.scheme, {}
+    if scheme.file:
+        work = job.folder.work
+        job.corpus.keep_copy_in(work if isinstance(work, Path) else None)
+        fast = PartEncoder(scheme, fastokens_engine.load_fast_engine, prove == "all")
+        encoders[f"fast engine, {prove} proven by {reference.NAME}"] = fast
+    encoders[reference.NAME] = PartEncoder(scheme, None, False)
+    if size := scheme.settings.part_size:
+        return [InSets(job.corpus, *named, joiner, size) for named in encoders.items()]
+    return [InPieces(job.corpus, *named, joiner) for named in encoders.items()]
+
+
+def _contents(totals: Totals, scheme: Scheme, splits: tuple[str, ...], prove: str) -> Contents:
+    if not totals.counts("train").documents:
         hint = "Pass a smaller --val, or more documents."
         raise Error("no-documents", "Every document was held out for validation.", hint=hint)
-    contents = Contents(
+    return Contents(
         dtype=scheme.dtype.name,  # type: ignore[arg-type]
         vocabulary_size=scheme.vocabulary.size,
         end_id=scheme.vocabulary.end_id,
-        text_bytes=joiner.text_bytes,
-        splits=joiner.counts,
-        engine=" and ".join(sorted(joiner.engines)),
-        prove="all" if joiner.engines <= {reference.NAME, "utf-8"} else prove,
+        text_bytes=totals.sums["text_bytes"],
+        splits={split: totals.counts(split) for split in splits},
+        engine=str(totals.facts()["engine"]),
+        prove="all" if totals.engines <= {reference.NAME, "utf-8"} else prove,
     )
-    record = job.publish(msgspec.to_builtins(contents))
-    stats = {
-        **_stats(record, job),
-        "reference": reference.NAME if scheme.file else "utf-8",
-        "compared_bytes": joiner.compared_bytes,
-        "compared_share": joiner.compared_bytes / joiner.text_bytes if joiner.text_bytes else 1.0,
-    }
-    return Report(
-        job.findings + _remarks(scheme, contents) + joiner.losses.findings(scheme.file), stats
-    )
-
-
-def _make_and_join(job: Job, scheme: Scheme, splits: tuple[str, ...], prove: str) -> Joiner:
-    if scheme.file:
-        job.corpus.keep_copy_in(job.folder.work)
-        joiner = Joiner(scheme, splits, job.folder.stage)
-        encoder = PartEncoder(scheme, fastokens_engine.load_fast_engine, prove == "all")
-        try:
-            job.run(encoder, f"fast engine, {prove} proven by {reference.NAME}", joiner)
-            return joiner
-        except Mismatch as mismatch:
-            job.findings.append(mismatch.finding)
-    joiner = Joiner(scheme, splits, job.folder.stage)
-    job.run(PartEncoder(scheme, None, False), reference.NAME, joiner)
-    return joiner
 
 
 def _stats(record: Manifest, job: Job) -> dict[str, object]:

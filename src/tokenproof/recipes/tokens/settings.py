@@ -19,6 +19,7 @@ class TokenSettings(ReadOptions, frozen=True, kw_only=True):
     val: float | None = None
     eot: int | None = None
     special_tokens: str = "text"
+    part_size: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

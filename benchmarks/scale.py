@@ -1,0 +1,132 @@
+"""Ray, job arrays and a bucket beside one local run, and the cost of planning."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from itertools import islice
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from measure import (
+    clear,
+    medians,
+    peak_megabytes,
+    print_ratios,
+    print_table,
+    run,
+    start,
+    tokenproof,
+)
+from setting import GPT2, Setting, main
+
+ROOT = Path(__file__).parent.parent
+PLAN = """
+import sys
+from pathlib import Path
+from tokenproof.records.corpus import Corpus
+from tokenproof.records.options import ReadOptions, no_cut
+from tokenproof.records.sources import Discovery
+from tokenproof.shards.executor import Share
+discovery = Discovery()
+discovery.add(sys.argv[1], "train")
+units = Corpus(discovery.sources, ReadOptions(), no_cut).units()
+assert len(units) == 100_000 and len(Share(3, 100).of([unit.size for unit in units])) == 1_000
+"""
+
+
+def large_corpus(setting: Setting, times: int) -> Path:
+    """One file for each copy, with its letters shifted so that its words are new."""
+    folder = setting.scratch / f"times-{times}"
+    if not folder.exists():
+        folder.mkdir()
+        documents, texts = sum(1 for _ in setting.texts()), setting.enlarged(times)
+        for number in range(times):
+            setting.write_jsonl(f"{folder.name}/{number:02}.jsonl", islice(texts, documents))
+    return folder
+
+
+def ray(setting: Setting) -> None:
+    """Both sides run beside the same cluster, so they have the same cores."""
+    if not os.environ.get("WITH_RAY_INSIDE"):
+        hf_hub_download(GPT2, "tokenizer.json")
+        again = [sys.executable, __file__, setting.files[0].parent, "--only", "ray"]
+        words = [ROOT / "tools" / "with-ray", *again, "--rounds", str(setting.rounds)]
+        subprocess.run(words, check=True, stderr=subprocess.DEVNULL)
+        return
+    local = setting.prepare(GPT2, "--eot", 50256, inputs=[large_corpus(setting, 20)])
+    commands = {
+        "local": local,
+        "Ray": [*local, "--executor", "ray"],
+        "local, --part-size 100MB": [*local, "--part-size", "100MB"],
+        "Ray, --part-size 100MB": [*local, "--executor", "ray", "--part-size", "100MB"],
+    }
+    print_ratios("GPT-2 on 20 times the corpus", medians(commands, setting.output, setting.rounds))
+
+
+def planning(setting: Setting) -> None:
+    """The files are sparse: planning reads only the start of each."""
+    (folder := setting.scratch / "sparse").mkdir()
+    for number in range(200):
+        with (folder / f"{number}.jsonl").open("wb") as file:
+            file.write(b'{"text": "a"}\n' * 5_000)
+            file.truncate(1_000_000_000)
+    command = [sys.executable, "-c", PLAN, folder]
+    row = [
+        "200 files of 1 GB",
+        run(command).wall,
+        round(peak_megabytes(command, setting.output)[1]),
+    ]
+    print_table("Planning 100,000 pieces", ["Input", "Wall s", "Peak MB"], [row])
+
+
+def bucket(setting: Setting) -> None:
+    if not shutil.which("weed"):
+        print("\nSeaweedFS's weed is not on PATH, so the bucket was left out.")
+        return
+    sys.path.insert(0, str(ROOT))
+    from tests.scale.seaweed import Prefix, Seaweed
+
+    (folder := setting.scratch / "server").mkdir()
+    (server := Seaweed(folder)).start()
+    try:
+        server.make_bucket("bench")
+        os.environ.update(server.environment)
+        place, corpus = Prefix(server, "bench", "x"), large_corpus(setting, 4)
+        url, rows = place.upload(corpus, "in"), []
+        for name, inputs, output, more in (
+            ("disk to disk", corpus, setting.output, ()),
+            ("bucket to bucket", url, place / "one", ()),
+            ("bucket to bucket, --part-size 100MB", url, place / "sets", ("--part-size", "100MB")),
+        ):
+            clear(setting.output)
+            command = tokenproof("prepare", "tokens", inputs, "-o", output, "--tokenizer", GPT2)
+            rows.append((name, run([*command, *more])))
+        print_ratios("GPT-2 on 4 times the corpus, with the server on the same cores", dict(rows))
+    finally:
+        server.stop()
+
+
+def serial_steps(setting: Setting) -> None:
+    """What one core must do alone: the last share's join, and hashing a file."""
+    corpus = large_corpus(setting, 4)
+    clear(setting.output)
+    command = setting.prepare(GPT2, "--workers", 1, inputs=[corpus])
+    share = run([*command, "--shard", "0/2"])
+    last, seen = start([*command, "--shard", "1/2"]), None
+    while last.poll() is None:
+        if seen is None and len(list(setting.output.glob(".tokenproof/*.share"))) == 2:
+            seen = time.perf_counter()
+        time.sleep(0.005)
+    join = time.perf_counter() - seen
+    megabytes = sum(path.stat().st_size for path in corpus.iterdir()) / 1e6
+    code = "import sys, pathlib, tokenproof.core.files as f; [f.sha256_file(p) for p in "
+    hashing = run([sys.executable, "-c", f"{code}pathlib.Path(sys.argv[1]).iterdir()]", corpus])
+    rates = {"Encoding": 2 * share.cpu, "Joining": join, "SHA-256": hashing.wall}
+    rows: list[list[object]] = [[name, round(megabytes / s)] for name, s in rates.items()]
+    print_table("One core", ["Step", "MB of input a second"], rows)
+
+
+if __name__ == "__main__":
+    main(__doc__, planning, serial_steps, bucket, ray)

@@ -1,0 +1,1 @@
+"""Files wherever they are: on this machine, in a bucket, or on the web."""

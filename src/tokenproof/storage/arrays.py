@@ -1,0 +1,46 @@
+"""An array inside a remote file, indexed as a mapped one is."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenproof.storage.remote import RemotePath
+
+_BLOCK_BYTES = 256 << 10
+
+
+class RemoteArray:
+    """Takes a number, a slice without a step, or a list of positions."""
+
+    def __init__(self, path: RemotePath, dtype: np.dtype[Any], offset: int, length: int) -> None:
+        self._path, self._dtype, self._offset, self._length = path, dtype, offset, length
+        self._block_items = _BLOCK_BYTES // dtype.itemsize
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            start, stop, _ = index.indices(self._length)
+            first = start - start % self._block_items
+            if stop - first > self._block_items:
+                return self._read(start, stop)
+            return _block(self, first)[start - first : max(start, stop) - first]
+        positions = np.atleast_1d(index)
+        blocks, places = np.divmod(positions + self._length * (positions < 0), self._block_items)
+        values = np.empty(len(positions), self._dtype)
+        for block in np.unique(blocks).tolist():
+            values[blocks == block] = _block(self, block * self._block_items)[
+                places[blocks == block]
+            ]
+        return values if np.ndim(index) else values[0]
+
+    def block_at(self, first: int) -> NDArray[Any]:
+        return self._read(first, min(first + self._block_items, self._length))
+
+    def _read(self, start: int, stop: int) -> NDArray[Any]:
+        with self._path.open() as file:
+            file.seek(self._offset + start * self._dtype.itemsize)
+            return np.frombuffer(file.read((stop - start) * self._dtype.itemsize), self._dtype)
+
+
+_block = lru_cache(maxsize=64)(RemoteArray.block_at)

@@ -1,0 +1,141 @@
+"""One kind of path for files here and elsewhere."""
+
+import glob
+import os
+import re
+import stat
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+from typing import TypeAlias, TypeVar
+
+from tokenproof.core.arguments import bad_argument
+from tokenproof.core.files import StrPath, sha256_file
+from tokenproof.storage.remote import WEB, RemotePath
+from tokenproof.storage.store import Status, redacted
+
+AnyPath: TypeAlias = Path | RemotePath
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+# A wrong address should not be retried for as long as a server that was there a moment ago.
+FIRST_CONTACT_SECONDS = 8.0
+_REQUESTS_AT_ONCE = 16
+_WORTH_A_LISTING = 50
+
+
+def as_path(name: StrPath | RemotePath) -> AnyPath:
+    """A URL is asked for once here, so that a wrong address or key shows early."""
+    if isinstance(name, RemotePath):
+        return name
+    text = os.fspath(name)
+    if text.startswith("file://"):
+        return Path(text.removeprefix("file://"))
+    if not is_url(text):
+        return Path(os.path.expanduser(text))
+    path = RemotePath(text if "?" in text else text.rstrip("/"))
+    if path.scheme not in WEB and redacted(text) != text:
+        hint = "Give keys in the environment, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        raise bad_argument(f"The URL of {path} holds a login.", hint)
+    with suppress(FileNotFoundError):
+        path.status(FIRST_CONTACT_SECONDS)
+    return path
+
+
+def is_url(name: str) -> bool:
+    return bool(_URL.match(name))
+
+
+def members(path: AnyPath) -> list[AnyPath]:
+    """The visible entries of a folder, or else what the path matches as a glob."""
+    if isinstance(path, RemotePath):
+        found = path.iterdir() if path.is_dir() else path.matches()
+        return [each for each in found if not each.name.startswith(".")]
+    return list(map(Path, glob.glob(glob.escape(str(path)) + "/*" if path.is_dir() else str(path))))
+
+
+def name_within(folder: AnyPath, path: AnyPath) -> str:
+    return str(path).removeprefix(f"{str(folder).rstrip('/')}/")
+
+
+def stamp_of(status: os.stat_result | Status) -> tuple[int, ...]:
+    """Differs when the file has been written to or replaced."""
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def file_stamps(paths: Sequence[AnyPath]) -> list[tuple[int, ...] | None]:
+    """As they are now, and None for what is no file. Many in one remote folder are listed."""
+    by_folder = defaultdict(list)
+    for path in paths:
+        if isinstance(path, RemotePath) and path.scheme not in WEB:
+            by_folder[path.parent].append(path)
+    crowded = (folder for folder, inner in by_folder.items() if len(inner) >= _WORTH_A_LISTING)
+    listed = {path.url: path.known for folder in crowded for path in folder.iterdir()}
+
+    def stamp(path: AnyPath) -> tuple[int, ...] | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if isinstance(path, Path):
+                return stamp_of(found) if stat.S_ISREG((found := path.stat()).st_mode) else None
+            status = listed.get(path.url) or path.status()
+            return status and stamp_of(status)
+        return None
+
+    return list(overlapped(stamp, paths, any(isinstance(path, RemotePath) for path in paths)))
+
+
+def overlapped(
+    request: Callable[[Item], Result], items: Iterable[Item], is_remote: bool
+) -> Iterator[Result]:
+    """`map`, with several requests under way at once if each must wait for a network."""
+    if not is_remote:
+        yield from map(request, items)
+        return
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+        pending = []
+        try:
+            for item in items:
+                pending.append(threads.submit(request, item))
+                if len(pending) >= _REQUESTS_AT_ONCE:
+                    yield pending.pop(0).result()
+            while pending:
+                yield pending.pop(0).result()
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+
+def write_whole(path: AnyPath, chunks: Iterable[bytes | bytearray | memoryview]) -> None:
+    """Others see all of it or none. It is not synced, so readers must check what they get."""
+    if isinstance(path, RemotePath):
+        path.write_bytes(b"".join(chunks))
+        return
+    temporary = temporary_beside(path)
+    try:
+        with temporary.open("wb") as file:
+            file.writelines(chunks)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def temporary_beside(path: Path) -> Path:
+    """Random, since processes on different machines may have the same number."""
+    return path.with_name(f"{path.name}.{os.urandom(6).hex()}.tmp")
+
+
+def read_if_there(path: AnyPath) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return None
+
+
+def hash_files(paths: Sequence[AnyPath], cancelled: threading.Event | None = None) -> list[str]:
+    """If it is cancelled, the result is of no use."""
+    wanted = takewhile(lambda _: not (cancelled and cancelled.is_set()), paths)
+    is_remote = any(isinstance(path, RemotePath) for path in paths)
+    return list(overlapped(lambda path: sha256_file(path, cancelled), wanted, is_remote))

@@ -1,0 +1,83 @@
+"""What a remote store can do, and how its failures are retried and worded."""
+
+import random
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeVar
+
+from tokenproof.core.report import Error, Where
+
+Result = TypeVar("Result")
+
+# Long enough for a server to restart, and short enough for an error within a minute.
+PATIENCE_SECONDS = 35.0
+_LONGEST_PAUSE_SECONDS = 2.0
+_LOGIN = re.compile(r"(?<=://)[^/\s]*:[^\s]*@(?=[^@\s]*(\s|$))|(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(?i)(https?://[^\s?#]*)[?#]\S*")
+_KEY_HINTS = {
+    "s3": "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, and their rights. "
+    "For a public bucket, set FSSPEC_S3_ANON=true.",
+    "hf": "Check the name. For a gated or private one, log in with `hf auth login`.",
+}
+
+
+class Status(NamedTuple):
+    """Named as in `os.stat_result`. The time is a number that changes with the content."""
+
+    st_size: int
+    st_mtime_ns: int
+    st_ino: int = 0
+    is_sequential: bool = False
+
+
+class Transient(Exception):
+    """A request failed, and may succeed later. The argument holds no credential."""
+
+
+class Store(Protocol):
+    """A missing file is FileNotFoundError, and a refusal PermissionError."""
+
+    def status(self, url: str) -> Status | None:
+        """None for a folder."""
+
+    def listing(self, url: str, pattern: bool, deep: bool) -> dict[str, Status | None]:
+        """The entries of a folder, all files below it, or whatever matches a pattern."""
+
+    def read(self, url: str, start: int, stop: int | None) -> bytes: ...
+
+    def write(self, url: str, content: bytes | Path) -> None:
+        """The object appears whole or not at all."""
+
+    def remove(self, urls: list[str]) -> None: ...
+
+
+def redacted(text: str) -> str:
+    """Without the login and the query of each URL in it, either of which may be a secret."""
+    return _QUERY.sub(r"\1", _LOGIN.sub("", text))
+
+
+def with_retries(url: str, request: Callable[[], Result], patience: float | None = None) -> Result:
+    """No library's own message is passed on, since some quote the signed request."""
+    started, pause, where = time.monotonic(), 0.1, Where(redacted(url))
+    while True:
+        try:
+            return request()
+        except FileNotFoundError:
+            raise FileNotFoundError(2, "No such file", where.file) from None
+        except PermissionError as refusal:
+            hint = _KEY_HINTS.get(url.partition(":")[0], "Check the login or signature in the URL.")
+            raise Error("storage-denied", f"Access was refused ({refusal}).", where, hint) from None
+        except Transient as failure:
+            waited = time.monotonic() - started
+            if waited + pause > (PATIENCE_SECONDS if patience is None else patience):
+                raise Error(
+                    "storage-unreachable",
+                    f"The store gave no proper answer in {waited:.0f} s of trying ({failure}).",
+                    where,
+                    "Check the address and the connection, then run the same command again: "
+                    "finished pieces are kept.",
+                ) from None
+        time.sleep(pause * random.uniform(0.5, 1))
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

@@ -1,0 +1,144 @@
+"""Against a real S3 server."""
+
+import json
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tokenproof
+from tests.helpers import codes, command, jsonl, prose, stored_texts, write
+from tests.scale import seaweed as server
+from tests.scale.conftest import only_tokens, outputs
+from tests.shards.test_faults import finish, start
+from tokenproof.storage import paths, store
+from tokenproof.storage.remote import store_for
+
+pytestmark = pytest.mark.xdist_group("s3")
+
+
+def failure(*arguments, **options):
+    with pytest.raises(tokenproof.Error) as caught:
+        tokenproof.prepare_tokens(*arguments, **options)
+    return caught.value.finding
+
+
+def test_from_bucket_to_bucket_gives_a_local_runs_bytes(job, bucket):
+    inputs = bucket.upload(job.inputs, "in")
+    bucket.put("in/README.md", b"Not data.")
+    job.run(inputs, bucket / "out")
+    files = bucket.snapshot("out")
+    assert outputs(files) == outputs(job.local)
+    assert not any(key in files["manifest.json"].decode() for key in (server.KEY, server.SECRET))
+    assert job.run(inputs, bucket / "out").stats["up_to_date"]
+    assert codes(tokenproof.verify(bucket / "out", full=True, workers=1)) == []
+    assert tokenproof.diff(job.local, bucket / "out").ok
+
+
+@only_tokens
+def test_reading_a_dataset_in_a_bucket(job, bucket):
+    url = bucket.upload(job.local, "data")
+    local, remote = (tokenproof.inspect(path, document=700).stats for path in (job.local, url))
+    assert local | {"path": url} == remote
+    assert np.array_equal(*(next(tokenproof.load(path, 32, 2)).x for path in (job.local, url)))
+    name = min(job.local.glob("train*.bin")).name
+    bucket.put(f"data/{name}", (job.local / name).read_bytes()[::-1])
+    assert codes(tokenproof.verify(url, workers=1)) == ["hash-mismatch", "ids-differ"]
+
+
+def test_other_tools_files_in_a_bucket(bucket, tmp_path, out, bpe):
+    source = write(tmp_path / "in.jsonl", jsonl(prose(1, 300)))
+    tokenproof.prepare_tokens(source, out, bpe, layout="megatron")
+    (out / "manifest.json").unlink()
+    np.save(tmp_path / "ids.npy", np.fromfile(out / "train.bin", np.uint16))
+    url = bucket.upload(out, "pair")
+    assert tokenproof.verify(f"{url}/train", tokenizer=bpe).ok
+    assert tokenproof.diff(url, bucket.put("ids.npy", (tmp_path / "ids.npy").read_bytes())).ok
+
+
+def test_more_than_a_thousand_objects_in_sorted_order(bucket, out):
+    names = [f"{number:04}" for number in range(1_050)]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda name: bucket.put(f"many/{name}.txt", name.encode()), names))
+    tokenproof.prepare_tokens(bucket / "many/*.txt", out, workers=1)
+    assert stored_texts(out) == names
+
+
+@pytest.mark.parametrize("flags", [(), ("--part-size", "50kB")])
+def test_shares_and_their_twins_at_once(flags, bucket, tmp_path):
+    source = write(tmp_path / "in.jsonl", jsonl(prose(7, 1500)))
+    finish(start(source, *flags, "-o", tmp_path / "local"))
+    words = (bucket.put("in.jsonl", source.read_bytes()), *flags, "--workers", 1)
+    running = [start(*words, "-o", bucket / "out", "--shard", f"{n % 2}/2") for n in range(4)]
+    assert [finish(process)["ok"] for process in running] == [True] * 4
+    assert outputs(bucket.snapshot("out")) == outputs(tmp_path / "local")
+
+
+def test_a_manifest_never_stands_beside_another_jobs_files(bucket, tmp_path, block_bytes):
+    block_bytes(2_000)
+    old, new = (write(tmp_path / f"{n}.jsonl", jsonl(prose(n, 50))) for n in (1, 2))
+    url = bucket / "out"
+    tokenproof.prepare_tokens(old, url, val=0.5, workers=1)
+    assert failure(new, url).code == "output-differs"
+
+    def intrude(_):
+        if "manifest.json" not in bucket.snapshot("out"):
+            assert failure(old, url, layout="datatrove").code == "output-busy"
+            tokenproof.prepare_tokens(old, url, eot=0, overwrite=True, workers=1)
+
+    assert failure(new, url, overwrite=True, workers=1, progress=intrude).code in (
+        "output-busy",
+        "piece-damaged",
+    )
+    assert tokenproof.verify(url, full=True, workers=1).ok
+    assert "val.bin" not in bucket.snapshot("out")
+
+
+def test_a_run_that_failed_can_be_followed_by_one_with_other_flags(bucket, tmp_path):
+    source = write(tmp_path / "in.jsonl", jsonl(["a"]) + b"bad\n")
+    assert failure(source, bucket / "out").code == "bad-json"
+    assert codes(tokenproof.verify(bucket / "out")) == ["manifest-missing"]
+    assert tokenproof.prepare_tokens(source, bucket / "out", on_error="skip").ok
+
+
+def test_what_is_not_there(bucket, tmp_path, out):
+    assert failure(bucket / "nothing", out).code == "input-missing"
+    assert "no such bucket" in failure(write(tmp_path / "a.txt", "a"), "s3://nobucket/out").message
+    bucket.put("taken/train.bin", b"someone's")
+    assert failure(tmp_path / "a.txt", bucket / "taken").code == "output-exists"
+
+
+def test_wrong_keys_are_named_as_the_cause_and_never_shown(bucket, out):
+    environment = os.environ | {"AWS_SECRET_ACCESS_KEY": "wrong-secret"}
+    for url, code in (
+        (bucket.put("a.txt", b"a"), "storage-denied"),
+        ("s3://KEY:wrong-secret/x@tests/a.txt", "bad-argument"),
+    ):
+        result = command("prepare", "tokens", url, "-o", out, "--json", env=environment)
+        assert (result.returncode, json.loads(result.stdout)["findings"][0]["code"]) == (2, code)
+        assert not any(key in result.stdout + result.stderr for key in ("wrong-secret", server.KEY))
+
+
+def test_a_store_that_does_not_answer(bucket, monkeypatch, out):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.free_ports(1)[0]}")
+    monkeypatch.setattr(paths, "FIRST_CONTACT_SECONDS", 0.5)
+    store_for.cache_clear()
+    assert failure(bucket / "a.txt", out).code == "storage-unreachable"
+
+
+@pytest.mark.parametrize("job", ["tokens"], indirect=True)
+def test_the_server_is_killed_and_restarted_during_a_run(job, bucket, monkeypatch):
+    monkeypatch.setattr(store, "PATIENCE_SECONDS", 90)  # The test machine may be busy.
+    restarts = []
+
+    def restart(progress):
+        if progress.fraction > 0.2 and not restarts:
+            bucket.server.stop()
+            restarts.append(threading.Timer(1, bucket.server.start))
+            restarts[0].start()
+
+    job.run(bucket.upload(job.inputs, "in"), bucket / "out", progress=restart)
+    assert restarts
+    assert outputs(bucket.snapshot("out")) == outputs(job.local)
