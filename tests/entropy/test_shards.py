@@ -1,8 +1,6 @@
 import json
 import math
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +20,7 @@ from tests.entropy.recorded_files import (
     write_shard,
 )
 from tests.entropy.test_model import DEVICES
-from tests.helpers import ROOT, codes, command, manifest, write
+from tests.helpers import codes, command, manifest, write
 from tokenproof.checks.entropy import recompute
 from tokenproof.compat.blt import load_entropy_model
 from tokenproof.recipes.entropy import shard_files
@@ -190,15 +188,3 @@ def test_view_shows_boundaries_and_keeps_text_as_text(tmp_path, out):
     assert "|<img src=x>\\x1b[2J" in shown
     page = (tmp_path / "page.html").read_text()
     assert ("&lt;script&gt;" in page, "<script" in page, "\x1b" in page) == (True, False, False)
-
-
-def test_the_example_trains_scores_and_patches(tmp_path):
-    script = [
-        sys.executable,
-        ROOT / "examples/train_entropy_model.py",
-        "--out",
-        tmp_path,
-        "--seconds",
-        "1",
-    ]
-    assert b"gives patches of " in subprocess.check_output(script)

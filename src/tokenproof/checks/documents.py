@@ -9,10 +9,11 @@ from tokenproof.core.wording import count
 from tokenproof.encoders.cuts import cut_between_characters
 from tokenproof.records.batch import Tally
 from tokenproof.records.corpus import Corpus
+from tokenproof.records.discovery import Discovery
 from tokenproof.records.ledger import Ledger
 from tokenproof.records.options import ReadOptions
 from tokenproof.records.parts import Part
-from tokenproof.records.sources import Discovery, Inputs
+from tokenproof.records.sources import Inputs
 from tokenproof.shards.executor import Executor
 from tokenproof.shards.scan import scan
 

@@ -9,7 +9,7 @@ from tokenproof.recipes.bert import settings as bert
 from tokenproof.recipes.bert.features import is_unpadded, with_implied_features
 from tokenproof.recipes.bert.folder import BertFolder
 from tokenproof.recipes.entropy.shard_files import find_shards
-from tokenproof.records.sources import is_metadata
+from tokenproof.records.discovery import is_metadata
 from tokenproof.shards.folder import is_unfinished
 from tokenproof.shards.manifest import FILENAME, Manifest, is_manifest, read_manifest
 from tokenproof.storage.paths import AnyPath, members

@@ -61,6 +61,7 @@ def _command(commands: Any, name: str, function: str, purpose: str) -> Parser:
     parser: Parser = commands.add_parser(name, help=purpose, description=description, epilog=_EXIT)
     parser.set_defaults(function=function)
     parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+    parser.add_argument("--html", metavar="FILE", help="also write the report as a page")
     return parser
 
 
@@ -187,7 +188,6 @@ def _patch(actions: Any) -> None:
         parser.add_argument("path", metavar="PATH", help="a shard, or a folder of them")
     calibrate.add_argument("--size", type=float, metavar="X", help="the mean wanted; default: 4.5")
     view.add_argument("--document", type=int, metavar="N", help="the row, from 0; default: 0")
-    view.add_argument("--html", metavar="FILE", help="also write it as a page")
     for add in (stats.add_argument, view.add_argument):
         add("--mode", choices=["entropy", "space", "static", "byte"], help="default: entropy")
         add("--threshold", type=float, metavar="NATS", help="default: 1.3354, the released model's")

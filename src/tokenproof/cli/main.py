@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import tokenproof
@@ -42,26 +43,40 @@ def main(argv: Sequence[str]) -> int:
     except UsageError as error:
         return _fail(_as_error(error), as_json="--json" in argv)
     name, as_json = arguments.pop("function"), arguments.pop("json", False)
-    return present(lambda: _call(name, arguments), name, as_json)
+    html = arguments.pop("html", None)
+    return present(lambda: _call(name, arguments), name, as_json, html)
 
 
-def present(call: Callable[[], "Report"], summary: str, as_json: bool) -> int:
+def present(
+    call: Callable[[], "Report"], command: str, as_json: bool, html: str | None = None
+) -> int:
     """Run a command, show its report or its error, and return the exit status."""
+    page, status = None, 2
     try:
+        if html is not None:
+            from tokenproof.cli.page_file import PageFile
+
+            page = PageFile(html, command)
         report = call()
+        if page:
+            page.write(report)
     except UsageError as error:
-        return _fail(_as_error(error), as_json)
+        failure = _as_error(error)
     except tokenproof.Error as error:
-        return _fail(error, as_json)
+        failure = error
     except MemoryError:
         fewer = "Run the same command again with fewer --workers."
-        return _fail(tokenproof.Error("out-of-memory", "Memory ran out.", hint=fewer), as_json)
+        failure = tokenproof.Error("out-of-memory", "Memory ran out.", hint=fewer)
     except KeyboardInterrupt:
-        hint = "Run the same command again to go on." if summary.startswith("prepare") else None
-        _fail(tokenproof.Error("interrupted", "Interrupted.", hint=hint), as_json)
-        return _INTERRUPTED
-    print(_as_json(report) if as_json else _as_text(summary, report))
-    return 0 if report.ok else 1
+        hint = "Run the same command again to go on." if command in _RECIPES else None
+        failure, status = tokenproof.Error("interrupted", "Interrupted.", hint=hint), _INTERRUPTED
+    else:
+        print(_as_json(report) if as_json else _as_text(command, report))
+        return 0 if report.ok else 1
+    if page:
+        page.write_failure(failure)
+    _fail(failure, as_json)
+    return status
 
 
 def _as_error(error: UsageError) -> "Error":
@@ -89,22 +104,12 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
 def _call(name: str, arguments: dict[str, Any]) -> "Report":
     from tokenproof.render.progress import ProgressLine
 
-    page = arguments.pop("html", None)
-    with ProgressLine(sys.stderr) as progress:
+    # What a model's own code prints must not mix with the result.
+    with ProgressLine(sys.stderr) as progress, redirect_stdout(sys.stderr):
         if name in _WITH_PROGRESS:
             arguments["progress"] = progress
         report: Report = getattr(tokenproof, name)(**arguments)
-    if page:
-        _write_page(page, report)
     return report
-
-
-def _write_page(path: str, report: "Report") -> None:
-    from tokenproof.core.files import system_errors
-    from tokenproof.render import patches, summaries
-
-    with system_errors(path), open(path, "w", encoding="utf-8") as file:
-        file.write(patches.as_page(summaries.of_patch_view(report).headline, report.stats))
 
 
 def _as_json(report: "Report") -> str:
@@ -112,10 +117,9 @@ def _as_json(report: "Report") -> str:
 
 
 def _as_text(name: str, report: "Report") -> str:
-    from tokenproof.render import summaries, terminal
+    from tokenproof.render.terminal import render_report
 
-    summary = summaries.summary_of(name, report)
-    return terminal.render_report(summary, report.findings, report.ok, _has_colour(sys.stdout))
+    return render_report(name, report, _has_colour(sys.stdout))
 
 
 def _fail(error: "Error", as_json: bool) -> int:

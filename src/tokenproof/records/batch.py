@@ -5,7 +5,8 @@ Lines and records count from the start of the block; `ledger` makes them absolut
 """
 
 import re
-from typing import Literal, Protocol
+from collections.abc import Callable
+from typing import Literal, Protocol, TypeVar
 
 import msgspec
 
@@ -15,6 +16,8 @@ from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 
 # Which stretch of a document too long for one block this is. None: whole documents.
 Fragment = Literal["first", "middle", "last"] | None
+
+Record = TypeVar("Record")
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _EXCERPT_LENGTH = 200
@@ -88,6 +91,7 @@ class Batch:
         self.texts = texts or []
         self.size = sum(map(len, self.texts)) + len(self.texts)
         self.tally = Tally(len(self.texts), len(self.texts), fragment=fragment)
+        self._kept_last = False
 
     @property
     def fragment(self) -> Fragment:
@@ -100,6 +104,7 @@ class Batch:
         return self
 
     def add(self, text: str) -> None:
+        self._kept_last = True
         self.texts.append(text)
         self.size += len(text) + 1
         self.tally.documents += 1
@@ -108,7 +113,7 @@ class Batch:
     def reject(self, bad: BadRecord, line: int | None, raw: object, options: ReadOptions) -> None:
         """Account for a bad record, and keep its repaired text if that was asked for."""
         text = bad.repaired if options.on_error == "repair" else None
-        tally = self.tally
+        tally, self._kept_last = self.tally, False
         # Only the first one is shown when it stops the run.
         if options.on_error != "fail" or not tally.rejections:
             cause, excerpt = _printable(bad.cause), _excerpt(raw)
@@ -123,10 +128,10 @@ class Batch:
         else:
             self.add(text)
 
-    def name_record(self, record_id: str | None, documents_before: int) -> None:
+    def name_last(self, find_id: Callable[[Record], str | None], record: Record) -> None:
         """Give the last record its id, unless it was left out."""
-        if record_id is not None and self.tally.documents > documents_before:
-            self.tally.ids[documents_before] = without_surrogates(record_id)
+        if self._kept_last and (record_id := find_id(record)) is not None:
+            self.tally.ids[self.tally.documents - 1] = without_surrogates(record_id)
 
     def keep_first(self, documents: int) -> None:
         """Forget everything after that many documents, bad records included."""

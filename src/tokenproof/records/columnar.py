@@ -43,12 +43,12 @@ class Cells:
     def parse(self, options: ReadOptions) -> Batch:
         batch = Batch()
         for value, record_id in zip_longest(self.values, self.ids):
-            before = batch.tally.documents
             try:
                 batch.add(checked_text(None) if value is None else decoded(value))
             except BadRecord as bad:
                 batch.reject(bad, None, value, options)
-            batch.name_record(record_id, before)
+            if record_id is not None:
+                batch.name_last(str, record_id)
         return batch
 
 

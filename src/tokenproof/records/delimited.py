@@ -95,7 +95,7 @@ def blocks(
     try:
         while True:
             lines.begin_row()
-            before = batch.tally.documents
+            records = batch.tally.records
             try:
                 row = next(rows, None)
                 if row is None:
@@ -111,8 +111,8 @@ def blocks(
                 batch.reject(BadRecord("bad-csv", cause), lines.row_start, lines.last, options)
             except BadRecord as bad:
                 batch.reject(bad, lines.row_start, header.separator.join(row or []), options)
-            if options.wants_ids and row and batch.tally.documents > before:
-                batch.name_record(id_of(dict(zip(header.names, row, strict=False))), before)
+            if options.wants_ids and row and batch.tally.records > records:
+                batch.name_last(id_of, dict(zip(header.names, row, strict=False)))
             if batch.size >= block_bytes:
                 batch.tally.lines, lines.number = lines.number, 0
                 yield batch

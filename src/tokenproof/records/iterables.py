@@ -10,13 +10,12 @@ from tokenproof.records.options import ReadOptions
 def blocks(records: Iterable[object], options: ReadOptions, block_bytes: int) -> Iterator[Batch]:
     batch = Batch()
     for record in records:
-        before = batch.tally.documents
         try:
             batch.add(checked_text(field_value(record, options.text_field)))
         except BadRecord as bad:
             batch.reject(bad, None, record, options)
         if options.wants_ids:
-            batch.name_record(id_of(record), before)
+            batch.name_last(id_of, record)
         # With a limit, take no more from the caller than is needed to reach it.
         if batch.size >= block_bytes or len(batch.texts) == options.limit:
             yield batch

@@ -117,13 +117,12 @@ def _parse_one_by_one(lines: list[bytes], options: ReadOptions) -> Batch:
         record = line.removeprefix(codecs.BOM_UTF8)
         if not record or record.isspace():
             continue
-        before = batch.tally.documents
         try:
             batch.add(text_of(record, options.text_field))
         except BadRecord as bad:
             batch.reject(bad, number, record, options)
-        if options.wants_ids and batch.tally.documents > before:
-            batch.name_record(record_id(record), before)
+        if options.wants_ids:
+            batch.name_last(record_id, record)
     return batch
 
 

@@ -21,13 +21,12 @@ def blocks(chunks: Iterator[bytes], options: ReadOptions, block_bytes: int) -> I
     batch = Batch()
     try:
         for record in _records(cursor):
-            before = batch.tally.documents
             try:
                 batch.add(_text(record, cursor, options))
             except BadRecord as bad:
                 batch.reject(bad, cursor.line(), cursor.source(), options)
-            if options.wants_ids and batch.tally.documents > before:
-                batch.name_record(record_id(cursor.source()), before)
+            if options.wants_ids:
+                batch.name_last(record_id, cursor.source())
             if batch.size >= block_bytes:
                 batch.tally.lines = cursor.restart_lines()
                 yield batch

@@ -1,38 +1,20 @@
-"""From what the user named to the list of things to read."""
+"""One input, and whether it is still as it was found."""
 
-import glob
 import os
-import re
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import chain, islice
-from pathlib import Path
 from typing import Any, TypeAlias
 
-from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import StrPath, system_errors
-from tokenproof.core.report import Error, Finding, Where
-from tokenproof.core.wording import clip, count, listing
-from tokenproof.storage.paths import AnyPath, as_path, file_stamps, is_url, name_within, stamp_of
-from tokenproof.storage.remote import WEB, RemotePath
+from tokenproof.core.report import Error, Where
+from tokenproof.storage.paths import AnyPath, file_stamps, stamp_of
+from tokenproof.storage.remote import RemotePath
 
 Inputs: TypeAlias = StrPath | Iterable[StrPath] | Iterable[Mapping[str, Any]]
 
 STDIN = "<stdin>"
 RECORDS = "<records>"
-_WILDCARD = re.compile(r"[*?\[]")
-_NOT_DATA = re.compile(
-    r"""
-    \..* | ~\$.* | __macosx | __pycache__ | thumbs\.db | desktop\.ini
-    | (readme|licen[cs]e|dataset_card)([-_.][a-z]{2}([-_][a-z]{2})?)?(\.(md|txt|rst|html))?
-    | citation\.cff
-    | (dataset_infos?|dataset_dict|state|dataset-metadata|croissant)\.json
-    | _success | _(common_)?metadata | (md5|sha\d+)sums(\.txt)? | .*\.(md5|sha256|crc)
-    | cache-[0-9a-f]{16}.*\.arrow
-    """,
-    re.IGNORECASE | re.VERBOSE | re.DOTALL,
-)
 
 
 @dataclass(frozen=True)
@@ -67,10 +49,6 @@ def require_unchanged(sources: Iterable[Source]) -> None:
             )
 
 
-def is_metadata(name: str) -> bool:
-    return bool(_NOT_DATA.fullmatch(name))
-
-
 def file_source(path: AnyPath, split: str) -> Source:
     with system_errors(path):
         if isinstance(path, RemotePath):
@@ -80,169 +58,9 @@ def file_source(path: AnyPath, split: str) -> Source:
             return Source(str(path), split, file, size, stamp_of(known), None, known.is_sequential)
         status = path.stat()
     size = status.st_size if stat.S_ISREG(status.st_mode) else None
-    return Source(_printable(path), split, path.absolute(), size, stamp_of(status))
+    return Source(printable(path), split, path.absolute(), size, stamp_of(status))
 
 
-class Discovery:
-    """Expands folders and globs, and remembers what it passed over.
-
-    `is_output` says whether a file or folder is something that a run of ours wrote.
-    """
-
-    def __init__(
-        self, output: AnyPath | None = None, is_output: Callable[[AnyPath], bool] = lambda _: False
-    ) -> None:
-        self.sources: list[Source] = []
-        self._output = output and output.resolve()
-        self._is_output = is_output
-        self._passed_over: dict[AnyPath, None] = {}
-
-    def add(self, inputs: Inputs, split: str) -> None:
-        if isinstance(inputs, str | os.PathLike):
-            inputs = [inputs]
-        if isinstance(inputs, Mapping | bytes) or not _can_iterate(inputs):
-            raise bad_argument(
-                f"The inputs must be paths or records, not a {type(inputs).__name__}.",
-                "Pass a list of dicts, or one split of a dataset, such as dataset['train'].",
-            )
-        rest = iter(inputs)
-        first = list(islice(rest, 1))
-        if first and isinstance(first[0], str | os.PathLike):
-            for item in chain(first, rest):
-                self._add_named(item, split)
-        else:
-            self.sources.append(Source(RECORDS, split, records=chain(first, rest)))
-
-    def findings(self) -> list[Finding]:
-        found = []
-        if skipped := self._passed_over:
-            message = f"Passed over {count(len(skipped), 'path')} that hold no documents: "
-            message += f"{listing(dict.fromkeys(_printable(path.name) for path in skipped))}."
-            hint = "Name a file itself to read it."
-            found.append(Finding("passed-over", "note", message, hint=hint))
-        for path in skipped:
-            if path.name == "dataset_dict.json":
-                message = "This saved dataset has several splits, and all of them were read."
-                hint = "To keep them apart, name the folder of each."
-                where = Where(_printable(path.parent))
-                found.append(Finding("splits-mixed", "warning", message, where, hint=hint))
-        seen: set[AnyPath] = set()
-        for source in self.sources:
-            if source.path in seen:
-                message = "This file is among the inputs more than once, and was read each time."
-                return [*found, Finding("input-repeated", "warning", message, Where(source.name))]
-            if source.path:
-                seen.add(source.path)
-        return found
-
-    def _add_named(self, item: object, split: str) -> None:
-        if not isinstance(item, str | os.PathLike):
-            raise bad_argument("The inputs mix paths and records.", "Pass one kind only.")
-        name = os.fspath(item)
-        if name == "-":
-            if any(source.name == STDIN for source in self.sources):
-                raise bad_argument("Standard input is named twice, but can be read only once.")
-            self.sources.append(Source(STDIN, split))
-            return
-        place = as_path(name) if is_url(name) else name
-        with system_errors(place):
-            found = (
-                self._expand_url(place)
-                if isinstance(place, RemotePath)
-                else self._expand(str(place))
-            )
-            self.sources += [file_source(path, split) for path in found]
-
-    def _expand_url(self, url: RemotePath) -> Sequence[AnyPath]:
-        if url.scheme in WEB or url.is_file():
-            return [self._named(url)]
-        is_pattern = bool(_WILDCARD.search(url.url)) and not url.is_dir()
-        root = RemotePath(_WILDCARD.split(url.url)[0]).parent if is_pattern else url
-        tops = url.matches() if is_pattern else [url]
-        found = {file for top in tops for file in ([top] if top.known else top.files_below())}
-        outputs = [
-            f.parent for f in found if f.name == "manifest.json" and self._is_output(f.parent)
-        ]
-        skipped = tuple(f"{folder}/" for folder in (*outputs, self._output) if folder != root)
-        files = []
-        for file in sorted(found, key=lambda file: file.url.split("/")):
-            is_data = not any(map(is_metadata, name_within(root, file).split("/")))
-            if is_data and not str(file).startswith(skipped) and not self._is_output(file):
-                files.append(file)
-            else:
-                self._passed_over[file] = None
-        if not files:
-            hint = "Check the URL. READMEs and metadata are read only when named one by one."
-            raise Error("input-missing", "There are no data files here.", Where(str(url)), hint)
-        return files
-
-    def _named(self, path: AnyPath) -> AnyPath:
-        if not (isinstance(path, RemotePath) and path.scheme in WEB) and self._is_output(path):
-            hint = "Leave it out, or write to another folder."
-            raise Error(
-                "input-is-output", "This file is part of the output.", Where(str(path)), hint
-            )
-        return path
-
-    def _expand(self, name: str) -> Sequence[AnyPath]:
-        if not os.path.lexists(name):
-            name = os.path.expanduser(name) if "\0" not in name else name
-        path = Path(name)
-        if os.path.isdir(name):
-            files, kind = list(self._walk(path, path.resolve(), ())), "folder holds"
-        elif os.path.exists(name):
-            return [self._named(path)]
-        elif _WILDCARD.search(name):
-            files, kind = self._match(name), "pattern matches"
-        else:
-            hint = "Check the path. From Python, pass text as [{'text': ...}]."
-            raise Error("input-missing", "No such file or folder.", Where(_shown(name)), hint)
-        if not files:
-            hint = "Hidden files, READMEs and metadata are read only when named one by one."
-            raise Error("input-missing", f"This {kind} no data files.", Where(_shown(name)), hint)
-        return files
-
-    def _match(self, pattern: str) -> list[Path]:
-        parts = Path(pattern).parts
-        fixed = next(n for n, part in enumerate(parts) if _WILDCARD.search(part))
-        root = Path(*parts[:fixed]).resolve()
-        files: list[Path] = []
-        hidden = any(part.startswith(".") for part in parts[fixed:])
-        for path in sorted(map(Path, glob.glob(pattern, recursive=True, include_hidden=True))):
-            above = (Path(*path.parts[:depth]) for depth in range(fixed + 1, len(path.parts) + 1))
-            if any(self._passes_over(step, root, hidden) for step in above):
-                continue
-            files += self._walk(path, root, ()) if path.is_dir() else [path]
-        return list(dict.fromkeys(files))
-
-    def _walk(self, folder: Path, root: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-        real = folder.resolve()
-        if real in above:
-            return
-        for path in sorted(folder.iterdir(), key=lambda entry: entry.name):
-            if self._passes_over(path, root):
-                continue
-            yield from self._walk(path, root, (*above, real)) if path.is_dir() else [path]
-
-    def _passes_over(self, path: Path, root: Path, keep_hidden: bool = False) -> bool:
-        skip = is_metadata(path.name) and not (keep_hidden and path.name[0] == ".")
-        if path.is_dir():
-            skip = skip or self._output == path.resolve() != root
-        else:
-            skip = skip or (path.exists() and not path.is_file())  # A socket, pipe or device.
-        if skip := skip or self._is_output(path):
-            self._passed_over[path] = None
-        return skip
-
-
-def _can_iterate(value: object) -> bool:
-    return hasattr(value, "__iter__") or hasattr(value, "__getitem__")
-
-
-def _shown(name: str) -> str:
-    return clip(_printable(name), 300)
-
-
-def _printable(path: object) -> str:
+def printable(path: object) -> str:
     """A name that is not UTF-8 would break every report that holds it."""
     return os.fsencode(str(path)).decode(errors="backslashreplace")

@@ -1,28 +1,29 @@
-"""A report as plain text. Whatever came from users' files cannot act on the terminal."""
+"""A report as plain text."""
 
-import re
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeGuard
+import math
 
-from tokenproof.core.report import Finding
+from tokenproof.core.report import Finding, Report
 from tokenproof.core.wording import clip, quoted
+from tokenproof.render import patches
+from tokenproof.render.summaries import summary_of
+from tokenproof.render.summary import Bars, Table, inert, is_tokenized
 
-# Control characters, those that reorder text, and surrogates, which no stream can encode.
-_ACTIVE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {"fault": 31, "error": 31, "warning": 33, "note": 36, "ok": 32}
+_BAR_WIDTH = 40
 
 
-class Summary(NamedTuple):
-    """A command's verdict in one line, the figures under it, and any text to show in full."""
-
-    headline: str
-    rows: list[tuple[str, str]]
-    body: str | None = None
-    shows_notes: bool = True
-
-
-def inert(text: str) -> str:
-    return _ACTIVE.sub(lambda found: ascii(found.group())[1:-1], text)
+def render_report(command: str, report: Report, colour: bool = False) -> str:
+    summary = summary_of(command, report)
+    width = max((len(name) for name, _ in summary.rows), default=0)
+    lines = [_painted(_line(summary.headline), "ok" if report.ok else "fault", colour)]
+    lines += [f"  {_line(name):<{width}}  {_line(value)}" for name, value in summary.rows]
+    shown = (f for f in report.findings if summary.shows_notes or f.severity != "note")
+    lines += [render_finding(finding, colour) for finding in shown]
+    blocks = [_bars(summary.bars)] if summary.bars else []
+    blocks += map(_table, summary.tables)
+    blocks += [inert(summary.text)] if summary.text is not None else []
+    blocks += [patches.as_text(summary.entropies)] if summary.entropies else []
+    return "\n\n".join(["\n".join(lines), *blocks])
 
 
 def render_finding(finding: Finding, colour: bool, label: str | None = None) -> str:
@@ -37,37 +38,29 @@ def render_finding(finding: Finding, colour: bool, label: str | None = None) -> 
     return "\n".join(lines)
 
 
-def render_report(summary: Summary, findings: Iterable[Finding], ok: bool, colour: bool) -> str:
-    width = max((len(name) for name, _ in summary.rows), default=0)
-    lines = [_painted(_line(summary.headline), "ok" if ok else "fault", colour)]
-    lines += [f"  {_line(name):<{width}}  {_line(value)}" for name, value in summary.rows]
-    lines += [
-        render_finding(finding, colour)
-        for finding in findings
-        if summary.shows_notes or finding.severity != "note"
-    ]
-    if summary.body is not None:
-        lines += ["", inert(summary.body)]
-    return "\n".join(lines)
+def _bars(bars: Bars) -> str:
+    most, width = max(bars.counts.values()), max(map(len, bars.counts))
+    lines = (
+        f"  {name:>{width}}  "
+        + f"{'#' * math.ceil(_BAR_WIDTH * number / most)} {number:,}".lstrip()
+        for name, number in bars.counts.items()
+    )
+    return "\n".join([f"{_line(bars.title)}:", *lines])
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
-    cells = [[_line(cell) for cell in row] for row in rows]
+def _table(table: Table) -> str:
+    cells = [[_line(cell) for cell in row] for row in (table.header, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def is_tokenized(value: object) -> TypeGuard[dict[str, Any]]:
-    """Whether a finding's value is a text with its ids and tokens."""
-    return isinstance(value, dict) and value.keys() >= {"text", "ids", "tokens"}
+    lines = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join([f"{_line(table.title)}:", *lines])
 
 
 def _value(value: object) -> str:
-    if is_tokenized(value):
-        types = f", type ids {value['type_ids']}" if "type_ids" in value else ""
-        ids, tokens = (clip(str(value[key]), 120) for key in ("ids", "tokens"))
-        return f"{quoted(value['text'] or '', 60)}, ids {ids}, tokens {tokens}{types}"
-    return str(value)
+    if not is_tokenized(value):
+        return str(value)
+    ids, tokens = (clip(str(value[key]), 120) for key in ("ids", "tokens"))
+    types = f", type ids {value['type_ids']}" if "type_ids" in value else ""
+    return f"{quoted(value['text'] or '', 60)}, ids {ids}, tokens {tokens}{types}"
 
 
 def _line(text: str) -> str:

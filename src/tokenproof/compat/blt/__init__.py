@@ -1,4 +1,4 @@
-"""The Byte Latent Transformer's data path. See docs/entropy.md for what differs."""
+"""The Byte Latent Transformer's data path. See docs/moving.md for what differs."""
 
 import os
 from pathlib import Path

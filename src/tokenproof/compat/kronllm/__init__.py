@@ -1,4 +1,4 @@
-"""kron-llm's `data.py`. See docs/kronllm.md for what differs."""
+"""kron-llm's `data.py`. See docs/moving.md for what differs."""
 
 from tokenproof.compat.kronllm.blocks import ByteDataset, make_synthetic_bin, open_dataset
 from tokenproof.compat.kronllm.paths import EOT, SEP, dataset_paths

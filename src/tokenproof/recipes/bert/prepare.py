@@ -19,8 +19,9 @@ from tokenproof.recipes.bert.settings import PRESETS, RECIPE, SUFFIXES, BertSett
 from tokenproof.recipes.bert.text import read_lines
 from tokenproof.recipes.bert.vocabulary import find_vocabulary
 from tokenproof.records.corpus import Corpus
+from tokenproof.records.discovery import Discovery
 from tokenproof.records.options import ReadOptions, no_cut
-from tokenproof.records.sources import Discovery, Inputs, Source, file_source
+from tokenproof.records.sources import Inputs, Source, file_source
 from tokenproof.shards.direct import Converted, FileByFile
 from tokenproof.shards.executor import Executor
 from tokenproof.shards.job import Job, output_folder

@@ -4,7 +4,7 @@ Its parameters have BLT's names. Plain twin: `reference.py`.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.extras import require
@@ -62,6 +62,15 @@ class Band:
             )
 
 
+class _WholeMask(NamedTuple):
+    """Stands in for a Band, with all queries in one block."""
+
+    visible: Tensor
+
+    def blocks(self) -> Iterable[tuple[slice, slice, Tensor]]:
+        return [(slice(None), slice(None), self.visible)]
+
+
 class _Attention(Module):  # type: ignore[misc]
     def __init__(self, shape: ModelShape) -> None:
         super().__init__()
@@ -90,9 +99,14 @@ class _Attention(Module):  # type: ignore[misc]
 
 
 def _rotated(x: Tensor, turns: Tensor) -> Tensor:
-    """Adjacent pairs turn as complex numbers, in float32."""
-    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
+    """Adjacent pairs turn as complex numbers, in float32. An export gives cosines and sines."""
+    pairs = x.float().unflatten(-1, (-1, 2))
+    if isinstance(turns, tuple):
+        (cos, sin), (real, imaginary) = turns, pairs.unbind(-1)
+        turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * turns)
+    return turned.flatten(-2).to(x.dtype)
 
 
 class _FeedForward(Module):  # type: ignore[misc]
@@ -132,6 +146,8 @@ class EntropyModel(Module):  # type: ignore[misc]
 
     def forward(self, tokens: Tensor) -> Tensor:
         """From ids (batch, n) to logits (batch, n, vocabulary). Positions run on across EOS."""
+        if torch.compiler.is_exporting():
+            return self._exportable_logits(tokens)
         shape, places = self.shape, torch.arange(tokens.shape[-1])
         if tokens.dim() != 2 or not 0 < len(places) <= shape.max_seqlen:
             cause = f"The model takes (batch, n) with n from 1 to {shape.max_seqlen}"
@@ -149,16 +165,32 @@ class EntropyModel(Module):  # type: ignore[misc]
     ) -> Tensor:
         """Angles are worked out in the type of `positions`. Each layer has one of `memories`."""
         h = self.tok_embeddings(tokens.to(self.output.weight.device))
-        size = self.shape.head_size
-        speeds = 1 / self.shape.rope_theta ** (
-            torch.arange(0, size, 2, dtype=positions.dtype) / size
-        )
-        angles = torch.outer(positions.to(h.device), speeds.to(h.device))[:, None]
+        angles = self._angles(positions, h.device)
         turns = torch.complex(angles.cos().float(), angles.sin().float())
         band = Band(first_keys, memories[0][0].shape[1] if memories[0] else 0, h)
         for layer, memory in zip(self.layers, memories, strict=True):
             h = layer(h, turns, band, memory)
         return self.output(self.norm(h))
+
+    def _exportable_logits(self, tokens: Tensor) -> Tensor:
+        """ONNX has no complex numbers, and no loop whose length depends on the input."""
+        h, places = self.tok_embeddings(tokens), torch.arange(tokens.shape[1], device=tokens.device)
+        back = places[:, None] - places
+        visible = ((back >= 0) & (back < (self.shape.window or self.shape.max_seqlen)))[None]
+        if self.shape.separator is not None:
+            is_end = (tokens == self.shape.separator).long()
+            documents = is_end.cumsum(dim=1) - is_end
+            visible = visible & (documents[:, :, None] == documents[:, None])
+        angles = self._angles(places.float(), h.device)
+        for layer in self.layers:
+            h = layer(h, (angles.cos(), angles.sin()), _WholeMask(visible[:, None]), [])
+        return self.output(self.norm(h))
+
+    def _angles(self, positions: Tensor, device: Any) -> Tensor:
+        size = self.shape.head_size
+        steps = torch.arange(0, size, 2, dtype=positions.dtype) / size
+        speeds = 1 / self.shape.rope_theta**steps
+        return torch.outer(positions.to(device), speeds.to(device))[:, None]
 
 
 def load_model(

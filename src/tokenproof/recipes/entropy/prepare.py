@@ -27,9 +27,10 @@ from tokenproof.recipes.entropy.shard_files import (
 )
 from tokenproof.recipes.entropy.tokens import tokens_of
 from tokenproof.records.corpus import Corpus
+from tokenproof.records.discovery import Discovery
 from tokenproof.records.options import no_cut
 from tokenproof.records.parts import Part
-from tokenproof.records.sources import Discovery, Inputs
+from tokenproof.records.sources import Inputs
 from tokenproof.shards.executor import Executor
 from tokenproof.shards.job import Job, output_folder
 from tokenproof.shards.manifest import REJECTED

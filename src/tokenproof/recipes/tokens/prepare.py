@@ -17,7 +17,8 @@ from tokenproof.core.report import Report
 from tokenproof.encoders import fastokens_engine
 from tokenproof.encoders.tokenizer_file import TokenizerFile, find_tokenizer
 from tokenproof.recipes.tokens.settings import RECIPE, SPLITS, TokenSettings
-from tokenproof.records.sources import Discovery, Inputs
+from tokenproof.records.discovery import Discovery
+from tokenproof.records.sources import Inputs
 from tokenproof.shards.executor import Executor
 from tokenproof.shards.pool import can_fork
 from tokenproof.storage.paths import AnyPath, as_path

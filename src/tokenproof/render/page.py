@@ -1,0 +1,56 @@
+"""A report as one HTML file that opens offline and runs no script."""
+
+from importlib import resources
+
+import jinja2
+from markupsafe import Markup
+
+from tokenproof.core.report import SEVERITIES, Report
+from tokenproof.core.version import __version__
+from tokenproof.core.wording import clip, quoted
+from tokenproof.render import patches, pictures
+from tokenproof.render.summaries import summary_of
+from tokenproof.render.summary import Bars, Summary, inert, is_tokenized
+
+
+def render_page(command: str, report: Report, lengths: Bars | None = None) -> str:
+    summary, stats = summary_of(command, report), report.stats
+    charts = [pictures.count_chart(bars) for bars in (summary.bars, lengths) if bars]
+    charts += pictures.error_charts(stats.get("engines", ()))
+    grid = None
+    if "models" in stats and "name" not in stats:
+        grid, summary = (
+            pictures.catalogue_grid(stats["models"]),
+            summary._replace(tables=summary.tables[:-1]),
+        )
+    return _filled(command, summary, report, charts=charts, grid=grid)
+
+
+def render_failure(command: str, report: Report) -> str:
+    return _filled(command, Summary("Could not run.", []), report, charts=[], grid=None)
+
+
+def _filled(command: str, summary: Summary, report: Report, **shown: object) -> str:
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: value if isinstance(value, Markup) else inert(str(value)),
+    )
+    environment.filters.update(clip=clip, quoted=quoted, visible=patches.visible)
+    environment.tests.update(tokenized=is_tokenized)
+    source = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    return environment.from_string(source).render(
+        command=command.replace("_", " "),
+        version=__version__,
+        summary=summary,
+        ok=report.ok,
+        findings={
+            level: [f for f in report.findings if f.severity == level] for level in SEVERITIES
+        },
+        side_by_side=pictures.side_by_side,
+        characters=summary.entropies and patches.characters(summary.entropies),
+        largest_nats=patches.LARGEST_NATS,
+        **shown,
+    )

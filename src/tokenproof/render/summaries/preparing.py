@@ -1,0 +1,94 @@
+"""What each recipe made."""
+
+from typing import Any
+
+from tokenproof.core.report import Report
+from tokenproof.core.wording import count, listing, percent, size
+from tokenproof.render.summary import Summary, amount, pinned
+
+
+def of_prepare_tokens(report: Report) -> Summary:
+    stats = report.stats
+    density = f", {stats['bytes_per_token']:.2f} bytes per token" if stats["tokens"] else ""
+    rows = [
+        ("documents", f"{stats['documents']:,}{_by_split(stats, 'documents')}"),
+        ("tokens", f"{stats['tokens']:,}{_by_split(stats, 'tokens')}{density}"),
+        ("tokenizer", f"{_artifact(stats)}, stored as {stats['dtype']}"),
+    ]
+    if not stats["up_to_date"]:
+        speed = f"{size(stats['text_bytes'])} of text in {stats['seconds']:.1f} s"
+        rows.append(("speed", f"{speed}, {size(stats['text_bytes_per_second'])}/s"))
+        rows += [("engine", stats["engine"]), ("proof", _proof(stats))]
+    return _prepared(stats, rows)
+
+
+def of_prepare_bert(report: Report) -> Summary:
+    stats = report.stats
+    shape = (
+        f"length {stats['max_seq_length']}, up to {stats['max_predictions_per_seq']} predictions"
+    )
+    rows = [
+        ("text", amount(stats)),
+        ("samples", f"{stats['samples']:,}, {shape}"),
+        ("vocabulary", _artifact(stats)),
+    ]
+    if not stats["up_to_date"]:
+        rows.append(
+            (
+                "speed",
+                f"{stats['seconds']:.1f} s, {stats['samples'] / stats['seconds']:,.0f} samples/s",
+            )
+        )
+    return _prepared(stats, rows)
+
+
+def of_prepare_entropy(report: Report) -> Summary:
+    stats = report.stats
+    rows = [
+        ("scored", amount(stats)),
+        ("model", f"{_artifact(stats, 'model')}, in {stats['precision']} on {stats['device']}"),
+    ]
+    if not stats["up_to_date"]:
+        rows.append(
+            ("speed", f"{stats['seconds']:.1f} s, {size(stats['tokens'] / stats['seconds'])}/s")
+        )
+    return _prepared(stats, rows)
+
+
+def of_written_files(report: Report) -> Summary:
+    files = report.stats["files"]
+    headline = f"Wrote {count(report.stats['samples'], 'sample')} in {count(len(files), 'file')}."
+    return Summary(headline, [("files", listing(files))] if files else [])
+
+
+def _prepared(stats: dict[str, Any], rows: list[tuple[str, str]]) -> Summary:
+    if stats["rejected"] or stats["repaired"]:
+        bad = f"{stats['rejected']:,} skipped, {stats['repaired']:,} repaired"
+        rows.insert(0, ("records", f"{stats['records']:,} read, {bad}"))
+    if stats["reused_pieces"]:
+        rows.append(("resumed", f"{stats['reused_pieces']:,} of {stats['pieces']:,} pieces reused"))
+    rows.append(("files", listing(["manifest.json", *stats["files"]])))
+    output = stats["output"]
+    return Summary(
+        f"{output} is already up to date." if stats["up_to_date"] else f"Prepared {output}.", rows
+    )
+
+
+def _artifact(stats: dict[str, Any], kind: str = "tokenizer") -> str:
+    return pinned(stats[kind], stats["commit"])
+
+
+def _by_split(stats: dict[str, Any], figure: str) -> str:
+    splits = [f"{name} {counts[figure]:,}" for name, counts in stats["splits"].items()]
+    return f" ({', '.join(splits)})" if len(splits) > 1 else ""
+
+
+def _proof(stats: dict[str, Any]) -> str:
+    if stats["engine"] == stats["reference"]:
+        return "not needed: the reference itself gave every id"
+    if stats["prove"] == "all":
+        return f"all of the text gave the same ids in {stats['reference']}"
+    return (
+        f"the probes and {percent(stats['compared_share'])} of the text, with each new character, "
+        f"gave the same ids in {stats['reference']}"
+    )

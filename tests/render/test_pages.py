@@ -1,0 +1,147 @@
+"""Every command's page, in real Chromium."""
+
+import json
+import os
+import shutil
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+import tokenproof
+from tests import tiny_tokenizers
+from tests.cli.test_command_line import commands
+from tests.entropy.recorded_files import HUB
+from tests.helpers import command, jsonl, write
+from tokenproof.cli.flags import build_parser
+from tokenproof.cli.main import main
+
+HOSTILE = "<img src=x onerror=alert(1)><script>document.title=1<\\/script>\x1b[2J\u202e\"'{{7*7}}"
+BROWSER_FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
+BROWSER_FLAGS += " --disable-component-update --disable-sync --no-proxy-server"
+OUR_TAGS = {"html", "head", "meta", "title", "style", "body", "header", "main", "h1", "h2", "h3"}
+OUR_TAGS |= {"h4", "p", "dl", "dt", "dd", "div", "span", "code", "pre", "bdi", "small", "em", "hr"}
+OUR_TAGS |= {"table", "thead", "tbody", "tr", "th", "td", "svg", "rect", "line", "article"}
+OUR_TAGS |= {"details", "summary"}
+
+pytestmark = pytest.mark.xdist_group("browser")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    found = shutil.which("chromium") or shutil.which("google-chrome")
+    if found is None and not os.environ.get("CI"):
+        pytest.skip("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        flags = [*BROWSER_FLAGS.split(), "--host-resolver-rules=MAP * ~NOTFOUND"]
+        yield playwright.chromium.launch(executable_path=found, args=flags)
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """Inputs whose names and text are all hostile."""
+    folder = tmp_path_factory.mktemp("made") / HOSTILE.replace("/", "")
+    texts = [HOSTILE, *(f"Story {'and on ' * number}" for number in range(20))]
+    records = "".join(json.dumps({"id": HOSTILE, "text": text}) + "\n" for text in texts)
+    source, other = write(folder / "a.jsonl", records), write(folder / "b.jsonl", jsonl(["<b>"]))
+    tokenproof.prepare_tokens(source, folder / "a")
+    tokenproof.prepare_tokens(other, folder / "b")
+    tokenproof.prepare_entropy(source, folder / "shards", HUB, workers=1)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a"]
+    return SimpleNamespace(
+        folder=folder,
+        source=source,
+        text=write(folder / "a.txt", "a a a\na a\n\na a\na\n"),
+        vocab=write(folder / "vocab.txt", "\n".join(words)),
+        good=tiny_tokenizers.bpe(folder / "good"),
+        bad=tiny_tokenizers.bpe(folder / "bad", special=(HOSTILE,), decoder=None),
+    )
+
+
+def faulty_model(made):
+    from tests.model import tiny
+
+    tiny.bert().save_pretrained(made.folder / "model")
+    (broken := tiny.bert()).encoder.layer[1].output.dense.bias.data += 0.1
+    broken.encoder.layer[1].output.dense.weight.data *= 1.1
+    return [made.folder / "model", "--against", tiny.export_bert(made.folder / "m.onnx", broken)]
+
+
+# The arguments, the start of the verdict, and a picture with how many of its parts must show.
+PAGES = {
+    "prepare tokens": (lambda m: [m.source, "-o", m.folder / "c"], "Prepared", ".chart rect", 4),
+    "prepare bert": (
+        lambda m: [m.text, "-o", m.folder / "d", "--vocab", m.vocab],
+        "Prepared",
+        "dd",
+        4,
+    ),
+    "prepare entropy": (
+        lambda m: [m.text, "-o", m.folder / "e", "--model", HUB],
+        "Prepared",
+        "dd",
+        3,
+    ),
+    "patch stats": (lambda m: [m.folder / "shards"], "Mean patch size", ".chart rect", 3),
+    "patch calibrate": (lambda m: [m.folder / "shards"], "Mean patch size", ".chart rect", 3),
+    "patch view": (lambda m: [m.folder / "shards"], "Document 0", ".entropies .start", 10),
+    "verify": (lambda m: [m.folder / "a"], "OK", "dd", 3),
+    "diff": (lambda m: [m.folder / "a", m.folder / "b"], "DIFFERENT", ".chip.differs", 4),
+    "inspect": (lambda m: [m.folder / "a"], "/", ".chart rect", 4),
+    "check tokenizer": (
+        lambda m: [m.good, m.bad, m.folder, "--against", m.good],
+        "FAILED",
+        ".grid td.fault",
+        2,
+    ),
+    "check model": (faulty_model, "FAILED", ".chart .fault rect", 3),
+}
+
+
+def opened(browser, path, width=1100):
+    page, requests = browser.new_page(viewport={"width": width, "height": 800}), []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(path.as_uri())
+    assert requests == [path.as_uri()]
+    return page
+
+
+def test_every_command_is_tried():
+    assert {parser.prog for parser in commands(build_parser())} == {
+        f"tokenproof {n}" for n in PAGES
+    }
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_verdict_comes_first_and_text_stays_text(name, made, browser, tmp_path, capsys):
+    arguments, verdict, picture, least = PAGES[name]
+    path = tmp_path / "new" / "page.html"
+    assert main([*name.split(), *map(str, arguments(made)), "--html", str(path)]) in (0, 1)
+    page = opened(browser, path)
+    text = page.inner_text("body")
+    assert text.startswith(verdict)
+    assert not set(text + capsys.readouterr().out) & set("\x1b\u202e")
+    tags = Counter(page.evaluate("[...document.querySelectorAll('*')].map(each => each.localName)"))
+    assert (tags.keys() - OUR_TAGS, tags["style"]) == (set(), 1)
+    assert name == "verify" or name.startswith("patch") or "<img src=x" in text
+    assert sum(part.is_visible() for part in page.locator(picture).all()) >= least
+    if folder := os.environ.get("TOKENPROOF_SCREENSHOTS"):
+        page.screenshot(path=f"{folder}/{name}.png", full_page=True)
+    narrow = opened(browser, path, width=400)
+    assert narrow.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def test_a_run_that_fails_replaces_the_page_of_one_that_passed(made, tmp_path):
+    page = tmp_path / "page.html"
+    assert command("verify", made.folder / "a", "--html", page).returncode == 0
+    assert command("verify", tmp_path / "gone", "--html", page).returncode == 2
+    assert "<h1>Could not run.</h1>" in page.read_text()
+
+
+def test_a_page_never_replaces_data(made):
+    ids = made.folder / "b" / "train.bin"
+    before = ids.read_bytes()
+    assert command("verify", made.folder / "a", "--html", ids).returncode == 2
+    assert ids.read_bytes() == before
