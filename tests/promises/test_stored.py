@@ -1,0 +1,56 @@
+"""What a release has stored opens whole in every later one. See stored/README.md."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import tokenproof
+from tests.entropy.recorded_files import HUB
+from tests.helpers import codes, rejected
+
+STORED = Path(__file__).with_name("stored")
+TEXTS = ["The lamp went out.", "", "Zoë and the ferry 東京", "It is the end.", "And then some."]
+TOKENS = ["bin", "megatron", "llmc", "datatrove", "sets"]
+
+
+@pytest.mark.parametrize("name", TOKENS)
+def test_token_folders(name):
+    options = {"tokenizer": STORED / "tokenizer.json"}
+    report = tokenproof.verify(STORED / name, full=True, **options)
+    assert (codes(report), report.stats["documents_recomputed"]) == ([], len(TEXTS) + 1)
+    shown = tokenproof.inspect(STORED / name, document=2, **options).stats["document"]["text"]
+    assert shown.replace("<|endoftext|>", "") == TEXTS[2]
+    assert len(tokenproof.load(STORED / name, 8, 1, epochs=1)) == 7
+
+
+def test_bytes_with_a_rejected_record_are_still_up_to_date(tmp_path):
+    assert [(line["line"], line["code"]) for line in rejected(STORED / "bytes")] == [
+        (6, "bad-json")
+    ]
+    copy = shutil.copytree(STORED / "bytes", tmp_path / "bytes")
+    assert tokenproof.prepare_tokens(STORED / "train.jsonl", copy, on_error="skip").stats[
+        "up_to_date"
+    ]
+
+
+@pytest.mark.parametrize("name", ["tfrecord", "pickle", "hdf5", "hdf5-variable"])
+def test_bert_folders(name):
+    report = tokenproof.verify(STORED / name, full=True, tokenizer=STORED / "vocab.txt", workers=1)
+    assert codes(report) == []
+    assert report.stats["samples_recomputed"] == report.stats["records"] > 0
+    assert tokenproof.diff(STORED / "tfrecord", STORED / name).ok
+
+
+def test_an_entropy_folder():
+    report = tokenproof.verify(STORED / "entropy", model=HUB, full=True)
+    assert (codes(report), report.stats["rows_recomputed"]) == ([], len(TEXTS))
+    assert tokenproof.patch_view(STORED / "entropy", document=2).stats["text"] == TEXTS[2]
+
+
+def test_a_loader_state():
+    saved = json.loads((STORED / "loader.json").read_text())
+    loader = tokenproof.load(STORED / "bin", 4, 2)
+    loader.load_state_dict(saved["state"])
+    assert [next(loader).x.tolist() for _ in saved["next"]] == saved["next"]
