@@ -27,7 +27,7 @@ import sys
 from pathlib import Path
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.options import ReadOptions, no_cut
-from tokenproof.records.sources import Discovery
+from tokenproof.records.discovery import Discovery
 from tokenproof.shards.executor import Share
 discovery = Discovery()
 discovery.add(sys.argv[1], "train")
