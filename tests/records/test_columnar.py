@@ -1,12 +1,14 @@
 import gzip
 import io
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from pyarrow import feather, ipc, parquet
 
 import tokenproof
 from tests.helpers import codes, prose, refusal, rejected, stored_texts, write
+from tokenproof.tables.arrow import numbers_of
 
 TEXTS = [*prose(2, 200), "", "kept\r\nexactly"]
 TABLE = pa.table({"id": range(len(TEXTS)), "Text": TEXTS})
@@ -116,3 +118,12 @@ def test_a_real_dataset_in_memory_and_saved(tmp_path):
     assert "splits-mixed" in codes(
         tokenproof.prepare_tokens(tmp_path / "splits", tmp_path / "both")
     )
+
+
+@pytest.mark.parametrize("kind", ["i1", "u2", "i4", "u8", "f2", "f4", "f8"])
+def test_numbers_equal_pyarrows_own(kind):
+    values = np.arange(-4, 5).astype(kind)
+    whole = pa.array(values)
+    for array in (whole, whole[3:7], whole[:0], pa.array(values, mask=values == 2)):
+        expected = array.to_numpy(zero_copy_only=False)
+        np.testing.assert_array_equal(numbers_of(array), expected, strict=True)

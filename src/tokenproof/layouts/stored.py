@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -192,6 +193,8 @@ class StoredTokens:
     def documents_at(self, positions: Positions) -> Positions:
         """The document that holds each position: a binary search that reads little of the index."""
         assert self.ends is not None
+        if isinstance(self.ends, StoredEnds) and isinstance(self.ends.array.path, Path):
+            return np.searchsorted(self.ends.array.values, positions, "right")
         low, high = np.zeros(len(positions), np.int64), np.full(len(positions), len(self.ends))
         for _ in range(len(self.ends).bit_length()):
             middle = np.minimum((low + high) // 2, len(self.ends) - 1)

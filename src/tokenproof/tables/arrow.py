@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenproof.core.arrays import offsets_from
 from tokenproof.records.columnar import damage_as_unreadable, open_arrow, open_parquet
@@ -24,6 +25,17 @@ def read(file: IO[bytes], kind: str) -> Iterator[Records]:
                 yield Records(part.num_rows, {n: c for pair in named for n, c in _columns(*pair)})
 
 
+def numbers_of(array: Any) -> NDArray[Any]:
+    """As `to_numpy`, which spends half a second importing pandas wherever that is installed."""
+    from pyarrow import types
+
+    if array.null_count or not len(array):
+        return np.asarray(array.to_numpy(zero_copy_only=False))
+    kind, width = array.type, array.type.byte_width
+    letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
+    return np.frombuffer(array.buffers()[1], f"{letter}{width}", len(array), array.offset * width)
+
+
 def _columns(name: str, array: Any) -> Iterator[tuple[str, Column]]:
     import pyarrow
     from pyarrow import types
@@ -41,5 +53,5 @@ def _columns(name: str, array: Any) -> Iterator[tuple[str, Column]]:
     if not is_number or array.null_count or leaves.null_count:
         yield name, column_of(array.to_pylist())
         return
-    lengths = array.value_lengths().to_numpy() if is_list else np.ones(len(array), np.int64)
-    yield name, Column(leaves.to_numpy(), offsets_from(lengths))
+    lengths = numbers_of(array.value_lengths()) if is_list else np.ones(len(array), np.int64)
+    yield name, Column(numbers_of(leaves), offsets_from(lengths))

@@ -16,6 +16,7 @@ from tokenproof.records.batch import damaged
 from tokenproof.records.columnar import damage_as_unreadable, open_arrow
 from tokenproof.records.compression import SUFFIXES
 from tokenproof.storage.paths import AnyPath, name_within
+from tokenproof.tables.arrow import numbers_of
 from tokenproof.tables.files import opened
 
 CHUNK_NAME = re.compile(r"([^.].*)\.chunk\.\d+\.jsonl")
@@ -172,8 +173,8 @@ def read_shard(path: AnyPath, first_row: int = 0) -> Iterator[ScoredRows]:
                     raise damaged("The columns are not sample_id, text and entropies, all filled.")
                 batch.validate(full=True)
                 scores = batch.column("entropies")
-                offsets = scores.offsets.to_numpy().astype(np.int64)
-                flat = scores.flatten().to_numpy(zero_copy_only=False)
+                offsets = numbers_of(scores.offsets).astype(np.int64)
+                flat = numbers_of(scores.values[offsets[0] : offsets[-1]])
                 yield ScoredRows(path, done, batch, flat, offsets - offsets[0])
             done += batch.num_rows
 
