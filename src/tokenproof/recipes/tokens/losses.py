@@ -50,6 +50,8 @@ class LossWatch:
         return {"dropped": number, "dropped_kinds": _first_kinds("".join(characters))}
 
     def _unknowns(self, texts: list[str], encoded: Encoded) -> Facts:
+        if self._unknown is None:  # NumPy would compare each id with None, slowly.
+            return {}
         places = np.flatnonzero(encoded.ids == self._unknown)
         if not len(places):
             return {}
