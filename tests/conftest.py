@@ -10,6 +10,8 @@ from tokenproof.encoders.tokenizer_file import find_tokenizer
 from tokenproof.records import corpus
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
+# The models are tiny, and idle threads would spin on the cores that other tests need.
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 settings.register_profile(
     "seeded",

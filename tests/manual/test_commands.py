@@ -43,7 +43,7 @@ def blocks(page):
 @pytest.fixture(scope="module")
 def playground(tmp_path_factory):
     folder = tmp_path_factory.mktemp("playground")
-    corpus = write(folder / "corpus" / "a.jsonl", jsonl(prose(1, 300, 30)))
+    corpus = write(folder / "corpus" / "a.jsonl", jsonl(prose(1, 300, 12)))
     sentences = STORIES.read_text().replace(". ", ".\n")
     for name in (
         "part-0",
