@@ -6,6 +6,8 @@ import sys
 # The pool decides how many cores are busy, so no library may start threads of its own.
 ONE_THREAD_EACH = {
     "FASTOKENS_BPE_THREADS": "1",
+    # Planning a Parquet file imports pyarrow, whose thread would keep workers from being forked.
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
     "OPENBLAS_NUM_THREADS": "1",
     "RAYON_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
