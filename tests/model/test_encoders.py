@@ -11,6 +11,7 @@ from tests import tiny_tokenizers
 from tests.helpers import STORIES, codes, command
 from tests.model import tiny
 from tests.model.tiny import encode, export_bert, faults, onnx, transformers
+from tokenproof.checks.model import engines
 
 FAULTS = {}
 
@@ -197,6 +198,17 @@ def test_engines_export_a_classifier_by_themselves(engine):
     [row] = report.stats["engines"]
     assert (report.ok, row["outputs"]) == (True, {"logits": "logits"})
     assert ("top1_agreement" in row["figures"].get("logits", {})) == engine.endswith("int8")
+
+
+@pytest.mark.parametrize("default", ["f32", "bf16"])
+def test_openvino_is_judged_in_float32_whatever_the_processor_prefers(default, monkeypatch):
+    openvino = engines._openvino()
+    preferred = getattr(openvino.Type, default)
+    monkeypatch.setattr(openvino.Core, "get_property", lambda *_: preferred)
+    report = tokenproof.check_model(tiny.bert(), engine="openvino")
+    [row] = report.stats["engines"]
+    assert (row["verdict"], row["precision"], row["tolerance"]) == ("matches", "float32", 1e-4)
+    assert codes(report) == ["engine-lowers-precision"] * (default == "bf16")
 
 
 def test_a_callable_is_an_engine():

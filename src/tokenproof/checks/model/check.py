@@ -141,7 +141,7 @@ def _compare(
         verdict = Verdict(run, trials, floor)
         found = list(verdict.findings())
         rows.append(_row(run, verdict, found, trials.typical, own_time))
-        findings += found
+        findings += found + _default_precision(run, trials)
     heads, hidden_size = model_size(original.config)
     stats = {
         "model": original.name,
@@ -157,6 +157,22 @@ def _compare(
         "engines": rows,
     }
     return Report(findings, stats)
+
+
+def _default_precision(run: Trial, trials: Trials) -> list[Finding]:
+    """Say what an engine's own lower precision would cost. It has no part in the verdict."""
+    if (engine := run.wiring.engine.by_default) is None:
+        return []
+    trial = Trial(wire(run.wiring.original, engine, trials.typical), run.judge, None)
+    trial.match(trials.typical)
+    error = smallest_tolerance(trial.attempt(trials.typical).error)
+    measured = f" There it is off by {error:.2g} (relative L2) on one batch." if error else ""
+    message = (
+        f"By default, {engine.name} runs this graph in {engine.precision} on this processor."
+        f"{measured} The verdict is for the graph's own precision."
+    )
+    hint = "To serve what was checked, set INFERENCE_PRECISION_HINT to f32."
+    return [Finding("engine-lowers-precision", "note", message, actual=error, hint=hint)]
 
 
 def _forms(run: Trial, case: Case, trials: Trials) -> list[Case]:

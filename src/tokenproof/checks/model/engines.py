@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ _PROVIDERS: dict[str, tuple[str, dict[str, str]]] = {
 }
 NAMES = (*_PROVIDERS, "openvino", "torch.compile")
 _OPENVINO_TYPES = {"bf16": "bfloat16", "f16": "float16"}
+_OPENVINO_EXACT = {"INFERENCE_PRECISION_HINT": "f32", "EXECUTION_MODE_HINT": "ACCURACY"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Engine:
     function: Callable[[Arrays], Any]
     precision: str
     graph: Graph | None = None
+    # The same engine with its default settings, if those lower the precision on this machine.
+    by_default: "Engine | None" = None
 
     def __call__(self, feed: Arrays) -> Arrays:
         return {name: as_array(each) for name, each in named_arrays(self.function(feed)).items()}
@@ -157,15 +160,23 @@ def _openvino() -> Any:
 
 
 def _on_openvino(graph: Graph) -> Engine:
+    """OpenVINO picks a lower precision on some processors, so we ask for float32 on all."""
+    engine = _compiled_by_openvino(graph, graph.precision, _OPENVINO_EXACT)
+    default = _openvino().Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+    if _OPENVINO_TYPES.get(default, graph.precision) == graph.precision:
+        return engine
+    return replace(engine, by_default=_compiled_by_openvino(graph, _OPENVINO_TYPES[default], {}))
+
+
+def _compiled_by_openvino(graph: Graph, precision: str, config: dict[str, str]) -> Engine:
     try:
-        compiled = _openvino().Core().compile_model(str(graph.path), "CPU")
+        compiled = _openvino().Core().compile_model(str(graph.path), "CPU", config)
     except RuntimeError as error:
         raise bad_graph(graph.path, f"OpenVINO cannot load it ({cause_of(error)}).") from None
-    chosen = _OPENVINO_TYPES.get(compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name())
     names = [port.name for port in graph.outputs]
     return Engine(
         "openvino",
         lambda feed: dict(zip(names, compiled(feed).to_tuple(), strict=True)),
-        chosen if chosen and graph.precision != QUANTIZED else graph.precision,
+        precision,
         graph,
     )
