@@ -53,12 +53,12 @@ SMALL = vocabulary_of("abAΣσς.'#=i中豈ǆ\u1112\u1161\u11ab\u302e\U0001d165\
 
 
 def fast_rows(text, ids, settings):
-    return np.concatenate(list(Run(text, ids, settings).rows().chunks))
+    return np.concatenate(list(Run(text, ids, settings).rows().batches))
 
 
 def plain_rows(text, ids, settings):
     run = PlainRun(text.decode(), ids, settings)
-    return np.concatenate(list(run.rows(run.finished(list(run.samples()))).chunks))
+    return np.concatenate(list(run.rows(run.finished(list(run.samples()))).batches))
 
 
 def fast_documents(text, ids, settings):

@@ -41,7 +41,7 @@ def case(request, tmp_path, bpe, hub, block_bytes):
 def test_megatron_core_reads_ours_and_writes_the_same_bytes(case, tmp_path, monkeypatch):
     from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
-    monkeypatch.setattr(megatron, "CHUNK_ITEMS", 64)
+    monkeypatch.setattr(megatron, "SLICE_ITEMS", 64)
     kind, docs, prepare = case
     out = prepare("megatron")
     dataset = IndexedDataset(str(out / "train"))

@@ -51,7 +51,7 @@ def test_any_text_survives_any_block_size(read, block_bytes, texts, size, as_arr
 
 
 @given(st.lists(st.text(), min_size=1, max_size=6), st.integers(1, 9), st.sampled_from([None, 1]))
-def test_an_array_may_arrive_in_chunks_of_any_size(texts, size, indent):
+def test_an_array_may_arrive_in_buffers_of_any_size(texts, size, indent):
     records = [{"a": -12.5e3, "text": text, "b": [True, None, 1234]} for text in texts]
     data = json.dumps(records, indent=indent, ensure_ascii=size % 2).encode()
     chunks = (data[start : start + size] for start in range(0, len(data), size))

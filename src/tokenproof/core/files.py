@@ -14,7 +14,7 @@ from tokenproof.core.report import Error, Where
 StrPath: TypeAlias = str | os.PathLike[str]
 Bytes: TypeAlias = bytes | bytearray | memoryview
 
-_CHUNK_BYTES = 1 << 20
+_BUFFER_BYTES = 1 << 20
 _WRITEBACK_BYTES = 8 << 20
 _NO_ROOM = "Free some space and run the same command again: finished pieces are kept."
 _HINTS = {
@@ -48,8 +48,8 @@ class Readable(Protocol):
 def sha256_file(path: Readable, cancelled: threading.Event | None = None) -> str:
     digest = hashlib.sha256()
     with system_errors(path), path.open("rb", buffering=0) as file:
-        while (chunk := file.read(_CHUNK_BYTES)) and not (cancelled and cancelled.is_set()):
-            digest.update(chunk)
+        while (buffer := file.read(_BUFFER_BYTES)) and not (cancelled and cancelled.is_set()):
+            digest.update(buffer)
     return digest.hexdigest()
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from tokenproof.core.files import Bytes
 from tokenproof.core.report import Error
 from tokenproof.layouts.layout import Layout, Target
-from tokenproof.layouts.stored import CHUNK_ITEMS, FileArray, Positions, StoredTokens, damaged
+from tokenproof.layouts.stored import SLICE_ITEMS, FileArray, Positions, StoredTokens, damaged
 from tokenproof.storage.paths import AnyPath
 
 MAGIC = b"MMIDIDX\0\0"
@@ -55,13 +55,13 @@ class MegatronWriter:
                 write(lengths.astype("<i4").tobytes())
             for bounds in self._bounds():
                 write((bounds[:-1] * self._dtype.itemsize).astype("<i8").tobytes())
-        for first in range(0, count + 1, CHUNK_ITEMS):
-            write(np.arange(first, min(first + CHUNK_ITEMS, count + 1), dtype="<i8").tobytes())
+        for first in range(0, count + 1, SLICE_ITEMS):
+            write(np.arange(first, min(first + SLICE_ITEMS, count + 1), dtype="<i8").tobytes())
 
     def _bounds(self) -> Iterator[Positions]:
         self._ends.seek(0)
         bounds = np.zeros(1, np.int64)
-        while data := self._ends.read(8 * CHUNK_ITEMS):
+        while data := self._ends.read(8 * SLICE_ITEMS):
             bounds = np.concatenate([bounds[-1:], np.frombuffer(data, "<i8")])
             yield bounds
 
@@ -85,19 +85,19 @@ class MegatronEnds:
 
     def check(self) -> None:
         expected = 0
-        for first in range(0, self.lengths.length, CHUNK_ITEMS):
-            chunk = slice(first, first + CHUNK_ITEMS)
-            sizes = self.lengths.values[chunk].astype(np.int64) * self.ids.dtype.itemsize
+        for first in range(0, self.lengths.length, SLICE_ITEMS):
+            some = slice(first, first + SLICE_ITEMS)
+            sizes = self.lengths.values[some].astype(np.int64) * self.ids.dtype.itemsize
             ends = expected + np.cumsum(sizes)
-            if (wrong := (self.offsets.values[chunk] != ends - sizes) | (sizes < 0)).any():
+            if (wrong := (self.offsets.values[some] != ends - sizes) | (sizes < 0)).any():
                 cause = "This sequence's offset or length does not follow from those before it."
                 raise damaged(
                     self.lengths.path, "index-mismatch", cause, record=first + int(wrong.argmax())
                 )
             expected = int(ends[-1])
-        for first in range(0, len(self), CHUNK_ITEMS):
+        for first in range(0, len(self), SLICE_ITEMS):
             if (
-                wrong := np.diff(self.first_sequences.values[first : first + CHUNK_ITEMS + 1]) < 0
+                wrong := np.diff(self.first_sequences.values[first : first + SLICE_ITEMS + 1]) < 0
             ).any():
                 cause = "This document ends before it begins."
                 raise damaged(

@@ -20,7 +20,7 @@ from tokenproof.storage.paths import AnyPath
 from tokenproof.storage.remote import RemotePath
 
 Positions = NDArray[np.int64]
-CHUNK_ITEMS = 1 << 20
+SLICE_ITEMS = 1 << 20
 _MOST_OPEN_FILES = 256
 
 
@@ -120,8 +120,8 @@ class StoredEnds:
 
     def check(self) -> None:
         before = 0
-        for first in range(0, len(self), CHUNK_ITEMS):
-            ends = self.array.values[first : first + CHUNK_ITEMS]
+        for first in range(0, len(self), SLICE_ITEMS):
+            ends = self.array.values[first : first + SLICE_ITEMS]
             if (wrong := np.diff(ends, prepend=before) < 0).any():
                 cause, record = "This document ends before it begins.", first + int(wrong.argmax())
                 raise damaged(self.array.path, "index-mismatch", cause, record=record)
@@ -176,9 +176,9 @@ class StoredTokens:
             start += len(found[-1])
         return found[0] if len(found) == 1 else np.concatenate([np.empty(0, self.dtype), *found])
 
-    def chunks(self) -> Iterator[tuple[int, NDArray[Any]]]:
-        for start in range(0, len(self), CHUNK_ITEMS):
-            yield start, self.read(start, start + CHUNK_ITEMS)
+    def slices(self) -> Iterator[tuple[int, NDArray[Any]]]:
+        for start in range(0, len(self), SLICE_ITEMS):
+            yield start, self.read(start, start + SLICE_ITEMS)
 
     def file_at(self, position: int) -> AnyPath:
         return self.files[min(bisect_right(self.starts, position), len(self.files)) - 1].path
@@ -202,9 +202,9 @@ class StoredTokens:
             low, high = np.where(is_past, middle + 1, low), np.where(is_past, high, middle)
         return low
 
-    def bound_chunks(self) -> Iterator[tuple[int, Positions]]:
-        for first in range(0, len(self.ends or ()), CHUNK_ITEMS):
-            yield first, self.bounds(first, first + CHUNK_ITEMS)
+    def bound_slices(self) -> Iterator[tuple[int, Positions]]:
+        for first in range(0, len(self.ends or ()), SLICE_ITEMS):
+            yield first, self.bounds(first, first + SLICE_ITEMS)
 
     def take(self, positions: Positions) -> NDArray[Any]:
         owners = np.searchsorted(self.starts, positions, "right") - 1

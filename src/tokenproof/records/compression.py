@@ -36,10 +36,10 @@ def compression_of(head: bytes) -> str | None:
     return next((name for name, magic in _MAGIC.items() if magic.match(head)), None)
 
 
-def decompressed(chunks: Iterator[bytes], compression: str) -> Iterator[bytes]:
-    """Every member or frame of the stream, in chunks of bounded size."""
+def decompressed(buffers: Iterator[bytes], compression: str) -> Iterator[bytes]:
+    """Every member or frame of the stream, in buffers of bounded size."""
     member: _Decompressor | None = None
-    for data in chunks:
+    for data in buffers:
         while data or (member and not member.needs_input):
             if member is None:
                 if compression in ("gzip", "xz"):

@@ -73,14 +73,14 @@ def find_header(head: bytes, text_field: str | None, tabs: bool = False) -> Head
 
 
 def blocks(
-    chunks: Iterator[bytes], kind: str, options: ReadOptions, block_bytes: int
+    buffers: Iterator[bytes], kind: str, options: ReadOptions, block_bytes: int
 ) -> Iterator[Batch]:
-    head, chunks = peek(chunks)
+    head, buffers = peek(buffers)
     if not head.strip():
         return
     header = _header(head, kind, options)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES + 1))
-    lines = _Lines(chunks)
+    lines = _Lines(buffers)
     above = [next(lines) for _ in range(header.lines_above + 1)][:-1]
     batch = Batch()
     batch.tally.findings += _title_warning(above, header.separator)
@@ -169,8 +169,8 @@ def _title_warning(above: list[str], separator: str) -> list[Finding]:
 class _Lines:
     """The file's lines, numbered, with a bound on how much one row may take."""
 
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._file = io.TextIOWrapper(as_file(chunks), "utf-8", "surrogateescape", newline="")
+    def __init__(self, buffers: Iterator[bytes]) -> None:
+        self._file = io.TextIOWrapper(as_file(buffers), "utf-8", "surrogateescape", newline="")
         self.number = 0
         self.last = ""
         self.begin_row()

@@ -16,8 +16,8 @@ _LONGEST_LITERAL = 16
 _NO_WAY_ON = "Mend the file: past a syntax error, records can be told apart only in JSON Lines."
 
 
-def blocks(chunks: Iterator[bytes], options: ReadOptions, block_bytes: int) -> Iterator[Batch]:
-    cursor = _Cursor(chunks)
+def blocks(buffers: Iterator[bytes], options: ReadOptions, block_bytes: int) -> Iterator[Batch]:
+    cursor = _Cursor(buffers)
     batch = Batch()
     try:
         for record in _records(cursor):
@@ -64,8 +64,8 @@ def _records(cursor: "_Cursor") -> Iterator[object]:
 class _Cursor:
     """A window on the text that holds at least the value being read."""
 
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._texts = codecs.iterdecode(chunks, "utf-8", "surrogateescape")
+    def __init__(self, buffers: Iterator[bytes]) -> None:
+        self._texts = codecs.iterdecode(buffers, "utf-8", "surrogateescape")
         self._window = ""
         self._start = self._position = self._counted = self._lines = 0
 

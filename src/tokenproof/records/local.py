@@ -16,7 +16,7 @@ from tokenproof.records.batch import Batch, Unreadable
 from tokenproof.records.parts import Entry, Part, entries_of, parts_of
 from tokenproof.records.reader import Reader
 from tokenproof.records.sources import Source
-from tokenproof.records.streams import chunks_of
+from tokenproof.records.streams import buffers_of
 
 
 class DocumentDigest:
@@ -150,12 +150,12 @@ class LocalUnit:
             return
         with system_errors(source.name), ExitStack() as stack:
             file = stack.enter_context(source.path.open("rb")) if source.path else sys.stdin.buffer
-            chunks = _hashed(chunks_of(file), raw) if raw else chunks_of(file)
+            buffers = _hashed(buffers_of(file), raw) if raw else buffers_of(file)
             seekable = None if source.size is None or source.is_sequential else file
-            yield from entries_of(number, reader.blocks(chunks, source.name, seekable))
+            yield from entries_of(number, reader.blocks(buffers, source.name, seekable))
 
 
-def _hashed(chunks: Iterable[bytes], digest: "hashlib._Hash") -> Iterator[bytes]:
-    for chunk in chunks:
-        digest.update(chunk)
-        yield chunk
+def _hashed(buffers: Iterable[bytes], digest: "hashlib._Hash") -> Iterator[bytes]:
+    for buffer in buffers:
+        digest.update(buffer)
+        yield buffer

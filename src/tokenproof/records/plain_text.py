@@ -58,14 +58,14 @@ class TextBlock:
 
 
 def blocks(
-    chunks: Iterator[bytes], options: ReadOptions, block_bytes: int, find_cut: FindCut
+    buffers: Iterator[bytes], options: ReadOptions, block_bytes: int, find_cut: FindCut
 ) -> Iterator[TextBlock]:
     """Cut at document boundaries, and inside a document only when it outgrows a block."""
     boundaries = _Boundaries(options)
     held, inside_document = b"", False
     arrived = bytearray()
-    for chunk, is_last in _marking_last(_with_lf(chunks)):
-        arrived += chunk
+    for buffer, is_last in _marking_last(_with_lf(buffers)):
+        arrived += buffer
         # A document that cannot be cut is looked at ever more rarely, to keep the time linear.
         if len(arrived) < len(held) // 8 and not is_last:
             continue
@@ -148,10 +148,10 @@ def _cut_inside(data: bytes, fresh: int, margin: int, find_cut: FindCut) -> int 
     return None
 
 
-def _with_lf(chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _with_lf(buffers: Iterator[bytes]) -> Iterator[bytes]:
     carried = b""
-    for chunk in chunks:
-        data = carried + chunk
+    for buffer in buffers:
+        data = carried + buffer
         if b"\r" not in data:
             yield data
             continue
@@ -161,9 +161,9 @@ def _with_lf(chunks: Iterator[bytes]) -> Iterator[bytes]:
         yield carried
 
 
-def _marking_last(chunks: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
-    current = next(chunks, b"")
-    for following in chunks:
+def _marking_last(buffers: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
+    current = next(buffers, b"")
+    for following in buffers:
         yield current, False
         current = following
     yield current, True

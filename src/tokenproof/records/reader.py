@@ -13,10 +13,10 @@ from tokenproof.records.formats import columnar_format, plain_text_warnings, tex
 from tokenproof.records.options import FindCut, ReadOptions
 from tokenproof.records.sources import Source
 from tokenproof.records.streams import (
-    CHUNK_BYTES,
+    BUFFER_BYTES,
     as_file,
     as_utf8,
-    chunks_of,
+    buffers_of,
     encoding_of,
     peek,
     regrouped,
@@ -52,7 +52,7 @@ class Reader:
         """Cut a large file into stretches that can be read apart, as far as its format allows."""
         size = source.size or 0
         whole = [Span(number, 0, size, is_stream=True)]
-        head = file.read(CHUNK_BYTES)
+        head = file.read(BUFFER_BYTES)
         if source.is_sequential or compression_of(head):
             return whole
         try:
@@ -79,46 +79,46 @@ class Reader:
             return (b for edge in edges for b in json_lines.blocks_in_range(file, *edge, first))
         if span.row_groups is not None:
             return columnar.parquet_blocks(file, span.row_groups, self.options, self.block_bytes)
-        return self.blocks(chunks_of(file), source.name, None if source.is_sequential else file)
+        return self.blocks(buffers_of(file), source.name, None if source.is_sequential else file)
 
     def blocks(
-        self, chunks: Iterator[bytes], name: str, file: IO[bytes] | None = None
+        self, buffers: Iterator[bytes], name: str, file: IO[bytes] | None = None
     ) -> Iterator[Block]:
         """A whole input. `file` holds the same bytes, for the formats that need to seek."""
-        head, chunks = peek(chunks)
+        head, buffers = peek(buffers)
         if compression := compression_of(head):
-            head, chunks = peek(decompressed(chunks, compression))
+            head, buffers = peek(decompressed(buffers, compression))
             file = None
         kind = columnar_format(head, name, compressed=compression is not None)
         if kind is None:
-            yield from self._text_blocks(head, chunks, name)
+            yield from self._text_blocks(head, buffers, name)
         elif file:
             yield from self._columnar_blocks(file, kind)
         else:
             with tempfile.TemporaryFile() as copy:
-                copy.writelines(chunks)
+                copy.writelines(buffers)
                 yield from self._columnar_blocks(copy, kind)
 
-    def _text_blocks(self, head: bytes, chunks: Iterator[bytes], name: str) -> Iterator[Block]:
+    def _text_blocks(self, head: bytes, buffers: Iterator[bytes], name: str) -> Iterator[Block]:
         options, block_bytes = self.options, self.block_bytes
-        head, chunks = peek(as_utf8(chunks, *encoding_of(head, options.encoding)))
+        head, buffers = peek(as_utf8(buffers, *encoding_of(head, options.encoding)))
         kind = text_format(head, name, options)
         if kind == "jsonl":
-            yield from json_lines.blocks(as_file(chunks), block_bytes)
+            yield from json_lines.blocks(as_file(buffers), block_bytes)
         elif kind == "json-values":
-            yield from json_values.blocks(chunks, options, block_bytes)
+            yield from json_values.blocks(buffers, options, block_bytes)
         elif kind == "text":
             if warnings := plain_text_warnings(head, options):
                 notice = Batch()
                 notice.tally.findings += warnings
                 yield notice
-            if len(head) < min(CHUNK_BYTES, block_bytes):
-                chunks = iter([head])  # Spares each small file a block-sized buffer.
+            if len(head) < min(BUFFER_BYTES, block_bytes):
+                buffers = iter([head])  # Spares each small file a block-sized buffer.
             else:
-                chunks = regrouped(chunks, block_bytes)
-            yield from plain_text.blocks(chunks, options, block_bytes, self.find_cut)
+                buffers = regrouped(buffers, block_bytes)
+            yield from plain_text.blocks(buffers, options, block_bytes, self.find_cut)
         else:
-            yield from delimited.blocks(chunks, kind, options, block_bytes)
+            yield from delimited.blocks(buffers, kind, options, block_bytes)
 
     def _columnar_blocks(self, file: IO[bytes], kind: str) -> Iterator[Block]:
         file.seek(0)

@@ -1,4 +1,4 @@
-"""From a file's bytes to chunks of UTF-8, whatever it was compressed and encoded with."""
+"""From a file's bytes to buffers of UTF-8, whatever it was compressed and encoded with."""
 
 import codecs
 import io
@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from tokenproof.records.batch import damaged
 
-CHUNK_BYTES = 1 << 16
+BUFFER_BYTES = 1 << 16
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -26,26 +26,26 @@ _UNMARKED = {
 }
 
 
-def chunks_of(file: IO[bytes], size: int = CHUNK_BYTES) -> Iterator[bytes]:
+def buffers_of(file: IO[bytes], size: int = BUFFER_BYTES) -> Iterator[bytes]:
     return iter(lambda: file.read(size), b"")
 
 
-def peek(chunks: Iterator[bytes], size: int = CHUNK_BYTES) -> tuple[bytes, Iterator[bytes]]:
+def peek(buffers: Iterator[bytes], size: int = BUFFER_BYTES) -> tuple[bytes, Iterator[bytes]]:
     """The first `size` bytes, and the whole stream again."""
     taken, length = [], 0
-    while length < size and (chunk := next(chunks, None)) is not None:
-        taken.append(chunk)
-        length += len(chunk)
-    return b"".join(taken)[:size], chain(taken, chunks)
+    while length < size and (buffer := next(buffers, None)) is not None:
+        taken.append(buffer)
+        length += len(buffer)
+    return b"".join(taken)[:size], chain(taken, buffers)
 
 
-def regrouped(chunks: Iterator[bytes], size: int) -> Iterator[bytes]:
-    """The same bytes in chunks of exactly `size`, so that cuts never depend on how they came."""
-    return chunks_of(as_file(chunks), size)
+def regrouped(buffers: Iterator[bytes], size: int) -> Iterator[bytes]:
+    """The same bytes in buffers of exactly `size`, so that cuts never depend on how they came."""
+    return buffers_of(as_file(buffers), size)
 
 
-def as_file(chunks: Iterator[bytes]) -> io.BufferedReader:
-    return io.BufferedReader(_ChunkReader(chunks))
+def as_file(buffers: Iterator[bytes]) -> io.BufferedReader:
+    return io.BufferedReader(_BufferReader(buffers))
 
 
 def encoding_of(head: bytes, declared: str | None) -> tuple[str, int]:
@@ -58,19 +58,19 @@ def encoding_of(head: bytes, declared: str | None) -> tuple[str, int]:
     return next((name for name, start in _UNMARKED.items() if start.match(head)), "utf-8"), 0
 
 
-def as_utf8(chunks: Iterator[bytes], encoding: str, mark: int) -> Iterator[bytes]:
+def as_utf8(buffers: Iterator[bytes], encoding: str, mark: int) -> Iterator[bytes]:
     """Drop the mark and recode. What cannot be decoded stays invalid, for its record to answer."""
-    head = next(chunks, b"")
+    head = next(buffers, b"")
     while len(head) < mark:
-        head += next(chunks)
-    chunks = chain([head[mark:]], chunks)
-    return chunks if encoding == "utf-8" else _recoded(chunks, encoding)
+        head += next(buffers)
+    buffers = chain([head[mark:]], buffers)
+    return buffers if encoding == "utf-8" else _recoded(buffers, encoding)
 
 
-def _recoded(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+def _recoded(buffers: Iterator[bytes], encoding: str) -> Iterator[bytes]:
     errors = "surrogatepass" if encoding.startswith("utf") else "surrogateescape"
     try:
-        for text in codecs.iterdecode(chunks, encoding, errors):
+        for text in codecs.iterdecode(buffers, encoding, errors):
             try:
                 yield text.encode()
             except UnicodeEncodeError:
@@ -83,16 +83,16 @@ def _recoded(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
         ) from None
 
 
-class _ChunkReader(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = filter(None, chunks)
+class _BufferReader(io.RawIOBase):
+    def __init__(self, buffers: Iterator[bytes]) -> None:
+        self._buffers = filter(None, buffers)
         self._rest = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        rest = self._rest or memoryview(next(self._chunks, b""))
+        rest = self._rest or memoryview(next(self._buffers, b""))
         length = min(len(buffer), len(rest))
         buffer[:length], self._rest = rest[:length], rest[length:]
         return length

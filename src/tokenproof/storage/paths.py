@@ -108,15 +108,15 @@ def overlapped(
             threads.shutdown(cancel_futures=True)
 
 
-def write_whole(path: AnyPath, chunks: Iterable[bytes | bytearray | memoryview]) -> None:
+def write_whole(path: AnyPath, buffers: Iterable[bytes | bytearray | memoryview]) -> None:
     """Others see all of it or none. It is not synced, so readers must check what they get."""
     if isinstance(path, RemotePath):
-        path.write_bytes(b"".join(chunks))
+        path.write_bytes(b"".join(buffers))
         return
     temporary = temporary_beside(path)
     try:
         with temporary.open("wb") as file:
-            file.writelines(chunks)
+            file.writelines(buffers)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -12,7 +12,7 @@ from tokenproof.core.report import Damaged, Where
 from tokenproof.records.batch import Unreadable
 from tokenproof.records.compression import compression_of, decompressed
 from tokenproof.records.formats import COLUMNAR
-from tokenproof.records.streams import CHUNK_BYTES, as_file, chunks_of, peek
+from tokenproof.records.streams import BUFFER_BYTES, as_file, buffers_of, peek
 from tokenproof.storage.paths import AnyPath
 from tokenproof.tables import arrow, hdf5, npy, pickles, tfrecord
 from tokenproof.tables.columns import Records
@@ -54,7 +54,7 @@ def read_table(path: AnyPath, kind: str) -> Iterator[Records]:
             yield from _read_seekable(file, kind)
         else:
             with tempfile.TemporaryFile() as copy:
-                copy.writelines(chunks_of(file))
+                copy.writelines(buffers_of(file))
                 copy.seek(0)
                 yield from _read_seekable(copy, kind)
 
@@ -64,11 +64,11 @@ def opened(path: AnyPath) -> Iterator[tuple[bytes, IO[bytes]]]:
     """The first bytes and all of them, decompressed. Damage met inside is given its place."""
     try:
         with system_errors(path), path.open("rb", buffering=1 << 20) as file:
-            head = file.read(CHUNK_BYTES)
+            head = file.read(BUFFER_BYTES)
             file.seek(0)
             if _is_compressed(head) and (compression := compression_of(head)):
-                head, chunks = peek(decompressed(chunks_of(file), compression), 64)
-                yield head, as_file(chunks)
+                head, buffers = peek(decompressed(buffers_of(file), compression), 64)
+                yield head, as_file(buffers)
             else:
                 yield head, file
     except Unreadable as failure:

@@ -31,7 +31,7 @@ def read(file: IO[bytes]) -> Iterator[Records]:
         raise damaged(f"The HDF5 file is cut or corrupt ({error}).") from None
 
 
-def write(path: Path, count: int, chunks: Iterable[Mapping[str, NDArray[Any]]]) -> None:
+def write(path: Path, count: int, batches: Iterable[Mapping[str, NDArray[Any]]]) -> None:
     """An array of arrays becomes a dataset of variable length. Nothing is compressed."""
     import h5py
 
@@ -39,8 +39,8 @@ def write(path: Path, count: int, chunks: Iterable[Mapping[str, NDArray[Any]]]) 
     with path.open("w+b") as file, h5py.File(file, "w") as root:
         datasets: dict[str, Any] = {}  # Looking one up by name costs more than a write.
         start = 0
-        for chunk in chunks:
-            for name, rows in chunk.items():
+        for batch in batches:
+            for name, rows in batch.items():
                 dtype = h5py.vlen_dtype(rows[0].dtype) if rows.dtype == object else rows.dtype
                 if name not in datasets:
                     shape = (count, *rows.shape[1:])

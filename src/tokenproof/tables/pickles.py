@@ -79,9 +79,9 @@ def write(file: StagedFile, rows: Rows) -> None:
 
     memo = (opcodes + pickle.BINPUT + slot + pickle.POP for opcodes, slot in constants.items())
     file.write(pickle.PROTO + b"\4" + b"".join(memo) + pickle.EMPTY_LIST)
-    for chunk in rows.chunks:
-        out = np.tile(np.frombuffer(template, np.uint8), (len(chunk), 1))
-        for hole, field in zip(holes, shape.fields(chunk).values(), strict=True):
+    for batch in rows.batches:
+        out = np.tile(np.frombuffer(template, np.uint8), (len(batch), 1))
+        for hole, field in zip(holes, shape.fields(batch).values(), strict=True):
             out[:, hole] = field.view(np.uint8)
         file.write(out.reshape(-1).data)
     file.write(pickle.STOP)

@@ -33,9 +33,9 @@ class RowShape:
 class Rows:
     shape: RowShape
     count: int
-    chunks: Iterable[NDArray[np.int32]]
+    batches: Iterable[NDArray[np.int32]]
 
     def records(self) -> Iterator[Records]:
-        for chunk in self.chunks:
-            fields = self.shape.fields(chunk)
-            yield Records(len(chunk), {name: column_of_rows(rows) for name, rows in fields.items()})
+        for batch in self.batches:
+            fields = self.shape.fields(batch)
+            yield Records(len(batch), {name: column_of_rows(rows) for name, rows in fields.items()})

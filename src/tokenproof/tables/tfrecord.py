@@ -91,9 +91,9 @@ def write(file: StagedFile, rows: Rows) -> None:
     layout = (np.array(shape.edges), is_float, np.frombuffer(b"".join(names), np.uint8))
     name_edges = offsets_from([len(name) for name in names])
     most_bytes = 5 * shape.edges[-1] + 64 * len(names) + int(name_edges[-1])
-    for chunk in rows.chunks:
-        out, ends = np.empty(len(chunk) * most_bytes, np.uint8), np.empty(len(chunk), np.int64)
-        write_examples(chunk, *layout, name_edges, np.empty(len(names), np.int64), out, ends)
+    for batch in rows.batches:
+        out, ends = np.empty(len(batch) * most_bytes, np.uint8), np.empty(len(batch), np.int64)
+        write_examples(batch, *layout, name_edges, np.empty(len(names), np.int64), out, ends)
         starts = np.append(0, ends[:-1])
         lengths = ends - starts - BEFORE - AFTER
         headers = b"".join(map(_header, lengths.tolist()))

@@ -12,7 +12,7 @@ from tokenproof.checks.table_files import TableFile, find_tables
 from tokenproof.checks.tokens.reading import Reading, with_documents
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Finding
-from tokenproof.layouts.stored import CHUNK_ITEMS, StoredTokens
+from tokenproof.layouts.stored import SLICE_ITEMS, StoredTokens
 from tokenproof.recipes.bert.features import BY_PREDICTION, BY_TOKEN, is_bert, padded
 from tokenproof.recipes.tokens.dataset import Dataset
 from tokenproof.storage.paths import AnyPath, as_path
@@ -111,14 +111,14 @@ def _table_batches(tables: list[TableFile]) -> Iterator[tuple[AnyPath, Records]]
 
 
 def _ids(stored: StoredTokens) -> Iterator[tuple[AnyPath, Records]]:
-    for start, ids in stored.chunks():
+    for start, ids in stored.slices():
         yield stored.file_at(start), Records(len(ids), {UNNAMED: column_of_rows(ids)})
 
 
 def _documents(stored: StoredTokens, rotate: bool) -> Iterator[tuple[AnyPath, Records]]:
-    for _, bounds in stored.bound_chunks():
+    for _, bounds in stored.bound_slices():
         while len(bounds) > 1:
-            count = max(1, int(np.searchsorted(bounds, bounds[0] + CHUNK_ITEMS, "right")) - 1)
+            count = max(1, int(np.searchsorted(bounds, bounds[0] + SLICE_ITEMS, "right")) - 1)
             offsets, ids = (
                 bounds[: count + 1] - bounds[0],
                 stored.read(*bounds[[0, count]].tolist()),

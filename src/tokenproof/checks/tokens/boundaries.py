@@ -10,7 +10,7 @@ from tokenproof.recipes.tokens.delimiters import Delimiter
 
 def boundary_findings(stored: StoredTokens, delimiter: Delimiter) -> list[Finding]:
     """`stored` has ends only if its files have an index."""
-    found = sum(int(np.count_nonzero(ids == delimiter.id)) for _, ids in stored.chunks())
+    found = sum(int(np.count_nonzero(ids == delimiter.id)) for _, ids in stored.slices())
     if not found:
         return [
             Finding(
@@ -41,7 +41,7 @@ def boundary_findings(stored: StoredTokens, delimiter: Delimiter) -> list[Findin
 
 def _against_index(stored: StoredTokens, delimiter: Delimiter, found: int) -> list[Finding]:
     marked, unmarked, first_unmarked = 0, 0, 0
-    for _, bounds in stored.bound_chunks():
+    for _, bounds in stored.bound_slices():
         edges = (bounds[:-1] if delimiter.comes_first else bounds[1:] - 1)[np.diff(bounds) > 0]
         is_marked = stored.take(edges) == delimiter.id
         if not unmarked and not is_marked.all():
@@ -49,7 +49,7 @@ def _against_index(stored: StoredTokens, delimiter: Delimiter, found: int) -> li
         marked, unmarked = marked + int(is_marked.sum()), unmarked + int((~is_marked).sum())
     if not unmarked:
         return []
-    # Documents cut into chunks lack delimiters too, but leave none stranded inside a document.
+    # Documents cut to a length lack delimiters too, but leave none stranded inside a document.
     is_shifted = found > marked
     message = f"{unmarked:,} of the index's documents lack the delimiter; this is the first."
     return [

@@ -28,7 +28,7 @@ def width_faults(stored: StoredTokens) -> list[Finding]:
 def id_findings(stored: StoredTokens, vocabulary_size: int | None) -> list[Finding]:
     limit = vocabulary_size or _LARGER_THAN_ANY_VOCABULARY
     outside, first_outside, largest, high = 0, 0, 0, 0
-    for start, ids in stored.chunks():
+    for start, ids in stored.slices():
         largest = max(largest, top := int(ids.max()))
         if top >= limit or ids.min() < 0:
             wrong = (ids >= limit) | (ids < 0)

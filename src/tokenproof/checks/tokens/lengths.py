@@ -15,7 +15,7 @@ _NEIGHBOURS = 16
 
 def length_counts(stored: StoredTokens) -> Counter[int]:
     counts: Counter[int] = Counter()
-    for _, bounds in stored.bound_chunks():
+    for _, bounds in stored.bound_slices():
         lengths, times = np.unique(np.diff(bounds), return_counts=True)
         counts.update(dict(zip(lengths.tolist(), times.tolist(), strict=True)))
     return counts
@@ -61,7 +61,7 @@ def truncation(stored: StoredTokens) -> list[Finding]:
         return []
     first = next(
         start + int(np.diff(bounds).argmax())
-        for start, bounds in stored.bound_chunks()
+        for start, bounds in stored.bound_slices()
         if np.diff(bounds).max() == longest
     )
     return [

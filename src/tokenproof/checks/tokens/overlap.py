@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from tokenproof.core.report import Finding, Where
-from tokenproof.layouts.stored import CHUNK_ITEMS, Positions, StoredTokens
+from tokenproof.layouts.stored import SLICE_ITEMS, Positions, StoredTokens
 
 # Shorter documents, such as an empty one or "Yes.", recur by chance.
 SHORTEST_TOKENS = 8
@@ -45,12 +45,12 @@ def overlap(train: StoredTokens, held_out: StoredTokens, name: str) -> list[Find
 
 
 def _digests(stored: StoredTokens, lengths: Positions | None) -> Iterator[tuple[int, int, bytes]]:
-    for first, bounds in stored.bound_chunks():
+    for first, bounds in stored.bound_slices():
         sizes = np.diff(bounds)
         wanted = sizes >= SHORTEST_TOKENS if lengths is None else np.isin(sizes, lengths)
         for place in np.flatnonzero(wanted).tolist():
             start, stop = bounds[place : place + 2].tolist()
             digest = xxhash.xxh3_128()
-            for at in range(start, stop, CHUNK_ITEMS):
-                digest.update(stored.read(at, min(stop, at + CHUNK_ITEMS)).astype("<u4").data)
+            for at in range(start, stop, SLICE_ITEMS):
+                digest.update(stored.read(at, min(stop, at + SLICE_ITEMS)).astype("<u4").data)
             yield first + place, stop - start, digest.digest()

@@ -62,7 +62,7 @@ class Reading:
             return None if evident is None else Delimiter.placed(evident, stored)
         last, first = stored.read(max(0, len(stored) - 1), len(stored)), stored.read(0, 1)
         seen = [evident, *last.tolist()]
-        if not any(self.delimiters[0] in ids for _, ids in stored.chunks()):
+        if not any(self.delimiters[0] in ids for _, ids in stored.slices()):
             seen += first.tolist()
         token = next(
             (t for t in seen if t is not None and t in self.delimiters), self.delimiters[0]

@@ -26,14 +26,14 @@ def row_shape(settings: BertSettings) -> RowShape:
     return RowShape({**widths, LABEL: 1}, frozenset([_WEIGHTS]))
 
 
-def hdf5_chunks(rows: Rows, variable_length: bool) -> Iterator[dict[str, NDArray[Any]]]:
+def hdf5_batches(rows: Rows, variable_length: bool) -> Iterator[dict[str, NDArray[Any]]]:
     """No weights, narrow integers, and in the variable form no mask and no padding."""
     done = 0
-    for chunk in rows.chunks:
-        fields = rows.shape.fields(chunk)
+    for batch in rows.batches:
+        fields = rows.shape.fields(batch)
         for name in _INT16:
             _require_int16(name, fields[name], done)
-        done += len(chunk)
+        done += len(batch)
         predictions = np.count_nonzero(fields.pop(_WEIGHTS), axis=1)
         fields = {n: f.astype(np.int16 if n in _INT16 else np.int8) for n, f in fields.items()}
         labels = fields.pop(LABEL)[:, 0]

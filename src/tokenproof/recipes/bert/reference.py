@@ -51,8 +51,8 @@ class PlainRun:
 
     def rows(self, samples: list[Sample]) -> Rows:
         starts = range(0, len(samples), _ROWS_AT_ONCE)
-        chunks = (np.stack([self._row(s) for s in samples[n : n + _ROWS_AT_ONCE]]) for n in starts)
-        return Rows(row_shape(self._settings), len(samples), chunks)
+        batches = (np.stack([self._row(s) for s in samples[n : n + _ROWS_AT_ONCE]]) for n in starts)
+        return Rows(row_shape(self._settings), len(samples), batches)
 
     def _pairs(self, document: Document) -> Iterator[tuple[list[int], list[int], bool]]:
         draw = self._random
@@ -61,10 +61,10 @@ class PlainRun:
             target = draw.randint(2, target)
         start = 0
         while start < len(document):
-            chunk = _sentences_reaching(target, document, start)
-            in_a = 1 if len(chunk) == 1 else draw.randint(1, len(chunk) - 1)
-            a = list(chain(*chunk[:in_a]))
-            if len(chunk) == 1 or draw.random() < 0.5:
+            sentences = _sentences_reaching(target, document, start)
+            in_a = 1 if len(sentences) == 1 else draw.randint(1, len(sentences) - 1)
+            a = list(chain(*sentences[:in_a]))
+            if len(sentences) == 1 or draw.random() < 0.5:
                 for _ in range(10):
                     if (
                         other := self._documents[draw.randrange(len(self._documents))]
@@ -74,8 +74,8 @@ class PlainRun:
                 yield a, list(chain(*b)), True
                 start += in_a
             else:
-                yield a, list(chain(*chunk[in_a:])), False
-                start += len(chunk)
+                yield a, list(chain(*sentences[in_a:])), False
+                start += len(sentences)
 
     def _truncated(self, a: list[int], b: list[int]) -> tuple[deque[int], deque[int]]:
         first, second = deque(a), deque(b)

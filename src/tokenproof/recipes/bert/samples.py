@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokenproof.core.arrays import offsets_from
 from tokenproof.core.files import StagedFile, sha256_file, sync_file
 from tokenproof.recipes.bert import sample_kernels as kernels
-from tokenproof.recipes.bert.features import hdf5_chunks, row_shape
+from tokenproof.recipes.bert.features import hdf5_batches, row_shape
 from tokenproof.recipes.bert.settings import BertSettings, picked
 from tokenproof.recipes.bert.tokenizer import tokenize
 from tokenproof.records.batch import Unreadable
@@ -70,7 +70,7 @@ class Run:
         """Write every `parts`th sample to disk in the settings' format. Returns the SHA-256."""
         rows = self.rows(part, parts)
         if self._settings.format == "hdf5":
-            hdf5.write(path, rows.count, hdf5_chunks(rows, self._settings.variable_length))
+            hdf5.write(path, rows.count, hdf5_batches(rows, self._settings.variable_length))
             sync_file(path)
             return sha256_file(path)
         file = StagedFile(path)
@@ -83,9 +83,9 @@ class Run:
 
     def rows(self, part: int = 0, parts: int = 1) -> Rows:
         numbers = np.ascontiguousarray(self.order[part::parts])
-        return Rows(row_shape(self._settings), len(numbers), self._chunks(numbers))
+        return Rows(row_shape(self._settings), len(numbers), self._batches(numbers))
 
-    def _chunks(self, numbers: NDArray[np.int32]) -> Iterator[NDArray[np.int32]]:
+    def _batches(self, numbers: NDArray[np.int32]) -> Iterator[NDArray[np.int32]]:
         width = row_shape(self._settings).edges[-1]
         step = max(1, _VALUES_AT_ONCE // width)
         for start in range(0, len(numbers), step):

@@ -9,7 +9,7 @@ from tokenproof.records.formats import columnar_format, has_only_cr, text_format
 from tokenproof.records.ledger import Ledger
 from tokenproof.records.options import ReadOptions
 from tokenproof.records.sources import Source
-from tokenproof.records.streams import as_utf8, chunks_of, encoding_of, peek
+from tokenproof.records.streams import as_utf8, buffers_of, encoding_of, peek
 from tokenproof.storage.paths import AnyPath
 
 # The final shuffle needs every sample of a file, so memory grows with it.
@@ -20,17 +20,17 @@ _LINE_WITHOUT_TOKENS = b"\0"
 def read_lines(path: AnyPath, on_error: str) -> tuple[bytes, Tally]:
     """Valid UTF-8 with no CR, in which every line ends in LF. Each line is a record."""
     with system_errors(path), path.open("rb") as file:
-        head, chunks = peek(chunks_of(file, 1 << 20))
+        head, buffers = peek(buffers_of(file, 1 << 20))
         if compression := compression_of(head):
-            head, chunks = peek(decompressed(chunks, compression))
+            head, buffers = peek(decompressed(buffers, compression))
         if kind := columnar_format(head, path.name, compressed=compression is not None):
             raise Unreadable("unsupported-input", f"This is {kind}, not text.", _SHAPE_HINT, None)
         encoding, mark = encoding_of(head, "utf-8")
         # In UTF-8 the reference takes the mark as an ordinary character, and so do we.
-        chunks = chunks if encoding == "utf-8" else as_utf8(chunks, encoding, mark)
+        buffers = buffers if encoding == "utf-8" else as_utf8(buffers, encoding, mark)
         data = bytearray()
-        for chunk in chunks:
-            data += chunk.replace(b"\r", b"")
+        for buffer in buffers:
+            data += buffer.replace(b"\r", b"")
             if len(data) > MAX_FILE_BYTES:
                 cause = f"One run takes at most {size(MAX_FILE_BYTES)} of text."
                 raise Unreadable("input-too-large", cause, "Split the file at blank lines.", None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenproof.encoders.vocabulary import BYTE_DELIMITER
-from tokenproof.layouts.stored import CHUNK_ITEMS, Positions, StoredTokens
+from tokenproof.layouts.stored import SLICE_ITEMS, Positions, StoredTokens
 
 _GPT2_END = 50_256
 _DOCUMENTS_SAMPLED = 2_000
@@ -35,12 +35,12 @@ def evident_delimiter(stored: StoredTokens) -> int | None:
             # A full stop ends most documents too, but it also stands inside them.
             if len(edges) >= _FEWEST_DOCUMENTS and counts.max() > 0.5 * len(edges):
                 token = int(ids[counts.argmax()])
-                stop = min(int(bounds[-1]), CHUNK_ITEMS)
+                stop = min(int(bounds[-1]), SLICE_ITEMS)
                 if (stored.read(0, stop) == token).sum() <= 1.5 * (edges < stop).sum():
                     return token
     if stored.dtype.itemsize == 1:
         return BYTE_DELIMITER
-    sample = stored.read(0, CHUNK_ITEMS)
+    sample = stored.read(0, SLICE_ITEMS)
     largest = int(sample.max(initial=0))
     edge = (
         sample[:1] if stored.layout == "llmc" else stored.read(max(0, len(stored) - 1), len(stored))
@@ -55,7 +55,7 @@ class ScannedEnds:
     def __init__(self, stored: StoredTokens, delimiter: Delimiter) -> None:
         after = 0 if delimiter.comes_first else 1
         found = [
-            start + after + np.flatnonzero(ids == delimiter.id) for start, ids in stored.chunks()
+            start + after + np.flatnonzero(ids == delimiter.id) for start, ids in stored.slices()
         ]
         ends = np.concatenate([np.empty(0, np.int64), *found])
         inner = ends[(ends > 0) & (ends < len(stored))]
