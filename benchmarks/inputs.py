@@ -11,7 +11,7 @@ from measure import Timing, clear, medians, print_peaks, print_ratios, run, star
 from pyarrow import csv, ipc, parquet
 from setting import GPT2, Setting, main
 
-from tokenproof.records.corpus import BLOCK_BYTES
+from tokenproof.records.reader import CHUNK_BYTES
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -74,13 +74,13 @@ def resume(setting: Setting) -> None:
         for _ in range(3):
             clear(setting.output)
             process = start(command)
-            pieces = 0.8 * path.stat().st_size / BLOCK_BYTES
-            while len(list(setting.output.glob(".tokenproof/pieces-*/*"))) < pieces:
+            tasks = 0.8 * path.stat().st_size / CHUNK_BYTES
+            while len(list(setting.output.glob(".tokenproof/*/results/*"))) < tasks:
                 time.sleep(0.01)
             process.kill()
             process.wait()
             resumed.append(run(command))
-        timings["after kill -9 at 80% of the pieces"] = sorted(resumed)[1]
+        timings["after kill -9 at 80% of the tasks"] = sorted(resumed)[1]
         print_ratios(f"Resuming, GPT-2, {path.stat().st_size / 1e6:.0f} MB", timings)
 
 

@@ -26,13 +26,15 @@ PLAN = """
 import sys
 from pathlib import Path
 from tokenproof.records.corpus import Corpus
-from tokenproof.records.options import ReadOptions, no_cut
+from tokenproof.records.options import ReadOptions
+from tokenproof.records.reader import Reader
 from tokenproof.records.discovery import Discovery
-from tokenproof.shards.executor import Share
+from tokenproof.workers.executor import Shard
 discovery = Discovery()
 discovery.add(sys.argv[1], "train")
-units = Corpus(discovery.sources, ReadOptions(), no_cut).units()
-assert len(units) == 100_000 and len(Share(3, 100).of([unit.size for unit in units])) == 1_000
+segments = Corpus(discovery.inputs, Reader(ReadOptions())).segments()
+assert len(segments) == 100_000
+assert len(Shard(3, 100).of([each.size for each in segments])) == 1_000
 """
 
 
@@ -78,7 +80,7 @@ def planning(setting: Setting) -> None:
         run(command).wall,
         round(peak_megabytes(command, setting.output)[1]),
     ]
-    print_table("Planning 100,000 pieces", ["Input", "Wall s", "Peak MB"], [row])
+    print_table("Planning 100,000 tasks", ["Input", "Wall s", "Peak MB"], [row])
 
 
 def bucket(setting: Setting) -> None:
@@ -98,7 +100,7 @@ def bucket(setting: Setting) -> None:
         for name, inputs, output, more in (
             ("disk to disk", corpus, setting.output, ()),
             ("bucket to bucket", url, place / "one", ()),
-            ("bucket to bucket, --part-size 100MB", url, place / "sets", ("--part-size", "100MB")),
+            ("bucket to bucket, --part-size 100MB", url, place / "parts", ("--part-size", "100MB")),
         ):
             clear(setting.output)
             command = tokenproof("prepare", "tokens", inputs, "-o", output, "--tokenizer", GPT2)
@@ -109,21 +111,21 @@ def bucket(setting: Setting) -> None:
 
 
 def serial_steps(setting: Setting) -> None:
-    """What one core must do alone: the last share's join, and hashing a file."""
+    """What one core must do alone: the last shard's assembling, and hashing a file."""
     corpus = large_corpus(setting, 4)
     clear(setting.output)
     command = setting.prepare(GPT2, "--workers", 1, inputs=[corpus])
-    share = run([*command, "--shard", "0/2"])
+    shard = run([*command, "--shard", "0/2"])
     last, seen = start([*command, "--shard", "1/2"]), None
     while last.poll() is None:
-        if seen is None and len(list(setting.output.glob(".tokenproof/*.share"))) == 2:
+        if seen is None and len(list(setting.output.glob(".tokenproof/*/shards/*"))) == 2:
             seen = time.perf_counter()
         time.sleep(0.005)
     join = time.perf_counter() - seen
     megabytes = sum(path.stat().st_size for path in corpus.iterdir()) / 1e6
     code = "import sys, pathlib, tokenproof.core.files as f; [f.sha256_file(p) for p in "
     hashing = run([sys.executable, "-c", f"{code}pathlib.Path(sys.argv[1]).iterdir()]", corpus])
-    rates = {"Encoding": 2 * share.cpu, "Joining": join, "SHA-256": hashing.wall}
+    rates = {"Encoding": 2 * shard.cpu, "Joining": join, "SHA-256": hashing.wall}
     rows: list[list[object]] = [[name, round(megabytes / s)] for name, s in rates.items()]
     print_table("One core", ["Step", "MB of input a second"], rows)
 

@@ -7,7 +7,7 @@ import tokenproof
 from tests import tiny_tokenizers
 from tests.helpers import stored_texts, write
 from tokenproof.encoders.tokenizer_file import find_tokenizer
-from tokenproof.records import corpus
+from tokenproof.records import reader
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 # The models are tiny, and idle threads would spin on the cores that other tests need.
@@ -30,9 +30,9 @@ def out(tmp_path):
 
 
 @pytest.fixture
-def block_bytes(monkeypatch):
-    """Call it with a size, to make a small input span many blocks."""
-    return lambda size: monkeypatch.setattr(corpus, "BLOCK_BYTES", size)
+def chunk_bytes(monkeypatch):
+    """Call it with a size, to make a small input span many chunks."""
+    return lambda size: monkeypatch.setattr(reader, "CHUNK_BYTES", size)
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ TEXTS = prose(14, 300)
 
 
 @pytest.fixture
-def prepared(tmp_path, block_bytes):
-    block_bytes(20_000)
+def prepared(tmp_path, chunk_bytes):
+    chunk_bytes(20_000)
     project = tmp_path / "project"
     tokenizer = tiny_tokenizers.bpe(project / "tokenizer")
     source = write(project / "in.jsonl", jsonl(TEXTS))

@@ -13,8 +13,8 @@ TEXTS = prose(6, 4000)
 
 
 @pytest.fixture
-def plant(monkeypatch, block_bytes):
-    block_bytes(100_000)
+def plant(monkeypatch, chunk_bytes):
+    chunk_bytes(100_000)
     return lambda *fault: monkeypatch.setattr(fastokens_engine, "load_fast_engine", Faulty(*fault))
 
 

@@ -55,12 +55,12 @@ def test_shards_are_as_blts_and_verify(out, device, precision, carry, error):
     assert tokenproof.diff(out, SHARD, atol=0.25).ok != carry
 
 
-def test_any_workers_resuming_and_a_changed_model(tmp_path, out, block_bytes):
+def test_any_workers_resuming_and_a_changed_model(tmp_path, out, chunk_bytes):
     def interrupt(progress):
         if progress.documents > 20:
             raise KeyboardInterrupt
 
-    block_bytes(200_000)
+    chunk_bytes(200_000)
     prepare(SAMPLE, tmp_path / "two", workers=2)
     with pytest.raises(KeyboardInterrupt):
         prepare(SAMPLE, out, progress=interrupt)

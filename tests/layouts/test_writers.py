@@ -17,9 +17,9 @@ TEXTS = [*prose(20, 200), ""]
 
 
 @pytest.fixture(params=["bytes", "tiny", "xlm-r"])
-def case(request, tmp_path, bpe, hub, block_bytes):
+def case(request, tmp_path, bpe, hub, chunk_bytes):
     """A tokenizer, each document's expected ids, and a way to prepare them."""
-    block_bytes(5000)
+    chunk_bytes(5000)
     if request.param == "bytes":
         name, docs = "bytes", [[*text.encode(), 255] for text in TEXTS]
     elif request.param == "tiny":
@@ -108,10 +108,10 @@ def read_as_llmc_does(path, magic=20240520, version=1, dtype="<u2"):
 
 @given(st.lists(st.integers(0, 150), min_size=1, max_size=8), st.integers(8, 400))
 def test_llmc_shards_are_full_and_no_tail_is_tiny(
-    tmp_path_factory, monkeypatch, block_bytes, lengths, size
+    tmp_path_factory, monkeypatch, chunk_bytes, lengths, size
 ):
     monkeypatch.setattr(llmc, "SHARD_TOKENS", 50)
-    block_bytes(size)
+    chunk_bytes(size)
     out, texts = tmp_path_factory.mktemp("llmc"), [("abcdefg" * 30)[:length] for length in lengths]
     tokenproof.prepare_tokens([{"text": text} for text in texts], out, layout="llmc", workers=1)
     paths = sorted(out.glob("*_train_*.bin"))

@@ -61,6 +61,7 @@ def test_one_bad_row_is_not_averaged_away(inputs):
     assert finding.actual["inputs"]["features"][0][0] == marked
 
 
+@pytest.mark.slow
 def test_torch_compile(inputs):
     [row] = tokenproof.check_model(network(), engine="torch.compile", inputs=inputs).stats[
         "engines"

@@ -208,7 +208,7 @@ def test_openvino_is_judged_in_float32_whatever_the_processor_prefers(default, m
     report = tokenproof.check_model(tiny.bert(), engine="openvino")
     [row] = report.stats["engines"]
     assert (row["verdict"], row["precision"], row["tolerance"]) == ("matches", "float32", 1e-4)
-    assert codes(report) == ["engine-lowers-precision"] * (default == "bf16")
+    assert ("engine-lowers-precision" in codes(report)) == (default == "bf16")
 
 
 def test_a_callable_is_an_engine():

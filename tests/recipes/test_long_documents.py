@@ -15,8 +15,8 @@ LONG = " ".join(prose(9, 600))
 def test_memory_does_not_grow_with_a_document(tmp_path, out):
     path = write(tmp_path / "in.txt", LONG * 300)
     script = f"""
-import tracemalloc, tokenproof, tokenproof.records.corpus
-tokenproof.records.corpus.BLOCK_BYTES = 100_000
+import tracemalloc, tokenproof, tokenproof.records.reader
+tokenproof.records.reader.CHUNK_BYTES = 100_000
 tokenproof.prepare_tokens([{{"text": "imports are not counted"}}], {str(tmp_path / "warm")!r})
 tracemalloc.start()
 tokenproof.prepare_tokens({str(path)!r}, {str(out)!r}, workers=1)
@@ -33,10 +33,10 @@ def test_a_long_record_is_encoded_in_stretches_with_the_same_ids(tmp_path, out, 
     assert [ids[:-1] for ids in stored_ids(out)] == library_ids(bpe, texts)
 
 
-def test_a_long_document_goes_whole_to_the_split_that_its_start_chooses(tmp_path, block_bytes):
+def test_a_long_document_goes_whole_to_the_split_that_its_start_chooses(tmp_path, chunk_bytes):
     texts = [f"{number} " + "word " * 100_000 for number in range(6)]
     tokenproof.prepare_tokens([{"text": text} for text in texts], tmp_path / "whole", val=0.5)
-    block_bytes(150_000)
+    chunk_bytes(150_000)
     path = write(tmp_path / "in.txt", "\n".join(texts))
     tokenproof.prepare_tokens(path, tmp_path / "cut", documents="line", val=0.5, workers=1)
     for split in ("train", "val"):
@@ -48,9 +48,9 @@ def test_a_long_document_goes_whole_to_the_split_that_its_start_chooses(tmp_path
 
 @pytest.mark.parametrize("name", ["in.txt", "in.jsonl"])
 def test_a_tokenizer_without_safe_cuts_gets_the_whole_text_up_to_the_limit(
-    tmp_path, out, block_bytes, monkeypatch, name
+    tmp_path, out, chunk_bytes, monkeypatch, name
 ):
-    block_bytes(5000)
+    chunk_bytes(5000)
     monkeypatch.setattr(encode, "STRETCH_CHARACTERS", 3000)
     tokenizer = tiny_tokenizers.without_words(tmp_path)
     path = write(tmp_path / name, LONG if name == "in.txt" else jsonl([LONG]))

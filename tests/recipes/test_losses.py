@@ -5,13 +5,13 @@ from tests import tiny_tokenizers
 from tests.helpers import codes, jsonl, write
 
 
-def prepare(texts, out, tokenizer):
+def prepare(texts, out, tokenizer, **options):
     source = write(out.with_name("in.jsonl"), jsonl(texts))
-    return tokenproof.prepare_tokens(source, out, tokenizer, workers=1)
+    return tokenproof.prepare_tokens(source, out, tokenizer, workers=1, **options)
 
 
-def test_dropped_and_unknown_text_is_counted_across_pieces(tmp_path, out, block_bytes):
-    block_bytes(200)
+def test_dropped_and_unknown_text_is_counted_across_tasks(tmp_path, out, chunk_bytes):
+    chunk_bytes(200)
     texts = ["the end"] * 50 + ["a\x04b \u200b", "and 中 a"] * 30
     dropped, unknown = prepare(texts, out, tiny_tokenizers.wordpiece(tmp_path)).findings
     assert (dropped.code, dropped.severity, unknown.code) == (
@@ -29,4 +29,6 @@ def test_case_and_spacing_are_not_counted(tmp_path, out):
 
 @pytest.mark.parametrize(("text", "expected"), [("a\x04", ["text-dropped"]), ("é\x05 😀", [])])
 def test_the_bytes_that_smollm2_lacks(text, expected, out, hub):
-    assert codes(prepare([text], out, hub("HuggingFaceTB/SmolLM2-135M-Instruct"))) == expected
+    assert (
+        codes(prepare([text], out, hub("HuggingFaceTB/SmolLM2-135M-Instruct"), eot=0)) == expected
+    )

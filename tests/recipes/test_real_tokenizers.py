@@ -25,9 +25,9 @@ def random_strings(count):
 
 
 @pytest.mark.parametrize("name", KNOWN)
-def test_every_id_equals_the_librarys(tmp_path, out, hub, block_bytes, name):
+def test_every_id_equals_the_librarys(tmp_path, out, hub, chunk_bytes, name):
     """The long file is cut into fragments, and must still come out as if it were whole."""
-    block_bytes(20_000)
+    chunk_bytes(20_000)
     known, delimiters = KNOWN[name]
     texts = ["Hello world", *probe_texts(), *random_strings(2000)]
     long = "\n".join([STORIES.read_text(), *prose(8, 500), *["東京の雨。"] * 4000])

@@ -41,11 +41,11 @@ def test_bytes_and_their_manifest(tmp_path, out):
     assert {entry["name"]: entry["sha256"] for entry in written["outputs"]} == hashes
 
 
-def test_the_same_files_for_any_number_of_workers_and_any_block_size(tmp_path, bpe, block_bytes):
+def test_the_same_files_for_any_number_of_workers_and_any_block_size(tmp_path, bpe, chunk_bytes):
     path = write(tmp_path / "in.jsonl", jsonl(TEXTS))
     outputs = []
     for workers, size in [(1, 10**6), (1, 3000), (2, 3000), (3, 7000)]:
-        block_bytes(size)
+        chunk_bytes(size)
         out = tmp_path / f"out-{workers}-{size}"
         tokenproof.prepare_tokens(path, out, bpe, val=0.2, workers=workers)
         outputs.append(snapshot(out))
@@ -130,9 +130,9 @@ def test_an_empty_split_is_not_silent(tmp_path, out):
 
 @pytest.mark.parametrize("limit", [1, 200, 201, 399])
 def test_the_limit_counts_across_files_and_spares_the_validation_input(
-    tmp_path, out, block_bytes, limit
+    tmp_path, out, chunk_bytes, limit
 ):
-    block_bytes(5000)
+    chunk_bytes(5000)
     first = write(tmp_path / "1.jsonl", jsonl(TEXTS[:200]))
     second = write(tmp_path / "2.jsonl", jsonl(TEXTS[200:399]) + b"bad, but beyond the limit\n")
     held = write(tmp_path / "val.jsonl", jsonl(["v", "w"]))

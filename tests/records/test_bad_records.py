@@ -23,8 +23,8 @@ BAD_LINES = [
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize(("line", "code", "_"), BAD_LINES)
-def test_the_error_names_file_line_and_cause(tmp_path, out, block_bytes, line, code, _, pack):
-    block_bytes(2000)
+def test_the_error_names_file_line_and_cause(tmp_path, out, chunk_bytes, line, code, _, pack):
+    chunk_bytes(2000)
     good = jsonl(prose(5, 50))
     path = write(tmp_path / "in.jsonl", pack(good + b"\n" + line + b"\n" + good + b"also bad\n"))
     finding = refusal(path, out, workers=1)
@@ -38,9 +38,9 @@ def test_the_error_names_file_line_and_cause(tmp_path, out, block_bytes, line, c
     st.integers(8, 300),
 )
 def test_records_in_equal_documents_out_plus_rejected(
-    tmp_path_factory, block_bytes, items, on_error, size
+    tmp_path_factory, chunk_bytes, items, on_error, size
 ):
-    block_bytes(size)
+    chunk_bytes(size)
     lines, kept, listed = [jsonl(["first"])], ["first"], []
     for number, item in enumerate(items, 2):
         if isinstance(item, tuple):
@@ -65,8 +65,8 @@ def test_records_in_equal_documents_out_plus_rejected(
         assert [(e["line"], e["code"], e["action"]) for e in rejected(out)] == listed
 
 
-def test_bad_records_of_an_array_have_their_lines(tmp_path, out, block_bytes):
-    block_bytes(4)
+def test_bad_records_of_an_array_have_their_lines(tmp_path, out, chunk_bytes):
+    chunk_bytes(4)
     lines = [b'{"text": "first"}', *(line for line, _, _ in BAD_LINES[2:])]
     path = write(tmp_path / "in.json", b"[\n" + b",\n".join(lines) + b"\n]")
     tokenproof.prepare_tokens(path, out, on_error="repair", workers=1)

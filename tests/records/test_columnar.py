@@ -36,8 +36,8 @@ FORMS = {
 @pytest.mark.parametrize("size", [1500, 1_000_000])
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize("form", FORMS)
-def test_found_by_content(read, block_bytes, form, pack, size):
-    block_bytes(size)
+def test_found_by_content(read, chunk_bytes, form, pack, size):
+    chunk_bytes(size)
     assert read("data", pack(FORMS[form])) == TEXTS
 
 
@@ -56,8 +56,8 @@ def test_nested_column(read, save):
     assert read("data", saved(save, table), text_field="meta.body") == TEXTS
 
 
-def test_bad_rows_are_named_by_number(tmp_path, out, block_bytes):
-    block_bytes(200)
+def test_bad_rows_are_named_by_number(tmp_path, out, chunk_bytes):
+    chunk_bytes(200)
     values = [b"fine"] * 300 + [None, b"caf\xe9", b"last"]
     table = pa.table({"text": pa.array(values).view(pa.string())})
     path = write(tmp_path / "in.parquet", saved(parquet.write_table, table, row_group_size=40))
@@ -86,8 +86,8 @@ def test_an_unusable_column(tmp_path, out, columns, code, named):
 
 @pytest.mark.parametrize("size", [1500, 1_000_000])
 @pytest.mark.parametrize("form", FORMS)
-def test_a_cut_file_is_always_an_error(tmp_path, out, block_bytes, form, size):
-    block_bytes(size)
+def test_a_cut_file_is_always_an_error(tmp_path, out, chunk_bytes, form, size):
+    chunk_bytes(size)
     path = write(tmp_path / "in", FORMS[form][: len(FORMS[form]) * 2 // 3])
     finding = refusal(path, out, on_error="skip", workers=1)
     assert (finding.code, finding.where.file) == ("damaged-input", str(path))

@@ -43,8 +43,8 @@ def in_members(compression, data=DATA):
 
 @pytest.mark.parametrize("name", ["c4-train.json.gz", "A.JSONL.ZST", "in.jsonl", "part-0"])
 @pytest.mark.parametrize("compression", PACKERS)
-def test_found_by_content_and_read_to_the_last_member(read, block_bytes, compression, name):
-    block_bytes(2000)
+def test_found_by_content_and_read_to_the_last_member(read, chunk_bytes, compression, name):
+    chunk_bytes(2000)
     assert read(name, in_members(compression)) == TEXTS
 
 

@@ -26,8 +26,8 @@ def test_every_separator_and_encoding(read, separator, encoding, name):
 
 
 @given(st.lists(st.text(), min_size=1, max_size=8), st.booleans(), st.integers(4, 100))
-def test_any_cell_survives(read, block_bytes, texts, alone, size):
-    block_bytes(size)
+def test_any_cell_survives(read, chunk_bytes, texts, alone, size):
+    chunk_bytes(size)
     rows = [["text"], *([text] for text in texts)]
     rows = rows if alone else [[*row, number] for number, row in enumerate(rows)]
     assert read("in.csv", table(rows)) == texts

@@ -38,14 +38,14 @@ SAVED_FORMS = {
 @pytest.mark.parametrize("name", ["a b é.jsonl", "DATA.JSON", "no-suffix"])
 @pytest.mark.parametrize("size", [300, 1_000_000])
 @pytest.mark.parametrize("form", SAVED_FORMS)
-def test_every_saved_form_gives_the_same_documents(read, block_bytes, form, size, name):
-    block_bytes(size)
+def test_every_saved_form_gives_the_same_documents(read, chunk_bytes, form, size, name):
+    chunk_bytes(size)
     assert read(name, SAVED_FORMS[form]) == TEXTS
 
 
 @given(st.lists(st.text(), min_size=1, max_size=12), st.integers(4, 200), st.booleans())
-def test_any_text_survives_any_block_size(read, block_bytes, texts, size, as_array):
-    block_bytes(size)
+def test_any_text_survives_any_block_size(read, chunk_bytes, texts, size, as_array):
+    chunk_bytes(size)
     data = json.dumps([{"text": text} for text in texts]).encode() if as_array else jsonl(texts)
     assert read("in.json", data) == texts
 
@@ -56,7 +56,7 @@ def test_an_array_may_arrive_in_buffers_of_any_size(texts, size, indent):
     data = json.dumps(records, indent=indent, ensure_ascii=size % 2).encode()
     chunks = (data[start : start + size] for start in range(0, len(data), size))
     batches = json_values.blocks(chunks, json_values.ReadOptions(), 10)
-    assert [text for batch in batches for text in batch.texts] == texts
+    assert [text for batch in batches for text in batch.records] == texts
 
 
 @pytest.mark.parametrize(
@@ -90,8 +90,8 @@ def test_a_missing_field_lists_those_found(tmp_path, out):
         ('[\n{"text": "a"},\n{"text": "b', 3),
     ],
 )
-def test_a_broken_array_is_always_an_error(tmp_path, out, block_bytes, data, line, on_error):
-    block_bytes(1)
+def test_a_broken_array_is_always_an_error(tmp_path, out, chunk_bytes, data, line, on_error):
+    chunk_bytes(1)
     finding = refusal(write(tmp_path / "in.json", data), out, on_error=on_error, workers=1)
     assert (finding.code, finding.where.line) == ("bad-json", line)
 
@@ -106,8 +106,8 @@ def test_nesting_is_read_to_500_levels_and_refused_far_beyond(read, tmp_path, ou
 
 
 @pytest.mark.parametrize("as_array", [False, True])
-def test_a_record_past_the_limit_is_refused(tmp_path, out, monkeypatch, block_bytes, as_array):
-    block_bytes(1000)
+def test_a_record_past_the_limit_is_refused(tmp_path, out, monkeypatch, chunk_bytes, as_array):
+    chunk_bytes(1000)
     for module in (json_lines, json_values):
         monkeypatch.setattr(module, "MAX_RECORD_BYTES", 100_000)
     lines = jsonl(["a", "b", "c" * 500_000]).splitlines()

@@ -44,8 +44,8 @@ def plainly_split(text, documents="file", separator=None):
     st.sampled_from(["file", "line", "blank-line", "<end>", "--", "\n-\n"]),
     st.integers(4, 24),
 )
-def test_blocks_and_fragments_never_change_the_documents(read, block_bytes, parts, mode, size):
-    block_bytes(size)
+def test_blocks_and_fragments_never_change_the_documents(read, chunk_bytes, parts, mode, size):
+    chunk_bytes(size)
     text = "".join([*parts, "z", *reversed(parts)])
     options = {"documents": mode} if mode[0].isalpha() else {"separator": mode}
     assert read("in.txt", text, **options) == plainly_split(text, **options)
@@ -77,8 +77,8 @@ def test_a_legacy_encoding_is_refused_until_it_is_named(tmp_path, out, read):
 
 
 @pytest.mark.parametrize("on_error", ["skip", "repair"])
-def test_a_bad_byte_deep_in_a_long_document(tmp_path, out, block_bytes, on_error):
-    block_bytes(64)
+def test_a_bad_byte_deep_in_a_long_document(tmp_path, out, chunk_bytes, on_error):
+    chunk_bytes(64)
     long = b"word\n" * 100 + b"\xff" + b" more" * 50 + b"\xfe" + b" tail" * 50
     path = write(tmp_path / "in.txt", b"first\n\n" + long + b"\n\nlast\n")
     report = tokenproof.prepare_tokens(

@@ -14,7 +14,7 @@ import tokenproof
 from tests.entropy.recorded_files import HUB
 from tests.helpers import STORIES, codes, jsonl, manifest, prose, refusal, snapshot, write
 from tests.scale.conftest import outputs
-from tests.scale.test_shares import plant_wrong_id
+from tests.scale.test_job_arrays import plant_wrong_id
 
 if not os.environ.get("WITH_RAY_INSIDE"):
     pytest.skip("runs only under tools/with-ray", allow_module_level=True)
@@ -36,8 +36,10 @@ def test_each_recipe_gives_a_local_runs_bytes_and_verifies(job, out):
     job.run(job.inputs, out, **ON_RAY)
     # The driver reads the head of a large input to plan, and nothing of what is made.
     assert max(map(opened.count, map(str, job.inputs.rglob("*")))) <= 1
-    assert not [name for name in opened if "/pieces-" in os.path.dirname(name)]
+    assert not [name for name in opened if os.path.dirname(name).endswith("/results")]
     assert (outputs(out), manifest(out)) == (outputs(job.local), manifest(job.local))
+    if job.kind == "toy":
+        return
     local, spread = (tokenproof.verify(out, full=True, **how) for how in ({"workers": 1}, ON_RAY))
     assert (codes(spread), spread.stats.keys()) == ([], local.stats.keys())
     [figure] = local.stats.keys() & {"tokens_recomputed", "samples_recomputed", "rows_recomputed"}
@@ -47,7 +49,7 @@ def test_each_recipe_gives_a_local_runs_bytes_and_verifies(job, out):
         assert codes(tokenproof.verify(out, full=True, **ON_RAY)) == ["ids-differ"]
 
 
-@pytest.mark.parametrize("job", ["tokens", "sets"], indirect=True)
+@pytest.mark.parametrize("job", ["tokens", "parts"], indirect=True)
 def test_workers_read_and_write_the_bucket_themselves(job, bucket):
     job.run(bucket.upload(job.inputs, "in"), bucket / "out", **ON_RAY)
     assert outputs(bucket.snapshot("out")) == outputs(job.local)
@@ -57,8 +59,8 @@ def test_workers_read_and_write_the_bucket_themselves(job, bucket):
     assert not [path for path in logs.rglob("*") if path.is_file() and secret in path.read_bytes()]
 
 
-def test_a_bad_record_is_reported_as_it_is_locally(tmp_path, out, block_bytes):
-    block_bytes(5_000)
+def test_a_bad_record_is_reported_as_it_is_locally(tmp_path, out, chunk_bytes):
+    chunk_bytes(5_000)
     source = write(tmp_path / "in.jsonl", jsonl(prose(1, 200)) + b"bad\n" + jsonl(prose(1, 200)))
     assert refusal(source, out, **ON_RAY) == refusal(source, out)
 
@@ -90,8 +92,8 @@ def test_a_wrong_token(out):
     assert "0123456789abcdef" not in json.dumps(report)
 
 
-def test_a_node_is_killed_during_a_run(tmp_path, out, bpe, block_bytes):
-    block_bytes(10_000)
+def test_a_node_is_killed_during_a_run(tmp_path, out, bpe, chunk_bytes):
+    chunk_bytes(10_000)
     source = write(tmp_path / "in.jsonl", jsonl(prose(2, 20_000)))
     tokenproof.prepare_tokens(source, tmp_path / "local", bpe)
     raylets = [p for p in psutil.process_iter(["name", "cmdline"]) if p.info["name"] == "raylet"]

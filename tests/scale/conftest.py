@@ -10,8 +10,9 @@ from pyarrow import parquet
 import tokenproof
 from tests.entropy.recorded_files import HUB
 from tests.helpers import STORIES, jsonl, prose, write
+from tests.jobs.toy import prepare_shout
 from tests.scale.seaweed import Prefix, Seaweed
-from tokenproof.records import corpus
+from tokenproof.records import reader
 from tokenproof.storage.remote import store_for
 
 
@@ -49,9 +50,9 @@ def outputs(files):
     }
 
 
-@pytest.fixture(params=["tokens", "sets", "bert", "entropy"])
+@pytest.fixture(params=["tokens", "parts", "bert", "entropy", "toy"])
 def job(request, tmp_path, bpe, monkeypatch):
-    """A recipe on inputs of several pieces, and what a plain local run makes of them."""
+    """A recipe on inputs of several tasks, and what a plain local run makes of them."""
     inputs = tmp_path / "in"
     if request.param == "bert":
         stories = STORIES.read_text().replace(". ", ".\n").split("\n\n")
@@ -64,12 +65,16 @@ def job(request, tmp_path, bpe, monkeypatch):
         )
         prepare, options = tokenproof.prepare_bert, {"vocab": vocab, "dupe_factor": 2}
     elif request.param == "entropy":
-        monkeypatch.setattr(corpus, "BLOCK_BYTES", 200_000)
+        monkeypatch.setattr(reader, "CHUNK_BYTES", 200_000)
         write(inputs / "a.jsonl", jsonl(prose(1, 40, 20)))
         write(inputs / "b.jsonl", jsonl(prose(2, 5, 20)))
         prepare, options = tokenproof.prepare_entropy, {"model": HUB}
+    elif request.param == "toy":
+        monkeypatch.setattr(reader, "CHUNK_BYTES", 5_000)
+        write(inputs / "a.jsonl", jsonl([*prose(1, 150), ""]))
+        prepare, options = prepare_shout, {"on_error": "skip"}
     else:
-        monkeypatch.setattr(corpus, "BLOCK_BYTES", 20_000)
+        monkeypatch.setattr(reader, "CHUNK_BYTES", 20_000)
         write(inputs / "a.jsonl", jsonl(prose(1, 700)) + b"bad\n" + jsonl(prose(2, 100)))
         write(inputs / "deep" / "b.jsonl.gz", gzip.compress(jsonl(prose(3, 400))))
         write(inputs / "long.txt", " ".join(prose(4, 400)))
@@ -80,7 +85,7 @@ def job(request, tmp_path, bpe, monkeypatch):
             tokenproof.prepare_tokens,
             {"tokenizer": bpe, "val": 0.1, "on_error": "skip"},
         )
-        options |= {"part_size": "40kB"} if request.param == "sets" else {}
+        options |= {"part_size": "40kB"} if request.param == "parts" else {}
 
     def run(source, output, **more):
         return prepare(source, output, **options, **{"workers": 1, **more})
@@ -89,4 +94,5 @@ def job(request, tmp_path, bpe, monkeypatch):
     return SimpleNamespace(run=run, inputs=inputs, local=tmp_path / "local", kind=request.param)
 
 
-only_tokens = pytest.mark.parametrize("job", ["tokens", "sets"], indirect=True)
+verifiable = pytest.mark.parametrize("job", ["tokens", "parts", "bert", "entropy"], indirect=True)
+only_tokens = pytest.mark.parametrize("job", ["tokens", "parts"], indirect=True)

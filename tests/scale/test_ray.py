@@ -22,6 +22,7 @@ def can_isolate():
     return subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode == 0
 
 
+@pytest.mark.slow
 def test_on_a_cluster_of_two_nodes(tmp_path):
     if not can_isolate():
         pytest.skip("tools/with-ray needs root, ray, ip and unshare, to keep Ray on loopback")

@@ -10,9 +10,10 @@ import pytest
 
 import tokenproof
 from tests.helpers import codes, command, jsonl, prose, stored_texts, write
+from tests.jobs.test_faults import finish, start
+from tests.jobs.test_interleavings import Corpora, interleave
 from tests.scale import seaweed as server
 from tests.scale.conftest import only_tokens, outputs
-from tests.shards.test_faults import finish, start
 from tokenproof.storage import paths, store
 from tokenproof.storage.remote import store_for
 
@@ -33,8 +34,20 @@ def test_from_bucket_to_bucket_gives_a_local_runs_bytes(job, bucket):
     assert outputs(files) == outputs(job.local)
     assert not any(key in files["manifest.json"].decode() for key in (server.KEY, server.SECRET))
     assert job.run(inputs, bucket / "out").stats["up_to_date"]
-    assert codes(tokenproof.verify(bucket / "out", full=True, workers=1)) == []
-    assert tokenproof.diff(job.local, bucket / "out").ok
+    if job.kind != "toy":
+        assert codes(tokenproof.verify(bucket / "out", full=True, workers=1)) == []
+        assert tokenproof.diff(job.local, bucket / "out").ok
+
+
+@pytest.mark.parametrize("kind", ["joined", "parts"])
+def test_runs_shards_stops_and_edits_in_any_order(kind, bucket, tmp_path, chunk_bytes, monkeypatch):
+    chunk_bytes(600)
+    monkeypatch.setattr(paths, "SETTLING_SECONDS", 0.03)
+    corpora = Corpora(tmp_path, kind)
+    for name, shard in (("a", "0/2"), ("b", "0/2"), ("a", "1/2")):
+        corpora.prepare(name, bucket / "out", shard=shard)
+    assert corpora.letter_of(bucket.snapshot("out")) == "a"
+    interleave(corpora, bucket / "out", lambda: bucket.snapshot("out"), seed=1, steps=15)
 
 
 @only_tokens
@@ -58,6 +71,7 @@ def test_other_tools_files_in_a_bucket(bucket, tmp_path, out, bpe):
     assert tokenproof.diff(url, bucket.put("ids.npy", (tmp_path / "ids.npy").read_bytes())).ok
 
 
+@pytest.mark.slow
 def test_more_than_a_thousand_objects_in_sorted_order(bucket, out):
     names = [f"{number:04}" for number in range(1_050)]
     with ThreadPoolExecutor(4) as threads:
@@ -67,7 +81,7 @@ def test_more_than_a_thousand_objects_in_sorted_order(bucket, out):
 
 
 @pytest.mark.parametrize("flags", [(), ("--part-size", "50kB")])
-def test_shares_and_their_twins_at_once(flags, bucket, tmp_path):
+def test_shards_and_their_twins_at_once(flags, bucket, tmp_path):
     source = write(tmp_path / "in.jsonl", jsonl(prose(7, 1500)))
     finish(start(source, *flags, "-o", tmp_path / "local"))
     words = (bucket.put("in.jsonl", source.read_bytes()), *flags, "--workers", 1)
@@ -76,8 +90,8 @@ def test_shares_and_their_twins_at_once(flags, bucket, tmp_path):
     assert outputs(bucket.snapshot("out")) == outputs(tmp_path / "local")
 
 
-def test_a_manifest_never_stands_beside_another_jobs_files(bucket, tmp_path, block_bytes):
-    block_bytes(2_000)
+def test_a_manifest_never_stands_beside_another_jobs_files(bucket, tmp_path, chunk_bytes):
+    chunk_bytes(2_000)
     old, new = (write(tmp_path / f"{n}.jsonl", jsonl(prose(n, 50))) for n in (1, 2))
     url = bucket / "out"
     tokenproof.prepare_tokens(old, url, val=0.5, workers=1)
@@ -129,6 +143,7 @@ def test_a_store_that_does_not_answer(bucket, monkeypatch, out):
 
 
 @pytest.mark.parametrize("job", ["tokens"], indirect=True)
+@pytest.mark.slow
 def test_the_server_is_killed_and_restarted_during_a_run(job, bucket, monkeypatch):
     monkeypatch.setattr(store, "PATIENCE_SECONDS", 90)  # The test machine may be busy.
     restarts = []

@@ -8,10 +8,13 @@ import msgspec
 
 from tokenproof.core.report import Error, Finding, Where
 from tokenproof.core.wording import count
-from tokenproof.shards.executor import Executor
-from tokenproof.shards.manifest import InputEntry
-from tokenproof.storage.paths import FIRST_CONTACT_SECONDS, AnyPath, is_url, overlapped
+from tokenproof.jobs.manifest import InputEntry
+from tokenproof.storage.paths import FIRST_CONTACT_SECONDS, AnyPath, is_url, local_path, overlapped
 from tokenproof.storage.remote import RemotePath
+from tokenproof.workers.executor import Executor
+
+# Prepare finds a folder up to date if its hashes match, and would leave the wrong data in it.
+REBUILD = "Delete manifest.json, then run the prepare command again with --overwrite"
 
 
 def locate(entries: Sequence[InputEntry], folder: AnyPath) -> list[AnyPath | None]:
@@ -31,14 +34,15 @@ def locate(entries: Sequence[InputEntry], folder: AnyPath) -> list[AnyPath | Non
             return None
         return RemotePath(entry.path, status) if status else None
 
-    return list(overlapped(find, entries, any(is_url(entry.path or "") for entry in entries)))
+    urls = (RemotePath(entry.path) for entry in entries if entry.path and is_url(entry.path))
+    return list(overlapped(find, entries, urls))
 
 
 def _on_disk(entry: InputEntry, folder: AnyPath) -> Path | None:
-    """Beside the folder as it was then, if both have moved; else at its old path."""
+    """Look relative to the folder first, since both may have moved, and then at the old path."""
     places = [entry.path] if entry.path else []
-    if entry.relative_path and isinstance(folder, Path):
-        places.insert(0, os.path.normpath(folder.resolve() / entry.relative_path))
+    if entry.relative_path and (local := local_path(folder)):
+        places.insert(0, os.path.normpath(local.resolve() / entry.relative_path))
     found = [Path(place) for place in places if os.path.isfile(place)]
     same_size = (path for path in found if path.stat().st_size == entry.bytes)
     return next(same_size, found[0] if found else None)

@@ -2,29 +2,27 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
+from typing import Any
 
 from numpy.typing import DTypeLike
 
 from tokenproof.checks.bert.folder import verify_bert_folder
 from tokenproof.checks.bert.foreign import verify_tables
-from tokenproof.checks.entropy.verify_shards import EntropyCheck
-from tokenproof.checks.table_files import TableFile, find_tables, manifest_of
+from tokenproof.checks.entropy.verify_shards import verify_shards
+from tokenproof.checks.options import VerifyOptions
 from tokenproof.checks.tokens.folder import verify_folder
 from tokenproof.checks.tokens.foreign import verify_foreign
-from tokenproof.checks.tokens.reading import Reading
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Damaged, Error, Report
-from tokenproof.recipes.bert import settings as bert
+from tokenproof.datasets.opening import open_dataset
+from tokenproof.datasets.tables import BertFolder, EntropyShards, Tables
+from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.recipes.bert.vocabulary import find_vocabulary
-from tokenproof.recipes.entropy import settings as entropy
-from tokenproof.recipes.entropy.shard_files import find_shards, no_shards
-from tokenproof.recipes.tokens.dataset import Dataset
-from tokenproof.shards.executor import Executor
-from tokenproof.shards.folder import is_unfinished
-from tokenproof.storage.paths import AnyPath, as_path
+from tokenproof.recipes.entropy.shard_files import no_shards
+from tokenproof.storage.paths import as_path
+from tokenproof.workers.executor import Executor
 
 
 def verify(
@@ -53,59 +51,46 @@ def verify(
     Damage is a fault in the report; only a check that cannot run raises `tokenproof.Error`.
     """
     running = Executor(executor, workers, shard)
-    entropies = EntropyCheck(model, full, max_error, mean_error, running, progress)
+    options = VerifyOptions(full, tokenizer, eot, model, max_error, mean_error, running, progress)
     place = as_path(path)
     place = place.absolute() if executor == "ray" else place
     try:
         with running, system_errors(place):
-            manifest = manifest_of(place)
-            if manifest and manifest.recipe == bert.RECIPE:
-                report = verify_bert_folder(place, manifest, full, tokenizer, running)
-            elif manifest and manifest.recipe == entropy.RECIPE:
-                report = entropies.of_folder(place, manifest)
-            elif not (manifest or is_unfinished(place)) and (shards := find_shards(place)):
-                report = entropies.of_shards(shards)
-            elif model is not None and not is_unfinished(place):
+            dataset = open_dataset(place, dtype)
+            if type(dataset) is Tables and (dtype is not None or dataset.are_token_arrays()):
+                dataset = dataset.as_tokens(dtype)
+            if model is not None and not isinstance(dataset, EntropyShards | BertFolder):
                 raise no_shards(place)
-            elif not manifest and dtype is None and (tables := _tables_at(place)):
-                ids = find_vocabulary(tokenizer).ids if tokenizer else None
-                report = _in_one_task(partial(verify_tables, tables, ids), running)
-            elif (dataset := Dataset.find(place, dtype)).folder:
-                report = verify_folder(dataset.folder, full, tokenizer, running, progress)
-            else:
-                report = _in_one_task(
-                    partial(_verify_token_files, dataset, tokenizer, eot), running
-                )
+            report = _CHECKS[type(dataset)](dataset, options)
     except Error as error:
         if isinstance(error, Damaged) or error.finding.code == "not-a-dataset":
             return Report([error.finding])
         raise
-    report.stats |= {"shard": str(running.share)} if running.share else {}
+    report.stats |= {"shard": str(running.shard)} if running.shard else {}
     return report
 
 
+def _verify_tokens(dataset: TokenDataset, options: VerifyOptions) -> Report:
+    if dataset.folder:
+        return verify_folder(dataset.folder, options)
+    check = partial(verify_foreign, dataset, options.tokenizer, options.eot)
+    return _in_one_task(check, options.executor)
+
+
+def _verify_tables(tables: Tables, options: VerifyOptions) -> Report:
+    ids = find_vocabulary(options.tokenizer).ids if options.tokenizer else None
+    return _in_one_task(partial(verify_tables, tables.files, ids), options.executor)
+
+
 def _in_one_task(check: Callable[[], Report], executor: Executor) -> Report:
-    if executor.share:
+    if executor.shard:
         raise bad_argument("--shard needs a prepared folder, or entropy shards.", "Leave it out.")
     return executor.call(check)
 
 
-def _verify_token_files(
-    dataset: Dataset, tokenizer: StrPath | None, eot: str | int | None
-) -> Report:
-    reading = Reading.of(tokenizer, eot)
-    return verify_foreign(dataset.suggesting(reading.size), reading)
-
-
-def _tables_at(path: AnyPath) -> list[TableFile]:
-    tables = find_tables(path)
-    return [] if not tables or _are_token_arrays(tables) else tables
-
-
-def _are_token_arrays(tables: list[TableFile]) -> bool:
-    if any(table.format != "npy" for table in tables):
-        return False
-    columns = [
-        column for records in islice(tables[0].records(), 1) for column in records.columns.values()
-    ]
-    return len(columns) == 1 and columns[0].values.dtype.kind in "iu"
+_CHECKS: dict[type, Callable[[Any, VerifyOptions], Report]] = {
+    TokenDataset: _verify_tokens,
+    BertFolder: verify_bert_folder,
+    EntropyShards: verify_shards,
+    Tables: _verify_tables,
+}

@@ -13,9 +13,13 @@ _EXIT = "Exit status: 0 done and no fault, 1 a check found a fault, 2 could not 
 
 
 class UsageError(Exception):
-    def __init__(self, message: str, command: str) -> None:
+    def __init__(self, message: str, hint: str) -> None:
         super().__init__(message)
-        self.command = command
+        self.hint = hint
+
+
+def see_help(command: str) -> str:
+    return f"See `{command} --help`."
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,7 +28,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(message, self.prog)
+        raise UsageError(message, see_help(self.prog))
 
 
 def build_parser() -> Parser:
@@ -73,7 +77,7 @@ def _spreading(group: Any) -> None:
     _workers(group)
     add = group.add_argument
     add("--executor", choices=["local", "ray"], help="ray joins the cluster at RAY_ADDRESS")
-    add("--shard", metavar="I/N", help="do share I, from 0, of a job array of N")
+    add("--shard", metavar="I/N", help="do shard I, from 0, of a job array of N")
 
 
 def _documents(parser: Parser) -> None:
@@ -112,7 +116,7 @@ def _prepare_tokens(parser: Parser) -> None:
     add = parser.add_argument_group("tokens").add_argument
     add("--tokenizer", metavar="NAME", help="bytes (default), a hub name, or a tokenizer.json")
     add("--layout", choices=["bin", "megatron", "llmc", "datatrove"], help="default: bin")
-    add("--part-size", metavar="SIZE", help="write a set of files for each SIZE of input, as 1GB")
+    add("--part-size", metavar="SIZE", help="write separate files for each SIZE of input, as 1GB")
     add(
         "--eot",
         metavar="TOKEN|ID|none",

@@ -3,14 +3,16 @@
 import io
 import json
 import os
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import tokenproof
-from tokenproof.cli.flags import UsageError, build_parser
-from tokenproof.shards.tuning import tune_process
+from tokenproof.cli.flags import UsageError, build_parser, see_help
+from tokenproof.workers.tuning import tune_process
 
 if TYPE_CHECKING:
     from tokenproof.core.report import Error, Report
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 _RECIPES = ("prepare_tokens", "prepare_bert", "prepare_entropy")
 _WITH_PROGRESS = (*_RECIPES, "verify")
 _LISTS = dict.fromkeys(_RECIPES, "inputs") | {"check_tokenizer": "name_or_object"}
+# Flags that take one input and may be repeated.
+_INPUT_FLAGS = ("--val-input", "--text")
 _INTERRUPTED = 130
 
 
@@ -82,9 +86,7 @@ def present(
 def _as_error(error: UsageError) -> "Error":
     from tokenproof.storage.store import redacted
 
-    return tokenproof.Error(
-        "bad-argument", f"{redacted(str(error))}.", hint=f"See `{error.command} --help`."
-    )
+    return tokenproof.Error("bad-argument", f"{redacted(str(error))}.", hint=redacted(error.hint))
 
 
 def _parse(argv: Sequence[str]) -> dict[str, Any]:
@@ -93,12 +95,37 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
     arguments = vars(namespace)
     # argparse takes only one run of positional arguments, but inputs may stand between flags.
     listed = _LISTS.get(arguments["function"])
-    if listed and all(word == "-" or not word.startswith("-") for word in rest):
-        arguments[listed] = [*arguments.get(listed, []), *rest]
-    elif rest:
+    if listed and all(map(_is_positional, rest)):
+        arguments[listed], rest = [*arguments.get(listed, []), *rest], []
+    _refuse_expanded_glob(argv, len(arguments[listed]) if listed in arguments else 1 + len(rest))
+    if rest:
         command = arguments["function"].replace("_", " ")
-        raise UsageError(f"unrecognized arguments: {' '.join(rest)}", f"tokenproof {command}")
+        raise UsageError(
+            f"unrecognized arguments: {' '.join(rest)}", see_help(f"tokenproof {command}")
+        )
     return arguments
+
+
+def _is_positional(word: str) -> bool:
+    return word == "-" or not word.startswith("-")
+
+
+def _refuse_expanded_glob(argv: Sequence[str], positionals: int) -> None:
+    """The shell turns `--val-input va/*` into many words, of which the flag takes only the first.
+
+    If the others are the only positional arguments, they are meant as such.
+    """
+    for place, flag in enumerate(argv):
+        words = list(takewhile(_is_positional, argv[place + 1 :])) if flag in _INPUT_FLAGS else []
+        if 0 < len(words) - 1 < positionals:
+            value, *after = map(shlex.quote, words[:3])
+            more = " ..." * (len(words) > 3)
+            repeated = " ".join(f"{flag} {word}" for word in (value, *after))
+            raise UsageError(
+                f"{flag} takes one value, so it is not clear what {after[0]} is for",
+                f"If it belongs to the flag, quote the glob or write `{repeated}{more}`. "
+                f"If not, write `{' '.join(after)}{more} {flag} {value}`.",
+            )
 
 
 def _call(name: str, arguments: dict[str, Any]) -> "Report":

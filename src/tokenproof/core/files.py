@@ -16,7 +16,7 @@ Bytes: TypeAlias = bytes | bytearray | memoryview
 
 _BUFFER_BYTES = 1 << 20
 _WRITEBACK_BYTES = 8 << 20
-_NO_ROOM = "Free some space and run the same command again: finished pieces are kept."
+_NO_ROOM = "Free some space and run the same command again: finished work is kept."
 _HINTS = {
     errno.ENOSPC: _NO_ROOM,
     errno.EDQUOT: _NO_ROOM,

@@ -19,12 +19,12 @@ class Target:
     dtype: np.dtype[Any]
     tokenizer_name: str
     stage: Stage
-    # Which of the split's several sets of files this is, if it has several.
-    number: int | None = None
+    # Under --part-size, the number of the part.
+    part: int | None = None
 
     @property
     def stem(self) -> str:
-        return self.split if self.number is None else f"{self.split}_{self.number:06}"
+        return self.split if self.part is None else f"{self.split}_{self.part:06}"
 
 
 class Writer(Protocol):
@@ -39,17 +39,17 @@ class Layout:
     name: str
     # The id type for a vocabulary of that size, and whether it is plain bytes.
     dtype_for: Callable[[int, bool], np.dtype[Any]]
-    # Matches the names of a set of files, once `{stem}` is filled in.
+    # Matches the names of the files of one split or part, once `{stem}` is filled in.
     file_pattern: str
     writer: Callable[[Target], Writer]
-    # Opens a set of our own from its files, in sorted order.
+    # Opens a split or a part that we wrote, from its files, in sorted order.
     open: Callable[[list[AnyPath], np.dtype[Any]], StoredTokens]
     delimiter_first: bool = False
 
-    def names_of(self, split: str, in_sets: bool) -> str:
-        """A pattern, whose group `stem` is the same for the files of one set."""
+    def names_of(self, split: str, in_parts: bool) -> str:
+        """A pattern, whose group `stem` is the same for the files of one part."""
         return self.file_pattern.format(
-            stem=f"(?P<stem>{split}_\\d{{6,}})" if in_sets else f"(?P<stem>{split})"
+            stem=f"(?P<stem>{split}_\\d{{6,}})" if in_parts else f"(?P<stem>{split})"
         )
 
 

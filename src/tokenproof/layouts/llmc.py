@@ -34,8 +34,8 @@ class LlmcWriter:
         self._index = target.stage(f"tokens_{target.stem}.index")
         self._shard_bytes = SHARD_TOKENS * target.dtype.itemsize
         self._number = 0 if target.split == "val" else 1
-        if target.number is not None:  # A set is one shard, however long.
-            self._number, self._shard_bytes = target.number, sys.maxsize
+        if target.part is not None:  # A part is one shard, however long.
+            self._number, self._shard_bytes = target.part, sys.maxsize
         self._shard = self._start_shard()
         self._tail = bytearray()
 

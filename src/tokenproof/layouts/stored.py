@@ -1,13 +1,11 @@
 """Token ids on disk, seen the same way in every layout."""
 
-import mmap
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
-from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +13,8 @@ from numpy.typing import NDArray
 from tokenproof.core.arrays import offsets_from
 from tokenproof.core.files import system_errors
 from tokenproof.core.report import Damaged, Where
-from tokenproof.storage.arrays import RemoteArray
-from tokenproof.storage.paths import AnyPath
-from tokenproof.storage.remote import RemotePath
+from tokenproof.storage.arrays import open_array
+from tokenproof.storage.paths import AnyPath, file_info, local_path
 
 Positions = NDArray[np.int64]
 SLICE_ITEMS = 1 << 20
@@ -43,7 +40,7 @@ class FileArray:
     offset: int
     length: int
     # Tells this file from one that later takes its name.
-    stamp: tuple[int, int]
+    stamp: tuple[int, ...]
 
     @classmethod
     def of(
@@ -51,16 +48,13 @@ class FileArray:
     ) -> "FileArray":
         """Without `length`, the array is the rest of the file."""
         with system_errors(path):
-            path = path.looked_up() if isinstance(path, RemotePath) else path
-            status = path.stat()
+            file = file_info(path)
         if length is None:
-            length, spare = divmod(status.st_size - offset, dtype.itemsize)
+            length, spare = divmod(file.stamp[0] - offset, dtype.itemsize)
             if spare:
-                cause = (
-                    f"The file's {status.st_size:,} bytes are no whole number of {dtype} values."
-                )
+                cause = f"The file's {file.stamp[0]:,} bytes are no whole number of {dtype} values."
                 raise damaged(path, "file-cut", cause, "It is cut, or has another width.")
-        return cls(path.absolute(), dtype, offset, length, (status.st_ino, status.st_mtime_ns))
+        return cls(file.path, dtype, offset, length, file.stamp)
 
     def require_length(self, expected: int, source: str, code: str = "index-mismatch") -> None:
         if self.length != expected:
@@ -81,14 +75,12 @@ class FileArray:
 def _mapped(array: FileArray) -> NDArray[Any]:
     if array.length == 0:
         return np.empty(0, array.dtype)
-    if isinstance(array.path, RemotePath):
-        return cast(NDArray[Any], RemoteArray(array.path, array.dtype, array.offset, array.length))
-    with system_errors(array.path), array.path.open("rb") as file:
-        if FileArray.of(array.path, array.dtype, array.offset, array.length) != array:
-            cause = "The file was replaced after the dataset was opened."
-            raise damaged(array.path, "file-replaced", cause, "Open the dataset again.")
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return np.frombuffer(mapping, array.dtype, array.length, array.offset)
+    with system_errors(array.path):
+        values = open_array(array.path, array.dtype, array.offset, array.length, array.stamp)
+    if values is None:
+        cause = "The file was replaced after the dataset was opened."
+        raise damaged(array.path, "file-replaced", cause, "Open the dataset again.")
+    return values
 
 
 class DocumentEnds(Protocol):
@@ -193,7 +185,7 @@ class StoredTokens:
     def documents_at(self, positions: Positions) -> Positions:
         """The document that holds each position: a binary search that reads little of the index."""
         assert self.ends is not None
-        if isinstance(self.ends, StoredEnds) and isinstance(self.ends.array.path, Path):
+        if isinstance(self.ends, StoredEnds) and local_path(self.ends.array.path):
             return np.searchsorted(self.ends.array.values, positions, "right")
         low, high = np.zeros(len(positions), np.int64), np.full(len(positions), len(self.ends))
         for _ in range(len(self.ends).bit_length()):

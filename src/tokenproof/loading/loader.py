@@ -11,11 +11,11 @@ from numpy.typing import DTypeLike
 from tokenproof.core.arguments import bad_argument, require_integer
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import Error
+from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.loading.batch import Batch
 from tokenproof.loading.order import SMALLEST_SHARE, Order, slots_for
 from tokenproof.loading.samples import Samples
 from tokenproof.loading.steps import Steps
-from tokenproof.recipes.tokens.dataset import Dataset
 
 if TYPE_CHECKING:
     from tokenproof.loading.torch_dataset import TorchDataset
@@ -52,7 +52,7 @@ def load(
         raise bad_argument(f"Rank {rank} is outside a world of size {world_size}.", hint)
     epochs = None if epochs is None else require_integer("epochs", epochs, 1)
     paths, weights = _mixture(path)
-    datasets = [Dataset.find(each, dtype) for each in paths]
+    datasets = [TokenDataset.find(each, dtype) for each in paths]
     _require_one_tokenizer(datasets)
     sources = [Samples(dataset, split, seq_len) for dataset in datasets]
     for source in sources if boundaries else ():
@@ -135,7 +135,7 @@ def _mixture(path: StrPath | Mixture) -> tuple[list[StrPath], list[float]]:
     return [each for each, _ in pairs], weights
 
 
-def _require_one_tokenizer(datasets: list[Dataset]) -> None:
+def _require_one_tokenizer(datasets: list[TokenDataset]) -> None:
     artifacts = [dataset.folder.manifest.tokenizer for dataset in datasets if dataset.folder]
     names = {each.sha256 if each else "": each.name if each else "bytes" for each in artifacts}
     if len(names) > 1:

@@ -1,7 +1,6 @@
 """One dataset as samples: sample i is tokens i * seq_len to (i + 1) * seq_len, inclusive."""
 
 from bisect import bisect_right
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,11 @@ from numpy.typing import NDArray
 
 from tokenproof.core.report import Error, Where
 from tokenproof.core.wording import count
+from tokenproof.datasets.delimiters import Delimiter, evident_delimiter
+from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.layouts.stored import Positions
 from tokenproof.loading.state import DataIdentity
-from tokenproof.recipes.tokens.dataset import Dataset
-from tokenproof.recipes.tokens.delimiters import Delimiter, evident_delimiter
+from tokenproof.storage.paths import local_path
 
 _WINDOWS, _WINDOW_TOKENS = 256, 16_384
 
@@ -28,7 +28,7 @@ def rows_at(ids: NDArray[Any], starts: Positions, length: int) -> NDArray[Any]:
 class Samples:
     """Several files count as one run of tokens. Pickling this copies none of them."""
 
-    def __init__(self, dataset: Dataset, split: str, seq_len: int) -> None:
+    def __init__(self, dataset: TokenDataset, split: str, seq_len: int) -> None:
         split = dataset.split_name(split)
         self.name = str(dataset.path)
         self._stored = stored = dataset.open(split)
@@ -52,7 +52,7 @@ class Samples:
 
     def rows(self, samples: Positions) -> NDArray[Any]:
         stored, length = self._stored, self._seq_len
-        if len(stored.files) == 1 and isinstance(stored.files[0].path, Path):
+        if len(stored.files) == 1 and local_path(stored.files[0].path):
             return rows_at(stored.files[0].values, samples * length, length + 1)
         rows = np.empty((len(samples), length + 1), stored.dtype)
         mapped: dict[int, NDArray[Any]] = {}

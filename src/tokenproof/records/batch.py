@@ -6,7 +6,7 @@ Lines and records count from the start of the block; `ledger` makes them absolut
 
 import re
 from collections.abc import Callable
-from typing import Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import msgspec
 
@@ -69,6 +69,28 @@ class Tally(msgspec.Struct):
     # If they were asked for: the ids of the documents that have one, by their place.
     ids: dict[int, str] = {}
 
+    def reject_document(self, place: int, bad: BadRecord, raw: object) -> None:
+        """Turn a document that was read without fault into a skipped record."""
+        earlier = [each for each in self.rejections if each.documents_before <= place]
+        record = place + sum(not each.repaired for each in earlier)
+        for later in self.rejections[len(earlier) :]:
+            later.documents_before -= 1
+        cause, excerpt = _printable(bad.cause), _excerpt(raw)
+        rejection = Rejection(bad.code, cause, None, record, place, False, excerpt)
+        self.rejections.insert(len(earlier), rejection)
+        self.ids = {n - (n > place): name for n, name in self.ids.items() if n != place}
+        self.documents -= 1
+
+
+class Parsed(Protocol):
+    """A block's good records, of whatever type its reader gives, and its counts."""
+
+    @property
+    def records(self) -> list[Any]: ...
+
+    @property
+    def tally(self) -> Tally: ...
+
 
 class Block(Protocol):
     @property
@@ -81,16 +103,16 @@ class Block(Protocol):
     def content(self) -> bytes:
         """Bytes that differ whenever the parsed result would."""
 
-    def parse(self, options: ReadOptions) -> "Batch": ...
+    def parse(self, options: ReadOptions) -> Parsed: ...
 
 
 class Batch:
     """Documents in input order. It is also a block, for readers that must parse to cut."""
 
     def __init__(self, texts: list[str] | None = None, fragment: Fragment = None) -> None:
-        self.texts = texts or []
-        self.size = sum(map(len, self.texts)) + len(self.texts)
-        self.tally = Tally(len(self.texts), len(self.texts), fragment=fragment)
+        self.records = texts or []
+        self.size = sum(map(len, self.records)) + len(self.records)
+        self.tally = Tally(len(self.records), len(self.records), fragment=fragment)
         self._kept_last = False
 
     @property
@@ -98,14 +120,14 @@ class Batch:
         return self.tally.fragment
 
     def content(self) -> bytes:
-        return msgspec.msgpack.encode((self.texts, self.tally))
+        return msgspec.msgpack.encode((self.records, self.tally))
 
     def parse(self, options: ReadOptions) -> "Batch":
         return self
 
     def add(self, text: str) -> None:
         self._kept_last = True
-        self.texts.append(text)
+        self.records.append(text)
         self.size += len(text) + 1
         self.tally.documents += 1
         self.tally.records += 1
@@ -136,7 +158,7 @@ class Batch:
     def keep_first(self, documents: int) -> None:
         """Forget everything after that many documents, bad records included."""
         tally = self.tally
-        del self.texts[documents:]
+        del self.records[documents:]
         tally.rejections = [bad for bad in tally.rejections if bad.documents_before < documents]
         tally.ids = {place: name for place, name in tally.ids.items() if place < documents}
         tally.documents = documents

@@ -1,26 +1,26 @@
-"""All inputs of a job: the plan for reading them, and digests that show when they change."""
+"""All inputs of a job: where they can be cut, and digests that show when they change."""
 
 import threading
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import system_errors
 from tokenproof.core.report import Error
-from tokenproof.records.local import LocalUnit
-from tokenproof.records.options import FindCut, ReadOptions
-from tokenproof.records.parts import FILE_OVERHEAD_BYTES, FileUnit
+from tokenproof.records.chunks import FILE_OVERHEAD_BYTES, FileSegment, ParsedChunk
+from tokenproof.records.input import Input, require_unchanged
+from tokenproof.records.ledger import Ledger
+from tokenproof.records.local import LocalSegment
 from tokenproof.records.reader import Reader, Span
-from tokenproof.records.sources import Source, require_unchanged
 from tokenproof.storage.paths import AnyPath, hash_files, overlapped
-from tokenproof.storage.remote import RemotePath
 
-BLOCK_BYTES = 2_000_000
 _CLOSING_SECONDS = 3
 
-Unit: TypeAlias = FileUnit | LocalUnit
+# Input that can be read without reading what comes before it.
+Segment: TypeAlias = FileSegment | LocalSegment
 HashFiles: TypeAlias = Callable[[Sequence[AnyPath], threading.Event], list[str]]
 
 
@@ -32,42 +32,35 @@ class Digest(NamedTuple):
 
 
 class Corpus:
-    """The plan depends on the inputs and the options alone, never on who does the work."""
+    """The inputs in order, with the reader for them. An input's number is its place here."""
 
     def __init__(
-        self,
-        sources: list[Source],
-        options: ReadOptions,
-        find_cut: FindCut,
-        block_scale: float = 1,
-        hash_with: HashFiles = hash_files,
+        self, inputs: list[Input], reader: Reader, hash_with: HashFiles = hash_files
     ) -> None:
-        self.sources = sources
-        self.options = options
-        self.reader = Reader(options, find_cut, int(BLOCK_BYTES * block_scale))
-        self._local = self._local_units()
-        taken = {number for unit in self._local.values() for number in unit.sources}
-        self._files = {n: source for n, source in enumerate(sources) if n not in taken}
+        self.inputs = inputs
+        self.reader = reader
+        self.on_error = reader.options.on_error
+        self._local = self._local_segments()
+        taken = {number for segment in self._local.values() for number in segment.inputs}
+        self._files = {n: each for n, each in enumerate(inputs) if n not in taken}
         self._file_digests: dict[int, str] = {}
         self._hash_with = hash_with
-        self._to_hash: Container[int] = self._files
-        self._hash_failure: Error | None = None
         self._closed = threading.Event()
-        self._hasher = threading.Thread(target=self._hash_files, daemon=True)
+        self._hasher: threading.Thread | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
-        if self._hasher.is_alive():  # It may be using a cluster that is about to be left.
+        if self._hasher:  # It may be using a cluster that is about to be left.
             self._hasher.join(_CLOSING_SECONDS)
-        for unit in self._local.values():
-            unit.close()
+        for segment in self._local.values():
+            segment.close()
 
     @property
     def is_repeatable(self) -> bool:
-        return all(source.size is not None for source in self.sources)
+        return all(each.size is not None for each in self.inputs)
 
     @property
     def total_bytes(self) -> int | None:
@@ -76,17 +69,22 @@ class Corpus:
     def is_small(self) -> bool:
         """Whether starting workers would cost more than they could save."""
         is_small = self._file_bytes() <= self.reader.block_bytes
-        return is_small and all(unit.is_small() for unit in self._local.values())
+        return is_small and all(segment.is_small() for segment in self._local.values())
 
     def keep_copy_in(self, folder: Path | None) -> None:
         """Allow a second pass over pipes and iterables, at the cost of their size on disk."""
-        for unit in self._local.values():
-            unit.keep_copy_in(folder)
+        for segment in self._local.values():
+            segment.keep_copy_in(folder)
 
-    def file_units(self, needed_by: str, span_bytes: int | None = None) -> list[FileUnit]:
-        """For work that is split before any of it is read."""
+    def read(self, ledger: Ledger) -> Iterator[ParsedChunk[list[Any]]]:
+        """Every chunk, parsed in this process. A bad record raises, or is counted in `ledger`."""
+        chunks = (chunk for segment in self.segments() for chunk in segment.chunks(self.reader))
+        return ledger.accepted(chunk.parse(self.reader.options) for chunk in chunks)
+
+    def file_segments(self, needed_by: str, span_bytes: int | None = None) -> list[FileSegment]:
+        """For work that is divided before any of it is read."""
         self.require_files(needed_by)
-        return [unit for unit in self.units(span_bytes) if isinstance(unit, FileUnit)]
+        return [each for each in self.segments(span_bytes) if isinstance(each, FileSegment)]
 
     def require_files(self, needed_by: str) -> None:
         if self._local:
@@ -95,94 +93,95 @@ class Corpus:
                 "Save a pipe or an iterable as files first.",
             )
 
-    def units(self, span_bytes: int | None = None) -> list[Unit]:
-        """Small files are grouped and large ones cut, so that units are about one block each."""
+    def segments(self, span_bytes: int | None = None) -> list[Segment]:
+        """Group small files and cut large ones, into about one chunk each where a format allows."""
         span_bytes = span_bytes or self.reader.block_bytes
         least_cut = min(span_bytes, self.reader.block_bytes)
-        large = [n for n, source in self._files.items() if (source.size or 0) > least_cut]
-        is_remote = any(isinstance(self.sources[n].path, RemotePath) for n in large)
-        cuts = overlapped(partial(self._cut, span_bytes), large, is_remote)
-        units: list[Unit] = []
-        group: list[tuple[Source, Span]] = []
+        large = [n for n, each in self._files.items() if (each.size or 0) > least_cut]
+        cuts = overlapped(
+            partial(self._cut, span_bytes), large, (self.inputs[n].file for n in large)
+        )
+        segments: list[Segment] = []
+        group: list[Span] = []
         room = 0
-        for number, source in enumerate(self.sources):
+        for number, each in enumerate(self.inputs):
             if number not in self._files:
-                units += [self._local[number]] if number in self._local else []
+                segments += [self._local[number]] if number in self._local else []
                 room = 0
-            elif (size := source.size or 0) > least_cut:
-                units += [FileUnit([(source, span)]) for span in next(cuts)]
+            elif (size := each.size or 0) > least_cut:
+                segments += [FileSegment([span]) for span in next(cuts)]
                 room = 0
             else:
-                if size >= room or group[-1][0].split != source.split:
+                if size >= room or group[-1].input.split != each.split:
                     group, room = [], least_cut * 3 // 4
-                    units.append(FileUnit(group))
-                group.append((source, Span(number, 0, size)))
+                    segments.append(FileSegment(group))
+                group.append(Span(each, number, 0, size))
                 room -= size + FILE_OVERHEAD_BYTES
-        return units
+        return segments
 
-    def start_hashing(self) -> None:
-        """Hash the files beside the work on them. Call it after workers have been forked."""
-        if self._hasher.ident is None:
+    def start_hashing(self, numbers: Iterable[int] | None = None) -> None:
+        """Hash files on a thread, beside the work on them. Call it after forking any workers."""
+
+        def hash_ahead() -> None:
+            with suppress(Error):  # `file_digests` tries again, and raises it there.
+                self._hash(numbers)
+
+        if self._hasher is None:
+            self._hasher = threading.Thread(target=hash_ahead, daemon=True)
             self._hasher.start()
 
-    def hash_only(self, numbers: Container[int]) -> None:
-        """For one share of a job. It learns the other files' digests from the other shares."""
-        self._to_hash = numbers
-
     def learn_digests(self, digests: dict[int, str]) -> None:
+        """Take digests that another process has computed, instead of reading those files."""
         self._file_digests.update(digests)
 
-    def file_digests(self) -> dict[int, str]:
-        """By source, of the regular files that were hashed here or learnt."""
-        self.start_hashing()
-        self._hasher.join()
-        if self._hash_failure:
-            raise self._hash_failure
-        return self._file_digests
+    def file_digests(self, numbers: Iterable[int] | None = None) -> dict[int, str]:
+        """SHA-256 of the regular files with these numbers, or of all."""
+        if self._hasher:
+            self._hasher.join()
+        return self._hash(numbers)
 
     def digests(self) -> list[Digest]:
-        """One for each source. Pipes and iterables that were not yet read are read for it."""
-        self.start_hashing()
+        """One for each input. Pipes and iterables that were not yet read are read for it."""
         found = {}
-        for unit in self._local.values():
-            if len(unit.digests) < len(unit.sources):
-                for _ in unit:
+        for segment in self._local.values():
+            if len(segment.digests) < len(segment.inputs):
+                for _ in segment.chunks(self.reader):
                     pass
-            for number, source in unit.sources.items():
-                whole = unit.limit is None and source.records is None
-                # A source that broke off has no digest, and so equals no recorded one.
+            for number, each in segment.inputs.items():
+                whole = segment.limit is None and each.records is None
+                # An input that broke off has no digest, and so equals no recorded one.
                 found[number] = Digest(
-                    unit.digests.get(number, ""), "bytes" if whole else "documents"
+                    segment.digests.get(number, ""), "bytes" if whole else "documents"
                 )
         found |= {n: Digest(sha256, "bytes") for n, sha256 in self.file_digests().items()}
-        require_unchanged(self.sources)
-        return [found[number] for number in range(len(self.sources))]
+        require_unchanged(self.inputs)
+        return [found[number] for number in range(len(self.inputs))]
 
-    def _local_units(self) -> dict[int, LocalUnit]:
-        """Keyed by their first source. A limit counts through all the training inputs."""
-        units = {}
-        limited = {}
-        for number, source in enumerate(self.sources):
-            if self.options.limit is not None and source.split == "train":
-                limited[number] = source
-            elif source.size is None:
-                units[number] = LocalUnit(self.reader, {number: source}, None)
+    def _local_segments(self) -> dict[int, LocalSegment]:
+        """Keyed by their first input. A limit counts through all the training inputs."""
+        segments, limited, limit = {}, {}, self.reader.options.limit
+        for number, each in enumerate(self.inputs):
+            if limit is not None and each.split == "train":
+                limited[number] = each
+            elif each.size is None:
+                segments[number] = LocalSegment(self.reader, {number: each}, None)
         if limited:
-            units[min(limited)] = LocalUnit(self.reader, limited, self.options.limit)
-        return units
+            segments[min(limited)] = LocalSegment(self.reader, limited, limit)
+        return segments
 
     def _file_bytes(self) -> int:
-        return sum(source.size or 0 for source in self._files.values())
+        return sum(each.size or 0 for each in self._files.values())
 
     def _cut(self, span_bytes: int, number: int) -> list[Span]:
-        source = self.sources[number]
-        with system_errors(source.name), source.file.open("rb") as file:
-            return self.reader.spans(file, number, source, span_bytes)
+        each = self.inputs[number]
+        with system_errors(each.name), each.file.open("rb") as file:
+            return self.reader.spans(file, Span(each, number, 0, each.size or 0), span_bytes)
 
-    def _hash_files(self) -> None:
-        numbers = [number for number in self._files if number in self._to_hash]
-        try:
-            digests = self._hash_with([self.sources[n].file for n in numbers], self._closed)
-            self._file_digests.update(zip(numbers, digests, strict=False))
-        except Error as error:
-            self._hash_failure = error
+    def _hash(self, numbers: Iterable[int] | None) -> dict[int, str]:
+        wanted = list(self._files if numbers is None else numbers)
+        if missing := [number for number in wanted if number not in self._file_digests]:
+            digests = self._hash_with([self.inputs[n].file for n in missing], self._closed)
+            if self._closed.is_set():
+                return {}
+            self._file_digests.update(zip(missing, digests, strict=True))
+        return {number: self._file_digests[number] for number in wanted}

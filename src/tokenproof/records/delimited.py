@@ -102,7 +102,7 @@ def blocks(
                     break
                 if not _is_empty(row, header):
                     batch.add(_text(row, header))
-                    if not (batch.texts[-1] or _EMPTY_CELLS in batch.tally.findings):
+                    if not (batch.records[-1] or _EMPTY_CELLS in batch.tally.findings):
                         batch.tally.findings.append(_EMPTY_CELLS)
             except csv.Error as error:
                 cause = f"The quotes in this row do not pair up ({error})."

@@ -11,7 +11,7 @@ from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import system_errors
 from tokenproof.core.report import Error, Finding, Where
 from tokenproof.core.wording import clip, count, listing
-from tokenproof.records.sources import RECORDS, STDIN, Inputs, Source, file_source, printable
+from tokenproof.records.input import RECORDS, STDIN, Input, Inputs, file_input, printable
 from tokenproof.storage.paths import AnyPath, as_path, is_url, name_within
 from tokenproof.storage.remote import WEB, RemotePath
 
@@ -42,7 +42,7 @@ class Discovery:
     def __init__(
         self, output: AnyPath | None = None, is_output: Callable[[AnyPath], bool] = lambda _: False
     ) -> None:
-        self.sources: list[Source] = []
+        self.inputs: list[Input] = []
         self._output = output and output.resolve()
         self._is_output = is_output
         self._passed_over: dict[AnyPath, None] = {}
@@ -61,7 +61,7 @@ class Discovery:
             for item in chain(first, rest):
                 self._add_named(item, split)
         else:
-            self.sources.append(Source(RECORDS, split, records=chain(first, rest)))
+            self.inputs.append(Input(RECORDS, split, records=chain(first, rest)))
 
     def findings(self) -> list[Finding]:
         found = []
@@ -77,12 +77,12 @@ class Discovery:
                 where = Where(printable(path.parent))
                 found.append(Finding("splits-mixed", "warning", message, where, hint=hint))
         seen: set[AnyPath] = set()
-        for source in self.sources:
-            if source.path in seen:
+        for each in self.inputs:
+            if each.path in seen:
                 message = "This file is among the inputs more than once, and was read each time."
-                return [*found, Finding("input-repeated", "warning", message, Where(source.name))]
-            if source.path:
-                seen.add(source.path)
+                return [*found, Finding("input-repeated", "warning", message, Where(each.name))]
+            if each.path:
+                seen.add(each.path)
         return found
 
     def _add_named(self, item: object, split: str) -> None:
@@ -90,9 +90,9 @@ class Discovery:
             raise bad_argument("The inputs mix paths and records.", "Pass one kind only.")
         name = os.fspath(item)
         if name == "-":
-            if any(source.name == STDIN for source in self.sources):
+            if any(each.name == STDIN for each in self.inputs):
                 raise bad_argument("Standard input is named twice, but can be read only once.")
-            self.sources.append(Source(STDIN, split))
+            self.inputs.append(Input(STDIN, split))
             return
         place = as_path(name) if is_url(name) else name
         with system_errors(place):
@@ -101,7 +101,7 @@ class Discovery:
                 if isinstance(place, RemotePath)
                 else self._expand(str(place))
             )
-            self.sources += [file_source(path, split) for path in found]
+            self.inputs += [file_input(path, split) for path in found]
 
     def _expand_url(self, url: RemotePath) -> Sequence[AnyPath]:
         if url.scheme in WEB or url.is_file():

@@ -1,5 +1,6 @@
 """Telling what an input holds, from its first bytes and its name."""
 
+import codecs
 import json
 import re
 from pathlib import PurePath
@@ -10,6 +11,7 @@ from tokenproof.records.batch import BadRecord, Unreadable, damaged
 from tokenproof.records.delimited import find_header
 from tokenproof.records.json_lines import LENIENT_DECODER, text_of
 from tokenproof.records.options import ReadOptions
+from tokenproof.records.streams import encoding_of
 
 COLUMNAR = {
     "parquet": re.compile(rb"PAR1(\x15|\x00)"),
@@ -38,6 +40,10 @@ _BY_SUFFIX = {
     **dict.fromkeys((".tsv", ".tab"), "tsv"),
     ".csv": "csv",
 }
+_TOKEN_SUFFIXES = (".bin", ".idx", ".ds", ".index")
+# All but spacing, and the backspace and escape of terminal output. Random bytes are 10% these.
+_CONTROLS = bytes([*range(8), *range(14, 27), *range(28, 32)])
+_FEWEST_CONTROLS, _CONTROLS_IN_BINARY = 4, 0.05
 _JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"|\s*\[\s*\]\s*\Z')
 
 
@@ -57,6 +63,22 @@ def columnar_format(head: bytes, name: str, compressed: bool) -> str | None:
     if not compressed and name.lower().endswith(compression.SUFFIXES) and not _is_text(head):
         raise damaged("The name says that the file is compressed, but its start is cut or corrupt.")
     return None
+
+
+def require_text(head: bytes, raw_head: bytes, name: str, hint: str) -> None:
+    """Refuse binary data, which --encoding or --on-error would otherwise turn into documents.
+
+    `head` is `raw_head` recoded to UTF-8. Real text can show any one of the signs, but not two.
+    """
+    has_token_name = _suffix(name) in _TOKEN_SUFFIXES
+    controls = len(head) - len(head.translate(None, _CONTROLS))
+    has_controls = controls >= max(_FEWEST_CONTROLS, _CONTROLS_IN_BINARY * len(head))
+    if (has_token_name and has_controls) or (
+        (has_token_name or has_controls) and not _is_unicode(raw_head)
+    ):
+        raise _refusal(
+            f"This is {'a token file or other ' * has_token_name}binary data, not text.", hint
+        )
 
 
 def text_format(head: bytes, name: str, options: ReadOptions) -> str:
@@ -123,6 +145,15 @@ def _is_json(text: str) -> bool:
         LENIENT_DECODER.decode(text)
     except (json.JSONDecodeError, RecursionError):
         return False
+    return True
+
+
+def _is_unicode(head: bytes) -> bool:
+    """Whether it has a byte order mark, or is UTF-8 that may end inside a character."""
+    try:
+        codecs.utf_8_decode(head)
+    except UnicodeDecodeError:
+        return encoding_of(head, None)[1] > 0
     return True
 
 

@@ -17,7 +17,7 @@ def blocks(records: Iterable[object], options: ReadOptions, block_bytes: int) ->
         if options.wants_ids:
             batch.name_last(id_of, record)
         # With a limit, take no more from the caller than is needed to reach it.
-        if batch.size >= block_bytes or len(batch.texts) == options.limit:
+        if batch.size >= block_bytes or len(batch.records) == options.limit:
             yield batch
             batch = Batch()
     yield batch

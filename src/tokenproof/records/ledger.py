@@ -1,15 +1,19 @@
 """The count of records in and documents out, kept in input order across blocks."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import msgspec
 
 from tokenproof.core.report import Error, Finding, Where
 from tokenproof.core.wording import count
-from tokenproof.records.batch import Rejection, Tally, Unreadable
-from tokenproof.records.sources import Source
+from tokenproof.records.batch import Rejection, Tally
+from tokenproof.records.chunks import Tallied
+from tokenproof.records.input import Input
+
+Counted = TypeVar("Counted", bound=Tallied)
 
 _SKIP = "pass --on-error skip to go on without it"
 _HINTS = {
@@ -25,7 +29,7 @@ _HINTS = {
 
 @dataclass
 class Account:
-    """For one source. Always: records = documents + rejected. A repaired record is a document."""
+    """For one input. Always: records = documents + rejected. A repaired record is a document."""
 
     records: int = 0
     documents: int = 0
@@ -39,15 +43,15 @@ class Ledger:
 
     def __init__(
         self,
-        sources: list[Source],
+        inputs: list[Input],
         on_error: str,
         on_rejection: Callable[[bytes], None] = lambda _: None,
     ) -> None:
-        self.accounts = [Account() for _ in sources]
+        self.accounts = [Account() for _ in inputs]
         self.total = Account()
         # Whether the long document that the last fragment belongs to is being left out.
         self._is_dropping = False
-        self._sources = sources
+        self._inputs = inputs
         self._on_error = on_error
         self._on_rejection = on_rejection
         self._first_rejection: Finding | None = None
@@ -55,16 +59,31 @@ class Ledger:
         self._findings: dict[str, Finding] = {}
         self._files_with: dict[str, set[int]] = {}
 
-    def enter(self, source: int, tally: Tally) -> None:
+    def accepted(self, items: Iterable[Counted]) -> Iterator[Counted]:
+        """Add each item, and pass on those whose records belong in the output."""
+        return without_skipped_documents(map(self.add, items), self._on_error)
+
+    def add(self, item: Counted) -> Counted:
+        """Raises, with the file and the line, if the item ends the job."""
+        for number, tally in item.tallies:
+            self._add_tally(number, tally)
+        if item.failure:
+            number, failure = item.failure
+            line = None if failure.line is None else self.accounts[number].lines + failure.line
+            where = Where(self._inputs[number].name, line)
+            raise Error(failure.code, failure.cause, where, failure.hint)
+        return item
+
+    def _add_tally(self, number: int, tally: Tally) -> None:
         if tally.fragment in (None, "first"):
             self._is_dropping = self._long_document_is_bad = False
         for rejection in tally.rejections:
             if not self._long_document_is_bad:
-                self._reject(source, rejection)
+                self._reject(number, rejection)
             if tally.fragment:
                 self._long_document_is_bad = True
                 self._is_dropping = not rejection.repaired
-        for account in (self.accounts[source], self.total):
+        for account in (self.accounts[number], self.total):
             account.lines += tally.lines
             if tally.fragment is None:
                 account.records += tally.records
@@ -73,23 +92,22 @@ class Ledger:
                 account.records += 1
                 account.documents += not self._is_dropping
         for finding in tally.findings:
-            self._files_with.setdefault(finding.code, set()).add(source)
+            self._files_with.setdefault(finding.code, set()).add(number)
             if finding.code not in self._findings:
-                where = Where(self._sources[source].name)
+                where = Where(self._inputs[number].name)
                 self._findings[finding.code] = msgspec.structs.replace(finding, where=where)
 
-    def error(self, source: int, failure: Unreadable) -> Error:
-        line = None if failure.line is None else self.accounts[source].lines + failure.line
-        return Error(
-            failure.code, failure.cause, Where(self._sources[source].name, line), failure.hint
-        )
+    def require_documents(self) -> None:
+        for split in dict.fromkeys(each.split for each in self._inputs):
+            self._require_documents_in(
+                [n for n, each in enumerate(self._inputs) if each.split == split]
+            )
 
-    def require_documents(self, split: str) -> None:
-        ours = [n for n, source in enumerate(self._sources) if source.split == split]
+    def _require_documents_in(self, ours: list[int]) -> None:
         # An empty file is an empty document, but nothing except those is surely a mistake.
-        if any(self.accounts[n].documents and self._sources[n].size != 0 for n in ours):
+        if any(self.accounts[n].documents and self._inputs[n].size != 0 for n in ours):
             return
-        where = Where(self._sources[ours[0]].name) if len(ours) == 1 else None
+        where = Where(self._inputs[ours[0]].name) if len(ours) == 1 else None
         if any(self.accounts[n].rejected for n in ours):
             message = f"There are no documents: every record is bad. {self._first_rejection}"
             raise Error("no-documents", message, where)
@@ -113,8 +131,8 @@ class Ledger:
             found.append(Finding("records-rejected", "warning", message, first.where, hint=hint))
         return found
 
-    def _reject(self, source: int, rejection: Rejection) -> None:
-        account, name = self.accounts[source], self._sources[source].name
+    def _reject(self, number: int, rejection: Rejection) -> None:
+        account, name = self.accounts[number], self._inputs[number].name
         line = None if rejection.line is None else account.lines + rejection.line
         record = account.records + rejection.record
         where = Where(name, line, record if line is None else None)
@@ -136,3 +154,17 @@ class Ledger:
             "excerpt": rejection.excerpt,
         }
         self._on_rejection(msgspec.json.encode(entry) + b"\n")
+
+
+def without_skipped_documents(items: Iterable[Counted], on_error: str) -> Iterator[Counted]:
+    """Under `skip`, one bad fragment of a long document takes all its other fragments with it."""
+    held: list[Counted] = []
+    for item in items:
+        if on_error != "skip" or item.fragment is None:
+            yield item
+            continue
+        held.append(item)
+        if item.fragment == "last":
+            if not any(each.has_bad_record for each in held):
+                yield from held
+            held = []

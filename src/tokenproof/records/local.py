@@ -13,9 +13,9 @@ from typing import IO
 from tokenproof.core.files import system_errors
 from tokenproof.records import iterables
 from tokenproof.records.batch import Batch, Unreadable
-from tokenproof.records.parts import Entry, Part, entries_of, parts_of
+from tokenproof.records.chunks import Chunk, Entry, chunks_of, entries_of
+from tokenproof.records.input import Input
 from tokenproof.records.reader import Reader
-from tokenproof.records.sources import Source
 from tokenproof.records.streams import buffers_of
 
 
@@ -33,7 +33,7 @@ class DocumentDigest:
         if tally.fragment is None:
             named = (
                 text.encode() + (b"\xfe" + tally.ids[n].encode() if n in tally.ids else b"")
-                for n, text in enumerate(batch.texts)
+                for n, text in enumerate(batch.records)
             )
             self._digest.update(b"".join([document + b"\xff" for document in named]))
             self.documents += tally.documents
@@ -46,8 +46,8 @@ class DocumentDigest:
                 False,
             )
         self._is_bad |= bool(tally.rejections)
-        self._is_dropped |= not batch.texts
-        self._digest.update("".join(batch.texts).encode())
+        self._is_dropped |= not batch.records
+        self._digest.update("".join(batch.records).encode())
         if tally.fragment == "last":
             self._digest.update(b"\xff")
             self._digest = self._before_document if self._is_dropped else self._digest
@@ -60,19 +60,22 @@ class DocumentDigest:
         return digest.hexdigest()
 
 
-class LocalUnit:
-    """Sources read here, in order, and hashed as they pass.
+class LocalSegment:
+    """Inputs read here, in order, and hashed as they pass.
 
     It can be gone through again after a break: files are read anew, and what came from a pipe
     or an iterable is replayed from a copy, if `keep_copy_in` was called.
     """
 
-    def __init__(self, reader: Reader, sources: dict[int, Source], limit: int | None) -> None:
-        self.sources = sources
+    size = 0
+    is_stream = False
+
+    def __init__(self, reader: Reader, inputs: dict[int, Input], limit: int | None) -> None:
+        self.inputs = inputs
         self.limit = limit
         self.digests: dict[int, str] = {}
         self._reader = reader
-        self._is_repeatable = all(source.size is not None for source in sources.values())
+        self._is_repeatable = all(each.size is not None for each in inputs.values())
         self._unread = self._read()
         self._copy: IO[bytes] | None = None
 
@@ -89,7 +92,7 @@ class LocalUnit:
         self._unread = chain(ahead, self._unread)
         return len(ahead) < 2
 
-    def __iter__(self) -> Iterator[Part]:
+    def chunks(self, _: Reader) -> Iterator[Chunk]:
         if self._is_repeatable:
             unread, self._unread = self._unread, self._read()
             yield from unread
@@ -99,28 +102,28 @@ class LocalUnit:
             # The copy has no name, so nothing but this process can have written it.
             while self._copy.read(1):
                 yield pickle.load(self._copy)
-        # Not `yield from`: that would close the source when a pass is abandoned.
-        while (part := next(self._unread, None)) is not None:
+        # Not `yield from`: that would close the input when a pass is abandoned.
+        while (chunk := next(self._unread, None)) is not None:
             if self._copy:
                 self._copy.write(b"+")
-                pickle.dump(part, self._copy)
-            yield part
+                pickle.dump(chunk, self._copy)
+            yield chunk
 
-    def _read(self) -> Iterator[Part]:
-        split = next(iter(self.sources.values())).split
-        return parts_of(self._entries(), split, self._reader.block_bytes)
+    def _read(self) -> Iterator[Chunk]:
+        split = next(iter(self.inputs.values())).split
+        return chunks_of(self._entries(), split, self._reader.block_bytes)
 
     def _entries(self) -> Iterator[Entry]:
         wanted = self.limit
-        for number, source in self.sources.items():
-            if wanted is None and source.records is None:
+        for number, each in self.inputs.items():
+            if wanted is None and each.records is None:
                 raw = hashlib.sha256()
-                yield from self._source_entries(number, source, raw)
+                yield from self._input_entries(number, each, raw)
                 self.digests[number] = raw.hexdigest()
                 continue
             digest = DocumentDigest()
             if wanted != 0:
-                yield from self._parsed(self._source_entries(number, source), digest, wanted)
+                yield from self._parsed(self._input_entries(number, each), digest, wanted)
             self.digests[number] = digest.hexdigest()
             wanted = None if wanted is None else wanted - digest.documents
 
@@ -132,27 +135,28 @@ class LocalUnit:
                 yield entry
                 return
             batch = entry.block.parse(self._reader.options)
-            if wanted and not batch.fragment and digest.documents + len(batch.texts) >= wanted:
+            assert isinstance(batch, Batch)
+            if wanted and not batch.fragment and digest.documents + len(batch.records) >= wanted:
                 batch.keep_first(wanted - digest.documents)
             digest.update(batch)
             yield entry._replace(block=batch)
             if digest.documents == wanted:
                 return
 
-    def _source_entries(
-        self, number: int, source: Source, raw: "hashlib._Hash | None" = None
+    def _input_entries(
+        self, number: int, each: Input, raw: "hashlib._Hash | None" = None
     ) -> Iterator[Entry]:
         reader = self._reader
-        if source.records is not None:
-            blocks = iterables.blocks(source.records, reader.options, reader.block_bytes)
-            with system_errors(source.name):
+        if each.records is not None:
+            blocks = iterables.blocks(each.records, reader.options, reader.block_bytes)
+            with system_errors(each.name):
                 yield from entries_of(number, blocks)
             return
-        with system_errors(source.name), ExitStack() as stack:
-            file = stack.enter_context(source.path.open("rb")) if source.path else sys.stdin.buffer
+        with system_errors(each.name), ExitStack() as stack:
+            file = stack.enter_context(each.path.open("rb")) if each.path else sys.stdin.buffer
             buffers = _hashed(buffers_of(file), raw) if raw else buffers_of(file)
-            seekable = None if source.size is None or source.is_sequential else file
-            yield from entries_of(number, reader.blocks(buffers, source.name, seekable))
+            seekable = None if each.size is None or each.is_sequential else file
+            yield from entries_of(number, reader.blocks(buffers, each.name, seekable))
 
 
 def _hashed(buffers: Iterable[bytes], digest: "hashlib._Hash") -> Iterator[bytes]:

@@ -2,16 +2,21 @@
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import IO
 
 from tokenproof.records import columnar, delimited, json_lines, json_values, plain_text
 from tokenproof.records.batch import Batch, Block, Unreadable
 from tokenproof.records.compression import compression_of, decompressed
-from tokenproof.records.formats import columnar_format, plain_text_warnings, text_format
-from tokenproof.records.options import FindCut, ReadOptions
-from tokenproof.records.sources import Source
+from tokenproof.records.formats import (
+    columnar_format,
+    plain_text_warnings,
+    require_text,
+    text_format,
+)
+from tokenproof.records.input import Input
+from tokenproof.records.options import FindCut, ReadOptions, no_cut
 from tokenproof.records.streams import (
     BUFFER_BYTES,
     as_file,
@@ -22,18 +27,22 @@ from tokenproof.records.streams import (
     regrouped,
 )
 
-# A row group up to this many blocks is one worker's job; a larger one is read as a stream.
+CHUNK_BYTES = 2_000_000
+# A row group up to this many blocks is read by one worker; a larger one is read as a stream.
 _BLOCKS_IN_ROW_GROUP = 4
+_BINARY_HINT = "Give the text that it was made from. If it is text, pass --input-format text."
 
 
 @dataclass(frozen=True)
 class Span:
     """A whole file, a range of its lines, or some of its row groups.
 
-    `start` and `stop` are in bytes. For row groups they are estimates, used to show progress.
+    `number` is the input's. `start` and `stop` are in bytes. For row groups they are estimates,
+    used to show progress.
     """
 
-    source: int
+    input: Input
+    number: int
     start: int
     stop: int
     first_line_at: int | None = None
@@ -42,44 +51,45 @@ class Span:
     is_stream: bool = False
 
 
-@dataclass(frozen=True)
 class Reader:
-    options: ReadOptions
-    find_cut: FindCut
-    block_bytes: int
+    """Cuts inputs into blocks of text records. `scale` makes them smaller than a usual chunk."""
 
-    def spans(self, file: IO[bytes], number: int, source: Source, span_bytes: int) -> list[Span]:
-        """Cut a large file into stretches that can be read apart, as far as its format allows."""
-        size = source.size or 0
-        whole = [Span(number, 0, size, is_stream=True)]
+    def __init__(self, options: ReadOptions, find_cut: FindCut = no_cut, scale: float = 1) -> None:
+        self.options = options
+        self.find_cut = find_cut
+        self.block_bytes = int(CHUNK_BYTES * scale)
+
+    def spans(self, file: IO[bytes], whole: Span, span_bytes: int) -> list[Span]:
+        """Cut a large file into spans that can be read apart, as far as its format allows."""
+        name, size, stream = whole.input.name, whole.stop, [replace(whole, is_stream=True)]
         head = file.read(BUFFER_BYTES)
-        if source.is_sequential or compression_of(head):
-            return whole
+        if whole.input.is_sequential or compression_of(head):
+            return stream
         try:
-            if kind := columnar_format(head, source.name, compressed=False):
+            if kind := columnar_format(head, name, compressed=False):
                 return (
-                    self._row_group_spans(file, number, size, span_bytes)
-                    if kind == "parquet"
-                    else whole
+                    self._row_group_spans(file, whole, span_bytes) if kind == "parquet" else stream
                 )
         except Unreadable:
-            return whole  # Reading it reports the fault, in its turn.
+            return stream  # Reading it reports the fault, in its turn.
         encoding, mark = encoding_of(head, self.options.encoding)
-        if encoding != "utf-8" or text_format(head[mark:], source.name, self.options) != "jsonl":
-            return whole
+        if encoding != "utf-8" or text_format(head[mark:], name, self.options) != "jsonl":
+            return stream
         return [
-            Span(number, start, min(size, start + span_bytes), first_line_at=mark)
+            replace(whole, start=start, stop=min(size, start + span_bytes), first_line_at=mark)
             for start in range(0, size, span_bytes)
         ]
 
-    def span_blocks(self, file: IO[bytes], span: Span, source: Source) -> Iterator[Block]:
+    def span_blocks(self, file: IO[bytes], span: Span) -> Iterator[Block]:
         if span.first_line_at is not None:
             edges = pairwise([*range(span.start, span.stop, self.block_bytes), span.stop])
             first = span.first_line_at
             return (b for edge in edges for b in json_lines.blocks_in_range(file, *edge, first))
         if span.row_groups is not None:
             return columnar.parquet_blocks(file, span.row_groups, self.options, self.block_bytes)
-        return self.blocks(buffers_of(file), source.name, None if source.is_sequential else file)
+        return self.blocks(
+            buffers_of(file), span.input.name, None if span.input.is_sequential else file
+        )
 
     def blocks(
         self, buffers: Iterator[bytes], name: str, file: IO[bytes] | None = None
@@ -101,7 +111,10 @@ class Reader:
 
     def _text_blocks(self, head: bytes, buffers: Iterator[bytes], name: str) -> Iterator[Block]:
         options, block_bytes = self.options, self.block_bytes
+        raw_head = head
         head, buffers = peek(as_utf8(buffers, *encoding_of(head, options.encoding)))
+        if options.input_format is None:
+            require_text(head, raw_head, name, _BINARY_HINT)
         kind = text_format(head, name, options)
         if kind == "jsonl":
             yield from json_lines.blocks(as_file(buffers), block_bytes)
@@ -126,11 +139,9 @@ class Reader:
             return columnar.parquet_blocks(file, None, self.options, self.block_bytes)
         return columnar.arrow_blocks(file, kind == "arrow-stream", self.options, self.block_bytes)
 
-    def _row_group_spans(
-        self, file: IO[bytes], number: int, size: int, span_bytes: int
-    ) -> list[Span]:
+    def _row_group_spans(self, file: IO[bytes], whole: Span, span_bytes: int) -> list[Span]:
         sizes = columnar.row_group_sizes(file)
-        scale = size / max(1, sum(sizes))
+        scale = whole.stop / max(1, sum(sizes))
         spans: list[Span] = []
         first = before = held = 0
         for group, group_bytes in enumerate(sizes):
@@ -138,6 +149,7 @@ class Reader:
             if held >= span_bytes or group == len(sizes) - 1:
                 start, stop = int(before * scale), int((before + held) * scale)
                 is_stream = held > _BLOCKS_IN_ROW_GROUP * self.block_bytes
-                spans.append(Span(number, start, stop, None, range(first, group + 1), is_stream))
+                groups = range(first, group + 1)
+                spans.append(Span(whole.input, whole.number, start, stop, None, groups, is_stream))
                 first, before, held = group + 1, before + held, 0
         return spans

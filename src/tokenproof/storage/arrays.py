@@ -1,14 +1,30 @@
-"""An array inside a remote file, indexed as a mapped one is."""
+"""An array inside a file: mapped from a disk, or fetched in blocks from a server."""
 
+import mmap
+import os
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenproof.storage.paths import AnyPath, stamp_of
 from tokenproof.storage.remote import RemotePath
 
 _BLOCK_BYTES = 256 << 10
+
+
+def open_array(
+    path: AnyPath, dtype: np.dtype[Any], offset: int, length: int, stamp: tuple[int, ...]
+) -> NDArray[Any] | None:
+    """None if a local file no longer has that stamp. A remote array can only be indexed."""
+    if isinstance(path, RemotePath):
+        return cast(NDArray[Any], RemoteArray(path, dtype, offset, length))
+    with path.open("rb") as file:
+        if stamp_of(os.fstat(file.fileno())) != stamp:
+            return None
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return np.frombuffer(mapping, dtype, length, offset)
 
 
 class RemoteArray:

@@ -5,13 +5,14 @@ import os
 import re
 import stat
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import StrPath, sha256_file
@@ -27,6 +28,19 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 FIRST_CONTACT_SECONDS = 8.0
 _REQUESTS_AT_ONCE = 16
 _WORTH_A_LISTING = 50
+# File times can be this coarse, so a file that was just written may change again unseen.
+SETTLING_SECONDS = 2.0
+
+
+class FileInfo(NamedTuple):
+    path: AnyPath
+    # None for anything but a regular file.
+    size: int | None
+    stamp: tuple[int, ...]
+    # The same in two processes only if they see the very same file, unchanged. None if unsure.
+    identity: str | None
+    # Whether its server can only give it from the start.
+    is_sequential: bool = False
 
 
 def as_path(name: StrPath | RemotePath) -> AnyPath:
@@ -68,6 +82,31 @@ def stamp_of(status: os.stat_result | Status) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 
+def file_info(path: AnyPath) -> FileInfo:
+    if isinstance(path, RemotePath):
+        known = (path := path.looked_up()).stat()
+        size = known.st_size if known.st_size >= 0 else None
+        identity = f"{path} {stamp_of(known)}" if known.st_mtime_ns else None
+        return FileInfo(path, size, stamp_of(known), identity, known.is_sequential)
+    status = path.stat()
+    size = status.st_size if stat.S_ISREG(status.st_mode) else None
+    # Programs can set a file's modification time, but not its change time.
+    is_settled = time.time() - status.st_ctime >= SETTLING_SECONDS
+    identity = f"{stamp_of(status)} {status.st_ctime_ns}" if is_settled else None
+    return FileInfo(path.absolute(), size, stamp_of(status), identity)
+
+
+def real_paths(folder: str, start: AnyPath) -> tuple[str, str | None]:
+    """A local folder's real path, and the path to it from `start` if that is local too."""
+    real = os.path.realpath(folder)
+    return real, os.path.relpath(real, start.resolve()) if isinstance(start, Path) else None
+
+
+def local_path(path: AnyPath) -> Path | None:
+    """For what only a disk can do, such as mapping a file. None for a URL."""
+    return path if isinstance(path, Path) else None
+
+
 def file_stamps(paths: Sequence[AnyPath]) -> list[tuple[int, ...] | None]:
     """As they are now, and None for what is no file. Many in one remote folder are listed."""
     by_folder = defaultdict(list)
@@ -85,14 +124,14 @@ def file_stamps(paths: Sequence[AnyPath]) -> list[tuple[int, ...] | None]:
             return status and stamp_of(status)
         return None
 
-    return list(overlapped(stamp, paths, any(isinstance(path, RemotePath) for path in paths)))
+    return list(overlapped(stamp, paths, paths))
 
 
 def overlapped(
-    request: Callable[[Item], Result], items: Iterable[Item], is_remote: bool
+    request: Callable[[Item], Result], items: Iterable[Item], places: Iterable[AnyPath]
 ) -> Iterator[Result]:
-    """`map`, with several requests under way at once if each must wait for a network."""
-    if not is_remote:
+    """`map`, with several requests under way at once if any of the `places` they use is remote."""
+    if not any(isinstance(path, RemotePath) for path in places):
         yield from map(request, items)
         return
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
@@ -122,6 +161,13 @@ def write_whole(path: AnyPath, buffers: Iterable[bytes | bytearray | memoryview]
         temporary.unlink(missing_ok=True)
 
 
+def remove(path: AnyPath) -> None:
+    if isinstance(path, RemotePath):
+        path.remove([path])
+    else:
+        path.unlink(missing_ok=True)
+
+
 def temporary_beside(path: Path) -> Path:
     """Random, since processes on different machines may have the same number."""
     return path.with_name(f"{path.name}.{os.urandom(6).hex()}.tmp")
@@ -137,5 +183,4 @@ def read_if_there(path: AnyPath) -> bytes | None:
 def hash_files(paths: Sequence[AnyPath], cancelled: threading.Event | None = None) -> list[str]:
     """If it is cancelled, the result is of no use."""
     wanted = takewhile(lambda _: not (cancelled and cancelled.is_set()), paths)
-    is_remote = any(isinstance(path, RemotePath) for path in paths)
-    return list(overlapped(lambda path: sha256_file(path, cancelled), wanted, is_remote))
+    return list(overlapped(lambda path: sha256_file(path, cancelled), wanted, paths))

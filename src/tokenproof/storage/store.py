@@ -58,6 +58,11 @@ def redacted(text: str) -> str:
     return _QUERY.sub(r"\1", _LOGIN.sub("", text))
 
 
+def is_storage_error(error: object) -> bool:
+    """Whether a remote store failed. Asking it for anything more would only be slow."""
+    return isinstance(error, Error) and error.finding.code.startswith("storage-")
+
+
 def with_retries(url: str, request: Callable[[], Result], patience: float | None = None) -> Result:
     """No library's own message is passed on, since some quote the signed request."""
     started, pause, where = time.monotonic(), 0.1, Where(redacted(url))
@@ -77,7 +82,7 @@ def with_retries(url: str, request: Callable[[], Result], patience: float | None
                     f"The store gave no proper answer in {waited:.0f} s of trying ({failure}).",
                     where,
                     "Check the address and the connection, then run the same command again: "
-                    "finished pieces are kept.",
+                    "finished work is kept.",
                 ) from None
         time.sleep(pause * random.uniform(0.5, 1))
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

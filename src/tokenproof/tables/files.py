@@ -4,7 +4,6 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO
 
 from tokenproof.core.files import system_errors
@@ -13,7 +12,7 @@ from tokenproof.records.batch import Unreadable
 from tokenproof.records.compression import compression_of, decompressed
 from tokenproof.records.formats import COLUMNAR
 from tokenproof.records.streams import BUFFER_BYTES, as_file, buffers_of, peek
-from tokenproof.storage.paths import AnyPath
+from tokenproof.storage.paths import AnyPath, local_path
 from tokenproof.tables import arrow, hdf5, npy, pickles, tfrecord
 from tokenproof.tables.columns import Records
 
@@ -50,7 +49,7 @@ def read_table(path: AnyPath, kind: str) -> Iterator[Records]:
             yield from tfrecord.read(file)
         elif not head:
             raise Unreadable("file-cut", "The file is empty.", "Copy or make it again.", None)
-        elif file.seekable() and (kind != "npy" or isinstance(path, Path)):
+        elif file.seekable() and (kind != "npy" or local_path(path)):
             yield from _read_seekable(file, kind)
         else:
             with tempfile.TemporaryFile() as copy:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import islice
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -9,20 +10,26 @@ import numpy as np
 from tokenproof.checks.bert.foreign import verify_tables
 from tokenproof.checks.diff.compare import Comparison
 from tokenproof.checks.diff.order import record_hashes
-from tokenproof.checks.inputs import artifact_unusable, changed_files, inputs_missing, locate
-from tokenproof.checks.table_files import TableFile
+from tokenproof.checks.inputs import (
+    REBUILD,
+    artifact_unusable,
+    changed_files,
+    inputs_missing,
+    locate,
+)
+from tokenproof.checks.options import VerifyOptions
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import Damaged, Error, Finding, Report, Where
+from tokenproof.datasets.tables import BertFolder, TableFile
+from tokenproof.jobs.freshness import damaged_outputs
+from tokenproof.jobs.manifest import InputEntry, Manifest
 from tokenproof.recipes.bert.features import padded, row_shape
-from tokenproof.recipes.bert.folder import BertFolder
 from tokenproof.recipes.bert.reference import PlainRun
 from tokenproof.recipes.bert.settings import BertSettings
-from tokenproof.recipes.bert.text import read_lines
+from tokenproof.recipes.bert.text import read_text
 from tokenproof.recipes.bert.vocabulary import find_vocabulary
-from tokenproof.shards.executor import Executor
-from tokenproof.shards.freshness import damaged_outputs
-from tokenproof.shards.manifest import InputEntry, Manifest
 from tokenproof.storage.paths import AnyPath
+from tokenproof.workers.executor import Executor
 
 # Without --full, the reference makes about this many samples: a few seconds of its time.
 SAMPLE_SIZE = 12_000
@@ -34,34 +41,33 @@ class _Task(NamedTuple):
     most_samples: int | None
 
 
-def verify_bert_folder(
-    path: AnyPath, manifest: Manifest, full: bool, vocab: StrPath | None, executor: Executor
-) -> Report:
-    settings, files = BertFolder.open(path, manifest)
-    own = executor.own([file.samples for file in files])
-    others = {file.name for number, file in enumerate(files) if number not in own}
-    files, entries = files[own.start : own.stop], manifest.inputs[own.start : own.stop]
+def verify_bert_folder(folder: BertFolder, options: VerifyOptions) -> Report:
+    path, manifest, settings = folder.path, folder.manifest, folder.settings
+    executor = options.executor
+    own = executor.own(folder.samples)
+    others = {file.path.name for number, file in enumerate(folder.files) if number not in own}
+    files, samples = folder.files[own.start : own.stop], folder.samples[own.start : own.stop]
+    entries = manifest.inputs[own.start : own.stop]
     outputs = [entry for entry in manifest.outputs if entry.name not in others]
     stats = {
         "format": settings.format,
         "files": len(files),
-        "records": sum(file.samples for file in files),
+        "records": sum(samples),
         "files_hashed": len(outputs),
         "samples_recomputed": 0,
     }
     report = Report(damaged_outputs(path, outputs, executor), stats)
     damaged = {finding.where.file for finding in report.findings if finding.where}
-    ids = _vocabulary(manifest, vocab, report)
+    ids = _vocabulary(manifest, options.tokenizer, report)
     sources = _sources(entries, path, executor, report)
 
     tasks, budget = [], SAMPLE_SIZE
-    for file, source in sorted(zip(files, sources, strict=True), key=lambda pair: pair[0].samples):
+    for count, file, source in sorted(zip(samples, files, sources, strict=True), key=itemgetter(0)):
         # A wrong hash says that something changed; only a full pass can say what.
-        in_full = full or str(path / file.name) in damaged
-        if (in_full or budget > 0) and (path / file.name).is_file():
-            table = TableFile(path / file.name, settings.format)
-            tasks.append(_Task(source, table, None if in_full else SAMPLE_SIZE))
-            budget -= file.samples
+        in_full = options.full or str(file.path) in damaged
+        if (in_full or budget > 0) and file.path.is_file():
+            tasks.append(_Task(source, file, None if in_full else SAMPLE_SIZE))
+            budget -= count
     with executor.pool(_Recomputer(ids or {}, settings), len(tasks) or 1) as pool:
         for findings, recomputed in pool.map(tasks):
             report.findings += findings
@@ -88,10 +94,10 @@ class _Recomputer:
         if self.settings.variable_length:
             stored = (padded(records, widths) for records in stored)
         run = PlainRun(
-            read_lines(task.source, self.settings.on_error)[0].decode(), self.ids, self.settings
+            read_text(task.source, self.settings.on_error).decode(), self.ids, self.settings
         )
         samples = list(islice(run.samples(), task.most_samples))
-        hint = "Run the same prepare command to rebuild it."
+        hint = f"{REBUILD}."
         if len(samples) != task.most_samples:
             result = Comparison().run(run.rows(run.finished(samples)).records(), stored)
             if first := result.first:

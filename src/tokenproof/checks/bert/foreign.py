@@ -1,8 +1,8 @@
 """`verify` on files of records: they read to the end, and BERT samples obey their rules."""
 
 from tokenproof.checks.bert.rules import Rules
-from tokenproof.checks.table_files import TableFile
 from tokenproof.core.report import Damaged, Finding, Report, Where
+from tokenproof.datasets.tables import TableFile
 from tokenproof.recipes.bert.features import is_bert
 
 

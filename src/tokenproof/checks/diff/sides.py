@@ -8,13 +8,13 @@ from functools import partial
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tokenproof.checks.table_files import TableFile, find_tables
 from tokenproof.checks.tokens.reading import Reading, with_documents
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Finding
+from tokenproof.datasets.opening import open_dataset
+from tokenproof.datasets.tables import TableFile, Tables
 from tokenproof.layouts.stored import SLICE_ITEMS, StoredTokens
 from tokenproof.recipes.bert.features import BY_PREDICTION, BY_TOKEN, is_bert, padded
-from tokenproof.recipes.tokens.dataset import Dataset
 from tokenproof.storage.paths import AnyPath, as_path
 from tokenproof.tables.columns import UNNAMED, Column, Records, column_of_rows
 
@@ -54,11 +54,11 @@ def open_splits(name: StrPath, dtype: DTypeLike | None, eot: int | None) -> dict
     """Only token datasets have more than one."""
     path = as_path(name)
     with system_errors(path):
-        if tables := find_tables(path):
+        if isinstance(dataset := open_dataset(path, dtype), Tables):
+            tables = dataset.files
             read = partial(_table_batches, tables)
             return {"train": Side(str(path), tables[0].format, read, tables[0].lacks_padding())}
-        dataset, reading = Dataset.find(path, dtype), Reading.of(None, eot)
-        sides = {}
+        reading, sides = Reading.of(None, eot), {}
         for split in dataset.splits:
             stored = dataset.open(split)
             if stored.ends is not None:

@@ -20,8 +20,8 @@ from tokenproof.recipes.entropy.model import EntropyModel, device_for, load_mode
 from tokenproof.recipes.entropy.reference import plain_entropies
 from tokenproof.recipes.entropy.shard_files import ScoredRows, read_shard
 from tokenproof.recipes.entropy.tokens import tokens_of
-from tokenproof.shards.executor import Executor
 from tokenproof.storage.paths import AnyPath
+from tokenproof.workers.executor import Executor
 
 # A sample is about this much arithmetic: a minute of a CPU for the released model.
 SAMPLE_FLOPS = 4e12

@@ -1,25 +1,22 @@
 """`verify` on entropy shards, ours or BLT's own."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenproof.checks.inputs import artifact_unusable, changed_files, inputs_missing, locate
-from tokenproof.core.arguments import bad_argument
-from tokenproof.core.files import StrPath
-from tokenproof.core.progress import OnProgress
+from tokenproof.checks.options import VerifyOptions
 from tokenproof.core.report import Damaged, Error, Finding, Report, Where
+from tokenproof.datasets.tables import EntropyShards
+from tokenproof.jobs.freshness import damaged_outputs
+from tokenproof.jobs.manifest import Manifest
 from tokenproof.recipes.entropy.checkpoint import Checkpoint, find_checkpoint
 from tokenproof.recipes.entropy.settings import EntropySettings
 from tokenproof.recipes.entropy.shard_files import ScoredRows, read_shard, require_marker
 from tokenproof.recipes.entropy.tokens import VOCABULARY_SIZE
-from tokenproof.shards.executor import Executor
-from tokenproof.shards.freshness import damaged_outputs
-from tokenproof.shards.manifest import Manifest, damaged_manifest
 from tokenproof.storage.paths import AnyPath
 
 # The largest and the mean error of a row. bfloat16 gets room for its noise; float32 needs only
@@ -27,108 +24,87 @@ from tokenproof.storage.paths import AnyPath
 _LIMITS = {"bf16": (0.25, 0.03), "fp32": (0.01, 0.003)}
 
 
-@dataclass(frozen=True)
-class EntropyCheck:
-    model: StrPath | None
-    full: bool
-    max_error: float | None
-    mean_error: float | None
-    executor: Executor
-    progress: OnProgress | None
+def verify_shards(dataset: EntropyShards, options: VerifyOptions) -> Report:
+    if dataset.manifest:
+        return _verify_folder(dataset, dataset.manifest, options)
+    report, shards = Report(), options.executor.own_of(dataset.files, lambda _: 1)
+    checkpoint = None if options.model is None else find_checkpoint(options.model)
+    _check([shard.path for shard in shards], checkpoint, dataset.settings, options, report)
+    if checkpoint is None:
+        message = "The entropies were not recomputed."
+        report.findings.append(Finding("not-checked", "note", message, hint="Pass --model."))
+    return report
 
-    def __post_init__(self) -> None:
-        if not all(
-            limit is None or 0 <= limit < math.inf for limit in (self.max_error, self.mean_error)
-        ):
-            raise bad_argument("--max-error and --mean-error must be zero or more.")
 
-    def of_folder(self, path: AnyPath, manifest: Manifest) -> Report:
-        try:
-            settings = msgspec.convert(manifest.settings, EntropySettings)
-        except (msgspec.ValidationError, Error) as error:
-            raise damaged_manifest(path, str(error)) from None
-        outputs, entries = (
-            self.executor.own_of(manifest.outputs),
-            self.executor.own_of(manifest.inputs),
-        )
-        report = Report(
-            damaged_outputs(path, outputs, self.executor), {"files_hashed": len(outputs)}
-        )
-        full = self.full or not report.ok
-        located = list(zip(entries, locate(entries, path), strict=True))
-        whole = [(entry, file) for entry, file in located if file and entry.sha256_of == "bytes"]
-        report.findings += changed_files(whole, self.executor)
-        if gone := [entry for entry, file in located if file is None]:
-            report.findings.append(inputs_missing(gone, "only the stored text was scored"))
-        checkpoint: Checkpoint | None = None
-        try:
-            found = find_checkpoint(
-                self.model or (manifest.model.pinned_name if manifest.model else "")
-            )
-            manifest.require_artifact(found.name, found.artifact().sha256)
-            checkpoint = found
-        except Error as error:
-            report.findings.append(artifact_unusable(error, self.model is not None, "model"))
-        shards = [path / entry.name for entry in outputs if entry.name.endswith(".arrow")]
-        self._check(
-            [shard for shard in shards if shard.exists()], checkpoint, settings, full, report
-        )
-        return report
+def _verify_folder(dataset: EntropyShards, manifest: Manifest, options: VerifyOptions) -> Report:
+    path, executor = dataset.path, options.executor
+    outputs = executor.own_of(manifest.outputs, lambda entry: entry.bytes)
+    entries = executor.own_of(manifest.inputs, lambda entry: entry.bytes)
+    report = Report(damaged_outputs(path, outputs, executor), {"files_hashed": len(outputs)})
+    options = replace(options, full=options.full or not report.ok)
+    located = list(zip(entries, locate(entries, path), strict=True))
+    whole = [(entry, file) for entry, file in located if file and entry.sha256_of == "bytes"]
+    report.findings += changed_files(whole, executor)
+    if gone := [entry for entry, file in located if file is None]:
+        report.findings.append(inputs_missing(gone, "only the stored text was scored"))
+    checkpoint: Checkpoint | None = None
+    try:
+        recorded = manifest.model.pinned_name if manifest.model else ""
+        found = find_checkpoint(options.model or recorded)
+        manifest.require_artifact(found.name, found.artifact().sha256)
+        checkpoint = found
+    except Error as error:
+        report.findings.append(artifact_unusable(error, options.model is not None, "model"))
+    shards = [path / entry.name for entry in outputs if entry.name.endswith(".arrow")]
+    _check(
+        [each for each in shards if each.exists()], checkpoint, dataset.settings, options, report
+    )
+    return report
 
-    def of_shards(self, shards: list[AnyPath]) -> Report:
-        report, own = Report(), self.executor.own([1] * len(shards))
-        shards = shards[own.start : own.stop]
-        checkpoint = None if self.model is None else find_checkpoint(self.model)
-        self._check(shards, checkpoint, EntropySettings(precision="bf16"), self.full, report)
-        if checkpoint is None:
-            message = "The entropies were not recomputed."
-            report.findings.append(Finding("not-checked", "note", message, hint="Pass --model."))
-        return report
 
-    def _check(
-        self,
-        shards: list[AnyPath],
-        checkpoint: Checkpoint | None,
-        settings: EntropySettings,
-        full: bool,
-        report: Report,
-    ) -> None:
-        executor = self.executor
-        executor.require_visible(shards)
-        largest = math.log(checkpoint.shape.vocab_size if checkpoint else VOCABULARY_SIZE)
-        sound: list[tuple[AnyPath, NDArray[np.int64]]] = []
-        with executor.pool(partial(_structure, largest), len(shards) or 1) as pool:
-            for shard, (findings, lengths) in zip(shards, pool.map(shards), strict=True):
-                report.findings += findings
-                sound += [(shard, lengths)] if len(lengths) else []
-        records = sum(len(lengths) for _, lengths in sound)
-        report.stats |= {
-            "format": "entropy",
-            "files": len(shards),
-            "records": records,
-            "rows_recomputed": 0,
-        }
-        if report.ok and not records and executor.share is None:
-            where = Where(str(shards[0])) if shards else None
-            report.findings.append(Finding("no-records", "fault", "There are no rows.", where))
-        if checkpoint is None or not records:
-            return
-        # This needs torch, which checking the structure alone does not.
-        from tokenproof.checks.entropy.recompute import Limits, recompute
+def _check(
+    shards: list[AnyPath],
+    checkpoint: Checkpoint | None,
+    settings: EntropySettings,
+    options: VerifyOptions,
+    report: Report,
+) -> None:
+    executor = options.executor
+    executor.require_visible(shards)
+    largest = math.log(checkpoint.shape.vocab_size if checkpoint else VOCABULARY_SIZE)
+    sound: list[tuple[AnyPath, NDArray[np.int64]]] = []
+    with executor.pool(partial(_structure, largest), len(shards) or 1) as pool:
+        for shard, (findings, lengths) in zip(shards, pool.map(shards), strict=True):
+            report.findings += findings
+            sound += [(shard, lengths)] if len(lengths) else []
+    records = sum(len(lengths) for _, lengths in sound)
+    report.stats |= {
+        "format": "entropy",
+        "files": len(shards),
+        "records": records,
+        "rows_recomputed": 0,
+    }
+    if report.ok and not records and executor.shard is None:
+        where = Where(str(shards[0])) if shards else None
+        report.findings.append(Finding("no-records", "fault", "There are no rows.", where))
+    if checkpoint is None or not records:
+        return
+    # This needs torch, which checking the structure alone does not.
+    from tokenproof.checks.entropy.recompute import Limits, recompute
 
-        given = zip((self.max_error, self.mean_error), _LIMITS[settings.precision], strict=True)
-        limits = Limits(*(default if limit is None else limit for limit, default in given))
-        total = recompute(
-            sound, checkpoint, limits, settings.carry_context, full, executor, self.progress
-        )
-        report.findings += total.findings()
-        report.stats |= {
-            "rows_recomputed": total.rows,
-            "share_recomputed": total.tokens / sum(int(lengths.sum()) for _, lengths in sound),
-            "largest_error": total.largest_error,
-            "largest_mean_error": total.largest_mean_error,
-            **limits._asdict(),
-        }
+    given = zip((options.max_error, options.mean_error), _LIMITS[settings.precision], strict=True)
+    limits = Limits(*(default if limit is None else limit for limit, default in given))
+    total = recompute(
+        sound, checkpoint, limits, settings.carry_context, options.full, executor, options.progress
+    )
+    report.findings += total.findings()
+    report.stats |= {
+        "rows_recomputed": total.rows,
+        "share_recomputed": total.tokens / sum(int(lengths.sum()) for _, lengths in sound),
+        "largest_error": total.largest_error,
+        "largest_mean_error": total.largest_mean_error,
+        **limits._asdict(),
+    }
 
 
 def _structure(largest: float, shard: AnyPath) -> tuple[list[Finding], NDArray[np.int64]]:

@@ -26,8 +26,8 @@ from tokenproof.core.arguments import bad_argument, require_integer, require_num
 from tokenproof.core.extras import require
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import SEVERITIES, Finding, Report
+from tokenproof.records.input import Inputs
 from tokenproof.records.options import ReadOptions
-from tokenproof.records.sources import Inputs
 
 _DOCUMENTS_READ = 32
 _LENGTHS_A_TRACE_BAKES_IN = (*range(2, 65), 128, 256, 384, 512)

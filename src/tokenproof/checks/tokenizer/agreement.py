@@ -7,14 +7,14 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from tokenproof.checks.tokenizer.implementations import (
+from tokenproof.checks.tokenizer.subject import Subject
+from tokenproof.core.report import Error, Finding
+from tokenproof.core.wording import quoted
+from tokenproof.encoders.implementations import (
     FromFile,
     FromSentencePiece,
     Implementation,
 )
-from tokenproof.checks.tokenizer.subject import Subject
-from tokenproof.core.report import Error, Finding
-from tokenproof.core.wording import quoted
 
 _STAGES = ("normalizer", "pre_tokenizer", "added_tokens")
 _TIE, _NEXT_LINE, _UNKNOWN, _NEW_SPECIAL = "tie", "next line", "unknown", "new special token"

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from tokenproof.checks.tokenizer import sandbox
 from tokenproof.checks.tokenizer.round_trip import LEADING_SPACE, RoundTrip
 from tokenproof.checks.tokenizer.subject import ROLES, Subject
 from tokenproof.core.report import Finding
 from tokenproof.core.wording import quoted
+from tokenproof.encoders import templates
 from tokenproof.encoders.shrink import shrink
 
 _STAGE = "chat_template"
@@ -41,7 +41,7 @@ class Chat:
             {"messages": messages, "add_generation_prompt": prompt, **shared}
             for messages, prompt in conversations
         ]
-        self._whole, self._prompt, with_system = sandbox.render(template, contexts)
+        self._whole, self._prompt, with_system = templates.render(template, contexts)
         # Many templates refuse a system message, and a few demand one.
         self._whole = self._whole if self._whole.text is not None else with_system
         self._texts = [each.text for each in (self._whole, self._prompt, with_system) if each.text]

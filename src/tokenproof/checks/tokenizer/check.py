@@ -16,9 +16,9 @@ from tokenproof.core.files import StrPath
 from tokenproof.core.report import SEVERITIES, Error, Finding, Report, Where
 from tokenproof.core.wording import cause_of
 from tokenproof.encoders import reference
+from tokenproof.records.input import Inputs
 from tokenproof.records.options import ReadOptions
-from tokenproof.records.sources import Inputs
-from tokenproof.shards.pool import Pool, worker_count
+from tokenproof.workers.pool import Pool, worker_count
 
 _DOCUMENTS_READ = 5_000
 _NOT_LOADED = "not loaded"

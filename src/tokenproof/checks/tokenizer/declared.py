@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from tokenproof.checks.tokenizer.implementations import WORD_MARK
 from tokenproof.encoders.byte_level import SYMBOLS
+from tokenproof.encoders.implementations import WORD_MARK
 from tokenproof.encoders.reference import Reference
 from tokenproof.encoders.tokenizer_file import TokenizerFile
 

@@ -3,11 +3,11 @@
 import re
 from typing import Any, Literal
 
-from tokenproof.checks.tokenizer.implementations import FromFile, FromTransformers
 from tokenproof.checks.tokenizer.subject import Subject
 from tokenproof.checks.tokenizer.texts import SENTENCE
 from tokenproof.core.report import Finding
 from tokenproof.core.wording import quoted
+from tokenproof.encoders.implementations import FromFile, FromTransformers
 
 _MOST_CHARACTERS_STREAMED = 1_000
 _TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")

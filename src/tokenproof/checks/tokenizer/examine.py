@@ -11,12 +11,12 @@ from tokenproof.checks.tokenizer import model_fit, structure, texts
 from tokenproof.checks.tokenizer.agreement import Agreement
 from tokenproof.checks.tokenizer.chat import Chat, doubled_start
 from tokenproof.checks.tokenizer.decoding import LoaderDecoding, Streaming, token_by_token
-from tokenproof.checks.tokenizer.implementations import FromFile, FromSentencePiece, Implementation
 from tokenproof.checks.tokenizer.opening import name_of, open_tokenizer
 from tokenproof.checks.tokenizer.round_trip import RoundTrip
 from tokenproof.checks.tokenizer.subject import Subject, describe
 from tokenproof.checks.tokenizer.survey import Survey, TextCheck
 from tokenproof.core.report import SEVERITIES, Error, Finding, Report
+from tokenproof.encoders.implementations import FromFile, FromSentencePiece, Implementation
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenproof.checks.pretrained import from_pretrained
-from tokenproof.checks.tokenizer.implementations import FromTransformers
 from tokenproof.core.report import Error, Where
+from tokenproof.encoders.implementations import FromTransformers
 from tokenproof.encoders.tokenizer_file import tokenizer_from
 
 

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tokenproof.checks.tokenizer.implementations import (
-    FromFile,
-    FromSentencePiece,
-    FromTiktoken,
-    FromTransformers,
-    Implementation,
-)
 from tokenproof.checks.tokenizer.loaders import described, load_with
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.extras import require
 from tokenproof.core.files import system_errors
 from tokenproof.core.report import Error, Where
 from tokenproof.encoders.hub import Repository, is_hub_name
+from tokenproof.encoders.implementations import (
+    FromFile,
+    FromSentencePiece,
+    FromTiktoken,
+    FromTransformers,
+    Implementation,
+)
 from tokenproof.encoders.tokenizer_file import (
     FILENAME,
     bad_tokenizer,

@@ -5,11 +5,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tokenproof.checks.tokenizer.declared import Declared
-from tokenproof.checks.tokenizer.implementations import WORD_MARK, FromFile
 from tokenproof.checks.tokenizer.subject import Subject
 from tokenproof.core.report import Finding, Severity
 from tokenproof.core.wording import listing, quoted
 from tokenproof.encoders import byte_level
+from tokenproof.encoders.implementations import WORD_MARK, FromFile
 from tokenproof.encoders.vocabulary import unknown_id
 
 _LETTERS = re.compile("[A-Za-z]+")

@@ -4,11 +4,11 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from tokenproof.checks.tokenizer.implementations import FromFile
 from tokenproof.checks.tokenizer.subject import Subject
 from tokenproof.checks.tokenizer.texts import merges_of
 from tokenproof.core.report import Finding
 from tokenproof.core.wording import count, listing, quoted
+from tokenproof.encoders.implementations import FromFile
 
 _PLACEHOLDER = re.compile(r"<.*>|\[.*\]|madeupword\d+|")
 _MANY_UNBUILT = 10

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tokenproof.checks.tokenizer.implementations import FromTransformers, Implementation
 from tokenproof.checks.tokenizer.loaders import load_with
 from tokenproof.checks.tokenizer.opening import Opened
 from tokenproof.core.report import Error, Finding, Severity, Where
 from tokenproof.core.wording import listing
+from tokenproof.encoders.implementations import FromTransformers, Implementation
 from tokenproof.encoders.tokenizer_file import read_bounded
 
 ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")

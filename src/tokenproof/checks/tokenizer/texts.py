@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
-from tokenproof.checks.tokenizer.implementations import Implementation
+from tokenproof.encoders.implementations import Implementation
 from tokenproof.encoders.probes import probe_texts
 
 SENTENCE = "Good morning! The ferry is done loading, so let me know what you need."

@@ -4,8 +4,8 @@ import numpy as np
 
 from tokenproof.checks.tokens.ids import place_of
 from tokenproof.core.report import Finding, Where
+from tokenproof.datasets.delimiters import Delimiter
 from tokenproof.layouts.stored import StoredTokens
-from tokenproof.recipes.tokens.delimiters import Delimiter
 
 
 def boundary_findings(stored: StoredTokens, delimiter: Delimiter) -> list[Finding]:

@@ -3,32 +3,28 @@
 from functools import partial
 
 from tokenproof.checks.inputs import artifact_unusable, inputs_changed, inputs_missing, locate
+from tokenproof.checks.options import VerifyOptions
 from tokenproof.checks.tokens.overlap import overlap
-from tokenproof.checks.tokens.recompute import OTHER_CUTS, SAMPLE_CHARACTERS, recompute
+from tokenproof.checks.tokens.recompute import OTHER_CUTS, SAMPLE_CHARACTERS, Recomputer, recompute
 from tokenproof.checks.tokens.spread import recompute_spread
 from tokenproof.core.files import StrPath
-from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Error, Finding, Report, Where
+from tokenproof.datasets.token_folder import TokenFolder
 from tokenproof.encoders import reference
+from tokenproof.jobs.freshness import damaged_outputs
+from tokenproof.jobs.manifest import FILENAME, InputEntry
 from tokenproof.layouts.registry import LAYOUTS
 from tokenproof.layouts.stored import StoredTokens
-from tokenproof.recipes.tokens.folder import TokenFolder
-from tokenproof.recipes.tokens.scheme import Scheme
+from tokenproof.recipes.tokens.document_format import DocumentFormat
 from tokenproof.records.corpus import Corpus
-from tokenproof.records.sources import Source, file_source
-from tokenproof.shards.executor import Executor
-from tokenproof.shards.freshness import damaged_outputs
-from tokenproof.shards.manifest import FILENAME, InputEntry
+from tokenproof.records.input import Input, file_input
+from tokenproof.records.reader import Reader
+from tokenproof.storage.store import is_storage_error
 
 
-def verify_folder(
-    folder: TokenFolder,
-    full: bool,
-    tokenizer: StrPath | None,
-    executor: Executor,
-    progress: OnProgress | None,
-) -> Report:
-    outputs = executor.own_of(folder.manifest.outputs)
+def verify_folder(folder: TokenFolder, options: VerifyOptions) -> Report:
+    executor = options.executor
+    outputs = executor.own_of(folder.manifest.outputs, lambda entry: entry.bytes)
     splits = folder.contents.splits
     report = Report(
         damaged_outputs(folder.path, outputs, executor),
@@ -46,21 +42,22 @@ def verify_folder(
     stored = _open_splits(folder, report)
     if stored is None:
         return report
-    is_first_share = executor.share is None or executor.share.number == 0
-    if report.ok and "val" in stored and folder.settings.val is None and is_first_share:
+    is_first_shard = executor.shard is None or executor.shard.number == 0
+    if report.ok and "val" in stored and folder.settings.val is None and is_first_shard:
         overlaps = executor.call(partial(overlap, stored["train"], stored["val"], "val"))
     else:
         overlaps = []
     # A wrong hash says that something changed; only a full pass can say what.
-    full = full or not report.ok
+    full = options.full or not report.ok
     report.findings += _count_faults(folder, stored) + overlaps
-    if (sources := _find_inputs(folder, report)) and (scheme := _scheme(folder, tokenizer, report)):
-        executor.require_visible([source.file for source in sources])
-        share = 1 if full else SAMPLE_CHARACTERS / max(1, folder.contents.text_bytes)
-        with Corpus(
-            sources, scheme.settings, scheme.find_cut, OTHER_CUTS, executor.hash_files
-        ) as corpus:
-            _recompute(folder, scheme, corpus, stored, share, executor, progress, report)
+    inputs = _find_inputs(folder, report)
+    if inputs and (document_format := _document_format(folder, options.tokenizer, report)):
+        executor.require_visible([each.file for each in inputs])
+        reader = Reader(document_format.settings, document_format.find_cut, OTHER_CUTS)
+        fraction = 1 if full else SAMPLE_CHARACTERS / max(1, folder.contents.text_bytes)
+        with Corpus(inputs, reader, executor.hash_files) as corpus:
+            recomputer = Recomputer(document_format, reader, fraction)
+            _recompute(recomputer, corpus, folder.manifest.inputs, stored, options, report)
     return report
 
 
@@ -90,62 +87,61 @@ def _count_faults(folder: TokenFolder, stored: dict[str, StoredTokens]) -> list[
     ]
 
 
-def _find_inputs(folder: TokenFolder, report: Report) -> list[Source]:
+def _find_inputs(folder: TokenFolder, report: Report) -> list[Input]:
     """All of them or none: a document's place depends on every input before it."""
     entries = folder.manifest.inputs
     paths = locate(entries, folder.path)
     gone = [entry for entry, path in zip(entries, paths, strict=True) if path is None]
     if not gone:
-        return [file_source(p, entry.split) for entry, p in zip(entries, paths, strict=True) if p]
+        return [file_input(p, entry.split) for entry, p in zip(entries, paths, strict=True) if p]
     report.findings.append(inputs_missing(gone, "no document was recomputed"))
     return []
 
 
-def _scheme(folder: TokenFolder, tokenizer: StrPath | None, report: Report) -> Scheme | None:
+def _document_format(
+    folder: TokenFolder, tokenizer: StrPath | None, report: Report
+) -> DocumentFormat | None:
     settings = folder.settings
     try:
         file = folder.tokenizer(tokenizer)
     except Error as error:
         report.findings.append(artifact_unusable(error, was_named=tokenizer is not None))
         return None
-    return Scheme.resolve(file, settings, "none" if settings.eot is None else settings.eot)
+    return DocumentFormat.resolve(file, settings, "none" if settings.eot is None else settings.eot)
 
 
 def _recompute(
-    folder: TokenFolder,
-    scheme: Scheme,
+    recomputer: Recomputer,
     corpus: Corpus,
+    entries: list[InputEntry],
     stored: dict[str, StoredTokens],
-    share: float,
-    executor: Executor,
-    progress: OnProgress | None,
+    options: VerifyOptions,
     report: Report,
 ) -> None:
-    entries = folder.manifest.inputs
-    # Under --limit the inputs are read in one run, so every share does all of this.
-    is_spread = executor.is_spread and scheme.settings.limit is None
-    if is_spread:
-        corpus.hash_only(executor.own([entry.bytes or 0 for entry in entries]))
+    executor, progress = options.executor, options.progress
+    # Under --limit the inputs are read in one run, so every shard does all of this.
+    is_spread = executor.is_spread and corpus.reader.options.limit is None
+
+    def changed_inputs() -> list[Finding]:
+        if is_spread:
+            digests = corpus.file_digests(executor.own([entry.bytes or 0 for entry in entries]))
+        else:
+            digests = {number: digest.sha256 for number, digest in enumerate(corpus.digests())}
+        return inputs_changed(
+            (entries[n], corpus.inputs[n].name, now) for n, now in digests.items()
+        )
+
     try:
         if is_spread:
-            found = recompute_spread(scheme, corpus, entries, stored, share, executor, progress)
+            found = recompute_spread(recomputer, corpus, entries, stored, executor, progress)
         else:
-            found = recompute(scheme, corpus, stored, share, executor, progress)
+            found = recompute(recomputer, corpus, stored, executor, progress)
     except Error as error:
-        if error.finding.code.startswith("storage-") or not (
-            changed := _changed_inputs(entries, corpus, is_spread)
-        ):
-            raise error from None
+        if is_storage_error(error) or not (changed := changed_inputs()):
+            raise
         report.findings += changed
         return
-    report.findings += _changed_inputs(entries, corpus, is_spread) + found.findings
-    report.stats["reference"] = reference.NAME if scheme.file else "utf-8"
+    report.findings += changed_inputs() + found.findings
+    report.stats["reference"] = reference.NAME if recomputer.document_format.file else "utf-8"
     report.stats["documents_recomputed"] = found.documents
     report.stats["tokens_recomputed"] = found.tokens
-
-
-def _changed_inputs(entries: list[InputEntry], corpus: Corpus, is_spread: bool) -> list[Finding]:
-    digests = (
-        corpus.file_digests() if is_spread else dict(enumerate(d.sha256 for d in corpus.digests()))
-    )
-    return inputs_changed((entries[n], corpus.sources[n].name, now) for n, now in digests.items())

@@ -5,13 +5,17 @@ from tokenproof.checks.tokens.ids import id_findings, width_faults
 from tokenproof.checks.tokens.lengths import truncation
 from tokenproof.checks.tokens.overlap import overlap
 from tokenproof.checks.tokens.reading import Reading, with_documents
+from tokenproof.core.files import StrPath
 from tokenproof.core.report import Damaged, Finding, Report, Where
+from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.layouts.stored import StoredTokens
-from tokenproof.recipes.tokens.dataset import Dataset
 
 
-def verify_foreign(dataset: Dataset, reading: Reading) -> Report:
-    report = Report()
+def verify_foreign(
+    dataset: TokenDataset, tokenizer: StrPath | None, eot: str | int | None
+) -> Report:
+    reading = Reading.of(tokenizer, eot)
+    dataset, report = dataset.suggesting(reading.size), Report()
     checked = ["structure", "width"]
     splits: dict[str, StoredTokens] = {}
     for name in dataset.splits:

@@ -10,9 +10,10 @@ from tokenproof.core.arguments import bad_argument, require_integer
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Error, Finding, Report
 from tokenproof.core.wording import count
+from tokenproof.datasets.opening import open_dataset
+from tokenproof.datasets.token_folder import TokenFolder
+from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.layouts.stored import StoredTokens
-from tokenproof.recipes.tokens.dataset import Dataset
-from tokenproof.recipes.tokens.folder import TokenFolder
 from tokenproof.storage.paths import as_path
 
 _PREVIEW_TOKENS = 200
@@ -37,7 +38,7 @@ def inspect(
         document = require_integer("--document", document, 0)
     report = Report()
     with system_errors(place := as_path(path)):
-        dataset = Dataset.find(place, dtype)
+        dataset = open_dataset(place, dtype).as_tokens(dtype)
         folder = dataset.folder
         reading = _reading_of(folder, tokenizer, report) if folder else Reading.of(tokenizer, eot)
         dataset = dataset.suggesting(reading.size)
@@ -77,7 +78,7 @@ def _reading_of(folder: TokenFolder, tokenizer: StrPath | None, report: Report) 
         return Reading()
 
 
-def _open(dataset: Dataset, split: str, reading: Reading) -> StoredTokens:
+def _open(dataset: TokenDataset, split: str, reading: Reading) -> StoredTokens:
     stored = dataset.open(split)
     if stored.ends is None:
         return with_documents(stored, reading.delimiter(stored))

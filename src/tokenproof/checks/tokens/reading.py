@@ -6,6 +6,7 @@ import numpy as np
 
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import Error
+from tokenproof.datasets.delimiters import Delimiter, ScannedEnds, evident_delimiter
 from tokenproof.encoders.reference import Reference, load_reference
 from tokenproof.encoders.tokenizer_file import TokenizerFile, find_tokenizer
 from tokenproof.encoders.vocabulary import (
@@ -16,7 +17,6 @@ from tokenproof.encoders.vocabulary import (
     tokenizer_vocabulary,
 )
 from tokenproof.layouts.stored import StoredTokens
-from tokenproof.recipes.tokens.delimiters import Delimiter, ScannedEnds, evident_delimiter
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
 from typing import NamedTuple
@@ -10,20 +9,28 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenproof.checks.inputs import REBUILD
 from tokenproof.core.arrays import first_difference
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Finding, Where
 from tokenproof.encoders import reference
+from tokenproof.jobs.tasks import (
+    Task,
+    TaskHandler,
+    one_task_per_chunk,
+    start_workers,
+    with_progress,
+)
 from tokenproof.layouts.stored import StoredTokens
+from tokenproof.recipes.tokens.document_format import DocumentFormat
 from tokenproof.recipes.tokens.reference import PlainEncoder, is_held_out
-from tokenproof.recipes.tokens.scheme import Scheme
 from tokenproof.recipes.tokens.stretches import STRETCH_CHARACTERS, stretches_of
-from tokenproof.records.batch import Tally
+from tokenproof.records.batch import Unreadable
+from tokenproof.records.chunks import ParsedChunk
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.ledger import Ledger
-from tokenproof.records.parts import Part
-from tokenproof.shards.executor import Executor
-from tokenproof.shards.scan import Handled, scan
+from tokenproof.records.reader import Reader
+from tokenproof.workers.executor import Executor
 
 # About how much text a sample covers: a second or two of the reference's time.
 SAMPLE_CHARACTERS = 20_000_000 if reference.IS_COMPILED else 2_000_000
@@ -33,38 +40,46 @@ OTHER_CUTS = 0.9
 
 class Expected(NamedTuple):
     held_out: list[bool]
-    # By the document's place in its part; only those that were sampled.
+    # By the document's place in its chunk; only those that were sampled.
     ids: dict[int, NDArray[np.int64]]
 
 
 @dataclass(frozen=True)
 class Recomputer:
-    scheme: Scheme
-    share: float
+    """Gives the ids that the reference expects for a random `fraction` of a task's documents."""
 
-    def __call__(self, name: str, part: Part) -> tuple[list[Tally], Expected]:
-        texts, tallies = part.parse(self.scheme.settings)
-        fraction = self.scheme.settings.val
-        held_out = [is_held_out(t, fraction) if fraction else part.split == "val" for t in texts]
-        draw = random.Random(name)
-        chosen = [n for n in range(len(texts)) if draw.random() < self.share]
-        if self.share < 1 and part.fragment in ("middle", "last"):
+    document_format: DocumentFormat
+    reader: Reader
+    fraction: float
+
+    def __call__(self, task: Task) -> ParsedChunk[Expected]:
+        [chunk] = (each.parse(self.reader.options) for each in task.chunks(self.reader))
+        texts, val = chunk.records, self.document_format.settings.val
+        held_out = [is_held_out(text, val) if val else chunk.split == "val" for text in texts]
+        draw = random.Random(task.name)
+        chosen = [n for n in range(len(texts)) if draw.random() < self.fraction]
+        if self.fraction < 1 and chunk.fragment in ("middle", "last"):
             chosen = []  # Its place is known only if all of the document before it was encoded.
-        elif texts and name == "0-0" and self.share:
+        elif texts and task.number == task.position == 0 and self.fraction:
             chosen = sorted({0, *chosen})
-        ids = {n: np.array(self._ids(texts[n], part), np.int64) for n in chosen}
-        return tallies, Expected(held_out, ids)
+        try:
+            ids = {n: np.array(self._ids(texts[n], chunk), np.int64) for n in chosen}
+        except Unreadable as failure:
+            ids, chunk.failure = {}, (chunk.tallies[-1][0], failure)
+        return chunk.with_records(Expected(held_out, ids))
 
-    def _ids(self, text: str, part: Part) -> NDArray[np.int64] | list[int]:
-        plain = PlainEncoder(self.scheme.file, self.scheme.settings)
-        if part.fragment is None and len(text) <= STRETCH_CHARACTERS:
+    def _ids(self, text: str, chunk: ParsedChunk[list[str]]) -> NDArray[np.int64] | list[int]:
+        plain = PlainEncoder(self.document_format.file, self.document_format.settings)
+        if chunk.fragment is None and len(text) <= STRETCH_CHARACTERS:
             return plain.document_ids(text)
-        before, after = self.scheme.frame()
-        stretches = stretches_of(text, self.scheme.find_cut, int(STRETCH_CHARACTERS * OTHER_CUTS))
+        before, after = self.document_format.frame()
+        stretches = stretches_of(
+            text, self.document_format.find_cut, int(STRETCH_CHARACTERS * OTHER_CUTS)
+        )
         lists = chain(
-            [before if part.fragment in (None, "first") else []],
+            [before if chunk.fragment in (None, "first") else []],
             (plain.text_ids(stretch, template=False) for stretch in stretches),
-            [after if part.fragment in (None, "last") else []],
+            [after if chunk.fragment in (None, "last") else []],
         )
         return np.concatenate([np.array(ids, np.int64) for ids in lists])
 
@@ -76,19 +91,21 @@ class Recomputed(NamedTuple):
 
 
 def recompute(
-    scheme: Scheme,
+    recomputer: Recomputer,
     corpus: Corpus,
     stored: dict[str, StoredTokens],
-    share: float,
     executor: Executor,
     progress: OnProgress | None,
 ) -> Recomputed:
     """Stops at the first document that differs, as everything after it may be shifted."""
-    comparer = Comparer(stored, dict.fromkeys(stored, 0), [s.name for s in corpus.sources])
-    ledger = Ledger(corpus.sources, corpus.options.on_error)
-    work = Recomputer(scheme, share)
-    with closing(scan(corpus, work, ledger, executor, progress, small_results=False)) as results:
-        found = comparer.run(results)
+    comparer = Comparer(stored, dict.fromkeys(stored, 0), [each.name for each in corpus.inputs])
+    handler, most = TaskHandler(recomputer, corpus.reader), 1 if corpus.is_small() else None
+    with start_workers(handler, executor, most, large_answers=True) as do:
+        corpus.start_hashing()
+        chunks = with_progress(
+            do(one_task_per_chunk(corpus.segments())), corpus.total_bytes, progress
+        )
+        found = comparer.run(Ledger(corpus.inputs, corpus.on_error).accepted(chunks))
     return found._replace(findings=found.findings or count_faults(stored, comparer.next_document))
 
 
@@ -111,31 +128,31 @@ def count_faults(stored: dict[str, StoredTokens], counted: Mapping[str, int]) ->
 class Comparer:
     stored: dict[str, StoredTokens]
     next_document: dict[str, int]
-    source_names: Sequence[str] | Mapping[int, str]
+    input_names: Sequence[str] | Mapping[int, str]
     documents_compared: int = 0
     tokens_compared: int = 0
     # Of the long document that is under way: its split, and how many of its ids were compared.
     _split: str = "train"
     _offset: int = 0
 
-    def run(self, results: Iterable[Handled[Expected]]) -> Recomputed:
-        differences = (finding for handled in results for finding in self._differences(handled))
+    def run(self, chunks: Iterable[ParsedChunk[Expected]]) -> Recomputed:
+        differences = (finding for chunk in chunks for finding in self._differences(chunk))
         first = list(islice(differences, 1))
         return Recomputed(first, self.documents_compared, self.tokens_compared)
 
-    def _differences(self, handled: Handled[Expected]) -> Iterator[Finding]:
-        sources = chain(*map(repeat, handled.sources, (t.documents for t in handled.tallies)))
-        is_end = handled.fragment in (None, "last")
-        for place, (held_out, source) in enumerate(
-            zip(handled.value.held_out, sources, strict=True)
+    def _differences(self, chunk: ParsedChunk[Expected]) -> Iterator[Finding]:
+        numbers = chain(*(repeat(number, tally.documents) for number, tally in chunk.tallies))
+        is_end = chunk.fragment in (None, "last")
+        for place, (held_out, number) in enumerate(
+            zip(chunk.records.held_out, numbers, strict=True)
         ):
-            if handled.fragment in (None, "first"):
+            if chunk.fragment in (None, "first"):
                 self._split, self._offset = "val" if held_out else "train", 0
-            if (expected := handled.value.ids.get(place)) is not None:
-                yield from self._compare(expected, is_end, self.source_names[source])
+            if (expected := chunk.records.ids.get(place)) is not None:
+                yield from self._compare(expected, is_end, self.input_names[number])
             self.next_document[self._split] += is_end
 
-    def _compare(self, expected: NDArray[np.int64], is_end: bool, source: str) -> Iterator[Finding]:
+    def _compare(self, expected: NDArray[np.int64], is_end: bool, name: str) -> Iterator[Finding]:
         stored, document = self.stored[self._split], self.next_document[self._split]
         bounds = stored.bounds(document, document + 1).tolist()
         start, stop = max(0, bounds[0]) + self._offset, bounds[-1]
@@ -148,13 +165,13 @@ class Comparer:
             yield Finding(
                 "ids-differ",
                 "fault",
-                f"Document {document} of {self._split}, from {source}, is not what the reference "
+                f"Document {document} of {self._split}, from {name}, is not what the reference "
                 f"gives: they part at its token {position}.",
                 Where(
                     str(stored.file_at(start + difference.position)), None, document, None, position
                 ),
                 difference.expected,
                 difference.actual,
-                "Run the same prepare command to rebuild it.",
+                f"{REBUILD} and --prove all.",
             )
         self._offset += len(expected)

@@ -4,7 +4,7 @@ import glob
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from tokenproof.compat.blt.patcher import PatcherArgs, PatchingModeEnum
 from tokenproof.compat.blt.strict import Strict
@@ -14,12 +14,9 @@ from tokenproof.recipes.entropy import shard_files
 from tokenproof.recipes.entropy.model import torch
 from tokenproof.recipes.entropy.settings import EntropySettings
 from tokenproof.records.corpus import Corpus
+from tokenproof.records.input import file_input
 from tokenproof.records.ledger import Ledger
-from tokenproof.records.options import no_cut
-from tokenproof.records.parts import Part
-from tokenproof.records.sources import file_source
-from tokenproof.shards.executor import Executor
-from tokenproof.shards.scan import scan
+from tokenproof.records.reader import Reader
 
 
 class BltExample(Strict):
@@ -198,12 +195,8 @@ def _json_examples(path: Path, wanted: range) -> Iterator[tuple[int, BltExample]
 
 
 def _json_rows(path: Path) -> Iterator[tuple[str | None, str]]:
-    options = EntropySettings(input_format="json")
-
-    def parse(name: str, part: Part) -> Any:
-        return part.parse(options)[::-1]
-
-    with Corpus([file_source(path, "train")], options, no_cut) as corpus:
-        for handled in scan(corpus, parse, Ledger(corpus.sources, "fail"), Executor(workers=1)):
-            ids = (tally.ids.get(n) for tally in handled.tallies for n in range(tally.documents))
-            yield from zip(ids, handled.value, strict=True)
+    reader = Reader(EntropySettings(input_format="json"))
+    with Corpus([file_input(path, "train")], reader) as corpus:
+        for chunk in corpus.read(Ledger(corpus.inputs, "fail")):
+            ids = (tally.ids.get(n) for _, tally in chunk.tallies for n in range(tally.documents))
+            yield from zip(ids, chunk.records, strict=True)

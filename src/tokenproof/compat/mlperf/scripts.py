@@ -21,9 +21,9 @@ from tokenproof.recipes.bert.settings import PRESETS, BertSettings, picked
 from tokenproof.recipes.bert.text import read_text
 from tokenproof.recipes.bert.vocabulary import find_vocabulary
 from tokenproof.records.batch import Unreadable
-from tokenproof.shards.pool import Pool, worker_count
 from tokenproof.tables import tfrecord
 from tokenproof.tables.files import opened, read_table
+from tokenproof.workers.pool import Pool, worker_count
 
 _PARTS = 500
 _EVAL_SAMPLES = 10_000

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import Error, Where
 from tokenproof.encoders.hub import find_file
+from tokenproof.jobs.manifest import Artifact
 from tokenproof.recipes.bert.characters import STRIPPED
 from tokenproof.recipes.bert.text import read_text
-from tokenproof.shards.manifest import Artifact
 
 FILENAME = "vocab.txt"
 _NEEDED = ("[CLS]", "[SEP]", "[MASK]", "[UNK]")

@@ -16,8 +16,8 @@ from tokenproof.core.files import StrPath, sha256_file, system_errors
 from tokenproof.core.report import Error, Where
 from tokenproof.core.wording import clip, listing
 from tokenproof.encoders.hub import Repository, is_hub_name
+from tokenproof.jobs.manifest import Artifact
 from tokenproof.recipes.entropy.shape import ModelShape, bad_model, shape_from
-from tokenproof.shards.manifest import Artifact
 
 _PREFIX = re.compile(r"^(model\.)?patcher\.")
 _ORIGINAL_NAMES = {

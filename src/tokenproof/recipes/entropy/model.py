@@ -10,7 +10,7 @@ from tokenproof.core.arguments import bad_argument
 from tokenproof.core.extras import require
 from tokenproof.recipes.entropy.checkpoint import Checkpoint
 from tokenproof.recipes.entropy.shape import ModelShape
-from tokenproof.shards.executor import Executor
+from tokenproof.workers.executor import Executor
 
 torch = require("torch", "entropy", "The entropy model")
 nn, functional = torch.nn, torch.nn.functional

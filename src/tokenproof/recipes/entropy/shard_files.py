@@ -15,7 +15,7 @@ from tokenproof.core.report import Damaged, Error, Where
 from tokenproof.records.batch import damaged
 from tokenproof.records.columnar import damage_as_unreadable, open_arrow
 from tokenproof.records.compression import SUFFIXES
-from tokenproof.storage.paths import AnyPath, name_within
+from tokenproof.storage.paths import AnyPath, local_path, name_within
 from tokenproof.tables.arrow import numbers_of
 from tokenproof.tables.files import opened
 
@@ -187,7 +187,7 @@ def count_rows(path: AnyPath) -> int:
 def _batches(path: AnyPath, file: IO[bytes]) -> Iterator[Any]:
     import pyarrow as pa
 
-    return open_arrow(pa.memory_map(str(path)) if isinstance(path, Path) else file, False)[1]
+    return open_arrow(pa.memory_map(str(path)) if local_path(path) else file, False)[1]
 
 
 def find_shards(path: AnyPath) -> list[AnyPath]:
@@ -195,11 +195,14 @@ def find_shards(path: AnyPath) -> list[AnyPath]:
     if path.is_file():
         return [path] if SHARD_NAME.fullmatch(path.name) or _has_shard_columns(path) else []
     found = [file for depth in range(3) for file in path.glob("*/" * depth + "*.shard_*.arrow")]
-    named = [(file, match) for file in found if (match := SHARD_NAME.fullmatch(file.name))]
-    visible = [pair for pair in named if "/." not in f"/{name_within(path, pair[0])}"]
-    return [
-        file for file, _ in sorted(visible, key=lambda p: (str(p[0].parent), p[1][1], int(p[1][2])))
-    ]
+    return in_shard_order([file for file in found if "/." not in f"/{name_within(path, file)}"])
+
+
+def in_shard_order(files: list[AnyPath]) -> list[AnyPath]:
+    """Those that have a shard's name, by folder, input and number."""
+    named = [(file, match) for file in files if (match := SHARD_NAME.fullmatch(file.name))]
+    named.sort(key=lambda pair: (str(pair[0].parent), pair[1][1], int(pair[1][2])))
+    return [file for file, _ in named]
 
 
 def require_marker(shard: AnyPath) -> None:

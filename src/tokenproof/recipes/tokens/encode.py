@@ -1,9 +1,10 @@
-"""The fast path: a part's texts to the bytes that will be stored. Plain twin: `reference.py`."""
+"""The fast path: a chunk's texts to the bytes that will be stored. Plain twin: `reference.py`."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain, compress, pairwise
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,63 +15,66 @@ from tokenproof.encoders.probes import probe_texts
 from tokenproof.encoders.proof import Proof
 from tokenproof.encoders.reference import load_reference
 from tokenproof.encoders.vocabulary import added_tokens
+from tokenproof.jobs.recipe import Output
+from tokenproof.recipes.tokens.document_format import DocumentFormat
 from tokenproof.recipes.tokens.losses import LossWatch
 from tokenproof.recipes.tokens.reference import is_held_out
-from tokenproof.recipes.tokens.scheme import Scheme
 from tokenproof.recipes.tokens.stretches import STRETCH_CHARACTERS, stretches_of
-from tokenproof.records.parts import Part
-from tokenproof.shards.way import Facts
+from tokenproof.recipes.tokens.writing import Totals
+from tokenproof.records.chunks import ParsedChunk
 
 
 @dataclass
-class PartEncoder:
-    """Gives four sections: the ids and the int64 lengths of the train documents, then of val.
+class ChunkEncoder:
+    """Its data is the ids and the int64 lengths of the train documents, then of val.
 
     Only the first fragment of a long document knows its split; later ones count as train.
     """
 
-    scheme: Scheme
+    document_format: DocumentFormat
     load_engine: LoadEngine | None
     prove_all: bool
 
-    def __call__(self, part: Part, texts: list[str]) -> tuple[list[Bytes], Facts]:
-        engine = self._engine
+    def __call__(self, chunk: ParsedChunk[list[str]]) -> Output:
+        texts, engine = chunk.records, self._engine
         proof = engine if isinstance(engine, Proof) else None
         if proof:
             proof.restart_counts()
         encoded = self._encode(texts)
-        dtype = self.scheme.dtype
+        dtype = self.document_format.dtype
         view = encoded.ids.astype(dtype, copy=False).data.cast("B")
         bodies = [view[a:b] for a, b in pairwise((encoded.offsets * dtype.itemsize).tolist())]
-        before, after = self.scheme.frame()
-        before = before if part.fragment in (None, "first") else []
-        after = after if part.fragment in (None, "last") else []
+        before, after = self.document_format.frame()
+        before = before if chunk.fragment in (None, "first") else []
+        after = after if chunk.fragment in (None, "last") else []
         opening, closing = (np.array(ids, dtype).tobytes() for ids in (before, after))
         lengths = (np.diff(encoded.offsets) + len(before) + len(after)).astype("<i8")
 
-        held_out = self._held_out(part, texts)
-        sections: list[Bytes] = []
+        held_out = self._held_out(chunk)
+        data: list[Bytes] = []
         for chosen in (~held_out, held_out):
             ours = list(compress(bodies, chosen.tolist()))
-            sections += [_framed(ours, opening, closing), lengths[chosen].tobytes()]
+            data += [_framed(ours, opening, closing), lengths[chosen].tobytes()]
 
         if proof:
             text_bytes, compared = proof.text_bytes, min(proof.text_bytes, proof.compared_bytes)
         else:
-            text_bytes = compared = _utf8_length(texts) if self.scheme.file else len(encoded.ids)
-        facts: Facts = {"engine": engine.name, "text_bytes": text_bytes, "compared": compared}
+            text_bytes = compared = (
+                _utf8_length(texts) if self.document_format.file else len(encoded.ids)
+            )
+        totals = Totals([engine.name], text_bytes, compared)
         if self._losses:
-            facts |= self._losses.count(texts, encoded)
-        return sections, facts
+            totals.losses = self._losses.count(texts, encoded)
+        return Output(msgspec.to_builtins(totals), data)
 
     @cached_property
     def _losses(self) -> LossWatch | None:
-        file, parse_special = self.scheme.file, self.scheme.settings.parse_special
+        file, parse_special = self.document_format.file, self.document_format.settings.parse_special
         return LossWatch(file, load_reference(file, parse_special)) if file else None
 
     @cached_property
     def _engine(self) -> Engine:
-        file, parse_special = self.scheme.file, self.scheme.settings.parse_special
+        file, parse_special = self.document_format.file, self.document_format.settings.parse_special
         if file is None:
             return Utf8Engine()
         tokenizer = load_reference(file, parse_special)
@@ -82,18 +86,23 @@ class PartEncoder:
         return proof
 
     def _encode(self, texts: list[str]) -> Encoded:
-        if self.scheme.file is None or max(map(len, texts), default=0) <= STRETCH_CHARACTERS:
+        if (
+            self.document_format.file is None
+            or max(map(len, texts), default=0) <= STRETCH_CHARACTERS
+        ):
             return self._engine.encode(texts)
-        cut = [stretches_of(text, self.scheme.find_cut, STRETCH_CHARACTERS) for text in texts]
+        cut = [
+            stretches_of(text, self.document_format.find_cut, STRETCH_CHARACTERS) for text in texts
+        ]
         encoded = [self._engine.encode(group) for group in _grouped(list(chain(*cut)))]
         lengths = np.concatenate([[0], *(np.diff(group.offsets) for group in encoded)])
         offsets = np.cumsum(lengths)[list(accumulate(map(len, cut), initial=0))]
         return Encoded(np.concatenate([group.ids for group in encoded]), offsets)
 
-    def _held_out(self, part: Part, texts: list[str]) -> NDArray[np.bool_]:
-        fraction = self.scheme.settings.val
-        if fraction is None or part.fragment in ("middle", "last"):
-            return np.full(len(texts), part.split == "val")
+    def _held_out(self, chunk: ParsedChunk[list[str]]) -> NDArray[np.bool_]:
+        texts, fraction = chunk.records, self.document_format.settings.val
+        if fraction is None or chunk.fragment in ("middle", "last"):
+            return np.full(len(texts), chunk.split == "val")
         return np.array([is_held_out(text, fraction) for text in texts], bool)
 
 

@@ -1,8 +1,8 @@
 """Noticing text that the tokenizer drops, or turns into its unknown token."""
 
 import sys
-from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
 from tokenproof.core.report import Finding, Where
@@ -14,7 +14,6 @@ from tokenproof.encoders.reference import Reference
 from tokenproof.encoders.shrink import shrink
 from tokenproof.encoders.tokenizer_file import TokenizerFile
 from tokenproof.encoders.vocabulary import unknown_id
-from tokenproof.shards.way import Facts
 
 _UNTRIED, _KEPT, _DROPPED = range(3)
 _MOST_CHARACTERS_SHOWN = 8
@@ -33,10 +32,12 @@ class LossWatch:
         self._fates = np.zeros(sys.maxunicode + 1, np.uint8)
         self._dropped_ascii = [c for c in map(chr, range(128)) if self._is_dropped(c)]
 
-    def count(self, texts: list[str], encoded: Encoded) -> Facts:
-        return {} if self._is_lossless else self._dropped(texts) | self._unknowns(texts, encoded)
+    def count(self, texts: list[str], encoded: Encoded) -> "Losses":
+        if self._is_lossless:
+            return Losses()
+        return Losses(*self._dropped(texts), *self._unknowns(texts, encoded))
 
-    def _dropped(self, texts: list[str]) -> Facts:
+    def _dropped(self, texts: list[str]) -> tuple[int, str]:
         codes = codes_beyond_ascii(texts)
         for code in np.unique(codes[self._fates.take(codes) == _UNTRIED]).tolist():
             self._fates[code] = _DROPPED if self._is_dropped(chr(code)) else _KEPT
@@ -47,17 +48,17 @@ class LossWatch:
             if character.encode() in joined:
                 characters.append(character)
                 number += joined.count(character.encode())
-        return {"dropped": number, "dropped_kinds": _first_kinds("".join(characters))}
+        return number, _first_kinds("".join(characters))
 
-    def _unknowns(self, texts: list[str], encoded: Encoded) -> Facts:
+    def _unknowns(self, texts: list[str], encoded: Encoded) -> tuple[int, str]:
         if self._unknown is None:  # NumPy would compare each id with None, slowly.
-            return {}
+            return 0, ""
         places = np.flatnonzero(encoded.ids == self._unknown)
         if not len(places):
-            return {}
+            return 0, ""
         text = texts[np.searchsorted(encoded.offsets, places[0], side="right") - 1]
         example = shrink(text, lambda text: self._unknown in self._tokenizer.ids(text))
-        return {"unknown": len(places), "unknown_example": example[:200]}
+        return len(places), example[:200]
 
     def _is_dropped(self, character: str) -> bool:
         if character.isspace():
@@ -67,20 +68,19 @@ class LossWatch:
         return ids(f"1 a{character} 1") == ids("1 a 1") and ids(character) in (ids(""), ids(" "))
 
 
-@dataclass
-class Losses:
-    """The sum of what `LossWatch` counted in each piece."""
+class Losses(msgspec.Struct):
+    """How many characters were dropped and how many tokens are unknown, with examples."""
 
     dropped: int = 0
     dropped_kinds: str = ""
     unknown: int = 0
     unknown_example: str = ""
 
-    def add(self, facts: Facts) -> None:
-        self.dropped += int(facts.get("dropped", 0))
-        self.dropped_kinds = _first_kinds(f"{self.dropped_kinds}{facts.get('dropped_kinds', '')}")
-        self.unknown += int(facts.get("unknown", 0))
-        self.unknown_example = self.unknown_example or str(facts.get("unknown_example", ""))
+    def add(self, other: "Losses") -> None:
+        self.dropped += other.dropped
+        self.dropped_kinds = _first_kinds(self.dropped_kinds + other.dropped_kinds)
+        self.unknown += other.unknown
+        self.unknown_example = self.unknown_example or other.unknown_example
 
     def findings(self, file: TokenizerFile | None) -> list[Finding]:
         messages = {}

@@ -1,27 +1,22 @@
-"""`prepare_tokens`: from arguments to a job."""
+"""`prepare_tokens`: from arguments to a recipe, which is then run."""
 
 import os
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from threading import Thread
 
-import msgspec
-
 from tokenproof.core.arguments import bad_argument, require_choice, require_size
-from tokenproof.core.files import StrPath, system_errors
+from tokenproof.core.files import StrPath
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Report
 from tokenproof.encoders import fastokens_engine
 from tokenproof.encoders.tokenizer_file import TokenizerFile, find_tokenizer
-from tokenproof.recipes.tokens.settings import RECIPE, SPLITS, TokenSettings
-from tokenproof.records.discovery import Discovery
-from tokenproof.records.sources import Inputs
-from tokenproof.shards.executor import Executor
-from tokenproof.shards.pool import can_fork
+from tokenproof.recipes.tokens.settings import SPLITS, TokenSettings
+from tokenproof.records.input import Inputs
 from tokenproof.storage.paths import AnyPath, as_path
+from tokenproof.workers.executor import Executor
+from tokenproof.workers.pool import can_fork
 
 
 def prepare_tokens(
@@ -86,35 +81,16 @@ def prepare_tokens(
         settings,
     ):
         # These import NumPy, which takes long enough to be worth doing beside the engine's load.
+        from tokenproof.jobs.run import find_inputs, run
         from tokenproof.layouts.registry import LAYOUTS
-        from tokenproof.recipes.tokens.run import run
-        from tokenproof.recipes.tokens.scheme import Scheme
-        from tokenproof.records.corpus import Corpus
-        from tokenproof.shards.job import Job, output_folder
-        from tokenproof.shards.manifest import REJECTED, Artifact
+        from tokenproof.recipes.tokens.document_format import DocumentFormat
+        from tokenproof.recipes.tokens.recipe import TokenRecipe
 
         require_choice("--layout", layout, list(LAYOUTS))
-        scheme = Scheme.resolve(file, settings, eot)
-        names = [scheme.layout.names_of(split, part_size is not None) for split in splits]
-        names += [] if on_error == "fail" else [re.escape(REJECTED)]
-        patterns = list(map(re.compile, names))
-        folder = output_folder(
-            place, lambda name: any(p.fullmatch(name) for p in patterns), running.share
-        )
-        discovery = Discovery(place, folder.is_output)
-        discovery.add(inputs, "train")
-        if val_input is not None:
-            discovery.add(val_input, "val")
-
-    artifact = Artifact(file.name, file.commit, file.sha256) if file else None
-    corpus = Corpus(
-        discovery.sources, scheme.settings, scheme.find_cut, hash_with=running.hash_files
-    )
-    with running, system_errors(place), folder, corpus:
-        recorded = msgspec.to_builtins(scheme.settings)
-        job = Job(RECIPE, recorded, artifact, corpus, folder, running, overwrite, progress)
-        report = run(job, scheme, splits, prove)
-    report.findings[:0] = discovery.findings()
+        recipe = TokenRecipe(DocumentFormat.resolve(file, settings, eot), splits, prove)
+        found = find_inputs(place, inputs, val_input, recipe.owns)
+    with running:
+        report = run(recipe, found, place, running, overwrite, progress)
     seconds = report.stats["seconds"] = time.perf_counter() - started
     if "reference" in report.stats:
         report.stats["text_bytes_per_second"] = report.stats["text_bytes"] / seconds
@@ -122,7 +98,7 @@ def prepare_tokens(
 
 
 def _looks_finished(output: AnyPath) -> bool:
-    return isinstance(output, Path) and os.path.exists(output / "manifest.json")
+    return os.path.exists(f"{output}/manifest.json")
 
 
 @contextmanager

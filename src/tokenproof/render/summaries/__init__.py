@@ -26,8 +26,8 @@ def summary_of(command: str, report: Report) -> Summary:
     stats = report.stats
     if waiting := stats.get("waiting_for"):
         rows = [
-            ("pieces", f"{stats['pieces']:,}, of which {stats['reused_pieces']:,} were reused"),
-            ("not yet done", f"{count(len(waiting), 'share')}: {listing(waiting)}"),
+            ("tasks", f"{stats['pieces']:,}, of which {stats['reused_pieces']:,} were reused"),
+            ("not yet done", f"{count(len(waiting), 'shard')}: {listing(waiting)}"),
         ]
-        return Summary(f"Share {stats['shard']} of {stats['output']} is done.", rows)
+        return Summary(f"Shard {stats['shard']} of {stats['output']} is done.", rows)
     return _BY_COMMAND[command](report)

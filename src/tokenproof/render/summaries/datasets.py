@@ -32,7 +32,7 @@ def of_verify(report: Report) -> Summary:
     if "checked" in stats:
         rows.append(("checked", ", ".join(stats["checked"])))
     if "shard" in stats:
-        rows.append(("share", f"only {stats['shard']} was checked"))
+        rows.append(("shard", f"only {stats['shard']} was checked"))
     return Summary(verdict(report), rows)
 
 

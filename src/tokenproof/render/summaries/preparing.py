@@ -66,7 +66,12 @@ def _prepared(stats: dict[str, Any], rows: list[tuple[str, str]]) -> Summary:
         bad = f"{stats['rejected']:,} skipped, {stats['repaired']:,} repaired"
         rows.insert(0, ("records", f"{stats['records']:,} read, {bad}"))
     if stats["reused_pieces"]:
-        rows.append(("resumed", f"{stats['reused_pieces']:,} of {stats['pieces']:,} pieces reused"))
+        rows.append(
+            (
+                "resumed",
+                f"{stats['reused_pieces']:,} of {stats['pieces']:,} tasks reused",
+            )
+        )
     rows.append(("files", listing(["manifest.json", *stats["files"]])))
     output = stats["output"]
     return Summary(

@@ -1,0 +1,1 @@
+"""Opening stored data, ours or another tool's. `opening.open_dataset` is the way in."""

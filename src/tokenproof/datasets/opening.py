@@ -1,0 +1,38 @@
+"""Telling what kind of stored data a path stands for."""
+
+from typing import TypeAlias
+
+from numpy.typing import DTypeLike
+
+from tokenproof.core.files import StrPath, system_errors
+from tokenproof.datasets.tables import BertFolder, EntropyShards, Tables, find_tables
+from tokenproof.datasets.tokens import TokenDataset
+from tokenproof.jobs.folder import is_unfinished
+from tokenproof.jobs.manifest import FILENAME, is_manifest, read_manifest
+from tokenproof.recipes.bert import settings as bert
+from tokenproof.recipes.entropy import settings as entropy
+from tokenproof.recipes.entropy.shard_files import find_shards
+from tokenproof.storage.paths import AnyPath, as_path
+
+Dataset: TypeAlias = TokenDataset | Tables
+
+
+def open_dataset(name: StrPath | AnyPath, dtype: DTypeLike | None = None) -> Dataset:
+    """A manifest decides if there is one, and otherwise the files' names and first bytes do.
+
+    `dtype` is the width of ids in token files that do not record it.
+    """
+    path = as_path(name)
+    with system_errors(path):
+        if path.is_dir() and is_manifest(path / FILENAME):
+            manifest = read_manifest(path)
+            if manifest.recipe == bert.RECIPE:
+                return BertFolder.open(path, manifest)
+            if manifest.recipe == entropy.RECIPE:
+                return EntropyShards.open(path, manifest)
+        elif not is_unfinished(path):
+            if shards := find_shards(path):
+                return EntropyShards.of(path, shards)
+            if files := find_tables(path):
+                return Tables(path, files)
+        return TokenDataset.find(path, dtype)

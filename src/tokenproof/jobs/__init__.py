@@ -1,0 +1,1 @@
+"""Running a recipe: its tasks, their results, the output folder and the manifest."""

@@ -1,0 +1,140 @@
+"""An output folder in an object store, which has no locks and cannot rename.
+
+The old manifest goes before anything is written. Each file then appears whole under its own name,
+and the new manifest follows only if the folder is still this job's and every file is still the one
+that it uploaded. Runs of the same job write the same bytes, so they may overlap.
+"""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from tokenproof.core.arguments import bad_argument
+from tokenproof.core.report import Error, Where
+from tokenproof.jobs.folder import CLAIMS, OutputFolder
+from tokenproof.jobs.manifest import FILENAME, Manifest
+from tokenproof.jobs.workspace import WORK, StagedOutput, Workspace
+from tokenproof.storage.paths import file_stamps, name_within, read_if_there
+from tokenproof.storage.remote import WEB, RemotePath
+from tokenproof.storage.store import is_storage_error
+
+_OWNER = "owner"
+# The owner after a run that has ended in an error, so that any job may take over.
+_NOBODY = b"nobody"
+
+
+class BucketWorkspace(Workspace):
+    """Outputs are uploaded straight to their final names, each in one step."""
+
+    output: RemotePath
+
+    @property
+    def owner(self) -> bytes:
+        return f"{self.job} {self.corpus}".encode()
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="tokenproof-") as folder:
+            yield Path(folder)
+
+    def keep(self, name: str, path: Path, sha256: str) -> StagedOutput:
+        size, place = path.stat().st_size, self.output / name
+        self.require_ours()
+        place.write_bytes(path)
+        path.unlink()
+        version = place.stat().st_mtime_ns
+        self.require_ours()  # Otherwise that version may be of another job's upload.
+        return StagedOutput(name, size, sha256, version)
+
+    def holds(self, outputs: list[StagedOutput], rehash: bool = False) -> bool:
+        stamps = file_stamps([self.output / each.name for each in outputs])
+        found = [stamp and stamp[:2] for stamp in stamps]
+        return found == [(each.bytes, each.version) for each in outputs]
+
+    def require_ours(self) -> None:
+        """A bucket has no locks, so its folder belongs to the job that named itself there last."""
+        if read_if_there(self.output / WORK / _OWNER) != self.owner:
+            cause, where = "Another run has taken over this folder.", Where(str(self.output))
+            raise Error(
+                "output-busy", cause, where, "Wait for it to end, or choose another folder."
+            )
+
+
+class BucketFolder(OutputFolder[RemotePath]):
+    _workspace: BucketWorkspace | None = None
+
+    def _enter(self) -> None:
+        if self.path.scheme in (*WEB, "hf"):
+            raise bad_argument(
+                f"{self.path} can only be read.", "Give -o a folder or an s3:// URL."
+            )
+        bucket = RemotePath("/".join(self.path.url.split("/")[:3]))
+        # Some servers make a bucket on the first write, which would hide a misspelt name.
+        if self.path.scheme == "s3" and not bucket.is_dir():
+            raise Error(
+                "storage-error", "There is no such bucket.", Where(str(bucket)), "Create it first."
+            )
+
+    def __exit__(self, _kind: object, failure: object, _traceback: object) -> None:
+        if is_storage_error(failure):
+            return
+        with suppress(Error):  # Failing to clear up does not change whether the output is whole.
+            if self._is_whole:
+                self.path.remove(list(self.work.files_below()))
+            elif self._workspace and not self._shard:
+                self._workspace.require_ours()
+                (self.work / _OWNER).write_bytes(_NOBODY)
+
+    def workspace_for(self, job: str, corpus: str, overwrite: bool) -> Workspace:
+        workspace = BucketWorkspace(self.path, job, corpus)
+        owner = read_if_there(self.work / _OWNER) or _NOBODY
+        # A run on other inputs may take over, since that is what follows mending an input.
+        if owner != _NOBODY and not owner.startswith(job.encode()) and not overwrite:
+            raise self._other_job()
+        self._workspace = workspace
+        if owner != workspace.owner:
+            others = [path for path in self.work.files_below() if job not in path.url]
+            self.path.remove([path for path in others if path.name not in (_OWNER, CLAIMS)])
+            (self.work / CLAIMS).write_bytes(msgspec.json.encode(sorted(self._owned())))
+            (self.work / _OWNER).write_bytes(workspace.owner)
+        # Remove the old manifest, but not one that another shard of this job has just written.
+        if self._manifest_at_start and self._manifest_stamp() == self._manifest_at_start:
+            self.path.remove([self.path / FILENAME])
+            self._manifest_at_start = None
+        return workspace
+
+    def await_turn_to_finish(self) -> None:
+        """Buckets have no locks. Two finishers write identical bytes, so neither waits."""
+
+    def publish(
+        self, manifest: Manifest, workspace: Workspace, outputs: list[StagedOutput]
+    ) -> None:
+        assert isinstance(workspace, BucketWorkspace)
+        kept = {FILENAME, *(entry.name for entry in outputs)}
+        workspace.require_ours()
+        # An unfinished run on other inputs may have left files that this one did not write.
+        outdated = {*self._owned(), *filter(self._writes, self._names())} - kept
+        self.path.remove([self.path / name for name in sorted(outdated)])
+        if not workspace.holds(outputs):
+            cause = "Something else changed an output during the run."
+            raise Error("output-busy", cause, Where(str(self.path)), "Run the same command again.")
+        workspace.require_ours()
+        (self.path / FILENAME).write_bytes(manifest.encode())
+        self.mark_whole()
+
+    def require_no_foreign_files(self) -> None:
+        """The files of an unfinished job lie under their final names here."""
+        try:
+            super().require_no_foreign_files()
+        except Error as error:
+            is_unfinished = (self.work / _OWNER).exists() or self.new_manifest()
+            if error.finding.code != "output-exists" or not is_unfinished:
+                raise
+
+    def _names(self) -> Iterable[str]:
+        top = [path for path in self.path.iterdir() if path.name != WORK]
+        below = (inner for path in top if not path.known for inner in path.files_below())
+        return (name_within(self.path, path) for path in (*top, *below))

@@ -1,0 +1,202 @@
+"""An output folder on a file system, which has locks and can rename."""
+
+import errno
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+
+import msgspec
+
+from tokenproof.core.files import StagedFile, sha256_file, sync_folder
+from tokenproof.core.report import Error, Where
+from tokenproof.jobs.folder import CLAIMS, OutputFolder
+from tokenproof.jobs.manifest import FILENAME, Manifest
+from tokenproof.jobs.workspace import WORK, StagedOutput, Workspace, short_digest
+
+_LOCK = "lock"
+_OUTPUTS = "outputs"
+# A shard may arrive just as the last one clears up.
+_SHARD_WAITS_SECONDS = 5
+
+
+class DiskWorkspace(Workspace):
+    """Outputs wait under names made from their content, so that no job can replace another's."""
+
+    output: Path
+
+    @property
+    def outputs(self) -> Path:
+        return self.output / WORK / self.job / _OUTPUTS
+
+    def path_of(self, staged: StagedOutput) -> Path:
+        return self.outputs / short_digest([staged.name, staged.sha256])
+
+    def scratch(self) -> AbstractContextManager[Path]:
+        return nullcontext(self.outputs)
+
+    def keep(self, name: str, path: Path, sha256: str) -> StagedOutput:
+        staged = StagedOutput(name, path.stat().st_size, sha256)
+        path.replace(self.path_of(staged))
+        return staged
+
+    def holds(self, outputs: list[StagedOutput], rehash: bool = False) -> bool:
+        return all(
+            (path := self.path_of(each)).exists()
+            and path.stat().st_size == each.bytes
+            and (not rehash or sha256_file(path) == each.sha256)
+            for each in outputs
+        )
+
+
+class DiskFolder(OutputFolder[Path]):
+    """A whole run locks the folder for itself. Shards share that lock, and each has its own too."""
+
+    _has_turn = False
+
+    def _enter(self) -> None:
+        self._is_new = not self.path.exists()
+        self._locks = [self._take_lock()]
+        if self._shard and not self._lock_file(f"shard-{self._shard.number}.lock", fcntl.LOCK_NB):
+            self._unlock()
+            raise self._busy(f"shard {self._shard} of this folder")
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._shard is None:
+                worth_keeping = (self.work / CLAIMS).exists() or any(self.work.glob("*/results/*"))
+                if self._is_whole or not worth_keeping:
+                    self._remove_work()
+            # The last shard to leave clears up, whether or not it wrote the manifest.
+            elif _lock(self._locks[0], fcntl.LOCK_EX | fcntl.LOCK_NB) and (
+                self._is_whole or self._was_replaced()
+            ):
+                self._remove_work()
+        finally:
+            self._unlock()
+
+    def workspace_for(self, job: str, corpus: str, overwrite: bool) -> Workspace:
+        workspace = DiskWorkspace(self.path.absolute(), job, corpus)
+        others = [path for path in self.work.iterdir() if path.is_dir() and path.name != job]
+        if self._shard and not overwrite and any(any(other.glob("*/*")) for other in others):
+            raise self._other_job()
+        for other in others:
+            shutil.rmtree(other, ignore_errors=True)
+        for name in (workspace.results.name, workspace.shards.name, _OUTPUTS):
+            (self.work / job / name).mkdir(parents=True, exist_ok=True)
+        # In a job array, a temporary file may be one that another shard is writing.
+        for path in [] if self._shard else list(self.work.rglob("*.tmp")):
+            path.unlink(missing_ok=True)
+        return workspace
+
+    def await_turn_to_finish(self) -> None:
+        # A shard that falls back on its next method comes here again, and would wait for itself.
+        self._has_turn = self._has_turn or self._lock_file("finish.lock", 0)
+
+    def publish(
+        self, manifest: Manifest, workspace: Workspace, outputs: list[StagedOutput]
+    ) -> None:
+        assert isinstance(workspace, DiskWorkspace)
+        names = [entry.name for entry in outputs]
+        staged = {entry.name: workspace.path_of(entry) for entry in outputs}
+        staged |= {name: workspace.outputs / name for name in (CLAIMS, FILENAME)}
+        for entry in outputs:
+            if not workspace.holds([entry]):
+                raise OSError(errno.EIO, "This changed during the run", str(staged[entry.name]))
+        outdated = self._owned() - {*names, FILENAME}
+        _write(staged[FILENAME], manifest.encode())
+        # A run killed from here on leaves files without a manifest; this says they are ours.
+        _write(staged[CLAIMS], msgspec.json.encode([*names, *outdated]))
+        staged[CLAIMS].replace(self.work / CLAIMS)
+        (self.path / FILENAME).unlink(missing_ok=True)
+        sync_folder(self.path)
+        for name in outdated:
+            (self.path / name).unlink(missing_ok=True)
+            for above in Path(name).parents[:-1]:
+                with suppress(OSError):
+                    (self.path / above).rmdir()
+        for name in names:
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            staged[name].replace(self.path / name)
+        for folder in {self.path / above for name in names for above in Path(name).parents}:
+            sync_folder(folder)
+        staged[FILENAME].replace(self.path / FILENAME)
+        sync_folder(self.path)
+        self.mark_whole()
+
+    def _was_replaced(self) -> bool:
+        return self._manifest_stamp() not in (None, self._manifest_at_start)
+
+    def _names(self) -> Iterable[str]:
+        return (str(p.relative_to(self.path)) for at in ("*", "*/*/*") for p in self.path.glob(at))
+
+    def _take_lock(self) -> int:
+        path = self.work / _LOCK
+        mode, seconds = (fcntl.LOCK_SH, _SHARD_WAITS_SECONDS) if self._shard else (fcntl.LOCK_EX, 0)
+        deadline = time.monotonic() + seconds
+        for _ in range(1_000):
+            # A run that is just ending removes the file; a lock on that one guards nothing.
+            with suppress(FileNotFoundError, FileExistsError):
+                self.work.mkdir(parents=True, exist_ok=True)
+                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+                try:
+                    if _lock(descriptor, mode | fcntl.LOCK_NB):
+                        if os.path.samestat(os.fstat(descriptor), path.stat()):
+                            return os.dup(descriptor)
+                    elif time.monotonic() >= deadline:
+                        break
+                    else:
+                        time.sleep(0.05)
+                finally:
+                    os.close(descriptor)
+        raise self._busy("this folder")
+
+    def _lock_file(self, name: str, flags: int) -> bool:
+        self._locks.append(os.open(self.work / name, os.O_RDWR | os.O_CREAT, 0o666))
+        return _lock(self._locks[-1], fcntl.LOCK_EX | flags)
+
+    def _unlock(self) -> None:
+        while self._locks:
+            os.close(self._locks.pop())
+
+    def _busy(self, what: str) -> Error:
+        hint = "Wait for it to end, or choose another folder."
+        return Error(
+            "output-busy", f"Another run is writing to {what}.", Where(str(self.path)), hint
+        )
+
+    def _remove_work(self) -> None:
+        for path in list(self.work.glob("*")):
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            elif path.name != _LOCK:
+                path.unlink(missing_ok=True)
+        (self.work / _LOCK).unlink(missing_ok=True)
+        with suppress(OSError):  # The next run may already have moved in.
+            self.work.rmdir()
+            if self._is_new:
+                self.path.rmdir()
+
+
+def _write(path: Path, content: bytes) -> None:
+    file = StagedFile(path)
+    try:
+        file.write(content)
+        file.finish()
+    finally:
+        file.abandon()
+
+
+def _lock(descriptor: int, flags: int) -> bool:
+    try:
+        fcntl.flock(descriptor, flags)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        # Some cluster file systems are mounted without locks; refusing to run there helps nobody.
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+            raise
+    return True

@@ -1,0 +1,148 @@
+"""Whether a finished output is still whole, and still what its inputs and settings would give."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from tokenproof.core.files import system_errors
+from tokenproof.core.report import Error, Finding, Report, Where
+from tokenproof.core.wording import listing
+from tokenproof.jobs.folder import OutputFolder
+from tokenproof.jobs.manifest import Manifest, OutputEntry
+from tokenproof.jobs.recipe import Recipe
+from tokenproof.records.corpus import Corpus
+from tokenproof.storage.paths import AnyPath, file_stamps
+from tokenproof.storage.store import is_storage_error
+from tokenproof.workers.executor import Executor
+
+_REMAKE = "Copy the file again, or run the same prepare command to rebuild it."
+
+
+def up_to_date_manifest(
+    recipe: Recipe,
+    corpus: Corpus,
+    folder: OutputFolder[Any],
+    executor: Executor,
+    overwrite: bool,
+    report: Report,
+) -> Manifest | None:
+    """The folder's manifest if there is nothing to do, and None if the job has to run.
+
+    Raises if running would replace anything else, unless `overwrite` allows that.
+    """
+    try:
+        old = folder.manifest()
+    except Error as error:
+        if not overwrite or is_storage_error(error):
+            raise
+        return None
+    if not overwrite:
+        folder.require_no_foreign_files()
+    # Comparing a pipe uses it up, so that is done only when no run could follow.
+    if old is None or (overwrite and not corpus.is_repeatable):
+        return None
+    if not (changes := _changed_settings(old, recipe)):
+        damage = damaged_outputs(folder.path, old.outputs, executor)
+        must_redo = bool(damage) or not recipe.is_satisfied_by(old)
+        if must_redo and not corpus.is_repeatable:
+            changes = ["it has to be made again, and a stream cannot be compared first"]
+        elif not (changes := _changed_inputs(old, corpus)) and not must_redo:
+            return old
+        report.findings += [
+            Finding("output-rebuilt", "warning", f"{each.message} It was made again.", each.where)
+            for each in damage
+        ]
+    if changes and not overwrite:
+        raise Error(
+            "output-differs",
+            f"The folder holds the output of another job: {'; '.join(changes)}.",
+            Where(str(folder.path)),
+            "Pass --overwrite to replace it, or choose another folder.",
+        )
+    return None
+
+
+def manifest_of_twin(recipe: Recipe, corpus: Corpus, folder: OutputFolder[Any]) -> Manifest | None:
+    """The manifest that another process has written meanwhile, if it is of this very job."""
+    new = folder.new_manifest()
+    if new is None or not corpus.is_repeatable:
+        return None
+    return None if _changed_settings(new, recipe) or _changed_inputs(new, corpus) else new
+
+
+def _changed_settings(old: Manifest, recipe: Recipe) -> list[str]:
+    """Each change as a phrase. A setting that a manifest leaves out counts as not set."""
+    if old.recipe != recipe.name:
+        return [f"it was made by `prepare {old.recipe}`"]
+    settings, artifact = msgspec.to_builtins(recipe.settings), recipe.tokenizer or recipe.model
+    changes = [
+        f"--{name.replace('_', '-')} was {_shown(old.settings.get(name))}, "
+        f"is {_shown(settings.get(name))}"
+        for name in settings | old.settings
+        if old.settings.get(name) != settings.get(name)
+    ]
+    recorded, kind = old.tokenizer or old.model, "model" if old.model else "tokenizer"
+    before, now = (each.name if each else "bytes" for each in (recorded, artifact))
+    if (recorded and recorded.sha256) != (artifact and artifact.sha256):
+        same_name = f"the {kind} {now} has changed"
+        return [same_name if before == now else f"--{kind} was {before}, is {now}", *changes]
+    return changes
+
+
+def _changed_inputs(old: Manifest, corpus: Corpus) -> list[str]:
+    """Inputs are known by name and content, so moving or touching one is no change."""
+    before = [(entry.split, entry.name) for entry in old.inputs]
+    now = [(each.split, each.base_name) for each in corpus.inputs]
+    if before != now:
+        added, removed = set(now) - set(before), set(before) - set(now)
+        return [
+            f"{verb} {listing(sorted(name for _, name in names))}"
+            for verb, names in (("new inputs:", added), ("inputs no longer given:", removed))
+            if names
+        ] or ["the inputs are in another order or number"]
+    resized = [
+        each.name
+        for entry, each in zip(old.inputs, corpus.inputs, strict=True)
+        if entry.sha256_of == "bytes"
+        and None not in (entry.bytes, each.size)
+        and entry.bytes != each.size
+    ]
+    changed = resized or [
+        each.name
+        for entry, each, digest in zip(old.inputs, corpus.inputs, corpus.digests(), strict=True)
+        if (entry.sha256, entry.sha256_of) != digest
+    ]
+    return [f"the content of {listing(changed)} has changed"] if changed else []
+
+
+def damaged_outputs(
+    folder: AnyPath, entries: Sequence[OutputEntry], executor: Executor
+) -> list[Finding]:
+    paths = [folder / entry.name for entry in entries]
+    with system_errors(folder):
+        sizes = [stamp[0] if stamp else None for stamp in file_stamps(paths)]
+    whole = [p for p, entry, size in zip(paths, entries, sizes, strict=True) if size == entry.bytes]
+    executor.require_visible([path.absolute() for path in whole])
+    digests = iter(executor.hash_files([path.absolute() for path in whole]))
+    findings = []
+    for path, entry, size in zip(paths, entries, sizes, strict=True):
+        where = Where(str(path))
+        if size is None:
+            message = "The manifest lists this file, but it is missing."
+            findings.append(Finding("file-missing", "fault", message, where, hint=_REMAKE))
+        elif size != entry.bytes:
+            message = f"The file is {'cut' if size < entry.bytes else 'too long'}."
+            findings.append(
+                Finding("size-mismatch", "fault", message, where, entry.bytes, size, _REMAKE)
+            )
+        elif (digest := next(digests)) != entry.sha256:
+            message = "The file's SHA-256 is not the one in the manifest."
+            findings.append(
+                Finding("hash-mismatch", "fault", message, where, entry.sha256, digest, _REMAKE)
+            )
+    return findings
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else repr(value)

@@ -1,0 +1,116 @@
+"""`--shard`: each shard does its tasks and lists their results, and the last one collects them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+
+import msgspec
+
+from tokenproof.core.progress import OnProgress
+from tokenproof.core.report import Finding, Mismatch
+from tokenproof.jobs.results import Result
+from tokenproof.jobs.tasks import Plan, with_progress
+from tokenproof.jobs.workspace import Workspace, short_digest
+from tokenproof.records.chunks import FileSegment, Tallied
+from tokenproof.records.corpus import Corpus
+from tokenproof.records.input import require_unchanged
+from tokenproof.records.ledger import Ledger
+from tokenproof.storage.paths import AnyPath, overlapped, read_if_there, write_whole
+from tokenproof.workers.executor import Shard
+
+
+class _ResultList(msgspec.Struct):
+    # The identities of the input files as that shard found them, or None if any had none.
+    identity: str | None
+    # One for each method that failed its proof. The results are from the method after those.
+    mismatches: list[Finding]
+    results: list[Result]
+    input_sha256: dict[int, str]
+
+
+@dataclass
+class JobArray:
+    shard: Shard
+    plan: Plan
+    do: Callable[[Plan], Iterator[Result]]
+    corpus: Corpus
+    workspace: Workspace
+    mismatches: list[Finding]
+    _lists: dict[int, _ResultList] = field(default_factory=dict)
+
+    def do_own_tasks(self, progress: OnProgress | None) -> list[Result]:
+        inputs = self.corpus.inputs
+        to_hash = self.shard.of([each.size or 0 for each in inputs])
+        self.corpus.start_hashing(to_hash)
+        results = self._do_tasks(self.shard.number, progress)
+        identities = [each.identity for each in inputs]
+        identity = short_digest(identities) if all(identities) else None
+        own = _ResultList(identity, self.mismatches, results, self.corpus.file_digests(to_hash))
+        require_unchanged(inputs)
+        write_whole(self._path(self.shard.number), [msgspec.json.encode(own)])
+        self._lists[self.shard.number] = own
+        return results
+
+    def missing_shards(self) -> list[int]:
+        there = {path.name for path in self.workspace.shards.iterdir()}
+        return [n for n in range(self.shard.total) if self._path(n).name not in there]
+
+    def read_lists(self) -> None:
+        """Keep the other shards' lists that were made from the very files that we see.
+
+        Equal names, sizes and times are not enough: another corpus can have them all.
+        """
+        identity = self._lists[self.shard.number].identity
+        others = [number for number in range(self.shard.total) if number != self.shard.number]
+        found = overlapped(self._read, others, [self.workspace.output])
+        for number, listed in zip(others, found, strict=True):
+            if listed and len(listed.mismatches) > len(self.mismatches):
+                raise Mismatch(listed.mismatches[len(self.mismatches)])
+            if listed and identity and listed.identity == identity:
+                self._lists[number] = listed
+                self.corpus.learn_digests(listed.input_sha256)
+
+    def all_results(self) -> list[Result]:
+        """A shard whose list cannot be used is run again here, which reuses what still fits."""
+        keys, results = self.workspace.result_keys(), []
+        for number in range(self.shard.total):
+            listed = self._lists.get(number)
+            if (
+                listed
+                and len(listed.mismatches) == len(self.mismatches)
+                and all(result.key in keys for result in listed.results)
+                and self.workspace.holds([f for result in listed.results for f in result.files])
+            ):
+                results += listed.results
+            else:
+                results += self._do_tasks(number, None)
+        return results
+
+    def _do_tasks(self, number: int, progress: OnProgress | None) -> list[Result]:
+        sizes = [entry.segment.size for entry in self.plan]
+        own = Shard(number, self.shard.total).of(sizes)
+        answers, results = self.do(self.plan[own.start : own.stop]), []
+        for result in with_progress(answers, sum(sizes[own.start : own.stop]), progress):
+            results.append(result)
+            if result.is_fatal(self.corpus.on_error):
+                ledger = Ledger(self.corpus.inputs, self.corpus.on_error)
+                for each in chain(self._start_of_file(own.start), results):
+                    ledger.add(each)  # This raises, with the line counted from the file's start.
+        return results
+
+    def _start_of_file(self, first: int) -> Iterator[Tallied]:
+        """If the plan's entry `first` begins inside a file, that file's chunks before it."""
+        segments = [entry.segment for entry in self.plan[: first + 1]]
+        *earlier, start = (each for each in segments if isinstance(each, FileSegment))
+        spans = [s for each in earlier for s in each.spans if s.number == start.spans[0].number]
+        for chunk in FileSegment(spans).chunks(self.corpus.reader) if spans else ():
+            yield chunk.parse(self.corpus.reader.options)
+
+    def _path(self, number: int) -> AnyPath:
+        return self.workspace.shards / f"{number}-of-{self.shard.total}.{self.workspace.corpus}"
+
+    def _read(self, number: int) -> _ResultList | None:
+        try:
+            return msgspec.json.decode(read_if_there(self._path(number)) or b"", type=_ResultList)
+        except ValueError:
+            return None

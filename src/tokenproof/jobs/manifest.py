@@ -1,0 +1,176 @@
+"""`manifest.json`: what an output was made from, and what it holds. See docs/formats.md.
+
+It holds no times and nothing about the workers, so the same job always gives the same manifest.
+"""
+
+import os
+from functools import cache, partial
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from tokenproof.core.files import system_errors
+from tokenproof.core.report import Damaged, Error, Where
+from tokenproof.core.version import __version__
+from tokenproof.records.corpus import Corpus
+from tokenproof.records.ledger import Ledger
+from tokenproof.storage.paths import AnyPath, local_path, real_paths
+
+Checked = TypeVar("Checked")
+
+FILENAME = "manifest.json"
+REJECTED = "rejected.jsonl"
+FORMAT = "tokenproof-manifest"
+VERSION = 1
+MAX_BYTES = 1_000_000_000
+
+# Outputs get deleted when they are replaced, so a manifest may name nothing outside its folder.
+OutputName = Annotated[
+    str, msgspec.Meta(pattern=r"^[^./\\\x00][^/\\\x00]*(/[^./\\\x00][^/\\\x00]*){0,2}$")
+]
+
+
+class InputEntry(msgspec.Struct):
+    """`path` is absolute or a URL, and `relative_path` starts at the folder."""
+
+    name: str
+    split: str
+    path: str | None
+    relative_path: str | None
+    bytes: int | None
+    sha256: str
+    sha256_of: Literal["bytes", "documents"]
+    records: int
+    documents: int
+    rejected: int
+    repaired: int
+
+
+class OutputEntry(msgspec.Struct):
+    name: OutputName
+    bytes: int
+    sha256: str
+
+
+class Artifact(msgspec.Struct):
+    """A tokenizer or model: its hub name and commit, or its path."""
+
+    name: str
+    commit: str | None
+    sha256: str
+
+    @property
+    def pinned_name(self) -> str:
+        return f"{self.name}@{self.commit}" if self.commit else self.name
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    """`settings` decide the output's bytes. `contents` describe them, in the recipe's own terms."""
+
+    format: str = FORMAT
+    version: int = VERSION
+    written_by: str = f"tokenproof {__version__}"
+    recipe: str
+    settings: dict[str, Any]
+    tokenizer: Artifact | None = None
+    model: Artifact | None = None
+    contents: dict[str, Any]
+    outputs: list[OutputEntry]
+    inputs: list[InputEntry]
+
+    def require_artifact(self, name: str, sha256: str | None) -> None:
+        """Raise unless this is the tokenizer or model that was used. Bytes have no `sha256`."""
+        recorded, kind = self.tokenizer or self.model, "model" if self.model else "tokenizer"
+        if sha256 != (recorded and recorded.sha256):
+            used = f"{recorded.name} with SHA-256 {recorded.sha256}" if recorded else "bytes"
+            cause = f"This is not the {kind} that the data was made with, which is {used}."
+            raise Error(f"{kind}-differs", cause, Where(name), f"Pass --{kind} with a copy of it.")
+
+    def figures(self) -> dict[str, Any]:
+        """What the report of every recipe says about its output."""
+        artifact = self.tokenizer or self.model
+        counts = ("records", "documents", "rejected", "repaired")
+        return {
+            "files": [entry.name for entry in self.outputs],
+            "model" if self.model else "tokenizer": artifact.name if artifact else "bytes",
+            "commit": artifact and artifact.commit,
+            **{name: sum(getattr(entry, name) for entry in self.inputs) for name in counts},
+        }
+
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+
+class _Heading(msgspec.Struct):
+    format: str
+    version: int
+
+
+def input_entries(corpus: Corpus, ledger: Ledger, output: AnyPath) -> list[InputEntry]:
+    paths_to = cache(partial(real_paths, start=output))
+    entries = []
+    for each, digest, account in zip(corpus.inputs, corpus.digests(), ledger.accounts, strict=True):
+        path, relative_path = None if each.size is None else each.name, None
+        if path and local_path(each.file):
+            folder, name = os.path.split(str(each.file))
+            path, relative_path = (
+                place and _storable(os.path.join(place, name)) for place in paths_to(folder)
+            )
+        name = each.base_name if path else each.name
+        counts = account.records, account.documents, account.rejected, account.repaired
+        entries.append(
+            InputEntry(name, each.split, path, relative_path, each.size, *digest, *counts)
+        )
+    return entries
+
+
+def is_manifest(path: AnyPath) -> bool:
+    """Whether a file is one of ours, even if it is cut short or of another version."""
+    try:
+        with path.open("rb") as file:
+            return FORMAT.encode() in file.read(4096)
+    except OSError:
+        return False
+
+
+def read_manifest(folder: AnyPath) -> Manifest:
+    path = folder / FILENAME
+    with system_errors(path):
+        if path.stat().st_size > MAX_BYTES:
+            raise damaged_manifest(folder, "it is too large")
+        data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+    try:
+        heading = msgspec.json.decode(data, type=_Heading)
+        if heading.format != FORMAT:
+            raise damaged_manifest(folder, f"its format is not {FORMAT}")
+        if heading.version != VERSION:
+            raise Error(
+                "manifest-version",
+                f"The manifest has format version {heading.version}; this release reads {VERSION}.",
+                Where(str(path)),
+                "Upgrade tokenproof.",
+            )
+        return msgspec.json.decode(data, type=Manifest)
+    except (ValueError, RecursionError) as error:
+        raise damaged_manifest(folder, str(error)) from None
+
+
+def checked(folder: AnyPath, value: object, kind: type[Checked]) -> Checked:
+    """A manifest's settings or contents, as the recipe's own type."""
+    try:
+        return msgspec.convert(value, kind)
+    except (msgspec.ValidationError, Error) as error:
+        raise damaged_manifest(folder, str(error)) from None
+
+
+def damaged_manifest(folder: AnyPath, cause: str) -> Damaged:
+    return Damaged(
+        "manifest-damaged",
+        f"This is not a whole tokenproof manifest: {cause}.",
+        Where(str(folder / FILENAME)),
+        "Copy it again, or prepare the data again with --overwrite.",
+    )
+
+
+def _storable(path: str) -> str:
+    return os.fsencode(path).decode(errors="replace")

@@ -1,0 +1,86 @@
+"""What a recipe provides, so that `jobs.run` can turn inputs into a folder with it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import msgspec
+
+from tokenproof.core.files import Bytes
+from tokenproof.core.report import Report
+from tokenproof.jobs.manifest import Artifact, Manifest
+from tokenproof.jobs.results import Counts, Result
+from tokenproof.jobs.tasks import Plan, one_task_per_chunk
+from tokenproof.jobs.workspace import Staging
+from tokenproof.records.chunks import ParsedChunk
+from tokenproof.records.corpus import Corpus
+from tokenproof.records.reader import Reader
+
+
+class Output(NamedTuple):
+    """What a method hands to `Recipe.assemble`, which finds it in the task's `Result`."""
+
+    counts: Counts
+    data: Sequence[Bytes] = ()
+
+
+class Method(Protocol):
+    """One way to do a recipe's tasks. It runs in workers, so it must be picklable."""
+
+    @property
+    def name(self) -> str:
+        """A result is reused only by a method of the same name."""
+
+    def __call__(self, chunks: Iterator[ParsedChunk[Any]], out: Staging, number: int) -> Output:
+        """Do task `number` on all its chunks. Files written to `out` become outputs as they are.
+
+        A fast method raises `Mismatch` if it sees that it differs from its reference.
+        """
+
+
+class Recipe(ABC):
+    """Resuming, job arrays, Ray and buckets come from `jobs.run`. A recipe must be picklable."""
+
+    name: ClassVar[str]
+    allows_empty_input: ClassVar[bool] = False
+
+    # With the tokenizer or the model, the settings decide every byte of the output.
+    settings: msgspec.Struct
+    tokenizer: Artifact | None = None
+    model: Artifact | None = None
+    needs_gpu = False
+
+    @abstractmethod
+    def owns(self, name: str) -> bool:
+        """Whether this job may write a file of that name."""
+
+    @abstractmethod
+    def reader(self) -> Reader:
+        """How the inputs become records."""
+
+    def plan(self, corpus: Corpus) -> Plan:
+        """Split the job into tasks. The split must be the same for any number of workers."""
+        return one_task_per_chunk(corpus.segments())
+
+    def most_workers(self, corpus: Corpus) -> int | None:
+        """How many workers are worth starting, if there is a limit. It is asked before `plan`."""
+        return 1 if corpus.is_small() else None
+
+    @abstractmethod
+    def methods(self) -> list[Method]:
+        """The fastest first. If one raises `Mismatch`, the next does all tasks again."""
+
+    @abstractmethod
+    def assemble(self, results: Iterator[Result], out: Staging) -> tuple[dict[str, Any], Report]:
+        """Take all results in input order, and write the remaining outputs.
+
+        Returns the manifest's `contents`, and findings and figures that are about this run only.
+        """
+
+    def describe(self, manifest: Manifest) -> dict[str, Any]:
+        """The figures for the report on a finished folder."""
+        return manifest.contents
+
+    def is_satisfied_by(self, manifest: Manifest) -> bool:
+        """Whether a whole output of the same inputs and settings can stay as it is."""
+        return True

@@ -1,0 +1,123 @@
+"""Tasks, and handing them to workers so that their answers come back in input order."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from typing import Generic, TypeAlias, TypeVar
+
+from tokenproof.core.progress import OnProgress, Progress
+from tokenproof.records.chunks import Chunk, FileSegment, Tallied
+from tokenproof.records.corpus import Segment
+from tokenproof.records.reader import Reader
+from tokenproof.workers.executor import Executor
+
+Answer = TypeVar("Answer", bound=Tallied)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What one worker does in one go: one chunk, or all of a segment."""
+
+    number: int
+    content: Chunk | FileSegment
+    # Tells apart the tasks that have the same number because they come from one segment.
+    position: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.number}-{self.position}"
+
+    def chunks(self, reader: Reader) -> Iterator[Chunk]:
+        content = self.content
+        return iter([content]) if isinstance(content, Chunk) else content.chunks(reader)
+
+
+@dataclass(frozen=True)
+class PlanEntry:
+    """A segment that is either one task, or one task for each of its chunks.
+
+    The second kind is listed lazily, since only reading a stream shows how long it is.
+    """
+
+    number: int
+    segment: Segment
+    is_one_task: bool = False
+
+    def tasks(self, reader: Reader) -> Iterator[Task]:
+        if self.is_one_task and isinstance(self.segment, FileSegment):
+            yield Task(self.number, self.segment)
+        else:
+            for position, chunk in enumerate(self.segment.chunks(reader)):
+                yield Task(self.number, chunk, position)
+
+
+Plan: TypeAlias = Sequence[PlanEntry]
+
+
+def one_task_per_chunk(segments: Iterable[Segment]) -> Plan:
+    return [PlanEntry(number, segment) for number, segment in enumerate(segments)]
+
+
+def one_task_per_segment(segments: Iterable[FileSegment]) -> Plan:
+    return [PlanEntry(number, segment, True) for number, segment in enumerate(segments)]
+
+
+@dataclass(frozen=True)
+class TaskHandler(Generic[Answer]):
+    """Applies `do` to a task, or to all tasks of a plan's entry up to the first fatal one."""
+
+    do: Callable[[Task], Answer]
+    reader: Reader
+
+    def __call__(self, work: Task | PlanEntry) -> list[Answer]:
+        return list(self.answers(work))
+
+    def answers(self, work: Task | PlanEntry) -> Iterator[Answer]:
+        for task in [work] if isinstance(work, Task) else work.tasks(self.reader):
+            yield (answer := self.do(task))
+            if answer.is_fatal(self.reader.options.on_error):
+                return
+
+
+@contextmanager
+def start_workers(
+    handler: TaskHandler[Answer],
+    executor: Executor,
+    most: int | None,
+    gpu: bool = False,
+    large_answers: bool = False,
+) -> Iterator[Callable[[Plan], Iterator[Answer]]]:
+    """Gives a function that does a plan's tasks. Start the workers before making the plan.
+
+    Planning may import a library that starts a thread, after which workers cannot be forked.
+    """
+    workers = executor.pool_size(most, gpu)
+    # A stream can be read by one worker, which then returns all its answers at once. Or this
+    # process reads it and hands out its chunks, which keeps all workers busy on the last streams.
+    streams_here = 0 if executor.cluster else None if large_answers or workers == 1 else workers
+    with executor.pool(handler, most, gpu) as pool:
+        yield lambda plan: chain.from_iterable(pool.map(_work(plan, handler.reader, streams_here)))
+
+
+def with_progress(
+    answers: Iterable[Answer], total_bytes: int | None, progress: OnProgress | None
+) -> Iterator[Answer]:
+    done = documents = 0
+    for answer in answers:
+        yield answer
+        done += answer.input_bytes
+        documents += sum(t.documents for _, t in answer.tallies if t.fragment in (None, "last"))
+        if progress:
+            progress(Progress(done / total_bytes if total_bytes else None, documents))
+
+
+def _work(plan: Plan, reader: Reader, streams_here: int | None) -> Iterator[Task | PlanEntry]:
+    """What to send to workers. This process reads the last `streams_here` streams, or all."""
+    streams = [e.number for e in plan if e.segment.is_stream and not e.is_one_task]
+    here = set(streams if streams_here is None else streams[::-1][:streams_here])
+    for entry in plan:
+        if entry.number in here or not isinstance(entry.segment, FileSegment):
+            yield from entry.tasks(reader)
+        else:
+            yield entry

@@ -1,0 +1,115 @@
+"""Where an unfinished job keeps its work, and how any process writes outputs there."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from tokenproof.core.files import StagedFile
+from tokenproof.jobs.manifest import OutputName
+from tokenproof.storage.paths import AnyPath, temporary_beside
+
+WORK = ".tokenproof"
+
+
+def short_digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:24]
+
+
+class StagedOutput(msgspec.Struct):
+    """A whole output file that no manifest lists yet. `version` is a bucket's mark for it."""
+
+    name: OutputName
+    bytes: int
+    sha256: str
+    version: int | None = None
+
+
+@dataclass(frozen=True)
+class Workspace(ABC):
+    """The part of an output folder that workers need. Unlike the folder, it can be pickled."""
+
+    output: AnyPath
+    # A digest of the release, the recipe, its settings and its tokenizer or model.
+    job: str
+    # A digest of the inputs' names, sizes and times. It tells job arrays apart, but proves nothing.
+    corpus: str
+
+    @property
+    def root(self) -> AnyPath:
+        return self.output / WORK / self.job
+
+    @property
+    def results(self) -> AnyPath:
+        return self.root / "results"
+
+    @property
+    def shards(self) -> AnyPath:
+        return self.root / "shards"
+
+    def result_keys(self) -> set[str]:
+        return {path.name for path in self.results.iterdir()}
+
+    @abstractmethod
+    def scratch(self) -> AbstractContextManager[Path]:
+        """A local folder for outputs that are being written."""
+
+    @abstractmethod
+    def keep(self, name: str, path: Path, sha256: str) -> StagedOutput:
+        """Take a finished file out of the scratch folder, to be published under `name`."""
+
+    @abstractmethod
+    def holds(self, outputs: list[StagedOutput], rehash: bool = False) -> bool:
+        """Whether these files are still as `keep` left them."""
+
+
+class Staging(ExitStack):
+    """Writes outputs into a workspace. Use it in a `with` block, and end with `finish`.
+
+    With `resumable`, a broken run leaves its half-written files, and the next one only compares
+    what is there already. That is safe only where no other process writes the same files.
+    """
+
+    def __init__(self, workspace: Workspace, resumable: bool = False) -> None:
+        super().__init__()
+        self._workspace, self._resumable = workspace, resumable
+        self._open: dict[str, StagedFile] = {}
+        self._finished: list[StagedOutput] = []
+
+    def file(self, name: str) -> StagedFile:
+        """The file that will be published under this name."""
+        if name not in self._open:
+            self._open[name] = StagedFile(
+                self._path(name), lambda file: self._keep(name, file.path, file.sha256)
+            )
+            self.callback(self._open[name].abandon)
+        return self._open[name]
+
+    def write_with(self, name: str, write: Callable[[Path], str]) -> None:
+        """For a writer that needs a path. It syncs the file, and returns its SHA-256."""
+        path = self._path(name)
+        self._keep(name, path, write(path))
+
+    def finish(self) -> list[StagedOutput]:
+        for file in self._open.values():
+            file.finish()
+        return self._finished
+
+    @cached_property
+    def _scratch(self) -> Path:
+        return self.enter_context(self._workspace.scratch())
+
+    def _path(self, name: str) -> Path:
+        path = self._scratch / f"{short_digest(name)}.partial"
+        if not self._resumable:
+            path = temporary_beside(path)
+            self.callback(path.unlink, missing_ok=True)
+        return path
+
+    def _keep(self, name: str, path: Path, sha256: str) -> None:
+        self._finished.append(self._workspace.keep(name, path, sha256))

@@ -1,0 +1,84 @@
+"""The recipe for BERT samples: one task and one output for each input file, as in MLPerf."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tokenproof.core.report import Error, Report, Where
+from tokenproof.jobs.manifest import Manifest
+from tokenproof.jobs.recipe import Method, Output, Recipe
+from tokenproof.jobs.results import Result
+from tokenproof.jobs.tasks import Plan, one_task_per_segment
+from tokenproof.jobs.workspace import Staging
+from tokenproof.recipes.bert.settings import RECIPE, SUFFIXES, BertSettings
+from tokenproof.recipes.bert.text import WholeFileReader, whole_file
+from tokenproof.recipes.bert.vocabulary import Vocabulary
+from tokenproof.records.chunks import ParsedChunk
+from tokenproof.records.corpus import Corpus
+from tokenproof.records.input import Input
+from tokenproof.records.options import ReadOptions
+from tokenproof.records.reader import Reader
+
+
+class BertRecipe(Recipe):
+    name = RECIPE
+    allows_empty_input = True
+    settings: BertSettings
+
+    def __init__(self, settings: BertSettings, vocabulary: Vocabulary, inputs: list[Input]) -> None:
+        self.settings, self.tokenizer, self._ids = settings, vocabulary.artifact, vocabulary.ids
+        self._input_names: dict[str, str] = {}
+        for each in inputs:
+            if (name := _output_name(each.base_name, settings)) in self._input_names:
+                cause = f"This input and {self._input_names[name]} would both be written to {name}."
+                hint = "Rename one, or prepare them apart."
+                raise Error("name-clash", cause, Where(each.name), hint)
+            self._input_names[name] = each.name
+
+    def owns(self, name: str) -> bool:
+        return name in self._input_names
+
+    def reader(self) -> Reader:
+        return WholeFileReader(ReadOptions(on_error=self.settings.on_error))
+
+    def plan(self, corpus: Corpus) -> Plan:
+        return one_task_per_segment(whole_file(each, n) for n, each in enumerate(corpus.inputs))
+
+    def most_workers(self, corpus: Corpus) -> int:
+        return len(corpus.inputs)
+
+    def methods(self) -> list[Method]:
+        return [_Sampling(self._ids, self.settings)]
+
+    def assemble(self, results: Iterator[Result], out: Staging) -> tuple[dict[str, Any], Report]:
+        files = [result.counts for result in results]
+        return {"vocabulary_size": len(self._ids), "files": files}, Report()
+
+    def describe(self, manifest: Manifest) -> dict[str, Any]:
+        files = manifest.contents["files"]
+        return {
+            **{key: sum(file[key] for file in files) for key in ("samples", "documents", "tokens")},
+            "format": self.settings.format,
+            "max_seq_length": self.settings.max_seq_length,
+            "max_predictions_per_seq": self.settings.max_predictions_per_seq,
+        }
+
+
+@dataclass(frozen=True)
+class _Sampling:
+    ids: dict[str, int]
+    settings: BertSettings
+    name = "kernels"
+
+    def __call__(self, chunks: Iterator[ParsedChunk[Any]], out: Staging, number: int) -> Output:
+        [(input_name, text)] = next(chunks).records
+        from tokenproof.recipes.bert.samples import Run  # It imports Numba, which is slow.
+
+        run, name = Run(text, self.ids, self.settings), _output_name(input_name, self.settings)
+        out.write_with(name, run.write)
+        counts = {"samples": len(run.order), "documents": run.documents, "tokens": run.tokens}
+        return Output({"name": name, **counts})
+
+
+def _output_name(input_name: str, settings: BertSettings) -> str:
+    return input_name.lstrip(".").replace("\\", "_") + SUFFIXES[settings.format]

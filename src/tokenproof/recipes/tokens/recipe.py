@@ -1,0 +1,147 @@
+"""The recipe for token files: the fast engine first, and the reference if its proof fails."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from tokenproof.core.report import Error, Finding, Report, Where
+from tokenproof.encoders import fastokens_engine, reference
+from tokenproof.jobs.manifest import Artifact, Manifest
+from tokenproof.jobs.recipe import Method, Output, Recipe
+from tokenproof.jobs.results import Result
+from tokenproof.jobs.tasks import Plan, one_task_per_segment
+from tokenproof.jobs.workspace import Staging
+from tokenproof.recipes.tokens.document_format import DocumentFormat
+from tokenproof.recipes.tokens.encode import ChunkEncoder
+from tokenproof.recipes.tokens.settings import RECIPE, Contents, SplitCounts, TokenSettings
+from tokenproof.recipes.tokens.writing import Totals, write_chunks
+from tokenproof.records.chunks import FileSegment, ParsedChunk
+from tokenproof.records.corpus import Corpus
+from tokenproof.records.ledger import without_skipped_documents
+from tokenproof.records.reader import Reader
+
+
+class TokenRecipe(Recipe):
+    """A task encodes one chunk, and `assemble` writes them all into one dataset.
+
+    With --part-size, a task encodes that much input and writes the files of one part itself.
+    """
+
+    name = RECIPE
+    settings: TokenSettings
+
+    def __init__(
+        self, document_format: DocumentFormat, splits: tuple[str, ...], prove: str
+    ) -> None:
+        self.settings, file = document_format.settings, document_format.file
+        self.tokenizer = Artifact(file.name, file.commit, file.sha256) if file else None
+        self._format, self._splits, self._prove = document_format, splits, prove
+        in_parts = self.settings.part_size is not None
+        self._names = [document_format.layout.names_of(split, in_parts) for split in splits]
+
+    def owns(self, name: str) -> bool:
+        return any(re.fullmatch(pattern, name) for pattern in self._names)
+
+    def reader(self) -> Reader:
+        return Reader(self.settings, self._format.find_cut)
+
+    def plan(self, corpus: Corpus) -> Plan:
+        if (part_size := self.settings.part_size) is None:
+            return super().plan(corpus)
+        # These boundaries decide the output's files, so they must never change.
+        parts: list[FileSegment] = []
+        room = 0
+        for segment in corpus.file_segments("--part-size", part_size):
+            if not parts or segment.size // 2 > room or segment.split != parts[-1].split:
+                parts.append(FileSegment([]))
+                room = part_size
+            parts[-1].spans.extend(segment.spans)
+            room -= segment.size
+        return one_task_per_segment(parts)
+
+    def methods(self) -> list[Method]:
+        plain = _Encoding(reference.NAME, ChunkEncoder(self._format, None, False))
+        if self._format.file is None:
+            return [plain]
+        fast = ChunkEncoder(self._format, fastokens_engine.load_fast_engine, self._prove == "all")
+        return [_Encoding(f"fast engine, {self._prove} proven by {reference.NAME}", fast), plain]
+
+    def assemble(self, results: Iterator[Result], out: Staging) -> tuple[dict[str, Any], Report]:
+        if self.settings.part_size is None:
+            chunks = ((each.fragment, each.counts, each.data) for each in results)
+            totals = write_chunks(chunks, self._format, out.file, self._splits)
+        else:
+            totals = Totals()
+            for result in results:
+                totals.add(result.counts)
+            if "val" in self._splits and not totals.documents.get("val"):
+                write_chunks([], self._format, out.file, ["val"], part=0)
+        stats = {
+            "reference": reference.NAME if self.tokenizer else "utf-8",
+            "compared_bytes": totals.compared_bytes,
+            "compared_share": totals.compared_bytes / totals.text_bytes
+            if totals.text_bytes
+            else 1.0,
+        }
+        return msgspec.to_builtins(self._contents(totals)), Report(self._findings(totals), stats)
+
+    def describe(self, manifest: Manifest) -> dict[str, Any]:
+        contents = msgspec.convert(manifest.contents, Contents)
+        tokens = sum(split.tokens for split in contents.splits.values())
+        return manifest.contents | {
+            "layout": self.settings.layout,
+            "tokens": tokens,
+            "bytes_per_token": contents.text_bytes / tokens if tokens else None,
+        }
+
+    def is_satisfied_by(self, manifest: Manifest) -> bool:
+        return self._prove == "sample" or manifest.contents.get("prove") == "all"
+
+    def _contents(self, totals: Totals) -> Contents:
+        if not totals.documents.get("train"):
+            hint = "Pass a smaller --val, or more documents."
+            raise Error("no-documents", "Every document was held out for validation.", hint=hint)
+        return Contents(
+            dtype=self._format.dtype.name,  # type: ignore[arg-type]
+            vocabulary_size=self._format.vocabulary.size,
+            end_id=self._format.vocabulary.end_id,
+            text_bytes=totals.text_bytes,
+            splits={
+                split: SplitCounts(totals.documents.get(split, 0), totals.tokens.get(split, 0))
+                for split in self._splits
+            },
+            engine=" and ".join(totals.engines),
+            prove="all" if set(totals.engines) <= {reference.NAME, "utf-8"} else self._prove,
+        )
+
+    def _findings(self, totals: Totals) -> list[Finding]:
+        file, found = self._format.file, []
+        if "val" in self._splits and not totals.documents.get("val"):
+            hint = (
+                "Pass a larger --val, or cut plain text into more documents with --documents "
+                "or --separator."
+            )
+            message = "No document was held out, so the validation files are empty."
+            found.append(Finding("val-empty", "warning", message, hint=hint))
+        if file and file.switched_off:
+            message = f"The tokenizer's stored {' and '.join(file.switched_off)} was not applied."
+            found.append(Finding("stored-setting-ignored", "note", message, Where(file.name)))
+        return found + totals.losses.findings(file)
+
+
+@dataclass(frozen=True)
+class _Encoding:
+    name: str
+    encode: ChunkEncoder
+
+    def __call__(self, chunks: Iterator[ParsedChunk[Any]], out: Staging, number: int) -> Output:
+        document_format = self.encode.document_format
+        if document_format.settings.part_size is None:
+            return self.encode(next(chunks))
+        kept = without_skipped_documents(chunks, document_format.settings.on_error)
+        encoded = ((chunk.fragment, *self.encode(chunk)) for chunk in kept)
+        totals = write_chunks(encoded, document_format, out.file, part=number)
+        return Output(msgspec.to_builtins(totals))

@@ -1,0 +1,151 @@
+"""Chunks: about 2 MB of records, made of consecutive blocks of one or more inputs."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from tokenproof.core.files import system_errors
+from tokenproof.records.batch import BadRecord, Block, Fragment, Tally, Unreadable
+from tokenproof.records.options import ReadOptions
+from tokenproof.records.reader import Reader, Span
+
+# What opening one more file costs, in bytes of reading. It bounds the files in a chunk.
+FILE_OVERHEAD_BYTES = 1024
+
+Records = TypeVar("Records")
+Other = TypeVar("Other")
+
+
+class Tallied(msgspec.Struct, kw_only=True):
+    """The counts of some input that was read. Inputs are named by their number in the corpus."""
+
+    tallies: list[tuple[int, Tally]] = []
+    input_bytes: int = 0
+    # Set if reading broke off after these tallies.
+    failure: tuple[int, Unreadable] | None = None
+
+    @property
+    def fragment(self) -> Fragment:
+        """Which fragment of a long document this is, if it is just one."""
+        return self.tallies[0][1].fragment if len(self.tallies) == 1 else None
+
+    @property
+    def has_bad_record(self) -> bool:
+        return any(tally.rejections for _, tally in self.tallies)
+
+    def is_fatal(self, on_error: str) -> bool:
+        return self.failure is not None or (on_error == "fail" and self.has_bad_record)
+
+
+class ParsedChunk(Tallied, Generic[Records]):
+    """A chunk's good records, in a list or in whatever form was made of that list."""
+
+    split: str
+    records: Records
+
+    def with_records(self, records: Other) -> "ParsedChunk[Other]":
+        return msgspec.structs.replace(self, records=records)  # type: ignore[arg-type]
+
+    def converted(self: "ParsedChunk[list[Any]]", convert: Callable[[Any], Other]) -> list[Other]:
+        """Convert each record. If that raises BadRecord, --on-error applies as to a bad line."""
+        records, kept = iter(self.records), list[Other]()
+        for _, tally in self.tallies:
+            first = len(kept)
+            for record in islice(records, tally.documents):
+                try:
+                    kept.append(convert(record))
+                except BadRecord as bad:
+                    tally.reject_document(len(kept) - first, bad, record)
+        return kept
+
+
+@dataclass
+class Chunk:
+    """Blocks of one split, each with its input's number. A fragment is alone in its chunk."""
+
+    split: str
+    blocks: list[tuple[int, Block]] = field(default_factory=list)
+    input_bytes: int = 0
+    failure: tuple[int, Unreadable] | None = None
+
+    def parse(self, options: ReadOptions) -> ParsedChunk[list[Any]]:
+        batches = [(number, block.parse(options)) for number, block in self.blocks]
+        return ParsedChunk(
+            self.split,
+            [record for _, batch in batches for record in batch.records],
+            tallies=[(number, batch.tally) for number, batch in batches],
+            input_bytes=self.input_bytes,
+            failure=self.failure,
+        )
+
+
+class Entry(NamedTuple):
+    """A block, the number of its input, and the bytes of input that were read for it."""
+
+    number: int
+    block: Block | Unreadable
+    input_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class FileSegment:
+    """Spans of regular files, of one split. It is small to send, and any worker can read it."""
+
+    spans: list[Span]
+
+    @property
+    def is_stream(self) -> bool:
+        return self.spans[0].is_stream
+
+    @property
+    def split(self) -> str:
+        return self.spans[0].input.split
+
+    @property
+    def size(self) -> int:
+        return sum(span.stop - span.start for span in self.spans)
+
+    def chunks(self, reader: Reader) -> Iterator[Chunk]:
+        return chunks_of(self._entries(reader), self.split, reader.block_bytes)
+
+    def _entries(self, reader: Reader) -> Iterator[Entry]:
+        for span in self.spans:
+            with system_errors(span.input.name), span.input.file.open("rb") as file:
+                done = span.start
+                for entry in entries_of(span.number, reader.span_blocks(file, span)):
+                    position = max(done, min(file.tell(), span.stop))
+                    yield entry._replace(input_bytes=position - done)
+                    done = position
+
+
+def entries_of(number: int, blocks: Iterator[Block]) -> Iterator[Entry]:
+    """A break in reading travels as data, so that it is reported after what came before it."""
+    try:
+        for block in blocks:
+            yield Entry(number, block)
+    except Unreadable as failure:
+        yield Entry(number, failure)
+
+
+def chunks_of(entries: Iterable[Entry], split: str, chunk_bytes: int) -> Iterator[Chunk]:
+    chunk, size = Chunk(split), 0
+    for number, block, input_bytes in entries:
+        if isinstance(block, Unreadable):
+            chunk.failure = number, block
+            yield chunk
+            return
+        if block.fragment and chunk.blocks:
+            yield chunk
+            chunk, size = Chunk(split), 0
+        chunk.blocks.append((number, block))
+        chunk.input_bytes += input_bytes
+        size += block.size + FILE_OVERHEAD_BYTES
+        # Readers aim at `chunk_bytes` and may fall a little short; such a block still stands alone.
+        if block.fragment or size >= chunk_bytes * 3 // 4:
+            yield chunk
+            chunk, size = Chunk(split), 0
+    if chunk.blocks:
+        yield chunk

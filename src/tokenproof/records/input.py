@@ -1,0 +1,64 @@
+"""One input: a file, URL or stream that the user named."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from tokenproof.core.files import StrPath, system_errors
+from tokenproof.core.report import Error, Where
+from tokenproof.storage.paths import AnyPath, file_info, file_stamps
+
+# What a public function takes as its inputs.
+Inputs: TypeAlias = StrPath | Iterable[StrPath] | Iterable[Mapping[str, Any]]
+
+STDIN = "<stdin>"
+RECORDS = "<records>"
+
+
+@dataclass(frozen=True)
+class Input:
+    """Only a regular file has a `size`, and only that can be read twice.
+
+    `storage.paths.FileInfo` explains the fields from `path` to `is_sequential`.
+    """
+
+    name: str
+    split: str
+    path: AnyPath | None = None
+    size: int | None = None
+    stamp: tuple[int, ...] = ()
+    identity: str | None = None
+    is_sequential: bool = False
+    records: Iterable[object] | None = field(default=None, compare=False)
+
+    @property
+    def file(self) -> AnyPath:
+        assert self.path is not None
+        return self.path
+
+    @property
+    def base_name(self) -> str:
+        return os.path.basename(self.name)
+
+
+def require_unchanged(inputs: Iterable[Input]) -> None:
+    files = [each for each in inputs if each.size is not None]
+    for each, stamp in zip(files, file_stamps([each.file for each in files]), strict=True):
+        if stamp != each.stamp:
+            raise Error(
+                "input-changed",
+                "The file changed while it was being read.",
+                Where(each.name),
+                "Wait until it is written, then run the same command again.",
+            )
+
+
+def file_input(path: AnyPath, split: str) -> Input:
+    with system_errors(path):
+        return Input(printable(path), split, *file_info(path))
+
+
+def printable(path: object) -> str:
+    """A name that is not UTF-8 would break every report that holds it."""
+    return os.fsencode(str(path)).decode(errors="backslashreplace")

@@ -1,1 +1,0 @@
-"""Running a job: workers, resumable pieces, the output folder and its manifest."""

@@ -1,0 +1,28 @@
+"""Settings for a process that is ours alone: a worker, or the command line."""
+
+import os
+import sys
+
+# The pool decides how many cores are busy, so no library may start threads of its own.
+ONE_THREAD_EACH = {
+    "FASTOKENS_BPE_THREADS": "1",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+    "OPENBLAS_NUM_THREADS": "1",
+    "RAYON_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 32 << 20
+
+
+def tune_process() -> None:
+    os.environ.update(ONE_THREAD_EACH)
+    if sys.platform != "linux":
+        return
+    import ctypes
+
+    # glibc hands each block-sized buffer back to the kernel, and then faults it in again page by
+    # page. That is a fifth of a run's time.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 2 * _KEPT_BYTES)

@@ -1,0 +1,59 @@
+"""A whole recipe, as small as one can be: each document in capitals, on a line of one file."""
+
+from tokenproof.core.report import Report
+from tokenproof.jobs.recipe import Output, Recipe
+from tokenproof.jobs.run import find_inputs, run
+from tokenproof.records.batch import BadRecord
+from tokenproof.records.options import ReadOptions
+from tokenproof.records.reader import Reader
+from tokenproof.storage.paths import as_path
+from tokenproof.workers.executor import Executor
+
+
+class ShoutSettings(ReadOptions, frozen=True, kw_only=True):
+    ending: str = "!"
+
+
+class Shouting:
+    name = "str.upper"
+
+    def __init__(self, ending):
+        self.ending = ending
+
+    def __call__(self, chunks, out, number):
+        lines = next(chunks).converted(self.line)
+        return Output({"lines": len(lines)}, ["".join(lines).encode()])
+
+    def line(self, text):
+        if not text.strip():
+            raise BadRecord("nothing-to-shout", "The document is blank.")
+        return " ".join(text.upper().split()) + self.ending + "\n"
+
+
+class ShoutRecipe(Recipe):
+    name = "shout"
+
+    def __init__(self, settings):
+        self.settings = settings
+
+    def owns(self, name):
+        return name == "loud.txt"
+
+    def reader(self):
+        return Reader(self.settings)
+
+    def methods(self):
+        return [Shouting(self.settings.ending)]
+
+    def assemble(self, results, out):
+        file, lines = out.file("loud.txt"), 0
+        for result in results:
+            file.write(result.data[0])
+            lines += result.counts["lines"]
+        return {"lines": lines}, Report()
+
+
+def prepare_shout(inputs, output, on_error="fail", executor="local", workers=1, shard=None, **more):
+    recipe, place = ShoutRecipe(ShoutSettings(on_error=on_error)), as_path(output)
+    with Executor(executor, workers, shard) as running:
+        return run(recipe, find_inputs(place, inputs, owns=recipe.owns), place, running, **more)
