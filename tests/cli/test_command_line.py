@@ -9,6 +9,7 @@ import pytest
 
 import tokenproof
 from tests.helpers import STORIES, command, stored_texts, write
+from tests.hints.following import findings_of
 from tokenproof.cli.flags import build_parser
 from tokenproof.core.progress import Progress
 from tokenproof.render.progress import ProgressLine
@@ -109,3 +110,35 @@ def test_progress_on_a_terminal_is_drawn_and_then_cleared():
         show(Progress(0.5, 1234))
     assert "50%  1,234 documents" in terminal.getvalue()
     assert terminal.getvalue().endswith("\r\x1b[K")
+
+
+@pytest.mark.parametrize(
+    ("words", "train", "val"),
+    [
+        ("--val-input v.txt a.txt -o out", "a", "v"),
+        ("-o out --val-input v.txt a.txt b.txt", "ab", "v"),
+        ("a.txt --val-input v.txt -o out b.txt", "ab", "v"),
+        ("a.txt -o out --val-input=v.txt b.txt", "ab", "v"),
+        ("a.txt -o out --val-input v.txt --val-input w.txt", "a", "vw"),
+        ("a.txt -o out --val-input v.txt w.txt", None, None),
+        ("--val-input v.txt w.txt -o out a.txt", None, None),
+        ("--val-input v.txt a.txt --val-input w.txt b.txt -o out", None, None),
+    ],
+)
+def test_inputs_right_after_a_repeatable_flag(words, train, val, tmp_path, out, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for letter in "abvw":
+        write(tmp_path / f"{letter}.txt", letter)
+    status, findings = findings_of(f"prepare tokens {words}")
+    if train:
+        assert (stored_texts(out), stored_texts(out, "val")) == (list(train), list(val))
+    else:
+        assert (status, out.exists()) == (2, False)
+        assert "--val-input v.txt --val-input" in findings[0]["hint"]
+
+
+@pytest.mark.parametrize("check", ["tokenizer", "model"])
+def test_an_expanded_glob_after_text_is_refused(check):
+    status, [finding] = findings_of(f"check {check} ./name --text a.txt b.txt c.txt d.txt")
+    assert status == 2
+    assert "`--text a.txt --text b.txt --text c.txt ...`" in finding["hint"]

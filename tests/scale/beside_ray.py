@@ -68,6 +68,7 @@ def test_a_bad_record_is_reported_as_it_is_locally(tmp_path, out, chunk_bytes):
 def test_a_gpu_is_asked_of_the_cluster(out):
     with pytest.raises(tokenproof.Error, match="cluster has no GPU"):
         tokenproof.prepare_entropy(STORIES, out, HUB, device="cuda", **ON_RAY)
+    assert tokenproof.prepare_entropy(STORIES, out, HUB, device="cpu", limit=1, **ON_RAY).ok
 
 
 def run(script, *arguments, **options):

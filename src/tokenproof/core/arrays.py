@@ -89,3 +89,11 @@ def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     if npy_format.read_magic(file) == (1, 0):
         return npy_format.read_array_header_1_0(file)
     return npy_format.read_array_header_2_0(file)
+
+
+def smallest_tolerance(error: float) -> float | None:
+    """An error rounded up to two digits, so that it passes when it is given as the limit."""
+    if not math.isfinite(error):
+        return None
+    unit = 10 ** (math.floor(math.log10(error)) - 1) if error else 0
+    return float(f"{(math.floor(error / unit) + 1) * unit:.2g}") if error else 0.0

@@ -5,7 +5,14 @@ from typing import TypeAlias
 from numpy.typing import DTypeLike
 
 from tokenproof.core.files import StrPath, system_errors
-from tokenproof.datasets.tables import BertFolder, EntropyShards, Tables, find_tables
+from tokenproof.core.report import Damaged
+from tokenproof.datasets.tables import (
+    TOKEN_SUFFIXES,
+    BertFolder,
+    EntropyShards,
+    Tables,
+    find_tables,
+)
 from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.jobs.folder import is_unfinished
 from tokenproof.jobs.manifest import FILENAME, is_manifest, read_manifest
@@ -31,8 +38,13 @@ def open_dataset(name: StrPath | AnyPath, dtype: DTypeLike | None = None) -> Dat
             if manifest.recipe == entropy.RECIPE:
                 return EntropyShards.open(path, manifest)
         elif not is_unfinished(path):
-            if shards := find_shards(path):
-                return EntropyShards.of(path, shards)
-            if files := find_tables(path):
-                return Tables(path, files)
+            try:
+                if shards := find_shards(path):
+                    return EntropyShards.of(path, shards)
+                if files := find_tables(path):
+                    return Tables(path, files)
+            except Damaged:
+                # Bare ids can begin like an archive by chance.
+                if dtype is None and path.suffix not in TOKEN_SUFFIXES:
+                    raise
         return TokenDataset.find(path, dtype)

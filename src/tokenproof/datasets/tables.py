@@ -20,7 +20,7 @@ from tokenproof.storage.paths import AnyPath, members
 from tokenproof.tables.columns import Records
 from tokenproof.tables.files import read_table, table_format
 
-_TOKEN_SUFFIXES = (".bin", ".idx", ".ds")
+TOKEN_SUFFIXES = (".bin", ".idx", ".ds")
 
 
 class TableFile(NamedTuple):
@@ -100,7 +100,7 @@ def find_tables(path: AnyPath) -> list[TableFile]:
     if path.is_file():
         return [TableFile(path, kind)] if (kind := table_format(path)) else []
     files = sorted(members(path), key=lambda file: _natural(str(file)))
-    if any(file.suffix in _TOKEN_SUFFIXES for file in files):
+    if any(file.suffix in TOKEN_SUFFIXES for file in files):
         return []
     data = [file for file in files if file.is_file() and not is_metadata(file.name)]
     return [TableFile(file, kind) for file in data if (kind := table_format(file))]

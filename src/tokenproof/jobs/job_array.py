@@ -14,7 +14,6 @@ from tokenproof.jobs.workspace import Workspace, short_digest
 from tokenproof.records.chunks import FileSegment, Tallied
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.input import require_unchanged
-from tokenproof.records.ledger import Ledger
 from tokenproof.storage.paths import AnyPath, overlapped, read_if_there, write_whole
 from tokenproof.workers.executor import Shard
 
@@ -93,7 +92,7 @@ class JobArray:
         for result in with_progress(answers, sum(sizes[own.start : own.stop]), progress):
             results.append(result)
             if result.is_fatal(self.corpus.on_error):
-                ledger = Ledger(self.corpus.inputs, self.corpus.on_error)
+                ledger = self.corpus.ledger()
                 for each in chain(self._start_of_file(own.start), results):
                     ledger.add(each)  # This raises, with the line counted from the file's start.
         return results

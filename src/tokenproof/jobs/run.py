@@ -1,5 +1,6 @@
 """Running a recipe: compare, plan, do the missing tasks, assemble, publish."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,6 @@ from tokenproof.jobs.workspace import StagedOutput, Staging, Workspace, short_di
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.discovery import Discovery
 from tokenproof.records.input import Inputs
-from tokenproof.records.ledger import Ledger
 from tokenproof.storage.paths import AnyPath, local_path, overlapped, write_whole
 from tokenproof.storage.store import is_storage_error
 from tokenproof.workers.executor import Executor, Shard
@@ -185,12 +185,12 @@ def _assemble(
             ledger.require_documents()
 
     with Staging(workspace) as out:
-        ledger = Ledger(corpus.inputs, corpus.on_error, lambda line: out.file(REJECTED).write(line))
+        ledger = corpus.ledger(lambda line: out.file(REJECTED).write(line))
         # Locally, assembling runs beside the workers. On a cluster it is one more task after them.
         taken = list(accepted()) if executor.cluster else accepted()
         contents, remarks, files = executor.call(partial(_write_outputs, recipe, taken, workspace))
         outputs = sorted([*outputs, *files, *out.finish()], key=lambda staged: staged.name)
-    report.findings += ledger.findings() + remarks.findings
+    report.findings += map(_with_overwrite, ledger.findings() + remarks.findings)
     report.stats |= {"pieces": len(reused), "reused_pieces": sum(reused), **remarks.stats}
     manifest = Manifest(
         recipe=recipe.name,
@@ -202,6 +202,13 @@ def _assemble(
         outputs=[OutputEntry(each.name, each.bytes, each.sha256) for each in outputs],
     )
     return manifest, outputs
+
+
+def _with_overwrite(finding: Finding) -> Finding:
+    """A hint to prepare with another flag must say how to replace what this run publishes."""
+    if not re.search(r"\b[Pp]ass (a \w+ )?--", finding.hint or ""):
+        return finding
+    return msgspec.structs.replace(finding, hint=f"{finding.hint} Add --overwrite to start again.")
 
 
 def _write_outputs(

@@ -76,6 +76,9 @@ class Corpus:
         for segment in self._local.values():
             segment.keep_copy_in(folder)
 
+    def ledger(self, on_rejection: Callable[[bytes], None] = lambda _: None) -> Ledger:
+        return Ledger(self.inputs, self.on_error, self.reader.missing_flags, on_rejection)
+
     def read(self, ledger: Ledger) -> Iterator[ParsedChunk[list[Any]]]:
         """Every chunk, parsed in this process. A bad record raises, or is counted in `ledger`."""
         chunks = (chunk for segment in self.segments() for chunk in segment.chunks(self.reader))

@@ -15,15 +15,18 @@ from tokenproof.records.input import Input
 
 Counted = TypeVar("Counted", bound=Tallied)
 
+_REPAIR = "pass --on-error repair to put U+FFFD there"
 _SKIP = "pass --on-error skip to go on without it"
-_HINTS = {
-    "bad-utf8": "Save the file as UTF-8 (prepare tokens also takes --encoding), pass --on-error "
-    f"repair to put U+FFFD there, or {_SKIP}.",
-    "lone-surrogate": f"Pass --on-error repair to put U+FFFD there, or {_SKIP}.",
-    "missing-field": f"Choose the field with --text-field, or {_SKIP}.",
-    "not-a-record": f'Write each record as {{"text": "..."}}, or {_SKIP}.',
-    "bad-csv": "Put cells that hold a separator, a quote or a line break in quotes (or pass "
-    f"--input-format tsv-unquoted if quotes are ordinary text), or {_SKIP}.",
+# The ways out for each kind of bad record, other than skipping it.
+_REMEDIES = {
+    "bad-utf8": ["save the file as UTF-8", "name its encoding with --encoding", _REPAIR],
+    "lone-surrogate": ["mend the record", _REPAIR],
+    "missing-field": ["add the field", "choose another with --text-field"],
+    "not-a-record": ['write each record as {"text": "..."}'],
+    "bad-csv": [
+        "put cells that hold a separator, a quote or a line break in quotes",
+        "pass --input-format tsv-unquoted if quotes are ordinary text",
+    ],
 }
 
 
@@ -39,12 +42,16 @@ class Account:
 
 
 class Ledger:
-    """Takes every block's tally in order. `on_rejection` gets each line of rejected.jsonl."""
+    """Takes every block's tally in order. `on_rejection` gets each line of rejected.jsonl.
+
+    `missing_flags` are those that the running command lacks, and that no hint may name.
+    """
 
     def __init__(
         self,
         inputs: list[Input],
         on_error: str,
+        missing_flags: tuple[str, ...] = (),
         on_rejection: Callable[[bytes], None] = lambda _: None,
     ) -> None:
         self.accounts = [Account() for _ in inputs]
@@ -53,6 +60,7 @@ class Ledger:
         self._is_dropping = False
         self._inputs = inputs
         self._on_error = on_error
+        self._missing_flags = missing_flags
         self._on_rejection = on_rejection
         self._first_rejection: Finding | None = None
         self._long_document_is_bad = False
@@ -131,14 +139,19 @@ class Ledger:
             found.append(Finding("records-rejected", "warning", message, first.where, hint=hint))
         return found
 
+    def _hint(self, code: str) -> str:
+        remedies = [*_REMEDIES.get(code, ["mend the record"]), _SKIP]
+        *first, last = (r for r in remedies if not any(flag in r for flag in self._missing_flags))
+        text = f"{', '.join(first)}, or {last}." if first else f"{last}."
+        return text[0].upper() + text[1:]
+
     def _reject(self, number: int, rejection: Rejection) -> None:
         account, name = self.accounts[number], self._inputs[number].name
         line = None if rejection.line is None else account.lines + rejection.line
         record = account.records + rejection.record
         where = Where(name, line, record if line is None else None)
-        hint = _HINTS.get(rejection.code, f"Mend the record, or {_SKIP}.")
         if self._on_error == "fail":
-            raise Error(rejection.code, rejection.cause, where, hint)
+            raise Error(rejection.code, rejection.cause, where, self._hint(rejection.code))
         if self._first_rejection is None:
             self._first_rejection = Finding(rejection.code, "warning", rejection.cause, where)
         for counts in (account, self.total):

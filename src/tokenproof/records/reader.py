@@ -54,6 +54,9 @@ class Span:
 class Reader:
     """Cuts inputs into blocks of text records. `scale` makes them smaller than a usual chunk."""
 
+    # Flags for reading that the command which uses this reader does not have.
+    missing_flags: tuple[str, ...] = ()
+
     def __init__(self, options: ReadOptions, find_cut: FindCut = no_cut, scale: float = 1) -> None:
         self.options = options
         self.find_cut = find_cut

@@ -33,6 +33,7 @@ from tokenproof.workers.executor import Executor
 
 # Without --full, the reference makes about this many samples: a few seconds of its time.
 SAMPLE_SIZE = 12_000
+_PICK_HINT = "A pick from so many samples is recomputed only with --full."
 
 
 class _Task(NamedTuple):
@@ -122,10 +123,10 @@ class _Recomputer:
             return found, min(result.counts)
         # The last shuffle needs every draw before it, so the first samples are looked for anywhere.
         if self.settings.eval_pick:
-            message = "A pick from so many samples is recomputed only with --full."
+            message = "The samples were checked, but not recomputed."
             return [
                 *verify_tables([task.table], self.ids).findings,
-                Finding("not-checked", "note", message, where),
+                Finding("not-checked", "note", message, where, hint=_PICK_HINT),
             ], 0
         absent = ~np.isin(record_hashes(run.rows(samples).records()), record_hashes(stored))
         message = f"It lacks {absent.sum():,} of the reference's first {len(samples):,} samples."

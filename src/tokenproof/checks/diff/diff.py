@@ -10,6 +10,7 @@ from tokenproof.checks.diff.compare import Comparison
 from tokenproof.checks.diff.order import MOST_RECORDS, explain_order, record_hashes
 from tokenproof.checks.diff.sides import Side, comparable, open_splits
 from tokenproof.core.arguments import bad_argument
+from tokenproof.core.arrays import smallest_tolerance
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import Finding, Report, Where
 from tokenproof.core.wording import listing
@@ -74,7 +75,7 @@ def _first_difference(result: Comparison, side: Side) -> list[Finding]:
             Where(file, None, first.record, first.field, first.position),
             first.expected,
             first.actual,
-            f"Floats are up to {gap:.3g} apart; --atol allows that."
+            f"Floats are up to {gap:.3g} apart; --atol {smallest_tolerance(gap):g} allows that."
             if 0 < gap < math.inf
             else None,
         )

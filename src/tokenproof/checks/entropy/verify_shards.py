@@ -4,10 +4,17 @@ import math
 from dataclasses import replace
 from functools import partial
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.checks.inputs import artifact_unusable, changed_files, inputs_missing, locate
+from tokenproof.checks.inputs import (
+    REBUILD,
+    artifact_unusable,
+    changed_files,
+    inputs_missing,
+    locate,
+)
 from tokenproof.checks.options import VerifyOptions
 from tokenproof.core.report import Damaged, Error, Finding, Report, Where
 from tokenproof.datasets.tables import EntropyShards
@@ -59,6 +66,13 @@ def _verify_folder(dataset: EntropyShards, manifest: Manifest, options: VerifyOp
     _check(
         [each for each in shards if each.exists()], checkpoint, dataset.settings, options, report
     )
+    # The hints about shards are for anyone's. Ours would be found up to date, and left as they are.
+    report.findings = [
+        msgspec.structs.replace(each, hint=each.hint.replace("Score the text again", REBUILD))
+        if each.hint
+        else each
+        for each in report.findings
+    ]
     return report
 
 

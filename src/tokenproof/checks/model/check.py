@@ -15,7 +15,7 @@ from tokenproof.checks.model import inputs as sources
 from tokenproof.checks.model.feeds import IDS, MASK, Case
 from tokenproof.checks.model.graph import Graph
 from tokenproof.checks.model.inputs import Trials
-from tokenproof.checks.model.judge import Judge, smallest_tolerance
+from tokenproof.checks.model.judge import Judge
 from tokenproof.checks.model.latency import latency
 from tokenproof.checks.model.original import Original, open_original
 from tokenproof.checks.model.trial import Trial
@@ -23,6 +23,7 @@ from tokenproof.checks.model.verdict import Verdict
 from tokenproof.checks.model.wiring import Rejected, wire
 from tokenproof.checks.pretrained import model_size
 from tokenproof.core.arguments import bad_argument, require_integer, require_number
+from tokenproof.core.arrays import smallest_tolerance
 from tokenproof.core.extras import require
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import SEVERITIES, Finding, Report

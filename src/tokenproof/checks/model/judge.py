@@ -77,14 +77,6 @@ class Judge:
                 )
 
 
-def smallest_tolerance(error: float) -> float | None:
-    """Rounded up to two digits, so that passing it as --tolerance does pass."""
-    if not math.isfinite(error):
-        return None
-    unit = 10 ** (math.floor(math.log10(error)) - 1) if error else 0
-    return float(f"{(math.floor(error / unit) + 1) * unit:.2g}") if error else 0.0
-
-
 def _follows_tokens(name: str, feed: Arrays, outputs: Arrays) -> bool:
     is_decoders = DECODER_IDS in feed and not name.startswith("encoder")
     has_shape = feeds.has_tokens(feed) and outputs[name].shape[:2] == feed[feeds.IDS].shape

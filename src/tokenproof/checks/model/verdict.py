@@ -9,9 +9,10 @@ from tokenproof.checks.model import feeds, locate
 from tokenproof.checks.model.diagnose import Shrinker
 from tokenproof.checks.model.feeds import IDS, Case
 from tokenproof.checks.model.inputs import Trials
-from tokenproof.checks.model.judge import LIMITS, Outcome, smallest_tolerance
+from tokenproof.checks.model.judge import LIMITS, Outcome
 from tokenproof.checks.model.rounding import beyond_rounding
 from tokenproof.checks.model.trial import Trial
+from tokenproof.core.arrays import smallest_tolerance
 from tokenproof.core.report import Finding, Where
 from tokenproof.core.wording import count, listing, quoted
 

@@ -21,6 +21,7 @@ from tokenproof.records.options import ReadOptions
 from tokenproof.workers.pool import Pool, worker_count
 
 _DOCUMENTS_READ = 5_000
+_IGNORE = "Or leave it out with --ignore."
 _NOT_LOADED = "not loaded"
 
 
@@ -106,14 +107,14 @@ class _GoOn:
     examine: Examination
 
     def __call__(self, given: object) -> Report:
-        name, hint = name_of(given), "Mend it, or leave it out with --ignore."
+        name, hint = name_of(given), "Mend it."
         try:
             return self.examine(given)
         except Error as error:
             cause, hint = error.finding.message, error.finding.hint or hint
         except Exception as error:  # One model's own code must not end the whole run.
             cause = f"Its code raised {type(error).__name__}: {cause_of(error)}."
-        finding = Finding("not-loaded", "fault", cause, Where(name), hint=hint)
+        finding = Finding("not-loaded", "fault", cause, Where(name), hint=f"{hint} {_IGNORE}")
         return Report([finding], {"name": name, "commit": None, "verdict": _NOT_LOADED})
 
 

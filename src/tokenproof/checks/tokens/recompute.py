@@ -28,7 +28,6 @@ from tokenproof.recipes.tokens.stretches import STRETCH_CHARACTERS, stretches_of
 from tokenproof.records.batch import Unreadable
 from tokenproof.records.chunks import ParsedChunk
 from tokenproof.records.corpus import Corpus
-from tokenproof.records.ledger import Ledger
 from tokenproof.records.reader import Reader
 from tokenproof.workers.executor import Executor
 
@@ -105,7 +104,7 @@ def recompute(
         chunks = with_progress(
             do(one_task_per_chunk(corpus.segments())), corpus.total_bytes, progress
         )
-        found = comparer.run(Ledger(corpus.inputs, corpus.on_error).accepted(chunks))
+        found = comparer.run(corpus.ledger().accepted(chunks))
     return found._replace(findings=found.findings or count_faults(stored, comparer.next_document))
 
 

@@ -55,6 +55,8 @@ class _FileBlock:
 
 
 class WholeFileReader(Reader):
+    missing_flags = ("--encoding",)
+
     def span_blocks(self, file: IO[bytes], span: Span) -> Iterator[Block]:
         name = span.input.base_name
         head, buffers = peek(buffers_of(file, 1 << 20))
@@ -89,7 +91,8 @@ def read_text(path: AnyPath, on_error: str = "fail") -> bytes:
         WholeFileReader(ReadOptions(on_error=on_error)),
     )
     [chunk] = whole_file(file).chunks(reader)
-    text: bytes = Ledger([file], on_error).add(chunk.parse(reader.options)).records[0][1]
+    ledger = Ledger([file], on_error, ("--encoding", "--on-error"))
+    text: bytes = ledger.add(chunk.parse(reader.options)).records[0][1]
     return text
 
 

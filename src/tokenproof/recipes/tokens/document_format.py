@@ -35,12 +35,8 @@ class DocumentFormat:
         else:
             tokenizer = load_reference(file, settings.parse_special)
             vocabulary = tokenizer_vocabulary(file, tokenizer, eot)
-        if LAYOUTS[settings.layout].delimiter_first and (cause := _against_leading(vocabulary)):
-            raise Error(
-                "layout-unsuited",
-                f"The {settings.layout} layout puts a delimiter before each document, but {cause}.",
-                hint="Choose another --layout or another --eot.",
-            )
+        if LAYOUTS[settings.layout].delimiter_first:
+            _require_leading_delimiter(vocabulary, settings.layout)
         return cls(file, msgspec.structs.replace(settings, eot=vocabulary.delimiter), vocabulary)
 
     @property
@@ -70,10 +66,14 @@ class DocumentFormat:
         return before, after + delimiter
 
 
-def _against_leading(vocabulary: Vocabulary) -> str | None:
-    """Why no delimiter can be put before each document, if that is so."""
+def _require_leading_delimiter(vocabulary: Vocabulary, layout: str) -> None:
     if vocabulary.suffix:
-        return "this tokenizer's template ends each with its own"
-    if vocabulary.prefix[:1] == (vocabulary.delimiter,):
-        return "this tokenizer's template begins each with that token already, so pass --eot none"
-    return "--eot is none" if vocabulary.delimiter is None and not vocabulary.prefix else None
+        cause, hint = "this tokenizer's template ends each with its own", "Choose another --layout."
+    elif vocabulary.prefix[:1] == (vocabulary.delimiter,):
+        cause, hint = "this tokenizer's template puts that token there already", "Pass --eot none."
+    elif vocabulary.delimiter is None and not vocabulary.prefix:
+        cause, hint = "there is none", "Leave out --eot none, or choose another --layout."
+    else:
+        return
+    message = f"The {layout} layout puts a delimiter before each document, but {cause}."
+    raise Error("layout-unsuited", message, hint=hint)

@@ -1,0 +1,52 @@
+"""Every sentence in the source that tells users to pass a flag or run a command has a test."""
+
+import ast
+import re
+
+from tests.helpers import ROOT
+from tests.hints import test_checking, test_models, test_preparing
+
+ADVICE = re.compile(
+    r"\b(pass|give|choose|name|make|leave|prepare|run|log|lower|correct|verify|use|check|see)\b"
+    r"[^.]*(?<![\w-])(--[a-z{]|-o |`(tokenproof|hf|\{)|(?<=Run )`)",
+    re.IGNORECASE,
+)
+# Hints that are followed outside the tables of cases, and where.
+ELSEWHERE = {
+    "See `": "hints/test_others.py",
+    "Verify without --executor": "hints/test_others.py",
+    "or pass --precision fp32": "hints/test_others.py",
+    "using --against": "hints/test_others.py",
+    "Check --input_file": "hints/test_others.py",
+    "Pass the --max_seq_length": "hints/test_others.py",
+    "Give -o a folder or an s3": "hints/test_others.py",
+    "Pass --tolerance instead": "hints/test_models.py",
+    "Pass --inputs if the model": "hints/test_models.py",
+    "pass --trust-remote-code": "tokenizer/test_other_libraries.py",
+    "fewer --workers": "jobs/test_faults.py",
+    "or add a GPU node": "scale/beside_ray.py",
+}
+# Following these takes a GPU, or an account on the hub.
+NOT_FOLLOWED = ["Free the GPU's memory", "hf auth login"]
+
+
+def sentences():
+    """Each string of the source, with {} for what an f-string fills in."""
+    for path in sorted(ROOT.glob("src/**/*.py")):
+        nodes = list(ast.walk(ast.parse(path.read_text()))) if path.name != "flags.py" else []
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        joined = [node for node in nodes if isinstance(node, ast.JoinedStr)]
+        inner = {value for node in joined for value in node.values}
+        for node in joined:
+            yield "".join(v.value if isinstance(v, ast.Constant) else "{}" for v in node.values)
+        for node in nodes:
+            if isinstance(node, ast.Constant) and node not in inner and node not in docstrings:
+                yield str(node.value)
+
+
+def test_no_hint_goes_without_a_test():
+    cases = [*test_preparing.CASES, *test_checking.CASES, *test_models.CASES]
+    known = [*(case.hint for case in cases), *ELSEWHERE, *NOT_FOLLOWED]
+    advice = list(filter(ADVICE.search, sentences()))
+    assert len(advice) > 60
+    assert [text for text in advice if not any(hint in text for hint in known)] == []

@@ -1,0 +1,253 @@
+"""The hints of `prepare`, each followed."""
+
+import re
+from pathlib import Path
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from tests import tiny_tokenizers
+from tests.entropy.recorded_files import HUB
+from tests.helpers import jsonl, prose
+from tests.hints.following import Case, after, each_of
+from tests.tokenizer import folders
+
+TOKENS, BERT = "prepare tokens a.jsonl -o out", "prepare bert a.txt -o out --vocab vocab.txt"
+TEXT, CSV = (TOKENS.replace("jsonl", suffix) for suffix in ("txt", "csv"))
+DOCUMENTS = {"a.jsonl": jsonl(prose(1, 40))}
+SPECIALS = "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n"
+SENTENCES = {"a.txt": "a b a\nb b\n\nb a\na a b\n", "vocab.txt": f"{SPECIALS}a\nb\n"}
+LATIN_1 = {"a.txt": "Un café noir.\nEt un autre.\n".encode("latin-1")}
+PARAGRAPHS = {"a.txt": "".join(f"line {number}.\n\n" for number in range(600))}
+WAYS_TO_CUT = ["--documents line", "--documents blank-line", "--separator ."]
+SKIP, REPAIR = "--on-error skip", "--on-error repair"
+
+
+def bpe():
+    tiny_tokenizers.bpe(Path("tok"))
+
+
+def without_words():
+    tiny_tokenizers.without_words(Path("tok"))
+
+
+def wordpiece():
+    tiny_tokenizers.wordpiece(Path("tok"))
+
+
+def with_leading_end():
+    folder = folders.chat(Path("tok"))
+    folder.lead_with(folders.CLOSE)
+    folder.save()
+
+
+def with_line(line):
+    return [{"a.jsonl": jsonl(["good"]) + line + b"\n"}]
+
+
+def quoted_way(number):
+    """The command that the refusal of an expanded glob spells out."""
+    return lambda hint: f"prepare tokens a.jsonl -o out {re.findall('`(.*?)`', hint)[number]}"
+
+
+CASES = [
+    Case(
+        "name its encoding with --encoding",
+        [LATIN_1],
+        f"{TEXT} --documents line",
+        ["--encoding latin-1", REPAIR, SKIP],
+    ),
+    Case(REPAIR, [SENTENCES, LATIN_1], BERT, [REPAIR, SKIP]),
+    Case(
+        "Save the file as UTF-8",
+        [LATIN_1, bpe],
+        "check tokenizer tok --text a.txt",
+        ["--encoding latin-1"],
+    ),
+    Case("Save the file as UTF-8", [SENTENCES, {"vocab.txt": b"\xe9\n"}], BERT, [after(SENTENCES)]),
+    Case(REPAIR, with_line(rb'{"text": "\ud800"}'), TOKENS, [REPAIR, SKIP]),
+    Case(SKIP, with_line(b"bad"), TOKENS, [SKIP]),
+    Case(SKIP, with_line(b"7"), TOKENS, [SKIP]),
+    Case(
+        "choose another with --text-field",
+        [{"a.jsonl": '{"b": "x"}\n{"b": "y", "text": "y"}'}],
+        TOKENS,
+        ["--text-field b", SKIP],
+    ),
+    Case(
+        "tsv-unquoted if quotes",
+        [{"a.csv": 'n\ttext\n1\t"a" b\n2\tc\n'}],
+        CSV,
+        ["--input-format tsv-unquoted", SKIP],
+    ),
+    Case(
+        "quotes are ordinary characters",
+        [{"a.csv": 'n\ttext\n1\t"a\n2\tc\n'}],
+        CSV,
+        ["--input-format tsv-unquoted"],
+    ),
+    Case(
+        "or choose it with --text-field", [{"a.csv": "n,body\n1,a\n"}], CSV, ["--text-field body"]
+    ),
+    Case(
+        "Choose the text column with",
+        [lambda: parquet.write_table(pa.table({"body": ["a"]}), "a.parquet")],
+        "prepare tokens a.parquet -o out",
+        ["--text-field body"],
+    ),
+    Case(
+        "Copy the file again, or name its encoding",
+        [{"a.txt": "odd"}],
+        f"{TEXT} --encoding utf-16-le",
+        ["--encoding latin-1"],
+    ),
+    Case(
+        "a name that Python knows", [LATIN_1], f"{TEXT} --encoding western", ["--encoding cp1252"]
+    ),
+    Case(
+        "If it is text, pass",
+        [{"a.bin": "a\0b\0\1\2c\0"}],
+        "prepare tokens a.bin -o out",
+        ["--input-format text"],
+    ),
+    Case(
+        "If it is, pass --input-format json",
+        [{"a.txt": jsonl(["a"])}],
+        TEXT,
+        ["--input-format json --overwrite"],
+    ),
+    Case(
+        "If they end documents",
+        [{"a.txt": "a\n<|endoftext|>\nb"}],
+        TEXT,
+        ["--separator '<|endoftext|>' --overwrite"],
+    ),
+    Case(
+        "If the file is plain text already",
+        [{"a.jsonl": "word " * 99_999}],
+        f"{TOKENS} --workers 1",
+        ["--input-format text"],
+        {"records.json_lines.MAX_RECORD_BYTES": 2000, "records.reader.CHUNK_BYTES": 1000},
+    ),
+    Case(
+        "Make smaller documents with --documents line",
+        [PARAGRAPHS, without_words],
+        f"{TEXT} --tokenizer tok",
+        WAYS_TO_CUT,
+        {"records.plain_text.MAX_UNCUT_BYTES": 2000, "records.reader.CHUNK_BYTES": 1000},
+    ),
+    Case(
+        "save it as plain text and use",
+        [PARAGRAPHS, without_words],
+        f"{TEXT} --tokenizer tok",
+        WAYS_TO_CUT,
+        {
+            "recipes.tokens.stretches.MAX_UNCUT_BYTES": 2000,
+            "recipes.tokens.encode.STRETCH_CHARACTERS": 1000,
+        },
+    ),
+    Case(
+        "Make smaller documents with --documents or",
+        [PARAGRAPHS],
+        f"{TEXT} --layout megatron",
+        WAYS_TO_CUT,
+        {"layouts.megatron.LONGEST_SEQUENCE": 100},
+    ),
+    Case(
+        "Pass a smaller --part-size",
+        [DOCUMENTS],
+        f"{TOKENS} --layout llmc --part-size 1MB",
+        ["--part-size 1kB"],
+        {"layouts.llmc._MOST_TOKENS": 2000},
+    ),
+    Case("Pass a smaller --val", [DOCUMENTS], f"{TOKENS} --val 0.9999", ["--val 0.5"]),
+    Case(
+        "Pass a larger --val",
+        [PARAGRAPHS],
+        f"{TEXT} --val 0.02",
+        [f"{flag} --overwrite" for flag in WAYS_TO_CUT],
+    ),
+    Case(
+        "Pass a larger --val",
+        [DOCUMENTS],
+        f"{TOKENS} --val 0.0001",
+        ["--val 0.5 --overwrite"],
+        untried=("--documents", "--separator"),
+    ),
+    Case(
+        "Choose another --layout.",
+        [DOCUMENTS, wordpiece],
+        f"{TOKENS} --tokenizer tok --layout llmc",
+        ["--layout bin"],
+    ),
+    Case(
+        "Pass --eot none.",
+        [DOCUMENTS, with_leading_end],
+        f"{TOKENS} --tokenizer tok --layout llmc",
+        ["--eot none"],
+    ),
+    Case(
+        "Leave out --eot none",
+        [DOCUMENTS],
+        f"{TOKENS} --layout llmc --eot none",
+        [f"{TOKENS} --layout llmc", "--layout bin"],
+    ),
+    Case(
+        "Pass --eot with a token",
+        [DOCUMENTS, lambda: tiny_tokenizers.bpe(Path("tok"), special=("<a>", "<b>"))],
+        f"{TOKENS} --tokenizer tok",
+        ["--eot '<a>'", "--eot 3", "--eot none"],
+    ),
+    Case("Pass --eot with ", [DOCUMENTS], f"{TOKENS} --eot 300", ["--eot 0", "--eot none"]),
+    Case(
+        "shows what is lost",
+        [DOCUMENTS, lambda: folders.wordpiece(Path("tok")).save()],
+        f"{TOKENS} --tokenizer tok",
+        ["check tokenizer tok --text a.jsonl"],
+    ),
+    Case(
+        "Pass --overwrite to replace it",
+        [DOCUMENTS, TOKENS],
+        f"{TOKENS} --val 0.5",
+        ["--overwrite"],
+    ),
+    Case(
+        "Pass --overwrite to replace them",
+        [DOCUMENTS, {"out/train.bin": "theirs"}],
+        TOKENS,
+        ["--overwrite"],
+    ),
+    Case(
+        "Give every shard the same flags",
+        [DOCUMENTS, f"{TOKENS} --shard 0/2"],
+        f"{TOKENS} --shard 1/2 --val 0.5",
+        ["--overwrite", f"{TOKENS} --shard 1/2"],
+    ),
+    Case("Give -o the name of a folder", [DOCUMENTS, {"out": "a file"}], TOKENS, ["-o other"]),
+    Case("Give --html a new name", [DOCUMENTS], f"{TOKENS} --html a.jsonl", ["--html a.html"]),
+    Case(
+        "If it belongs to the flag",
+        [DOCUMENTS, {"v.txt": "v", "w.txt": "w"}],
+        f"{TOKENS} --val-input v.txt w.txt",
+        [quoted_way(0), quoted_way(1), f"{TOKENS} --val-input '?.txt'"],
+    ),
+    Case("Pass --format hdf5", [SENTENCES], f"{BERT} --variable-length", ["--format hdf5"]),
+    Case(
+        "or --format tfrecord or pickle",
+        [SENTENCES, {"vocab.txt": SPECIALS + "\n".join([*map(str, range(33_000)), "a"])}],
+        f"{BERT} --format hdf5",
+        ["--format tfrecord", "--format pickle"],
+    ),
+    Case(
+        "or install a CUDA build",
+        [{"a.txt": "a"}],
+        f"prepare entropy a.txt -o out --model {HUB} --device cuda",
+        ["--device cpu"],
+        {"recipes.entropy.model.torch.cuda.is_available": lambda: False},
+    ),
+]
+
+
+@each_of(CASES)
+def test_following(case, tmp_path, monkeypatch):
+    case.follow(tmp_path, monkeypatch)
