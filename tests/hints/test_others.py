@@ -11,7 +11,7 @@ from tests.helpers import STORIES, codes, command, jsonl, prose, stored_texts, w
 from tests.hints.following import findings_of
 from tests.layouts import foreign
 from tokenproof.compat.mlperf import scripts
-from tokenproof.jobs import run
+from tokenproof.jobs import assembly
 from tokenproof.recipes.entropy import recipe as entropy
 
 
@@ -25,14 +25,17 @@ def test_the_help_that_a_usage_error_points_to():
 @pytest.mark.parametrize("shards", [[None], ["0/2", "1/2"]])
 def test_a_result_that_was_damaged_during_the_run(shards, tmp_path, out, chunk_bytes, monkeypatch):
     chunk_bytes(500)
-    source, with_data = write(tmp_path / "in.jsonl", jsonl(texts := prose(1, 30))), run.with_data
+    source, with_data = (
+        write(tmp_path / "in.jsonl", jsonl(texts := prose(1, 30))),
+        assembly.with_data,
+    )
 
     def damaging(folder, result):
         write(folder / result.key, "rot")
         return with_data(folder, result)
 
     with monkeypatch.context() as patched:
-        patched.setattr(run, "with_data", damaging)
+        patched.setattr(assembly, "with_data", damaging)
         with pytest.raises(tokenproof.Error, match="Run the same command again"):
             for shard in shards:
                 tokenproof.prepare_tokens(source, out, shard=shard, workers=1)

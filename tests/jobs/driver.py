@@ -14,7 +14,7 @@ from tokenproof.workers.tuning import tune_process
 if __name__ == "__main__":
     tune_process()
     from tokenproof.cli.main import console
-    from tokenproof.jobs import run
+    from tokenproof.jobs import assembly
     from tokenproof.records import reader
 
     reader.CHUNK_BYTES = 10_000
@@ -25,14 +25,14 @@ if __name__ == "__main__":
             os.kill(os.getpid(), signal.SIGKILL)
 
     assembled, stop_at = itertools.count(1), int(os.environ.get("STOP_AT_RESULT", "-1"))
-    with_data = run.with_data
+    with_data = assembly.with_data
 
     def stop_in_time(*arguments):
         if next(assembled) == stop_at:
             os.kill(os.getpid(), signal.SIGSTOP)
         return with_data(*arguments)
 
-    run.with_data = stop_in_time
+    assembly.with_data = stop_in_time
     # A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.addaudithook(die_in_time)

@@ -10,7 +10,7 @@ import pytest
 import tokenproof
 from tests.helpers import jsonl, snapshot, write
 from tests.jobs.test_reruns import interrupt_at
-from tokenproof.jobs import run
+from tokenproof.jobs.job_array import JobArray
 from tokenproof.records import reader
 from tokenproof.storage import paths
 
@@ -127,14 +127,14 @@ def test_the_last_shard_reads_only_its_own_input_unless_a_file_was_just_written(
 @pytest.mark.parametrize(("twin", "code"), [("a", "up-to-date"), ("b", "output-busy")])
 def test_a_shard_that_is_overtaken_by_another_run(twin, code, tmp_path, out, monkeypatch):
     """The shard has no input of its own to hash, and so no easy way to tell the corpora apart."""
-    corpora, do_shard = Corpora(tmp_path, "joined"), run._do_shard
+    corpora, do_shard = Corpora(tmp_path, "joined"), JobArray.run
 
     def overtaken(*arguments):
         for name, data in corpora.expected[twin].items():
             write(out / name, data)
         return do_shard(*arguments)
 
-    monkeypatch.setattr(run, "_do_shard", overtaken)
+    monkeypatch.setattr(JobArray, "run", overtaken)
     try:
         [finding] = corpora.prepare("a", out, shard="0/20").findings
     except tokenproof.Error as error:

@@ -63,7 +63,7 @@ def up_to_date_manifest(
     return None
 
 
-def manifest_of_twin(recipe: Recipe, corpus: Corpus, folder: OutputFolder[Any]) -> Manifest | None:
+def same_new_manifest(recipe: Recipe, corpus: Corpus, folder: OutputFolder[Any]) -> Manifest | None:
     """The manifest that another process has written meanwhile, if it is of this very job."""
     new = folder.new_manifest()
     if new is None or not corpus.is_repeatable:

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import Any
 
 import msgspec
 
 from tokenproof.core.progress import OnProgress
-from tokenproof.core.report import Finding, Mismatch
+from tokenproof.core.report import Error, Finding, Mismatch, Report, Where
+from tokenproof.jobs.folder import OutputFolder
 from tokenproof.jobs.results import Result
 from tokenproof.jobs.tasks import Plan, with_progress
 from tokenproof.jobs.workspace import Workspace, short_digest
@@ -37,7 +39,24 @@ class JobArray:
     mismatches: list[Finding]
     _lists: dict[int, _ResultList] = field(default_factory=dict)
 
-    def do_own_tasks(self, progress: OnProgress | None) -> list[Result]:
+    def run(
+        self, folder: OutputFolder[Any], progress: OnProgress | None, report: Report
+    ) -> list[Result] | None:
+        """Do this shard's tasks. Returns the results of all shards if none is missing."""
+        own = self._do_own_tasks(progress)
+        there = {path.name for path in self.workspace.shards.iterdir()}
+        missing = [n for n in range(self.shard.total) if self._path(n).name not in there]
+        reused = sum(result.is_reused for result in own)
+        report.stats |= {"pieces": len(own), "reused_pieces": reused, "waiting_for": missing}
+        if not missing:
+            folder.await_turn_to_finish()
+            self._read_lists()
+        if folder.new_manifest():  # If it is of this very job, `jobs.run` reports success instead.
+            cause = "Another job was finished in this folder meanwhile."
+            raise Error("output-busy", cause, Where(str(folder.path)), "Choose another folder.")
+        return None if missing else self._all_results()
+
+    def _do_own_tasks(self, progress: OnProgress | None) -> list[Result]:
         inputs = self.corpus.inputs
         to_hash = self.shard.of([each.size or 0 for each in inputs])
         self.corpus.start_hashing(to_hash)
@@ -50,11 +69,7 @@ class JobArray:
         self._lists[self.shard.number] = own
         return results
 
-    def missing_shards(self) -> list[int]:
-        there = {path.name for path in self.workspace.shards.iterdir()}
-        return [n for n in range(self.shard.total) if self._path(n).name not in there]
-
-    def read_lists(self) -> None:
+    def _read_lists(self) -> None:
         """Keep the other shards' lists that were made from the very files that we see.
 
         Equal names, sizes and times are not enough: another corpus can have them all.
@@ -69,7 +84,7 @@ class JobArray:
                 self._lists[number] = listed
                 self.corpus.learn_digests(listed.input_sha256)
 
-    def all_results(self) -> list[Result]:
+    def _all_results(self) -> list[Result]:
         """A shard whose list cannot be used is run again here, which reuses what still fits."""
         keys, results = self.workspace.result_keys(), []
         for number in range(self.shard.total):

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
-from typing import Generic, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from tokenproof.core.progress import OnProgress, Progress
 from tokenproof.records.chunks import Chunk, FileSegment, Tallied
@@ -63,26 +64,20 @@ def one_task_per_segment(segments: Iterable[FileSegment]) -> Plan:
     return [PlanEntry(number, segment, True) for number, segment in enumerate(segments)]
 
 
-@dataclass(frozen=True)
-class TaskHandler(Generic[Answer]):
-    """Applies `do` to a task, or to all tasks of a plan's entry up to the first fatal one."""
-
-    do: Callable[[Task], Answer]
-    reader: Reader
-
-    def __call__(self, work: Task | PlanEntry) -> list[Answer]:
-        return list(self.answers(work))
-
-    def answers(self, work: Task | PlanEntry) -> Iterator[Answer]:
-        for task in [work] if isinstance(work, Task) else work.tasks(self.reader):
-            yield (answer := self.do(task))
-            if answer.is_fatal(self.reader.options.on_error):
-                return
+def answers(
+    do: Callable[[Task], Answer], reader: Reader, work: Task | PlanEntry
+) -> Iterator[Answer]:
+    """Do a task, or the tasks of a plan's entry up to the first that ends the job."""
+    for task in [work] if isinstance(work, Task) else work.tasks(reader):
+        yield (answer := do(task))
+        if answer.is_fatal(reader.options.on_error):
+            return
 
 
 @contextmanager
 def start_workers(
-    handler: TaskHandler[Answer],
+    do: Callable[[Task], Answer],
+    reader: Reader,
     executor: Executor,
     most: int | None,
     gpu: bool = False,
@@ -96,20 +91,26 @@ def start_workers(
     # A stream can be read by one worker, which then returns all its answers at once. Or this
     # process reads it and hands out its chunks, which keeps all workers busy on the last streams.
     streams_here = 0 if executor.cluster else None if large_answers or workers == 1 else workers
-    with executor.pool(handler, most, gpu) as pool:
-        yield lambda plan: chain.from_iterable(pool.map(_work(plan, handler.reader, streams_here)))
+    with executor.pool(partial(_all_answers, do, reader), most, gpu) as pool:
+        yield lambda plan: chain.from_iterable(pool.map(_work(plan, reader, streams_here)))
 
 
 def with_progress(
-    answers: Iterable[Answer], total_bytes: int | None, progress: OnProgress | None
+    items: Iterable[Answer], total_bytes: int | None, progress: OnProgress | None
 ) -> Iterator[Answer]:
     done = documents = 0
-    for answer in answers:
+    for answer in items:
         yield answer
         done += answer.input_bytes
         documents += sum(t.documents for _, t in answer.tallies if t.fragment in (None, "last"))
         if progress:
             progress(Progress(done / total_bytes if total_bytes else None, documents))
+
+
+def _all_answers(
+    do: Callable[[Task], Answer], reader: Reader, work: Task | PlanEntry
+) -> list[Answer]:
+    return list(answers(do, reader, work))
 
 
 def _work(plan: Plan, reader: Reader, streams_here: int | None) -> Iterator[Task | PlanEntry]:

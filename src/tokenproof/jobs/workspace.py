@@ -12,7 +12,7 @@ import msgspec
 
 from tokenproof.core.files import StagedFile
 from tokenproof.jobs.manifest import OutputName
-from tokenproof.storage.paths import AnyPath, temporary_beside
+from tokenproof.storage.paths import AnyPath, temporary_beside, write_whole
 
 WORK = ".tokenproof"
 
@@ -54,6 +54,11 @@ class Workspace(ABC):
 
     def result_keys(self) -> set[str]:
         return {path.name for path in self.results.iterdir()}
+
+    def probe(self) -> AnyPath:
+        """Write a file, so that other machines can be asked whether they see it."""
+        write_whole(self.root / "probe", [b"probe"])
+        return self.root / "probe"
 
     @abstractmethod
     def scratch(self) -> AbstractContextManager[Path]:

@@ -59,6 +59,10 @@ class Corpus:
             segment.close()
 
     @property
+    def files(self) -> list[AnyPath]:
+        return [each.file for each in self.inputs if each.size is not None]
+
+    @property
     def is_repeatable(self) -> bool:
         return all(each.size is not None for each in self.inputs)
 

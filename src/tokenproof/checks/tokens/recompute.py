@@ -16,7 +16,6 @@ from tokenproof.core.report import Finding, Where
 from tokenproof.encoders import reference
 from tokenproof.jobs.tasks import (
     Task,
-    TaskHandler,
     one_task_per_chunk,
     start_workers,
     with_progress,
@@ -98,8 +97,8 @@ def recompute(
 ) -> Recomputed:
     """Stops at the first document that differs, as everything after it may be shifted."""
     comparer = Comparer(stored, dict.fromkeys(stored, 0), [each.name for each in corpus.inputs])
-    handler, most = TaskHandler(recomputer, corpus.reader), 1 if corpus.is_small() else None
-    with start_workers(handler, executor, most, large_answers=True) as do:
+    most = 1 if corpus.is_small() else None
+    with start_workers(recomputer, corpus.reader, executor, most, large_answers=True) as do:
         corpus.start_hashing()
         chunks = with_progress(
             do(one_task_per_chunk(corpus.segments())), corpus.total_bytes, progress

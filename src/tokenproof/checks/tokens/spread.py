@@ -20,7 +20,7 @@ from tokenproof.checks.tokens.recompute import (
 from tokenproof.core.progress import OnProgress, Progress
 from tokenproof.core.report import Error, Where
 from tokenproof.jobs.manifest import InputEntry
-from tokenproof.jobs.tasks import PlanEntry, TaskHandler
+from tokenproof.jobs.tasks import PlanEntry, answers
 from tokenproof.layouts.stored import StoredTokens
 from tokenproof.recipes.tokens.document_format import DocumentFormat
 from tokenproof.records.chunks import FileSegment, ParsedChunk
@@ -100,7 +100,7 @@ def _expected(
     recomputer: Recomputer, number: int, segment: FileSegment
 ) -> Iterator[ParsedChunk[Expected]]:
     on_error = recomputer.reader.options.on_error
-    chunks = TaskHandler(recomputer, recomputer.reader).answers(PlanEntry(number, segment))
+    chunks = answers(recomputer, recomputer.reader, PlanEntry(number, segment))
     for chunk in without_skipped_documents(chunks, on_error):
         if chunk.is_fatal(on_error):
             hint = "Verify without --executor and --shard to see the line."

@@ -1,0 +1,78 @@
+"""From the results of all tasks to the files and the manifest that are to be published."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from tokenproof.core.files import system_errors
+from tokenproof.core.report import Finding, Report
+from tokenproof.jobs.manifest import REJECTED, Manifest, OutputEntry, input_entries
+from tokenproof.jobs.recipe import Recipe
+from tokenproof.jobs.results import Result, with_data
+from tokenproof.jobs.workspace import StagedOutput, Staging, Workspace
+from tokenproof.records.corpus import Corpus
+from tokenproof.storage.paths import overlapped
+from tokenproof.workers.executor import Executor
+
+
+def assemble(
+    recipe: Recipe,
+    results: Iterable[Result],
+    corpus: Corpus,
+    workspace: Workspace,
+    executor: Executor,
+    report: Report,
+) -> tuple[Manifest, list[StagedOutput]]:
+    """Count the records, have the recipe write its files, and list all that in a manifest."""
+    outputs: list[StagedOutput] = []
+    reused: list[bool] = []
+
+    def noted() -> Iterator[Result]:
+        for result in results:
+            outputs.extend(result.files)
+            reused.append(result.is_reused)
+            yield result
+
+    def accepted() -> Iterator[Result]:
+        yield from ledger.accepted(noted())
+        if not recipe.allows_empty_input:
+            ledger.require_documents()
+
+    with Staging(workspace) as out:
+        ledger = corpus.ledger(lambda line: out.file(REJECTED).write(line))
+        # Locally, assembling runs beside the workers. On a cluster it is one more task after them.
+        taken = list(accepted()) if executor.cluster else accepted()
+        contents, remarks, files = executor.call(partial(_write_outputs, recipe, taken, workspace))
+        outputs = sorted([*outputs, *files, *out.finish()], key=lambda staged: staged.name)
+    report.findings += map(_with_overwrite, ledger.findings() + remarks.findings)
+    report.stats |= {"pieces": len(reused), "reused_pieces": sum(reused), **remarks.stats}
+    manifest = Manifest(
+        recipe=recipe.name,
+        settings=msgspec.to_builtins(recipe.settings),
+        tokenizer=recipe.tokenizer,
+        model=recipe.model,
+        contents=contents,
+        inputs=input_entries(corpus, ledger, workspace.output),
+        outputs=[OutputEntry(each.name, each.bytes, each.sha256) for each in outputs],
+    )
+    return manifest, outputs
+
+
+def _with_overwrite(finding: Finding) -> Finding:
+    """A hint to prepare with another flag must say how to replace what this run publishes."""
+    if not re.search(r"\b[Pp]ass (a \w+ )?--", finding.hint or ""):
+        return finding
+    return msgspec.structs.replace(finding, hint=f"{finding.hint} Add --overwrite to start again.")
+
+
+def _write_outputs(
+    recipe: Recipe, results: Iterable[Result], workspace: Workspace
+) -> tuple[dict[str, Any], Report, list[StagedOutput]]:
+    with system_errors(workspace.output), Staging(workspace, resumable=True) as out:
+        loaded = overlapped(partial(with_data, workspace.results), results, [workspace.output])
+        contents, remarks = recipe.assemble(loaded, out)
+        assert next(loaded, None) is None, "A recipe must take all results."
+        return contents, remarks, out.finish()
