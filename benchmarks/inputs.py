@@ -41,6 +41,9 @@ def formats(setting: Setting) -> None:
         "CSV": "in.csv",
     }
     commands = {name: setting.prepare(GPT2, inputs=[folder / file]) for name, file in names.items()}
+    script = "import sys, tokenproof; tokenproof.prepare_tokens(*sys.argv[1:])"
+    arguments = (folder / "many.parquet", setting.output, GPT2)
+    commands["Parquet in groups, from Python"] = [sys.executable, "-c", script, *arguments]
     print_ratios("GPT-2 by input format", medians(commands, setting.output, setting.rounds))
 
 

@@ -4,7 +4,9 @@ import os
 import subprocess
 import sys
 
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 import tokenproof
 from tests import tiny_tokenizers
@@ -166,3 +168,18 @@ def test_a_script_needs_no_main_guard(tmp_path, out):
         tmp_path / "s.py", f"{threaded}\nimport tokenproof\nprint({call}.stats['pieces'] > 1)"
     )
     assert subprocess.check_output([sys.executable, script], timeout=60) == b"True\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+def test_a_script_that_uses_numpy_forks_its_workers_even_for_parquet(tmp_path, out):
+    source, table = tmp_path / "in.parquet", pa.table({"text": prose(1, 30_000)})
+    parquet.write_table(table, source, row_group_size=1000, compression="none")
+    script = """
+import os, sys, numpy, tokenproof
+del os.posix_spawn
+tokenproof.prepare_tokens(*sys.argv[1:], workers=2)
+print((numpy.ones((500, 500)) @ numpy.ones((500, 500))).min())
+"""
+    plain = {key: value for key, value in os.environ.items() if not key.endswith("_NUM_THREADS")}
+    words = [sys.executable, "-c", script, source, out]
+    assert subprocess.check_output(words, env=plain, timeout=60) == b"500.0\n"

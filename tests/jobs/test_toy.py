@@ -1,15 +1,9 @@
 """What a new recipe gets for nothing. `tests/scale` runs it in job arrays, on Ray and in S3."""
 
-import json
-import subprocess
-import sys
-
-import pyarrow as pa
 import pytest
-from pyarrow import parquet
 
 import tokenproof
-from tests.helpers import codes, jsonl, manifest, prose, rejected, write
+from tests.helpers import codes, jsonl, manifest, rejected, write
 from tests.jobs.test_reruns import interrupt_at
 from tests.jobs.toy import prepare_shout
 
@@ -42,19 +36,3 @@ def test_records_that_its_method_rejects_are_listed_among_bad_lines(tmp_path, ou
     assert [each["record"] for each in rejected(out)] == [1, 2, 4, 5, 6]
     [entry] = manifest(out)["inputs"]
     assert (entry["records"], entry["documents"], entry["rejected"]) == (8, 3, 5)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
-def test_workers_are_forked_before_planning_imports_pyarrow(tmp_path, out):
-    source = tmp_path / "in.parquet"
-    table = pa.table({"text": prose(1, 30_000)})
-    parquet.write_table(table, source, row_group_size=1000, compression="none")
-    script = """
-import json, os, sys, tokenproof
-forks = []
-os.register_at_fork(before=lambda: forks.append("pyarrow" in sys.modules))
-tokenproof.prepare_tokens(*sys.argv[1:], workers=2)
-print(json.dumps(forks))
-"""
-    printed = subprocess.check_output([sys.executable, "-c", script, source, out], timeout=60)
-    assert json.loads(printed) == [False, False]

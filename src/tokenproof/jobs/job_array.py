@@ -61,8 +61,8 @@ class JobArray:
         to_hash = self.shard.of([each.size or 0 for each in inputs])
         self.corpus.start_hashing(to_hash)
         results = self._do_tasks(self.shard.number, progress)
-        identities = [each.identity for each in inputs]
-        identity = short_digest(identities) if all(identities) else None
+        is_sure = all(each.identity for each in inputs)
+        identity = short_digest([(e.stamp, e.identity) for e in inputs]) if is_sure else None
         own = _ResultList(identity, self.mismatches, results, self.corpus.file_digests(to_hash))
         require_unchanged(inputs)
         write_whole(self._path(self.shard.number), [msgspec.json.encode(own)])

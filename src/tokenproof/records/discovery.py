@@ -176,10 +176,9 @@ class Discovery:
 
     def _passes_over(self, path: Path, root: Path, keep_hidden: bool = False) -> bool:
         skip = is_metadata(path.name) and not (keep_hidden and path.name[0] == ".")
-        if path.is_dir():
-            skip = skip or self._output == path.resolve() != root
-        else:
-            skip = skip or (path.exists() and not path.is_file())  # A socket, pipe or device.
+        if not (skip or path.is_file()):
+            # What is neither a file nor a folder is a socket, a pipe or a device.
+            skip = self._output == path.resolve() != root if path.is_dir() else path.exists()
         if skip := skip or self._is_output(path):
             self._passed_over[path] = None
         return skip

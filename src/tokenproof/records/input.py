@@ -28,7 +28,7 @@ class Input:
     path: AnyPath | None = None
     size: int | None = None
     stamp: tuple[int, ...] = ()
-    identity: str | None = None
+    identity: int | str | None = None
     is_sequential: bool = False
     records: Iterable[object] | None = field(default=None, compare=False)
 

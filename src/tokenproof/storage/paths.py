@@ -37,8 +37,8 @@ class FileInfo(NamedTuple):
     # None for anything but a regular file.
     size: int | None
     stamp: tuple[int, ...]
-    # The same in two processes only if they see the very same file, unchanged. None if unsure.
-    identity: str | None
+    # With the stamp, it is equal in two processes only for the very same file. None if unsure.
+    identity: int | str | None
     # Whether its server can only give it from the start.
     is_sequential: bool = False
 
@@ -86,13 +86,13 @@ def file_info(path: AnyPath) -> FileInfo:
     if isinstance(path, RemotePath):
         known = (path := path.looked_up()).stat()
         size = known.st_size if known.st_size >= 0 else None
-        identity = f"{path} {stamp_of(known)}" if known.st_mtime_ns else None
+        identity = str(path) if known.st_mtime_ns else None
         return FileInfo(path, size, stamp_of(known), identity, known.is_sequential)
     status = path.stat()
     size = status.st_size if stat.S_ISREG(status.st_mode) else None
     # Programs can set a file's modification time, but not its change time.
     is_settled = time.time() - status.st_ctime >= SETTLING_SECONDS
-    identity = f"{stamp_of(status)} {status.st_ctime_ns}" if is_settled else None
+    identity = status.st_ctime_ns if is_settled else None
     return FileInfo(path.absolute(), size, stamp_of(status), identity)
 
 

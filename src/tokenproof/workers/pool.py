@@ -9,7 +9,9 @@ import fcntl
 import os
 import signal
 import sys
+import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -42,13 +44,31 @@ def worker_count(requested: int | None) -> int:
 
 def can_fork() -> bool:
     """Forking is safe only with a single thread, counting those of native libraries."""
-    # A thread that was just joined stays listed for a moment.
-    for _ in range(10 if sys.platform == "linux" else 0):
-        with suppress(OSError):
-            if len(os.listdir("/proc/self/task")) == 1:
-                return True
+    if sys.platform != "linux" or threading.active_count() > 1:
+        return False
+    if 1 < _thread_count() <= (os.cpu_count() or 1):
+        _stop_blas_threads()
+    for _ in range(10):  # A thread that has just ended stays listed for a moment.
+        if _thread_count() == 1:
+            return True
         time.sleep(0.001)
     return False
+
+
+def _thread_count() -> int:
+    try:
+        return len(os.listdir("/proc/self/task"))
+    except OSError:
+        return 0
+
+
+def _stop_blas_threads() -> None:
+    """Importing NumPy starts OpenBLAS's threads. It stops them at a fork, until it needs them."""
+    with suppress(OSError), warnings.catch_warnings(action="ignore"):
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
 
 
 class Pool(Generic[Task, Result]):
