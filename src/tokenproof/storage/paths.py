@@ -86,8 +86,8 @@ def file_info(path: AnyPath) -> FileInfo:
     if isinstance(path, RemotePath):
         known = (path := path.looked_up()).stat()
         size = known.st_size if known.st_size >= 0 else None
-        identity = str(path) if known.st_mtime_ns else None
-        return FileInfo(path, size, stamp_of(known), identity, known.is_sequential)
+        url = str(path) if known.st_mtime_ns else None
+        return FileInfo(path, size, stamp_of(known), url, known.is_sequential)
     status = path.stat()
     size = status.st_size if stat.S_ISREG(status.st_mode) else None
     # Programs can set a file's modification time, but not its change time.
