@@ -94,6 +94,17 @@ def test_when_one_shards_proof_fails_the_reference_redoes_all(
     assert outputs(out) == outputs(tmp_path / "local")
 
 
+def test_a_sampled_shard_does_not_pass_for_a_proven_one(
+    tmp_path, out, bpe, chunk_bytes, monkeypatch
+):
+    chunk_bytes(50_000)
+    monkeypatch.setattr("tokenproof.storage.paths.SETTLING_SECONDS", 0)
+    source = write(tmp_path / "in.jsonl", jsonl(prose(8, 2000)))
+    tokenproof.prepare_tokens(source, out, bpe, shard="0/2", workers=1)
+    stats = tokenproof.prepare_tokens(source, out, bpe, shard="1/2", prove="all", workers=1).stats
+    assert (stats["prove"], stats["compared_share"]) == ("all", 1)
+
+
 @pytest.mark.parametrize(
     "options", [{"shard": "2/2"}, {"shard": "1"}, {"shard": "0/2", "limit": 1}]
 )

@@ -38,8 +38,7 @@ def assemble(
 
     def accepted() -> Iterator[Result]:
         yield from ledger.accepted(noted())
-        if not recipe.allows_empty_input:
-            ledger.require_documents()
+        ledger.require_documents()
 
     with Staging(workspace) as out:
         ledger = corpus.ledger(lambda line: out.file(REJECTED).write(line))

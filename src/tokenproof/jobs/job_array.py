@@ -23,7 +23,8 @@ from tokenproof.workers.executor import Shard
 class _ResultList(msgspec.Struct):
     # The identities of the input files as that shard found them, or None if any had none.
     identity: str | None
-    # One for each method that failed its proof. The results are from the method after those.
+    method: str
+    # One for each earlier method, which failed its proof.
     mismatches: list[Finding]
     results: list[Result]
     input_sha256: dict[int, str]
@@ -32,6 +33,7 @@ class _ResultList(msgspec.Struct):
 @dataclass
 class JobArray:
     shard: Shard
+    method: str
     plan: Plan
     do: Callable[[Plan], Iterator[Result]]
     corpus: Corpus
@@ -63,7 +65,8 @@ class JobArray:
         results = self._do_tasks(self.shard.number, progress)
         is_sure = all(each.identity for each in inputs)
         identity = short_digest([(e.stamp, e.identity) for e in inputs]) if is_sure else None
-        own = _ResultList(identity, self.mismatches, results, self.corpus.file_digests(to_hash))
+        digests = self.corpus.file_digests(to_hash)
+        own = _ResultList(identity, self.method, self.mismatches, results, digests)
         require_unchanged(inputs)
         write_whole(self._path(self.shard.number), [msgspec.json.encode(own)])
         self._lists[self.shard.number] = own
@@ -91,7 +94,7 @@ class JobArray:
             listed = self._lists.get(number)
             if (
                 listed
-                and len(listed.mismatches) == len(self.mismatches)
+                and listed.method == self.method
                 and all(result.key in keys for result in listed.results)
                 and self.workspace.holds([f for result in listed.results for f in result.files])
             ):

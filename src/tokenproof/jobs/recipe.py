@@ -42,7 +42,6 @@ class Recipe(ABC):
     """Resuming, job arrays, Ray and buckets come from `jobs.run`. A recipe must be picklable."""
 
     name: ClassVar[str]
-    allows_empty_input: ClassVar[bool] = False
 
     # With the tokenizer or the model, the settings decide every byte of the output.
     settings: msgspec.Struct

@@ -68,7 +68,9 @@ def run(
                     plan = recipe.plan(corpus)
                     results: Iterable[Result] | None
                     if shard:
-                        array = JobArray(shard, plan, do, corpus, workspace, mismatches)
+                        array = JobArray(
+                            shard, method.name, plan, do, corpus, workspace, mismatches
+                        )
                         results = array.run(folder, progress, report)
                     else:
                         corpus.start_hashing()

@@ -22,7 +22,6 @@ from tokenproof.records.reader import Reader
 
 class BertRecipe(Recipe):
     name = RECIPE
-    allows_empty_input = True
     settings: BertSettings
 
     def __init__(self, settings: BertSettings, vocabulary: Vocabulary, inputs: list[Input]) -> None:
