@@ -126,7 +126,7 @@ def test_the_same_bytes_for_any_workers_and_after_a_break(tmp_path, vocab, form)
     assert codes(tokenproof.prepare_bert(inputs, tmp_path / "b", vocab, **options)) == [
         "up-to-date"
     ]
-    with pytest.raises(tokenproof.Error, match="--random-seed was 12345, is 1"):
+    with pytest.raises(tokenproof.Error, match="`random_seed` was 12345, is 1"):
         tokenproof.prepare_bert(inputs, tmp_path / "b", vocab, random_seed=1, **options)
 
 
@@ -285,3 +285,13 @@ def test_healthy_foreign_samples_and_faults_of_a_whole_file(tmp_path):
         ids[record["masked_lm_positions"][:used]] = record["masked_lm_ids"][:used]
         record["input_ids"] = ids
     assert codes(tokenproof.verify(write(tmp_path / "b", pickle.dumps(records)))) == ["bad-masking"]
+
+
+@pytest.mark.parametrize(("per_document", "is_warned"), [(1, True), (6, False), (300, True)])
+def test_text_that_gives_no_useful_pairs(per_document, is_warned, tmp_path, out):
+    vocab = write(tmp_path / "vocab.txt", "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n")
+    source = write(
+        tmp_path / "in.txt", "\n".join(["a a a\n" * per_document] * (300 // per_document))
+    )
+    report = tokenproof.prepare_bert(source, out, vocab, dupe_factor=1)
+    assert codes(report) == ["pairs-useless"] * is_warned

@@ -46,7 +46,8 @@ def test_healthy_files_raise_no_alarm(tmp_path, small, layout, seed):
     WRITERS[layout](tmp_path, documents(seed))
     WRITERS[layout](tmp_path, documents(seed + 10, 40), split="val")
     report = tokenproof.verify(tmp_path, tokenizer=small)
-    assert report.findings == []
+    # The ids are random, so no tokenizer made them. test_edges.py has ids of real text.
+    assert [finding.code for finding in report.findings] == ["tokenizer-unfit"]
     assert (report.stats["layout"], report.stats["documents"]) == (layout, 440)
     assert {"vocabulary", "delimiters", "lengths", "overlap"} <= set(report.stats["checked"])
     assert [finding.code for finding in tokenproof.verify(tmp_path).findings] == ["not-checked"]
@@ -190,7 +191,7 @@ def test_the_width_of_bytes_is_evident(tmp_path):
     ids=range(4),
 )
 def test_an_unclear_width_is_asked_for_and_never_guessed(tmp_path, data):
-    with pytest.raises(tokenproof.Error, match="--dtype"):
+    with pytest.raises(tokenproof.Error, match="`dtype`"):
         tokenproof.verify(write(tmp_path / "ids.bin", data))
 
 

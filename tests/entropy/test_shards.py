@@ -20,7 +20,7 @@ from tests.entropy.recorded_files import (
     write_shard,
 )
 from tests.entropy.test_model import DEVICES
-from tests.helpers import codes, command, manifest, write
+from tests.helpers import codes, command, jsonl, manifest, write
 from tokenproof.checks.entropy import recompute
 from tokenproof.compat.blt import load_entropy_model
 from tokenproof.recipes.entropy import shard_files
@@ -71,7 +71,7 @@ def test_any_workers_resuming_and_a_changed_model(tmp_path, out, chunk_bytes):
     other = shutil.copytree(HUB, tmp_path / "other")
     write(other / "config.json", (HUB / "config.json").read_text().replace("10000.0", "500.0"))
     assert codes(tokenproof.verify(out, model=other)) == ["model-differs"]
-    with pytest.raises(tokenproof.Error, match="--model was"):
+    with pytest.raises(tokenproof.Error, match="`model` was"):
         prepare(SAMPLE, out, model=other)
     prepare(SAMPLE, out, model=other, model_name="other", overwrite=True)
     assert [path.name for path in (out / "sample").iterdir()] == ["other"]
@@ -188,3 +188,16 @@ def test_view_shows_boundaries_and_keeps_text_as_text(tmp_path, out):
     assert "|<img src=x>\\x1b[2J" in shown
     page = (tmp_path / "page.html").read_text()
     assert ("&lt;script&gt;" in page, "<script" in page, "\x1b" in page) == (True, False, False)
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["a.chunk.00.jsonl"], []),
+        (["a.jsonl"], ["blt-file-names"]),
+        (["a.chunk.00.jsonl", "a.chunk.01.jsonl"], ["blt-world-size"]),
+    ],
+)
+def test_notes_on_what_blts_trainer_would_not_find(names, expected, tmp_path, out):
+    inputs = [write(tmp_path / name, jsonl([name])) for name in names]
+    assert codes(tokenproof.prepare_entropy(inputs, out, HUB)) == expected

@@ -128,7 +128,7 @@ def test_a_floor_with_nothing_to_apply_to():
     module.forward = lambda input: input > 0
     options = {"engine": engine, "inputs": {"input": np.ones(3, np.float32)}}
     [finding] = tiny.faults(tokenproof.check_model(module, floor=0.9, **options))
-    assert finding.hint == "Pass --tolerance instead."
+    assert finding.hint == "Pass `tolerance` instead."
     assert tokenproof.check_model(module, tolerance=0.1, **options).ok
 
 
@@ -145,6 +145,6 @@ def test_a_graph_that_takes_more_than_text(tmp_path):
     path = tiny.export(
         tmp_path / "m.onnx", module, lambda m, *x: m(*x), list(feed), ["y"], examples
     )
-    with pytest.raises(tokenproof.Error, match="Pass --inputs if the model takes more than text"):
+    with pytest.raises(tokenproof.Error, match="Pass `inputs` if the model takes more than text"):
         tokenproof.check_model(module, path)
     assert tokenproof.check_model(module, path, inputs=feed).ok

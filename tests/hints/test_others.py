@@ -48,7 +48,7 @@ def test_an_input_that_no_longer_reads(tmp_path, out, monkeypatch):
     tokenproof.prepare_tokens(source, out)
     write(source, jsonl(["a"]) + b"bad\n")
     monkeypatch.setattr("tokenproof.checks.tokens.folder.inputs_changed", lambda _: [])
-    with pytest.raises(tokenproof.Error, match="without --executor and --shard to see the line"):
+    with pytest.raises(tokenproof.Error, match="without `executor` and `shard` to see the line"):
         tokenproof.verify(out, shard="0/1", workers=1)
     with pytest.raises(tokenproof.Error, match="line 2"):
         tokenproof.verify(out, workers=1)
@@ -63,7 +63,7 @@ def test_a_model_that_overflows_in_bfloat16(out, monkeypatch):
 
     monkeypatch.setattr(entropy, "score", overflowing)
     options = {"inputs": [{"text": "a"}], "output": out, "model": HUB, "device": "cpu"}
-    with pytest.raises(tokenproof.Error, match="or pass --precision fp32"):
+    with pytest.raises(tokenproof.Error, match="or pass precision='fp32'"):
         tokenproof.prepare_entropy(precision="bf16", **options)
     assert tokenproof.prepare_entropy(precision="fp32", **options).ok
 
@@ -74,7 +74,7 @@ def test_a_tokenizer_that_declares_no_stages(tmp_path):
             input=STORIES, model_writer=file, vocab_size=100, minloglevel=2
         )
     hints = [finding.hint for finding in tokenproof.check_tokenizer(path).findings]
-    assert "Compare it with a reference, using --against." in hints
+    assert "Compare it with a reference, using `against`." in hints
     assert tokenproof.check_tokenizer(path, against=path).ok
 
 
@@ -101,7 +101,7 @@ def test_the_hints_of_mlperfs_scripts(tmp_path):
 
 def test_an_output_that_can_only_be_read(out, monkeypatch):
     monkeypatch.setattr("tokenproof.storage.remote.RemotePath._ask", not_found)
-    with pytest.raises(tokenproof.Error, match="Give -o a folder or an s3:// URL"):
+    with pytest.raises(tokenproof.Error, match="Give `output` a folder or an s3:// URL"):
         tokenproof.prepare_tokens(STORIES, "http://127.0.0.1:9/out")
     assert tokenproof.prepare_tokens(STORIES, out).ok
 

@@ -41,6 +41,13 @@ def with_leading_end():
     folder.save()
 
 
+def with_bos(**settings):
+    folder = folders.chat(Path("tok"))
+    folder.lead_with(folders.BOS)
+    folder.settings |= {"eos_token": folders.END, **settings}
+    folder.save()
+
+
 def with_line(line):
     return [{"a.jsonl": jsonl(["good"]) + line + b"\n"}]
 
@@ -105,10 +112,10 @@ CASES = [
         "a name that Python knows", [LATIN_1], f"{TEXT} --encoding western", ["--encoding cp1252"]
     ),
     Case(
-        "If it is text, pass",
-        [{"a.bin": "a\0b\0\1\2c\0"}],
-        "prepare tokens a.bin -o out",
-        ["--input-format text"],
+        "If it is text, name its encoding",
+        [{"a.txt": ("Zoë " * 9).encode("utf-16-be")[4:]}],
+        TEXT,
+        ["--encoding utf-16-be", f"{TEXT} --input-format text --on-error repair"],
     ),
     Case(
         "If it is, pass --input-format json",
@@ -159,6 +166,66 @@ CASES = [
         f"{TOKENS} --layout llmc --part-size 1MB",
         ["--part-size 1kB"],
         {"layouts.llmc._MOST_TOKENS": 2000},
+    ),
+    Case(
+        "pass --encoding utf-16-le",
+        [{"a.txt": ("Жили-были " * 9).encode("utf-16-le")}],
+        TEXT,
+        ["--encoding utf-16-le --overwrite"],
+    ),
+    Case(
+        "Leave out --encoding",
+        [{"a.txt": "Zoë"}],
+        f"{TEXT} --encoding cp1252",
+        [f"{TEXT} --overwrite"],
+    ),
+    Case(
+        "If quotes are ordinary text in this",
+        [{"a.csv": 'n\ttext\n1\t"a\n2\tb"\n'}],
+        CSV,
+        ["--input-format tsv-unquoted --overwrite"],
+    ),
+    Case(
+        "Name only the training files",
+        [{"in/train.txt": "a", "in/val.txt": "b"}],
+        "prepare tokens in -o out",
+        ["prepare tokens in/train.txt -o out --val-input in/val.txt --overwrite"],
+    ),
+    Case(
+        "pass --special-tokens parse",
+        [bpe, {"a.jsonl": jsonl([f"a{tiny_tokenizers.END}"] * 3)}],
+        f"{TOKENS} --tokenizer tok",
+        ["--special-tokens parse --overwrite"],
+    ),
+    Case(
+        "or keep this one with --eot",
+        [DOCUMENTS, lambda: folders.chat(Path("tok")).save()],
+        f"{TOKENS} --tokenizer tok",
+        [f"--eot '{folders.END}' --overwrite", f"--eot '{folders.CLOSE}'"],
+    ),
+    Case(
+        "Pass --no-bos.",
+        [DOCUMENTS, lambda: with_bos(add_bos_token=False)],
+        f"{TOKENS} --tokenizer tok",
+        ["--no-bos --overwrite"],
+    ),
+    Case(
+        "for BOS alone, as they do",
+        [DOCUMENTS, with_bos],
+        f"{TOKENS} --tokenizer tok --layout llmc",
+        ["--eot none --overwrite", "--no-bos --overwrite"],
+    ),
+    Case(
+        "To match it, pass --no-bos",
+        [DOCUMENTS, with_bos],
+        f"{TOKENS} --tokenizer tok --layout megatron",
+        ["--no-bos --overwrite"],
+    ),
+    Case(
+        "Leave out --dtype, which gives",
+        [DOCUMENTS, bpe],
+        f"{TOKENS} --tokenizer tok --dtype uint8",
+        [f"{TOKENS} --tokenizer tok"],
     ),
     Case("Pass a smaller --val", [DOCUMENTS], f"{TOKENS} --val 0.9999", ["--val 0.5"]),
     Case(

@@ -38,7 +38,7 @@ def interrupt_at(documents):
 
 def conflict(out, *arguments, **options):
     before = snapshot(out)
-    with pytest.raises(tokenproof.Error, match="--overwrite") as caught:
+    with pytest.raises(tokenproof.Error, match="overwrite=True") as caught:
         tokenproof.prepare_tokens(arguments[0], out, *arguments[1:], **options)
     assert snapshot(out) == before
     return caught.value.finding.message
@@ -66,11 +66,11 @@ def test_a_changed_input_is_never_answered_with_old_output(source, out, limit):
 def test_each_change_is_named(tmp_path, source, out):
     tokenizer = tiny_tokenizers.bpe(tmp_path / "tokenizer")
     tokenproof.prepare_tokens(source, out, tokenizer)
-    assert "--val was not set, is 0.1" in conflict(out, source, tokenizer, val=0.1)
-    assert "--tokenizer was" in conflict(out, source)
+    assert "`val` was not set, is 0.1" in conflict(out, source, tokenizer, val=0.1)
+    assert "`tokenizer` was" in conflict(out, source)
     assert "new inputs: b.txt" in conflict(out, [source, write(tmp_path / "b.txt", "b")], tokenizer)
     write(tokenizer.with_name("config.json"), '{"eos_token_id": 5}')
-    assert "--eot was 269, is 5" in conflict(out, source, tokenizer)
+    assert "`eot` was 269, is 5" in conflict(out, source, tokenizer)
     tiny_tokenizers.bpe(tokenizer.parent, filler=1)
     assert "tokenizer.json has changed" in conflict(out, source, tokenizer)
 

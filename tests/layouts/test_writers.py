@@ -90,6 +90,8 @@ def test_datatroves_own_pipeline_gives_the_same_files_and_we_read_them(tmp_path,
     step.run(iter([Document(text, str(number)) for number, text in enumerate(TEXTS)]))
     tokenproof.prepare_tokens([{"text": text} for text in TEXTS], out, path, layout="datatrove")
     ours = {name.partition(".")[2]: data for name, data in snapshot(out).items() if ".ds" in name}
+    # Theirs names the tokenizer by its whole path, which differs from machine to machine.
+    ours["ds.metadata"] = bytes(path.parent) + b"/" + ours["ds.metadata"]
     assert {name.partition(".")[2]: data for name, data in snapshot(theirs).items()} == ours
     assert codes(tokenproof.verify(theirs, tokenizer=path)) == []
     shown = tokenproof.inspect(theirs, tokenizer=path, document=3).stats["document"]
@@ -157,7 +159,8 @@ def test_megatron_refuses_a_document_that_its_index_cannot_hold(out, monkeypatch
 @pytest.mark.parametrize("layout", ["megatron", "llmc", "datatrove"])
 def test_an_empty_validation_split_and_a_change_of_layout(tmp_path, out, layout):
     source = write(tmp_path / "in.txt", "a")
-    assert codes(tokenproof.prepare_tokens(source, out, layout=layout, val=1e-9)) == ["val-empty"]
+    report = tokenproof.prepare_tokens(source, out, layout=layout, val=1e-9)
+    assert codes(report) == ["val-empty", *["val-beside-train"] * (layout == "datatrove")]
     assert tokenproof.verify(out).ok
     assert tokenproof.inspect(out).stats["splits"]["val"]["documents"] == 0
     tokenproof.prepare_tokens(source, out, overwrite=True)

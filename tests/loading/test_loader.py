@@ -35,7 +35,10 @@ def starts(batches):
 
 def taken_by_all_ranks(loaders, steps):
     return [
-        start for _ in range(steps) for loader in loaders for start in starts(islice(loader, 1))
+        start
+        for _ in range(steps)
+        for loader in loaders
+        for start in starts(filter(None, [next(loader, None)]))
     ]
 
 

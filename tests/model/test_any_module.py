@@ -12,6 +12,7 @@ import tokenproof
 from tests.helpers import Runs, codes, write
 from tests.model import tiny
 from tests.model.tiny import faults, onnx
+from tokenproof.checks.model import engines
 
 
 def network(width=6):
@@ -124,3 +125,26 @@ def test_the_engines_are_imported_with_telemetry_off():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "None 1\n")
+
+
+def test_signals_still_arrive_after_openvino_has_run(graph):
+    code = (
+        "import gc, os, signal, sys; from tokenproof.checks.model import engines, graph;"
+        "signal.signal(signal.SIGUSR1, lambda *_: print('arrived'));"
+        "engines._on_openvino(graph.Graph.open(sys.argv[1])); gc.collect();"
+        "os.kill(os.getpid(), signal.SIGUSR1)"
+    )
+    # This makes glibc unmap what is freed at once, so that a stale pointer cannot go unnoticed.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "1024"}
+    words = [sys.executable, "-c", code, graph(network())]
+    assert subprocess.run(words, capture_output=True, env=environment).stdout == b"arrived\n"
+
+
+def test_tensorrt_has_cuda_behind_it(graph, monkeypatch):
+    path, asked = graph(network()), []
+    monkeypatch.setattr(
+        engines.onnxruntime(), "InferenceSession", lambda *given: asked.extend(given[2]) or 1 / 0
+    )
+    with pytest.raises(tokenproof.Error):
+        engines.open_session(path, provider="onnxruntime-tensorrt")
+    assert [name for name, _ in asked] == ["TensorrtExecutionProvider", "CUDAExecutionProvider"]

@@ -237,3 +237,35 @@ def test_the_command_on_a_saved_model_with_real_text(tmp_path, path):
     assert (result.returncode, report["stats"]["source"]) == (1, "your text")
     assert report["findings"][0]["where"] == {"module": "encoder.layer.1.attention.output.dense"}
     assert result.stderr == ""
+
+
+@pytest.mark.parametrize("block", [16, 64, 128])
+def test_an_engine_that_loses_its_last_partial_block(block):
+    model = tiny.bert(max_position_embeddings=256)
+
+    def engine(feed):
+        states = model(**{name: torch.tensor(array) for name, array in feed.items()})[0]
+        states[:, max(64, states.shape[1] // block * block, block) :] = 0
+        return {"last_hidden_state": states}
+
+    assert [finding.code for finding in faults(tokenproof.check_model(model, engine))] == [
+        "outputs-differ"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("pooling", "is_sound"), [("mean", True), ("unit", True), ("padded", False)]
+)
+def test_a_pooled_sentence_embedding_is_checked_as_such(pooling, is_sound, path):
+    def embed(model, ids, mask, types):
+        states = encode(model, ids, mask, types)
+        weights = torch.ones_like(states) if pooling == "padded" else mask[..., None]
+        mean = (states * weights).sum(1) / weights.sum(1)
+        return states, torch.nn.functional.normalize(mean) if pooling == "unit" else mean
+
+    model, outputs = tiny.bert(), ["token_embeddings", "sentence_embedding"]
+    report = tokenproof.check_model(
+        model, tiny.export(path, tiny.eager_copy(model), embed, tiny.TOKENS, outputs)
+    )
+    assert report.ok == is_sound
+    assert report.stats["engines"][0]["outputs"]["sentence_embedding"].startswith("the mean of")

@@ -61,4 +61,4 @@ def test_a_tokenizer_without_safe_cuts_gets_the_whole_text_up_to_the_limit(
         monkeypatch.setattr(module, "MAX_UNCUT_BYTES", 20_000)
     finding = refusal(path, out, tokenizer=tokenizer, workers=1)
     assert (finding.code, finding.where.file) == ("document-too-large", str(path))
-    assert "--documents" in finding.hint
+    assert "documents" in finding.hint and "`separator`" in finding.hint

@@ -37,7 +37,7 @@ def test_every_id_equals_the_librarys(tmp_path, out, hub, chunk_bytes, name):
     report = tokenproof.prepare_tokens(inputs, out, name, workers=1)
 
     warnings = {finding.code for finding in report.findings if finding.severity != "note"}
-    assert warnings <= {"text-dropped", "unknown-tokens"}
+    assert warnings <= {"text-dropped", "unknown-tokens", "special-tokens-as-text"}
     assert report.stats["pieces"] > 8
     assert stored_ids(out)[0] == known
     assert stored_ids(out) == [ids + known[len(known) - delimiters :] for ids in expected]

@@ -88,7 +88,7 @@ def test_where_the_end_token_comes_from(tmp_path):
 
     finding = refusal(records("a"), tmp_path / "o", tokenizer=folder)
     assert finding.code == "no-end-token"
-    assert "--eot" in finding.hint
+    assert "`eot`" in finding.hint
     assert "<a>, <b>, <c>" in finding.hint
     write(folder / "config.json", json.dumps({"eos_token_id": [270, 269]}))
     assert end_id() == 270

@@ -29,7 +29,7 @@ def test_the_error_names_file_line_and_cause(tmp_path, out, chunk_bytes, line, c
     path = write(tmp_path / "in.jsonl", pack(good + b"\n" + line + b"\n" + good + b"also bad\n"))
     finding = refusal(path, out, workers=1)
     assert (finding.code, finding.location) == (code, f"{path}, line 52")
-    assert "--on-error" in finding.hint
+    assert "on_error='skip'" in finding.hint
 
 
 @given(

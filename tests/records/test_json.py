@@ -78,7 +78,7 @@ def test_a_missing_field_lists_those_found(tmp_path, out):
     finding = refusal(path, out)
     assert (finding.code, finding.where.line) == ("missing-field", 1)
     assert "title, meta.body" in finding.message
-    assert "--text-field" in finding.hint
+    assert "`text_field`" in finding.hint
 
 
 @pytest.mark.parametrize("on_error", ["fail", "skip"])

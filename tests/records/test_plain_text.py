@@ -58,7 +58,7 @@ def test_tinystories_needs_its_separator(tmp_path, read):
         write(tmp_path / "a.txt", stories), tmp_path / "a"
     ).findings
     assert (warning.code, warning.severity) == ("separator-unused", "warning")
-    assert "--separator '<|endoftext|>'" in warning.hint
+    assert "separator='<|endoftext|>'" in warning.hint
     mention = write(tmp_path / "b.txt", "It ends with <|endoftext|> there.\n")
     assert codes(tokenproof.prepare_tokens(mention, tmp_path / "b")) == []
 
@@ -72,7 +72,7 @@ def test_a_legacy_encoding_is_refused_until_it_is_named(tmp_path, out, read):
     data = "fine\ncafé – “yes”\n".encode("cp1252")
     finding = refusal(write(tmp_path / "in.txt", data), out)
     assert (finding.code, finding.where.line) == ("bad-utf8", 2)
-    assert "--encoding" in finding.hint
+    assert "`encoding`" in finding.hint
     assert read("in.txt", data, encoding="cp1252") == ["fine\ncafé – “yes”\n"]
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,7 @@ from tests.entropy.recorded_files import HUB
 from tests.helpers import STORIES, codes, jsonl, manifest, prose, refusal, snapshot, write
 from tests.scale.conftest import outputs
 from tests.scale.test_job_arrays import plant_wrong_id
+from tokenproof.workers.executor import Executor
 
 if not os.environ.get("WITH_RAY_INSIDE"):
     pytest.skip("runs only under tools/with-ray", allow_module_level=True)
@@ -63,6 +65,15 @@ def test_a_bad_record_is_reported_as_it_is_locally(tmp_path, out, chunk_bytes):
     chunk_bytes(5_000)
     source = write(tmp_path / "in.jsonl", jsonl(prose(1, 200)) + b"bad\n" + jsonl(prose(1, 200)))
     assert refusal(source, out, **ON_RAY) == refusal(source, out)
+
+
+def test_a_saved_hub_token_reaches_the_workers(monkeypatch):
+    import huggingface_hub
+
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setattr(huggingface_hub, "get_token", lambda: "hf_made_up")
+    with Executor("ray") as executor:
+        assert executor.call(partial(os.getenv, "HF_TOKEN")) == "hf_made_up"
 
 
 def test_a_gpu_is_asked_of_the_cluster(out):

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 KEY, SECRET = "DUMMYKEY4TESTS", "dummy-secret-for-tests"
 _SERVICES = ("master", "volume", "filer", "s3")
+LIMITED_KEY = "LIMITEDTOAPREFIX"
 
 
 def free_ports(count):
@@ -25,7 +26,10 @@ class Seaweed:
         self._ports = dict(zip(names, free_ports(len(names)), strict=True))
         keys = [{"accessKey": KEY, "secretKey": SECRET}]
         user = {"name": "tests", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
-        (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+        rights = [f"{action}:tests/limited/*" for action in ("Read", "Write", "List")]
+        keys = [{"accessKey": LIMITED_KEY, "secretKey": SECRET}]
+        limited = {"name": "limited", "credentials": keys, "actions": rights}
+        (folder / "s3.json").write_text(json.dumps({"identities": [user, limited]}))
         self.environment = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._ports['s3.port']}",
             "AWS_ACCESS_KEY_ID": KEY,

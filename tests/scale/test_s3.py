@@ -4,6 +4,7 @@ import json
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from tests.jobs.test_interleavings import Corpora, interleave
 from tests.scale import seaweed as server
 from tests.scale.conftest import only_tokens, outputs
 from tokenproof.storage import paths, store
-from tokenproof.storage.remote import store_for
+from tokenproof.storage.remote import RemotePath, store_for
 
 pytestmark = pytest.mark.xdist_group("s3")
 
@@ -157,3 +158,41 @@ def test_the_server_is_killed_and_restarted_during_a_run(job, bucket, monkeypatc
     job.run(bucket.upload(job.inputs, "in"), bucket / "out", progress=restart)
     assert restarts
     assert outputs(bucket.snapshot("out")) == outputs(job.local)
+
+
+def test_keys_that_are_limited_to_a_prefix(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", server.LIMITED_KEY)
+    store_for.cache_clear()
+    source = write(tmp_path / "a.txt", "a")
+    with pytest.raises(tokenproof.Error, match="refused"):
+        RemotePath("s3://tests").is_dir()
+    assert tokenproof.prepare_tokens(source, "s3://tests/limited/out").ok
+    assert failure(source, bucket / "out").code == "storage-denied"
+
+
+def test_keys_that_a_bulk_delete_reports_as_failed(bucket, monkeypatch):
+    paths = [RemotePath(bucket.put(f"many/{name}", b"")) for name in ("a", "b*", "c")]
+    files = store_for("s3")._files
+    call = files.call_s3
+
+    def keeping_the_last(method, **request):
+        failed = request["Delete"]["Objects"].pop()
+        return call(method, **request) | {"Errors": [failed | {"Code": "InternalError"}]}
+
+    monkeypatch.setattr(files, "call_s3", keeping_the_last)
+    paths[0].remove(paths)
+    assert bucket.snapshot("many") == {}
+
+
+def test_an_upload_that_fails_after_a_long_time_is_tried_again(bucket, monkeypatch):
+    clock, files = [0], store_for("s3")._files
+    pipe = files.pipe_file
+
+    def slow_and_broken(*arguments):
+        clock[0] += 1000
+        return pipe(*arguments) if clock[0] > 2000 else 1 / 0
+
+    monkeypatch.setattr(files, "pipe_file", slow_and_broken)
+    monkeypatch.setattr(store, "time", SimpleNamespace(monotonic=lambda: clock[0], sleep=float))
+    RemotePath(bucket / "up/a").write_bytes(b"whole")
+    assert bucket.snapshot("up") == {"a": b"whole"}

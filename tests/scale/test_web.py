@@ -8,6 +8,7 @@ import subprocess
 import threading
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
@@ -15,9 +16,11 @@ import pytest
 import tokenproof
 from tests.helpers import codes, command, manifest, refusal
 from tests.scale.conftest import outputs
+from tokenproof.storage import store
 
 pytestmark = pytest.mark.parametrize("job", ["tokens"], indirect=True)
-REPOSITORY = "datasets/org/corpus"
+# Files are served only by this commit, so a job that follows a branch gets nothing.
+REPOSITORY, COMMIT = "datasets/org/corpus", "c" * 40
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -30,12 +33,16 @@ class Handler(BaseHTTPRequestHandler):
             and not self.headers["Authorization"]
         ):
             self.answer(403)
-        elif path.startswith(f"/api/{REPOSITORY}/tree/main"):
-            self.list_tree(path.partition("/tree/main")[2].strip("/"), parse_qs(url.query))
+        elif path.startswith(f"/api/{REPOSITORY}/tree/{COMMIT}"):
+            self.list_tree(path.partition(COMMIT)[2].strip("/"), parse_qs(url.query))
         elif path.startswith(f"/api/{REPOSITORY}"):
-            self.answer(200, json.dumps({"id": "org/corpus", "sha": "0" * 40}).encode())
-        elif (file := server.root / path.removeprefix(f"/{REPOSITORY}/resolve/main")[1:]).is_file():
+            self.answer(200, json.dumps({"id": "org/corpus", "sha": COMMIT}).encode())
+        elif (
+            file := server.root / path.removeprefix(f"/{REPOSITORY}/resolve/{COMMIT}")[1:]
+        ).is_file():
             self.send_file(file.read_bytes())
+        elif server.hides_missing:
+            self.answer(403)
         else:
             self.answer(404, headers={"X-Error-Code": "RepoNotFound"} if "/api/" in path else {})
 
@@ -63,9 +70,12 @@ class Handler(BaseHTTPRequestHandler):
         fault = next(server.faults, None)
         if fault == 503:
             self.answer(503)
+        elif fault == 429:
+            self.answer(429, headers={"Retry-After": "1"})
         elif span and server.has_ranges:
             server.spans.append(int(span[1]))
-            part = data[int(span[1]) : int(span[2]) + 1]
+            span = [None, 0, span[2]] if fault == "from the start" else span
+            part = data[int(span[1]) : int(span[2]) + 1][: server.most_bytes]
             whole = {"Content-Range": f"bytes {span[1]}-{int(span[1]) + len(part) - 1}/{len(data)}"}
             self.answer(206, part, whole, fault == "cut")
         else:
@@ -90,6 +100,7 @@ def serving(root, context=None):
     server.url = f"{'https' if context else 'http'}://127.0.0.1:{server.server_port}"
     server.root, server.faults, server.spans = root, iter(()), []
     server.has_ranges, server.has_lengths, server.password = True, True, False
+    server.hides_missing, server.most_bytes = False, None
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.shutdown()
@@ -135,7 +146,28 @@ def test_outages_and_cut_answers_are_retried(has_ranges, job, web, out):
     assert outputs(out) == outputs(job.local)
 
 
-def test_a_prepared_folder_on_the_web(job, web):
+def test_short_and_misplaced_ranges(job, web, out):
+    web.most_bytes, web.faults = 3000, iter([None, None, "from the start"] * 12)
+    job.run(urls(web, job), out)
+    assert outputs(out) == outputs(job.local)
+
+
+def test_a_server_that_asks_us_to_wait_is_given_that_time(job, web, out, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(
+        store, "time", SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
+    )
+    web.faults = iter([429] * 20)  # Longer than a server that never answered is otherwise tried.
+    job.run(urls(web, job)[0], out)
+    assert (len(pauses), min(pauses) >= 1) == (20, True)
+
+
+@pytest.mark.parametrize("hides_missing", [False, True])
+def test_a_prepared_folder_on_the_web(hides_missing, job, web):
+    web.hides_missing = hides_missing
+    assert tokenproof.verify(f"{web.url}/local/train.bin", workers=1).ok
+    (job.local.parent / "bare.bin").write_bytes((job.local / "train.bin").read_bytes())
+    assert tokenproof.inspect(f"{web.url}/bare.bin").stats["dtype"] == "uint16"
     assert tokenproof.diff(job.local, f"{web.url}/local").ok
     assert tokenproof.verify(f"{web.url}/local/", workers=1).ok
 
@@ -165,6 +197,7 @@ def test_a_dataset_on_the_hub(job, web, tmp_path, out, bpe):
     result = command("prepare", "tokens", f"hf://{REPOSITORY}/in", *flags, env=environment)
     assert result.returncode == 0, result.stderr
     assert outputs(out) == outputs(tmp_path / "plain")
+    assert all(f"corpus@{COMMIT}/in/" in entry["path"] for entry in manifest(out)["inputs"])
     assert "inputs-missing" not in command("verify", out, env=environment).stdout
     missing = command("prepare", "tokens", "hf://datasets/org/other", *flags, env=environment)
     assert "input-missing" in missing.stderr

@@ -297,3 +297,41 @@ def test_a_template_cannot_reach_python_or_exhaust_the_machine(template, tmp_pat
     folder.settings["chat_template"] = template.replace("messages[0].PATH", f"'{tmp_path}/ran'")
     assert "template-broken" in faults(folder.check())
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("kept", "severity"),
+    [
+        ("true", None),
+        ("m.role != 'system'", "fault"),
+        ("m.role != 'system' or add_generation_prompt", "warning"),
+    ],
+)
+def test_a_template_that_drops_the_system_message(kept, severity, tmp_path):
+    folder = folders.chat(tmp_path)
+    folder.settings["chat_template"] = folders.TEMPLATE.replace("messages", f"messages if {kept}")
+    found = [f.severity for f in folder.check().findings if f.code == "template-drops-system"]
+    assert found == [severity] * bool(severity)
+
+
+def add_word(folder, word, **flags):
+    entry = {"id": len(folder.vocab), "content": word, "special": False, **flags}
+    folder.file["added_tokens"].append(folder.file["added_tokens"][0] | entry)
+
+
+def test_an_added_word_with_capitals_in_an_uncased_tokenizer(tmp_path):
+    add_word(folder := folders.wordpiece(tmp_path), "COVID19", normalized=True)
+    assert faults(folder.check()) == {}
+
+
+@pytest.mark.parametrize(
+    "waived", ['code = "token-added"', 'code = "ids-differ"\nstage = "added_tokens"']
+)
+def test_waiving_an_added_word_hides_no_lost_merge(waived, tmp_path):
+    base, mine = folders.chat(tmp_path / "base").save(), folders.chat(tmp_path / "mine")
+    add_word(mine, "myocarditis")
+    assert list(faults(mine.check(against=base))) == ["token-added"]
+    waivers = write(tmp_path / "w.toml", f'[[waiver]]\nmodel = "*"\nreason = "Ours."\n{waived}')
+    assert mine.check(against=base, waivers=waivers).ok
+    mine.file["model"]["merges"].pop()
+    assert "ids-differ" in faults(mine.check(against=base, waivers=waivers))

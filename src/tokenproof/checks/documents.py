@@ -25,7 +25,7 @@ def read_documents(
     # One more shows whether the corpus goes on.
     options = msgspec.structs.replace(options, limit=limit + 1)
 
-    ledger = Ledger(discovery.inputs, options.on_error, missing_flags=("--on-error",))
+    ledger = Ledger(discovery.inputs, options, missing_flags=("--on-error",))
     documents: list[list[str]] = []
     size, is_cut = 0, False
     with Corpus(discovery.inputs, Reader(options, cut_between_characters)) as corpus:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tokenproof.core.extras import require
+from tokenproof.core.files import raise_if_out_of_memory
 from tokenproof.core.report import Error, Where
 from tokenproof.core.wording import cause_of
 
@@ -48,6 +49,7 @@ def from_pretrained(
         except (KeyboardInterrupt, MemoryError):
             raise
         except BaseException as error:  # Any error of any model's code, or a Rust panic.
+            raise_if_out_of_memory(error)
             raise _failure(loader, address, error, trust_remote_code) from None
 
 

@@ -12,11 +12,12 @@ from tokenproof.checks.entropy.verify_shards import verify_shards
 from tokenproof.checks.options import VerifyOptions
 from tokenproof.checks.tokens.folder import verify_folder
 from tokenproof.checks.tokens.foreign import verify_foreign
-from tokenproof.core.arguments import bad_argument
+from tokenproof.core.arguments import bad_argument, idle_flag
 from tokenproof.core.files import StrPath, system_errors
+from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.progress import OnProgress
-from tokenproof.core.report import Damaged, Error, Report
-from tokenproof.datasets.opening import open_dataset
+from tokenproof.core.report import Damaged, Error, Finding, Report
+from tokenproof.datasets.opening import Dataset, open_dataset
 from tokenproof.datasets.tables import BertFolder, EntropyShards, Tables
 from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.recipes.bert.vocabulary import find_vocabulary
@@ -25,6 +26,7 @@ from tokenproof.storage.paths import as_path
 from tokenproof.workers.executor import Executor
 
 
+@hints_name_keywords
 def verify(
     path: StrPath,
     *,
@@ -62,12 +64,29 @@ def verify(
             if model is not None and not isinstance(dataset, EntropyShards | BertFolder):
                 raise no_shards(place)
             report = _CHECKS[type(dataset)](dataset, options)
+            report.findings += _idle_flags(dataset, dtype, options)
     except Error as error:
         if isinstance(error, Damaged) or error.finding.code == "not-a-dataset":
             return Report([error.finding])
         raise
     report.stats |= {"shard": str(running.shard)} if running.shard else {}
     return report
+
+
+def _idle_flags(dataset: Dataset, dtype: DTypeLike | None, options: VerifyOptions) -> list[Finding]:
+    is_tokens, is_entropy = isinstance(dataset, TokenDataset), isinstance(dataset, EntropyShards)
+    is_bare = isinstance(dataset, TokenDataset) and dataset.folder is None
+    flags = [
+        ("--eot", options.eot, is_bare, "it is for token files without a manifest"),
+        ("--dtype", dtype, is_tokens, "it is for token files"),
+        ("--tokenizer", options.tokenizer, not is_entropy, "entropies have none"),
+        ("--model", options.model, is_entropy, "it is for entropies"),
+        ("--max-error", options.max_error, is_entropy, "it is for entropies"),
+        ("--mean-error", options.mean_error, is_entropy, "it is for entropies"),
+    ]
+    return [
+        idle_flag(flag, why) for flag, value, used, why in flags if value is not None and not used
+    ]
 
 
 def _verify_tokens(dataset: TokenDataset, options: VerifyOptions) -> Report:

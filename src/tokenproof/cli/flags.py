@@ -122,6 +122,8 @@ def _prepare_tokens(parser: Parser) -> None:
         metavar="TOKEN|ID|none",
         help="the delimiter; default: the tokenizer's end token, and 255 for bytes",
     )
+    add("--no-bos", action="store_true", help="leave out what the tokenizer puts before a text")
+    add("--dtype", metavar="TYPE", help="of the ids; default: the narrowest that the layout allows")
     add(
         "--special-tokens",
         choices=["text", "parse"],

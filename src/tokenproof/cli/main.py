@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
@@ -28,15 +28,23 @@ _INTERRUPTED = 130
 def console(command: Callable[[Sequence[str]], int] | None = None) -> NoReturn:
     """Run as a process of our own, whose threads and streams are ours to set up."""
     tune_process()
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
+    for name, descriptor in (("stdout", 1), ("stderr", 2)):
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+        elif stream is None:  # It was closed, and the next file to be opened would get its number.
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            setattr(sys, name, open(descriptor, "w", errors="ignore"))  # noqa: SIM115
     try:
         status = (command or main)(sys.argv[1:])
         sys.stdout.flush()
-    except BrokenPipeError:  # The reader of our output, such as `head`, has had enough.
-        status = 2
-    sys.stderr.flush()
+    except OSError as error:
+        status = 2  # Not 1, which would say that the data is wrong.
+        # A broken pipe only means that the reader of our output, such as `head`, has had enough.
+        if not isinstance(error, BrokenPipeError):
+            with suppress(OSError):
+                print(f"error [system-error] {error.strerror or error}.", file=sys.stderr)
+    with suppress(OSError):
+        sys.stderr.flush()
     # Everything is closed and on disk; freeing the tokenizers would only add a tenth of a second.
     os._exit(status)
 
@@ -135,7 +143,7 @@ def _call(name: str, arguments: dict[str, Any]) -> "Report":
     with ProgressLine(sys.stderr) as progress, redirect_stdout(sys.stderr):
         if name in _WITH_PROGRESS:
             arguments["progress"] = progress
-        report: Report = getattr(tokenproof, name)(**arguments)
+        report: Report = getattr(tokenproof, name).__wrapped__(**arguments)
     return report
 
 

@@ -5,11 +5,15 @@ import re
 from collections.abc import Sequence
 from numbers import Integral, Real
 
-from tokenproof.core.report import Error
+from tokenproof.core.report import Error, Finding
 
 
 def bad_argument(message: str, hint: str | None = None) -> Error:
     return Error("bad-argument", message, hint=hint)
+
+
+def idle_flag(flag: str, reason: str) -> Finding:
+    return Finding("flag-unused", "warning", f"{flag} did nothing: {reason}.")
 
 
 def require_choice(name: str, value: object, choices: Sequence[str]) -> None:

@@ -9,6 +9,7 @@ from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 _CONTEXT = 4
+_MOST_EMPTY_ROWS = 10_000_000
 _TINY = 1e-20
 
 
@@ -86,9 +87,18 @@ def _as_float(value: object) -> float:
 
 def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     """The shape, whether it is in Fortran order, and the type. The file is left at the data."""
-    if npy_format.read_magic(file) == (1, 0):
-        return npy_format.read_array_header_1_0(file)
-    return npy_format.read_array_header_2_0(file)
+    is_first = npy_format.read_magic(file) == (1, 0)
+    read = npy_format.read_array_header_1_0 if is_first else npy_format.read_array_header_2_0
+    shape, is_fortran, dtype = read(file)
+    require_possible_shape(shape, dtype)
+    return shape, is_fortran, dtype
+
+
+def require_possible_shape(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    """An array without data can claim any number of rows, and each would take time."""
+    is_empty = 0 in shape or not dtype.itemsize
+    if min(shape, default=0) < 0 or (is_empty and max(shape, default=0) > _MOST_EMPTY_ROWS):
+        raise ValueError(f"its shape is {shape}")
 
 
 def smallest_tolerance(error: float) -> float | None:

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +18,13 @@ Bytes: TypeAlias = bytes | bytearray | memoryview
 _BUFFER_BYTES = 1 << 20
 _WRITEBACK_BYTES = 8 << 20
 _NO_ROOM = "Free some space and run the same command again: finished work is kept."
+_NO_MEMORY = re.compile(
+    "bad_alloc|can.?t allocate memory|(cannot|failed to|unable to) allocate|not enough memory"
+    "|memory allocation failed|can't start new thread",
+    re.IGNORECASE,
+)
 _HINTS = {
+    errno.EMFILE: "Raise the limit on open files (ulimit -n), or pass fewer --workers.",
     errno.ENOSPC: _NO_ROOM,
     errno.EDQUOT: _NO_ROOM,
     errno.EFBIG: "Lift the limit on file size and run the same command again.",
@@ -26,12 +33,20 @@ _HINTS = {
 }
 
 
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """Call it before blaming a library's error on a file. Many report this as any other error."""
+    is_memory = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+    if is_memory or _NO_MEMORY.search(str(error)):
+        raise MemoryError from error
+
+
 @contextmanager
 def system_errors(path: object = None) -> Iterator[None]:
     """Turn an OSError into an Error that names its file, or `path` if it has none."""
     try:
         yield
     except OSError as error:
+        raise_if_out_of_memory(error)
         name = error.filename if isinstance(error.filename, str | os.PathLike) else path
         raise Error(
             "system-error",

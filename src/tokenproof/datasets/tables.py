@@ -1,6 +1,5 @@
 """Stored data whose records have named fields: any tables, BERT samples and entropy shards."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -9,6 +8,7 @@ from typing import NamedTuple, Self
 import msgspec
 from numpy.typing import DTypeLike
 
+from tokenproof.core.splits import numeric_order
 from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.jobs.manifest import Manifest, OutputName, checked, damaged_manifest
 from tokenproof.recipes.bert.features import is_unpadded, with_implied_features
@@ -99,12 +99,8 @@ def find_tables(path: AnyPath) -> list[TableFile]:
     """Empty for token files, and for anything unknown. Numbers in names sort as numbers."""
     if path.is_file():
         return [TableFile(path, kind)] if (kind := table_format(path)) else []
-    files = sorted(members(path), key=lambda file: _natural(str(file)))
+    files = sorted(members(path), key=numeric_order)
     if any(file.suffix in TOKEN_SUFFIXES for file in files):
         return []
     data = [file for file in files if file.is_file() and not is_metadata(file.name)]
     return [TableFile(file, kind) for file in data if (kind := table_format(file))]
-
-
-def _natural(name: str) -> list[str]:
-    return [part.zfill(30) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

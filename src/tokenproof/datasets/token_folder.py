@@ -2,13 +2,15 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
-from tokenproof.core.files import StrPath
+from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Error, Where
-from tokenproof.encoders.tokenizer_file import TokenizerFile, find_tokenizer
+from tokenproof.encoders.tokenizer_file import FILENAME as TOKENIZER
+from tokenproof.encoders.tokenizer_file import TokenizerFile, find_tokenizer, tokenizer_from
 from tokenproof.jobs.manifest import Manifest, OutputEntry, checked, damaged_manifest, read_manifest
 from tokenproof.layouts.registry import LAYOUTS
 from tokenproof.layouts.stored import StoredTokens, damaged, joined
@@ -76,9 +78,13 @@ class TokenFolder:
     def tokenizer(self, override: StrPath | None = None) -> TokenizerFile | None:
         """The very file that made the ids, or None for bytes. `override` says where it is now."""
         recorded = self.manifest.tokenizer
-        if override is None and recorded:
-            override = recorded.pinned_name
-        file = None if override in (None, "bytes") else find_tokenizer(override or "")
+        file = None
+        if override is None and any(entry.name == TOKENIZER for entry in self.manifest.outputs):
+            with system_errors(self.path):
+                copy = (self.path / TOKENIZER).read_bytes()
+            file = replace(tokenizer_from(copy, Path(TOKENIZER)), loaded_config={})
+        elif (name := override or (recorded.pinned_name if recorded else "bytes")) != "bytes":
+            file = find_tokenizer(name)
         self.manifest.require_artifact(
             file.name if file else "bytes", file.sha256 if file else None
         )

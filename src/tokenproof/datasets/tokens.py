@@ -9,8 +9,9 @@ from tokenproof.core.report import Error, Where
 from tokenproof.datasets.token_folder import TokenFolder
 from tokenproof.jobs.manifest import FILENAME, is_manifest
 from tokenproof.jobs.workspace import WORK
-from tokenproof.layouts.foreign import Widths, data_file, find_splits, open_files
+from tokenproof.layouts.foreign import Widths, open_files
 from tokenproof.layouts.layout import narrowest_dtype
+from tokenproof.layouts.listing import data_file, files_as_in_0_2, find_splits
 from tokenproof.layouts.stored import StoredTokens, damaged
 from tokenproof.layouts.width import as_dtype
 from tokenproof.storage.paths import AnyPath, as_path
@@ -41,7 +42,11 @@ class TokenDataset:
                     raise damaged(path, "wrong-width", cause, "Leave out --dtype.")
                 return cls(path, splits, folder)
             files = find_splits(path)
-        return cls(path, list(files), None, files, Widths(given))
+            dataset = cls(path, list(files), None, files, Widths(given))
+            recorded = {folder.contents.dtype for folder in dataset.prepared_folders()}
+        if len(recorded) != 1:
+            return dataset
+        return replace(dataset, widths=Widths(given, as_dtype(recorded.pop())))
 
     def as_tokens(self, dtype: DTypeLike | None) -> "TokenDataset":
         return self
@@ -52,6 +57,19 @@ class TokenDataset:
             return self
         suggested = narrowest_dtype(vocabulary_size, is_bytes=vocabulary_size == 256)
         return replace(self, widths=Widths(self.widths.given, suggested))
+
+    def as_in_0_2(self, split: str) -> "TokenDataset":
+        """With the files that release 0.2 read for this split, in its order."""
+        files = [] if self.folder else files_as_in_0_2(self.path, split)
+        return replace(self, splits=[split], files={split: files}) if files else self
+
+    def prepared_folders(self) -> list[TokenFolder]:
+        """The folders of ours that its files come from."""
+        if self.folder:
+            return [self.folder]
+        files = [file for own in self.files.values() for file in own]
+        parents = [each for each in {f.parent: 0 for f in files} if is_manifest(each / FILENAME)]
+        return list(map(TokenFolder.open, parents))
 
     def split_name(self, wanted: str) -> str:
         """Files that were named one by one are what is wanted, whatever they are called."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Error, Where
 from tokenproof.encoders.hub import Repository, find_file
@@ -29,6 +30,8 @@ class TokenizerFile:
     # What was switched off, by name.
     switched_off: dict[str, Any] = field(compare=False)
     repository: Repository | None = field(compare=False)
+    # For a tokenizer that was passed as an object: what its tokenizer_config.json would say.
+    loaded_config: dict[str, Any] | None = field(default=None, compare=False)
 
     @property
     def commit(self) -> str | None:
@@ -42,6 +45,8 @@ class TokenizerFile:
 
     def settings(self, filename: str) -> dict[str, Any]:
         """A JSON file that lies beside the tokenizer, or {} if there is none."""
+        if self.loaded_config is not None:
+            return self.loaded_config if filename == "tokenizer_config.json" else {}
         path = self.repository.file(filename) if self.repository else self.path.with_name(filename)
         return read_settings(path)
 
@@ -90,6 +95,22 @@ def find_tokenizer(name: StrPath) -> TokenizerFile:
             hint=f"Pass bytes, a hub name, or the path of such a file. {_MAKE_ONE}",
         )
     return tokenizer_from(read_bounded(path), path, repository)
+
+
+def tokenizer_of_object(loaded: Any) -> TokenizerFile:
+    """A tokenizer of transformers or of tokenizers, as it is now, with its added tokens."""
+    backend = getattr(loaded, "backend_tokenizer", loaded)
+    if not hasattr(backend, "to_str"):
+        hint = "Pass a name, a path, or a tokenizer of tokenizers or a fast one of transformers."
+        raise bad_argument(
+            f"A {type(loaded).__name__} is not a tokenizer that has a {FILENAME}.", hint
+        )
+    # Each call of a transformers tokenizer leaves its truncation and padding in the backend.
+    sections = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
+    file = tokenizer_from(msgspec.json.encode(sections), Path(FILENAME))
+    roles = {role: getattr(loaded, role, None) for role in ("eos_token", "unk_token")}
+    digest = hashlib.sha256(file.source.encode()).hexdigest()
+    return replace(file, sha256=digest, loaded_config=roles)
 
 
 def tokenizer_from(data: bytes, path: Path, repository: Repository | None = None) -> TokenizerFile:

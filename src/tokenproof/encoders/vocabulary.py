@@ -59,6 +59,12 @@ def added_tokens(file: TokenizerFile, special_only: bool = False) -> list[str]:
     return [entry["content"] for entry in entries if entry.get("special") or not special_only]
 
 
+def declared_token(file: TokenizerFile, role: str) -> str | None:
+    token = file.settings("tokenizer_config.json").get(role)
+    token = token.get("content") if isinstance(token, dict) else token
+    return token if isinstance(token, str) else None
+
+
 def unknown_id(file: TokenizerFile, tokenizer: Reference) -> int | None:
     if isinstance(token := file.model_setting("unk_token"), str):
         return tokenizer.token_to_id(token)
@@ -78,9 +84,7 @@ def _template(file: TokenizerFile, tokenizer: Reference) -> tuple[tuple[int, ...
 
 
 def _declared_end(file: TokenizerFile, tokenizer: Reference) -> int:
-    token = file.settings("tokenizer_config.json").get("eos_token")
-    token = token.get("content") if isinstance(token, dict) else token
-    if isinstance(token, str):
+    if (token := declared_token(file, "eos_token")) is not None:
         if (found := tokenizer.token_to_id(token)) is not None:
             return found
         cause = (

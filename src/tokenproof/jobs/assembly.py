@@ -14,8 +14,11 @@ from tokenproof.jobs.recipe import Recipe
 from tokenproof.jobs.results import Result, with_data
 from tokenproof.jobs.workspace import StagedOutput, Staging, Workspace
 from tokenproof.records.corpus import Corpus
+from tokenproof.records.doubts import repeat_among
 from tokenproof.storage.paths import overlapped
 from tokenproof.workers.executor import Executor
+
+_LARGE_BYTES = 100_000
 
 
 def assemble(
@@ -57,6 +60,14 @@ def assemble(
         inputs=input_entries(corpus, ledger, workspace.output),
         outputs=[OutputEntry(each.name, each.bytes, each.sha256) for each in outputs],
     )
+    if all(finding.code != "input-repeated" for finding in report.findings):
+        # Single short documents are often equal by chance.
+        pairs = zip(corpus.inputs, manifest.inputs, strict=True)
+        report.findings += repeat_among(
+            (each, e.sha256)
+            for each, e in pairs
+            if e.documents > 1 or (e.bytes or 0) > _LARGE_BYTES
+        )
     return manifest, outputs
 
 

@@ -73,7 +73,7 @@ class BucketFolder(OutputFolder[RemotePath]):
             )
         bucket = RemotePath("/".join(self.path.url.split("/")[:3]))
         # Some servers make a bucket on the first write, which would hide a misspelt name.
-        if self.path.scheme == "s3" and not bucket.is_dir():
+        if self.path.scheme == "s3" and _is_missing(bucket):
             raise Error(
                 "storage-error", "There is no such bucket.", Where(str(bucket)), "Create it first."
             )
@@ -138,3 +138,13 @@ class BucketFolder(OutputFolder[RemotePath]):
         top = [path for path in self.path.iterdir() if path.name != WORK]
         below = (inner for path in top if not path.known for inner in path.files_below())
         return (name_within(self.path, path) for path in (*top, *below))
+
+
+def _is_missing(bucket: RemotePath) -> bool:
+    try:
+        return not bucket.is_dir()
+    except Error as error:
+        # Keys that are limited to a prefix may not ask about the bucket, and get 403 for it.
+        if error.finding.code == "storage-denied":
+            return False
+        raise

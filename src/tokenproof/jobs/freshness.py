@@ -12,6 +12,7 @@ from tokenproof.jobs.folder import OutputFolder
 from tokenproof.jobs.manifest import Manifest, OutputEntry
 from tokenproof.jobs.recipe import Recipe
 from tokenproof.records.corpus import Corpus
+from tokenproof.records.discovery import is_metadata
 from tokenproof.storage.paths import AnyPath, file_stamps
 from tokenproof.storage.store import is_storage_error
 from tokenproof.workers.executor import Executor
@@ -92,8 +93,12 @@ def _changed_settings(old: Manifest, recipe: Recipe) -> list[str]:
 
 def _changed_inputs(old: Manifest, corpus: Corpus) -> list[str]:
     """Inputs are known by name and content, so moving or touching one is no change."""
-    before = [(entry.split, entry.name) for entry in old.inputs]
     now = [(each.split, each.base_name) for each in corpus.inputs]
+    # An earlier release may have read a side file that gave nothing, and that is now passed over.
+    idle = {e.name for e in old.inputs if not e.documents and is_metadata(e.name)}
+    idle -= {name for _, name in now}
+    entries = [entry for entry in old.inputs if entry.name not in idle]
+    before = [(entry.split, entry.name) for entry in entries]
     if before != now:
         added, removed = set(now) - set(before), set(before) - set(now)
         return [
@@ -103,14 +108,14 @@ def _changed_inputs(old: Manifest, corpus: Corpus) -> list[str]:
         ] or ["the inputs are in another order or number"]
     resized = [
         each.name
-        for entry, each in zip(old.inputs, corpus.inputs, strict=True)
+        for entry, each in zip(entries, corpus.inputs, strict=True)
         if entry.sha256_of == "bytes"
         and None not in (entry.bytes, each.size)
         and entry.bytes != each.size
     ]
     changed = resized or [
         each.name
-        for entry, each, digest in zip(old.inputs, corpus.inputs, corpus.digests(), strict=True)
+        for entry, each, digest in zip(entries, corpus.inputs, corpus.digests(), strict=True)
         if (entry.sha256, entry.sha256_of) != digest
     ]
     return [f"the content of {listing(changed)} has changed"] if changed else []

@@ -127,6 +127,8 @@ def input_entries(corpus: Corpus, ledger: Ledger, output: AnyPath) -> list[Input
 def is_manifest(path: AnyPath) -> bool:
     """Whether a file is one of ours, even if it is cut short or of another version."""
     try:
+        if not path.is_file():
+            return False
         with path.open("rb") as file:
             return FORMAT.encode() in file.read(4096)
     except OSError:

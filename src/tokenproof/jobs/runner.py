@@ -95,7 +95,7 @@ def _merged(tallies: list[tuple[int, Tally]]) -> list[tuple[int, Tally]]:
     for number, tally in tallies[1:]:
         last_number, last = merged[-1]
         is_eventful = tally.fragment or tally.rejections or tally.findings or tally.ids
-        if is_eventful or last.fragment or number != last_number:
+        if is_eventful or last.fragment or (number, tally.form) != (last_number, last.form):
             merged.append((number, tally))
         else:
             last.documents += tally.documents

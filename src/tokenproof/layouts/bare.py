@@ -35,6 +35,7 @@ LAYOUT = Layout(
     name="bin",
     dtype_for=narrowest_dtype,
     file_pattern=r"{stem}\.bin(\.index)?",
+    dtypes=("uint8", "uint16", "uint32", "int32"),
     writer=BareWriter,
     open=lambda paths, dtype: open_bare(paths[0], dtype),
 )

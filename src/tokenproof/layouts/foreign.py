@@ -1,4 +1,4 @@
-"""Token files that another tool wrote: finding them, and telling their layout by content."""
+"""Token files that another tool wrote: telling their layout by content."""
 
 import math
 import re
@@ -9,15 +9,14 @@ import numpy as np
 
 from tokenproof.core.arrays import npy_header
 from tokenproof.core.report import Error, Where
-from tokenproof.layouts import datatrove, llmc, megatron
+from tokenproof.layouts import datatrove, litgpt, llmc, megatron
 from tokenproof.layouts.bare import open_bare
 from tokenproof.layouts.stored import FileArray, StoredTokens, damaged, joined
 from tokenproof.layouts.width import evident_dtype
-from tokenproof.storage.paths import AnyPath, members
+from tokenproof.storage.paths import AnyPath, head_of
 
-_SUFFIXES = (".bin", ".idx", ".ds", ".ds.index", ".npy")
-_SPLIT_WORDS = {"train": "train", "val": "val|valid|validation|dev", "test": "test"}
 _LLMC_NAME = re.compile(r".*_(train|val)_\d{6}\.bin")
+_LITDATA_NAME = re.compile(r"chunk-\d+-\d+(\.\w+)?\.bin")
 _OTHER_FORMATS = re.compile(
     rb"PK\x03\x04|\x1f\x8b\x08[\0-\x1f]|\x28\xb5\x2f\xfd|PAR1\x15|ARROW1\0|\x89HDF|\x80[\x04\x05]\x95"
 )
@@ -29,32 +28,6 @@ class Widths:
 
     given: np.dtype[Any] | None = None
     suggested: np.dtype[Any] | None = None
-
-
-def data_file(path: AnyPath) -> AnyPath:
-    """The file of ids that a name stands for: an index, a metadata file or a prefix will do."""
-    if path.suffix in (".index", ".metadata"):
-        return path.with_suffix("")
-    if path.suffix == ".idx" or (path.is_file() and _head(path).startswith(megatron.MAGIC)):
-        return path.with_suffix(".bin")
-    return path.with_name(f"{path.name}.bin") if _is_prefix(path) else path
-
-
-def find_splits(path: AnyPath) -> dict[str, list[AnyPath]]:
-    """A folder's or a pattern's files, in splits by their names. One file is one split."""
-    if path.is_file() or _is_prefix(path):
-        named = [path]
-    else:
-        named = [file for file in members(path) if file.name.endswith(_SUFFIXES)]
-    if not named:
-        if path.is_dir():
-            hint = "A folder needs a manifest, or .bin, .ds or .npy files."
-            raise Error("not-a-dataset", "There are no token files here.", Where(str(path)), hint)
-        raise Error("input-missing", "No such file or folder.", Where(str(path)), "Check the path.")
-    splits: dict[str, list[AnyPath]] = {}
-    for file in sorted(set(map(data_file, named)), key=str):
-        splits.setdefault(_split_of(file), []).append(file)
-    return dict(sorted(splits.items(), key=lambda item: list(_SPLIT_WORDS).index(item[0])))
 
 
 def open_files(paths: list[AnyPath], widths: Widths) -> StoredTokens:
@@ -76,9 +49,15 @@ def _open_file(path: AnyPath, widths: Widths) -> StoredTokens:
         return _as_given(megatron.open_megatron(path, index), widths)
     if not path.is_file():
         raise damaged(path, "file-missing", "Its index or metadata is there, but this file is not.")
-    head = _head(path)
+    head = head_of(path)
     if head.startswith(llmc.MAGICS) or (_LLMC_NAME.fullmatch(path.name) and _is_header(head)):
         return _as_given(StoredTokens("llmc", [llmc.open_shard(path)], None), widths)
+    if head.startswith(litgpt.MAGIC):
+        return _as_given(StoredTokens("litgpt", [litgpt.open_packed(path, head)], None), widths)
+    if _LITDATA_NAME.fullmatch(path.name) and path.with_name("index.json").exists():
+        cause = "This is a file of litdata's, in which a table of offsets comes before the ids."
+        hint = "Read it with litdata, and save its ids as bare .bin files."
+        raise Error("not-a-dataset", cause, Where(str(path)), hint)
     if head.startswith(b"\x93NUMPY"):
         return _as_given(StoredTokens("npy", [_open_npy(path)], None), widths)
     if path.suffix == ".ds":
@@ -103,7 +82,7 @@ def _bare_dtype(path: AnyPath, widths: Widths) -> np.dtype[Any]:
         "dtype-unknown",
         "Nothing records the width of these ids, and their bytes do not make it clear.",
         Where(str(path)),
-        "Pass --dtype (dtype= in Python): uint8, uint16 or uint32.",
+        "Pass --dtype: uint8, uint16 or uint32.",
     )
 
 
@@ -128,26 +107,6 @@ def _open_npy(path: AnyPath) -> FileArray:
     return FileArray.of(path, dtype, offset, length)
 
 
-def _is_prefix(path: AnyPath) -> bool:
-    return not path.exists() and any(
-        path.with_name(f"{path.name}.{end}").exists() for end in ("bin", "idx")
-    )
-
-
 def _is_header(head: bytes) -> bool:
     """An llm.c header is mostly zeros, even when its magic is wrong."""
     return len(head) == 1024 and not any(head[12:])
-
-
-def _split_of(path: AnyPath) -> str:
-    """The last split word in the name decides: `test_corpus_train.bin` is for training."""
-    for word in reversed(re.split("[^a-z]+", path.name.lower())):
-        for split, words in _SPLIT_WORDS.items():
-            if word in words.split("|"):
-                return split
-    return "train"
-
-
-def _head(path: AnyPath) -> bytes:
-    with path.open("rb") as file:
-        return file.read(1024)

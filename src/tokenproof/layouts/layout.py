@@ -44,6 +44,8 @@ class Layout:
     writer: Callable[[Target], Writer]
     # Opens a split or a part that we wrote, from its files, in sorted order.
     open: Callable[[list[AnyPath], np.dtype[Any]], StoredTokens]
+    # The id types that its readers know.
+    dtypes: tuple[str, ...] = ("uint16", "uint32")
     delimiter_first: bool = False
 
     def names_of(self, split: str, in_parts: bool) -> str:

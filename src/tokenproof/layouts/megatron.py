@@ -21,8 +21,8 @@ from tokenproof.storage.paths import AnyPath
 MAGIC = b"MMIDIDX\0\0"
 # Magic, version, type code, S, and D + 1.
 _HEADER = struct.Struct("<9sQBQQ")
-_INTEGER_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_CODES = {np.dtype(name): code for code, name in _INTEGER_TYPES.items()}
+INTEGER_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_CODES = {np.dtype(name): code for code, name in INTEGER_TYPES.items()}
 _UINT16_BELOW = 65_500
 LONGEST_SEQUENCE = 2**31 - 1
 
@@ -112,7 +112,7 @@ def open_megatron(data: AnyPath, index: AnyPath) -> StoredTokens:
     if len(header) < _HEADER.size or not header.startswith(MAGIC):
         raise damaged(index, "header-mismatch", "The file does not begin as a Megatron index does.")
     _, version, code, sequences, entries = _HEADER.unpack(header)
-    if version != 1 or code not in _INTEGER_TYPES or entries == 0:
+    if version != 1 or code not in INTEGER_TYPES or entries == 0:
         cause = f"Version {version}, type {code} and {entries} entries describe no token index."
         raise damaged(index, "header-mismatch", cause)
     needed, size = _HEADER.size + 12 * sequences + 8 * entries, index.stat().st_size
@@ -125,7 +125,7 @@ def open_megatron(data: AnyPath, index: AnyPath) -> StoredTokens:
         FileArray.of(index, np.dtype("<i4"), _HEADER.size, sequences),
         FileArray.of(index, np.dtype("<i8"), _HEADER.size + 4 * sequences, sequences),
         FileArray.of(index, np.dtype("<i8"), _HEADER.size + 12 * sequences, entries),
-        ids := FileArray.of(data, np.dtype(_INTEGER_TYPES[code])),
+        ids := FileArray.of(data, np.dtype(INTEGER_TYPES[code])),
     )
     if ends.first_sequences.values[[0, -1]].tolist() != [0, sequences]:
         raise damaged(index, "index-mismatch", "Its documents do not cover its sequences.")
@@ -142,6 +142,7 @@ LAYOUT = Layout(
     name="megatron",
     dtype_for=_dtype_for,
     file_pattern=r"{stem}\.(bin|idx)",
+    dtypes=("uint8", "uint16", "int32"),
     writer=MegatronWriter,
     open=lambda paths, dtype: open_megatron(paths[0], paths[0].with_suffix(".idx")),
 )

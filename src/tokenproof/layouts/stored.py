@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from tokenproof.core.arrays import offsets_from
 from tokenproof.core.files import system_errors
 from tokenproof.core.report import Damaged, Where
-from tokenproof.storage.arrays import open_array
+from tokenproof.storage.arrays import has_shrunk, open_array
 from tokenproof.storage.paths import AnyPath, file_info, local_path
 
 Positions = NDArray[np.int64]
 SLICE_ITEMS = 1 << 20
-_MOST_OPEN_FILES = 256
+# Linux allows a process 65,530 mappings by default.
+_MOST_MAPPED_FILES = 8192
 
 
 def damaged(
@@ -68,10 +69,13 @@ class FileArray:
     @property
     def values(self) -> NDArray[Any]:
         """A remote one is no real array, and can only be indexed."""
+        if has_shrunk(self.path, self.stamp):
+            cause = "The file was cut after the dataset was opened."
+            raise damaged(self.path, "file-cut", cause, "Restore it, and open the dataset again.")
         return _mapped(self)
 
 
-@lru_cache(maxsize=_MOST_OPEN_FILES)
+@lru_cache(maxsize=_MOST_MAPPED_FILES)
 def _mapped(array: FileArray) -> NDArray[Any]:
     if array.length == 0:
         return np.empty(0, array.dtype)

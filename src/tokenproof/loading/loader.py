@@ -2,7 +2,10 @@
 
 import math
 import os
+import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -10,26 +13,43 @@ from numpy.typing import DTypeLike
 
 from tokenproof.core.arguments import bad_argument, require_integer
 from tokenproof.core.files import StrPath
+from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.report import Error
+from tokenproof.datasets.token_folder import TokenFolder
 from tokenproof.datasets.tokens import TokenDataset
+from tokenproof.layouts.listing import doubtful_splits
 from tokenproof.loading.batch import Batch
-from tokenproof.loading.order import SMALLEST_SHARE, Order, slots_for
+from tokenproof.loading.order import SMALLEST_SHARE, slots_for
 from tokenproof.loading.samples import Samples
-from tokenproof.loading.steps import Steps
+from tokenproof.loading.steps import Place, Steps
 
 if TYPE_CHECKING:
     from tokenproof.loading.torch_dataset import TorchDataset
 
 Mixture: TypeAlias = Mapping[Any, float] | Iterable[tuple[StrPath, float]]
 
+_STATE_IS_BEHIND = (
+    "This state leaves out the batches that were taken through torch_dataset(). Save "
+    "dataset.state_after(batches), or use torchdata's StatefulDataLoader."
+)
+_DATASET_IS_BEHIND = "An earlier torch_dataset() does not see this state. Call it again."
 
+
+class _DefaultRank(int):
+    """Zero, but not a zero that the caller passed."""
+
+
+_NO_RANK = _DefaultRank(0)
+
+
+@hints_name_keywords
 def load(
     path: StrPath | Mixture,
     seq_len: int = 1024,
     batch_size: int = 8,
     *,
     seed: int = 0,
-    rank: int = 0,
+    rank: int = _NO_RANK,
     world_size: int = 1,
     split: str = "train",
     shuffle: bool = True,
@@ -47,6 +67,8 @@ def load(
     seq_len = require_integer("seq_len", seq_len, 1)
     batch_size = require_integer("batch_size", batch_size, 1)
     world_size = require_integer("world_size", world_size, 1)
+    if rank is _NO_RANK:
+        _warn_if_one_of_several(world_size)
     if (rank := require_integer("rank", rank, 0)) >= world_size:
         hint = "Ranks count from 0; pass world_size too."
         raise bad_argument(f"Rank {rank} is outside a world of size {world_size}.", hint)
@@ -54,34 +76,40 @@ def load(
     paths, weights = _mixture(path)
     datasets = [TokenDataset.find(each, dtype) for each in paths]
     _require_one_tokenizer(datasets)
+    for dataset in datasets if split == "train" else ():
+        for finding in doubtful_splits(dataset.files):
+            warnings.warn(f"{dataset.path}: {finding}", stacklevel=3)
     sources = [Samples(dataset, split, seq_len) for dataset in datasets]
     for source in sources if boundaries else ():
         source.require_boundaries(None if eot is None else require_integer("eot", eot, 0))
-    sizes = tuple(map(len, sources))
-    order = Order(sizes, slots_for(weights), require_integer("seed", seed, 0), bool(shuffle))
-    end = None if epochs is None else order.end(epochs)
-    return Loader(Steps(sources, order, seq_len, batch_size, rank, world_size, end, boundaries))
+    seed = require_integer("seed", seed, 0)
+    order = slots_for(weights), seed, bool(shuffle), split, epochs
+    return Loader(Steps(sources, *order, seq_len, batch_size, rank, world_size, boundaries))
 
 
 class Loader:
-    """Made by `load`. Iterating goes on from where the last batch was taken.
+    """Made by `load`. It reads one stream, in which every epoch has a new order.
 
-    Only a finite loader that was iterated to its end starts over, at the next `for`.
+    A pass is the next `epochs` epochs of that stream. A `for` loop goes on from the last batch
+    that was taken to the end of its pass, and once a pass is over, the next loop has the next one.
     """
 
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
-        self._position = 0
-        self._ran_out = False
+        self._place = Place(0, 0)
+        self._was_just_restored = False
+        self._torch_dataset: TorchDataset | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_torch_dataset": None}
 
     def __iter__(self) -> Iterator[Batch]:
-        if self._ran_out:
-            self._position, self._ran_out = 0, False
+        self._place, self._was_just_restored = self._start_of_loop(), False
         return self._batches()
 
     def __next__(self) -> Batch:
-        batch = self._steps.batch_at(self._position)
-        self._position = self._steps.after(self._position, 1)
+        batch = self._steps.batch_at(self._place)
+        self._place, self._was_just_restored = self._steps.after(self._place, 1), False
         if batch is None:
             raise StopIteration
         return batch
@@ -95,23 +123,36 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON, and the same on every rank after the same number of steps."""
-        return self._steps.state_at(self._position)
+        if self._torch_dataset is not None and self._torch_dataset.has_begun:
+            warnings.warn(_STATE_IS_BEHIND, stacklevel=2)
+        return self._steps.state_at(self._place)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on with the next sample, in the saved order, under any batch size or world size."""
-        self._steps, self._position = self._steps.resumed(state)
-        self._ran_out = False
+        self._steps, self._place = self._steps.resumed(state)
+        self._was_just_restored = True
+        if self._torch_dataset is not None:
+            warnings.warn(_DATASET_IS_BEHIND, stacklevel=2)
+            self._torch_dataset = None
 
     def torch_dataset(self) -> "TorchDataset":
         """The batches from here on as tensors, for `DataLoader(dataset, batch_size=None)`."""
         from tokenproof.loading.torch_dataset import TorchDataset
 
-        return TorchDataset(self._steps, 0 if self._ran_out else self._position)
+        self._torch_dataset = TorchDataset(self._steps, self._start_of_loop())
+        return self._torch_dataset
+
+    def _start_of_loop(self) -> Place:
+        # A state that was saved at a pass's last batch goes on as its own loop would have: it ends.
+        place, has_batches = self._place, self._steps.samples_left(self._place) > 0
+        if self._was_just_restored or has_batches or place.position == place.pass_start:
+            return place
+        return self._steps.next_pass(place)
 
     def _batches(self) -> Iterator[Batch]:
         while (batch := next(self, None)) is not None:
             yield batch
-        self._ran_out = True
+        self._place = self._steps.next_pass(self._place)
 
 
 def _mixture(path: StrPath | Mixture) -> tuple[list[StrPath], list[float]]:
@@ -136,11 +177,42 @@ def _mixture(path: StrPath | Mixture) -> tuple[list[StrPath], list[float]]:
 
 
 def _require_one_tokenizer(datasets: list[TokenDataset]) -> None:
-    artifacts = [dataset.folder.manifest.tokenizer for dataset in datasets if dataset.folder]
-    names = {each.sha256 if each else "": each.name if each else "bytes" for each in artifacts}
-    if len(names) > 1:
-        raise Error(
-            "tokenizer-differs",
-            f"The datasets were made with different tokenizers: {' and '.join(names.values())}.",
-            hint="Prepare them all with one.",
+    folders = [folder for dataset in datasets for folder in dataset.prepared_folders()]
+    by_hash = {f.manifest.tokenizer and f.manifest.tokenizer.sha256: f for f in folders}
+    for first, other in pairwise(by_hash.values()):
+        if not _have_same_tokenizer(first, other):
+            names = (
+                f.manifest.tokenizer.name if f.manifest.tokenizer else "bytes"
+                for f in (first, other)
+            )
+            raise Error(
+                "tokenizer-differs",
+                f"{first.path} and {other.path} were made with different tokenizers: "
+                f"{' and '.join(names)}.",
+                hint="Prepare them all with one.",
+            )
+
+
+def _have_same_tokenizer(first: TokenFolder, other: TokenFolder) -> bool:
+    """Files with different hashes may be one tokenizer, saved twice. That needs both at hand."""
+    from tokenproof.encoders.sameness import is_same_tokenizer
+
+    try:
+        ours, theirs = first.tokenizer(), other.tokenizer()
+    except Error:
+        return False
+    return ours is not None and theirs is not None and is_same_tokenizer(ours, theirs)
+
+
+def _warn_if_one_of_several(world_size: int) -> None:
+    distributed = sys.modules.get("torch.distributed")
+    counts = [os.environ.get(name, "") for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")]
+    sizes = [world_size, *map(int, filter(str.isdecimal, counts))]
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        sizes.append(distributed.get_world_size())
+    if max(sizes) > 1:
+        message = (
+            f"This is one of {max(sizes)} processes, but load() was given no rank, so all get the "
+            "same batches. Pass rank= and world_size=, or rank=0 if that is what you want."
         )
+        warnings.warn(message, stacklevel=4)

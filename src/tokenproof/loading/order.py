@@ -23,21 +23,45 @@ class Order:
     slots: tuple[int, ...]
     seed: int
     shuffle: bool
+    # If so, the stream is made of passes that each hold every sample of every dataset once.
+    covers_all: bool = False
 
     def at(self, positions: Positions) -> tuple[Positions, Positions]:
         """The dataset and the sample in it, for each position."""
         if len(self.sizes) == 1:
             return np.zeros(len(positions), np.int64), self._samples(0, positions)
-        periods, places = np.divmod(positions, PERIOD)
-        owners, turns = (table[places] for table in self._pattern)
+        owners, draws = self._covering(positions) if self.covers_all else self._mixed(positions)
         samples = np.empty(len(positions), np.int64)
-        for owner, slots in enumerate(self.slots):
+        for owner in range(len(self.sizes)):
             ours = owners == owner
-            samples[ours] = self._samples(owner, periods[ours] * slots + turns[ours])
+            samples[ours] = self._samples(owner, draws[ours])
         return owners, samples
 
-    def end(self, epochs: int) -> int:
-        """The first position at which some dataset would begin one pass too many."""
+    def length(self, epochs: int) -> int:
+        """The samples in a pass of that many epochs."""
+        return epochs * sum(self.sizes) if self.covers_all else self._first_end(epochs)
+
+    def _mixed(self, positions: Positions) -> tuple[Positions, Positions]:
+        """Each position's dataset, and how many samples were drawn from that one before."""
+        periods, places = np.divmod(positions, PERIOD)
+        owners, turns = (table[places] for table in self._pattern)
+        return owners, periods * np.array(self.slots)[owners] + turns
+
+    def _covering(self, positions: Positions) -> tuple[Positions, Positions]:
+        """Mix by weight until a dataset runs out, then take the rest of each in turn."""
+        passes, places = np.divmod(positions, sum(self.sizes))
+        owners, draws = self._mixed(places)
+        sizes, mixed = np.array(self.sizes), self._first_end(1)
+        periods, rest = divmod(mixed, PERIOD)
+        drawn = periods * np.array(self.slots)
+        drawn += np.bincount(self._pattern[0][:rest], minlength=len(sizes))
+        stops, is_late = mixed + np.cumsum(sizes - drawn), places >= mixed
+        owners[is_late] = late = np.searchsorted(stops, places[is_late], "right")
+        draws[is_late] = sizes[late] - (stops[late] - places[is_late])
+        return owners, passes * sizes[owners] + draws
+
+    def _first_end(self, epochs: int) -> int:
+        """The position at which some dataset, read `epochs` times, is due for another sample."""
         if len(self.sizes) == 1:
             return epochs * self.sizes[0]
         ends = []
@@ -62,7 +86,7 @@ class Order:
         return owners[by_time], np.concatenate(turns)[by_time]
 
     def __reduce__(self) -> tuple[type["Order"], tuple[object, ...]]:
-        return Order, (self.sizes, self.slots, self.seed, self.shuffle)
+        return Order, (self.sizes, self.slots, self.seed, self.shuffle, self.covers_all)
 
 
 def slots_for(weights: list[float]) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokenproof.core.report import Error, Where
+from tokenproof.core.report import Damaged, Error, Where
 from tokenproof.core.wording import count
 from tokenproof.datasets.delimiters import Delimiter, evident_delimiter
 from tokenproof.datasets.tokens import TokenDataset
@@ -29,6 +29,7 @@ class Samples:
     """Several files count as one run of tokens. Pickling this copies none of them."""
 
     def __init__(self, dataset: TokenDataset, split: str, seq_len: int) -> None:
+        self._dataset, self._wanted_split = dataset, split
         split = dataset.split_name(split)
         self.name = str(dataset.path)
         self._stored = stored = dataset.open(split)
@@ -46,6 +47,15 @@ class Samples:
         self.identity = DataIdentity(
             len(stored), self._fingerprint(), folder.split_digest(split) if folder else None
         )
+
+    def as_in_0_2(self) -> "Samples":
+        """The same dataset as release 0.2 read it, for going on from a state that it saved."""
+        old = Samples(
+            self._dataset.as_in_0_2(self._wanted_split), self._wanted_split, self._seq_len
+        )
+        if self._delimiter:
+            old.require_boundaries(self._delimiter.id)
+        return old
 
     def __len__(self) -> int:
         return (len(self._stored) - 1) // self._seq_len
@@ -87,10 +97,28 @@ class Samples:
             starts = samples * length
             edges = stored.documents_at(np.concatenate([starts, starts + length - 1]))
             first, last = np.split(edges, 2)
+            self._require_sound_index(first, last)
             row = np.repeat(np.arange(len(samples)), last - first)
             documents = np.arange(len(row)) + (last - np.cumsum(last - first))[row]
-            is_start[row, stored.ends.at(documents) - starts[row]] = True
+            places = stored.ends.at(documents) - starts[row]
+            if len(places) and not 0 < places.min() <= places.max() < length:
+                raise self._damaged_index()
+            is_start[row, places] = True
         return is_start
+
+    def _require_sound_index(self, first: Positions, last: Positions) -> None:
+        """A damaged entry misleads the search only into stopping right beside it."""
+        ends = self._stored.ends
+        assert ends is not None
+        if (first > last).any() or last.max() >= len(ends):
+            raise self._damaged_index()
+        around = ends.at(np.concatenate([np.maximum(first - 1, 0), first, last - (last > 0), last]))
+        if around.min() < 0 or around.max() > len(self._stored):
+            raise self._damaged_index()
+
+    def _damaged_index(self) -> Damaged:
+        cause, hint = "The index of documents is damaged.", "Copy or make the dataset again."
+        return Damaged("index-mismatch", cause, Where(self.name), hint)
 
     def _fingerprint(self) -> str:
         """All ids of a small dataset, and evenly spread windows of a large one."""

@@ -34,10 +34,11 @@ class State(msgspec.Struct, kw_only=True):
     seq_len: int
     data: list[DataIdentity]
     slots: list[int]
+    # Where the finite loader's current pass began. States of release 0.2 are in the first.
+    pass_start: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = 0
 
 
-def continuing(saved: Any, current: State) -> State:
-    """The saved state, if the loader whose own state is `current` can go on from it."""
+def parsed_state(saved: Any) -> State:
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise _refusal("This is not a tokenproof loader's state.", "Pass what state_dict() gave.")
     if saved.get("version") != VERSION:
@@ -46,22 +47,27 @@ def continuing(saved: Any, current: State) -> State:
         )
         raise _refusal(cause, "Upgrade tokenproof.")
     try:
-        state = msgspec.convert(saved, State)
+        return msgspec.convert(saved, State)
     except msgspec.ValidationError as error:
         raise _refusal(f"The state is damaged: {error}.", "Pass what state_dict() gave.") from None
+
+
+def require_continuable(state: State, current: State) -> None:
+    """Raise unless the loader whose own state is `current` can go on from `state`."""
     afresh = "or begin a new stream without loading the state."
     if state.seq_len != current.seq_len:
         cause = f"The state was saved with seq_len {state.seq_len}, not {current.seq_len}."
         raise _refusal(cause, f"Use the same seq_len, {afresh}")
-    if len(state.data) != len(current.data) or not all(
-        map(DataIdentity.is_same, state.data, current.data)
-    ):
+    if not is_same_data(state.data, current.data):
         sizes = (" + ".join(f"{d.tokens:,}" for d in s.data) for s in (state, current))
         cause = "The state was saved on other data ({} tokens; this has {}).".format(*sizes)
         raise _refusal(cause, f"Load the same datasets and split in the same order, {afresh}")
     if state.slots != current.slots:
         raise _refusal("The state was saved with other weights.", f"Use the same weights, {afresh}")
-    return state
+
+
+def is_same_data(saved: list[DataIdentity], current: list[DataIdentity]) -> bool:
+    return len(saved) == len(current) and all(map(DataIdentity.is_same, saved, current))
 
 
 def _refusal(cause: str, hint: str) -> Error:

@@ -1,19 +1,33 @@
 """One rank's view of the stream: the batch, the next step and the state at any position."""
 
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
+from tokenproof.core.report import Error
 from tokenproof.layouts.stored import Positions
 from tokenproof.loading.batch import Batch, batch_of
 from tokenproof.loading.order import Order
 from tokenproof.loading.samples import Samples
-from tokenproof.loading.state import State, continuing
+from tokenproof.loading.state import State, is_same_data, parsed_state, require_continuable
 
 # The order is worked out for about this many samples at once, to spread NumPy's overhead.
 _SAMPLES_PLANNED = 4096
+_OLD_LISTING = (
+    "This state was saved when tokenproof chose or sorted these token files differently. The "
+    "loader goes on with the files of that time, which may include held-out ones such as eval.bin."
+)
+
+
+class Place(NamedTuple):
+    """A position in the stream, and where the pass that holds it began."""
+
+    position: int
+    pass_start: int
 
 
 @dataclass
@@ -21,49 +35,78 @@ class Steps:
     """A step takes the next `size` samples, and rank r gets the rth slice of them."""
 
     sources: list[Samples]
-    order: Order
+    slots: tuple[int, ...]
+    seed: int
+    shuffle: bool
+    split: str
+    epochs: int | None
     seq_len: int
     batch_size: int
     rank: int
     world_size: int
-    end: int | None
     boundaries: bool
     _plan: dict[int, tuple[Positions, Positions]] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        is_validation = self.epochs == 1 and (self.split != "train" or not self.shuffle)
+        sizes = tuple(map(len, self.sources))
+        self.order = Order(sizes, self.slots, self.seed, self.shuffle, is_validation)
+        self.size = self.batch_size * self.world_size
+        # An endless loader's loops never end, but through torch each begins an epoch later.
+        self.pass_length = self.order.length(self.epochs or 1)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_plan": {}}
 
-    @property
-    def size(self) -> int:
-        return self.batch_size * self.world_size
-
     def count(self) -> int:
-        if self.end is None:
+        if self.epochs is None:
             raise TypeError("an endless loader has no length; pass epochs= to load()")
-        return len(range(self.rank * self.batch_size, self.end, self.size))
+        return len(range(self.rank * self.batch_size, self.pass_length, self.size))
 
-    def after(self, position: int, steps: int) -> int:
-        later = position + steps * self.size
-        return later if self.end is None else max(position, min(later, self.end))
+    def start_of_pass(self, number: int) -> Place:
+        start = number * self.pass_length
+        return Place(start, start if self.epochs else 0)
 
-    def state_at(self, position: int) -> dict[str, Any]:
-        return dict(msgspec.to_builtins(self._state(position)))
+    def next_pass(self, place: Place) -> Place:
+        if self.epochs is None:
+            return self.start_of_pass(place.position // self.pass_length + 1)
+        start = max(place.position, place.pass_start + self.pass_length)
+        return Place(start, start)
 
-    def resumed(self, state: dict[str, Any]) -> tuple["Steps", int]:
-        """These steps in the saved order, and the saved position."""
-        saved = continuing(state, self._state(0))
-        order = replace(self.order, seed=saved.seed, shuffle=saved.shuffle)
-        return replace(self, order=order), saved.position
+    def after(self, place: Place, steps: int) -> Place:
+        """That many steps on, but not past the end of the pass."""
+        later = place.position + steps * self.size
+        if self.epochs is not None:
+            later = max(place.position, min(later, place.pass_start + self.pass_length))
+        return Place(later, place.pass_start)
 
-    def batch_at(self, position: int) -> Batch | None:
-        left = (
-            self.batch_size
-            if self.end is None
-            else self.end - position - self.rank * self.batch_size
-        )
-        if left <= 0:
+    def samples_left(self, place: Place) -> int:
+        """How many of this rank's next batch lie inside the pass, which may be none or fewer."""
+        if self.epochs is None:
+            return self.batch_size
+        return place.pass_start + self.pass_length - place.position - self.rank * self.batch_size
+
+    def state_at(self, place: Place) -> dict[str, Any]:
+        return dict(msgspec.to_builtins(self._state(place)))
+
+    def resumed(self, state: dict[str, Any]) -> tuple["Steps", Place]:
+        """These steps in the saved order, and the saved place."""
+        saved, steps = parsed_state(state), self
+        if not is_same_data(saved.data, [source.identity for source in self.sources]):
+            with suppress(Error):
+                old = [source.as_in_0_2() for source in self.sources]
+                if is_same_data(saved.data, [source.identity for source in old]):
+                    steps = replace(self, sources=old)
+        place = Place(saved.position, min(saved.pass_start, saved.position) if self.epochs else 0)
+        require_continuable(saved, steps._state(place))
+        if steps is not self:
+            warnings.warn(_OLD_LISTING, stacklevel=3)
+        return replace(steps, seed=saved.seed, shuffle=saved.shuffle), place
+
+    def batch_at(self, place: Place) -> Batch | None:
+        if (left := self.samples_left(place)) <= 0:
             return None
-        owners, samples = (planned[:left] for planned in self._planned(position))
+        owners, samples = (planned[:left] for planned in self._planned(place.position))
         if len(self.sources) == 1:
             rows = (source := self.sources[0]).rows(samples)
             return batch_of(
@@ -78,14 +121,15 @@ class Steps:
                 is_start[ours] = source.document_starts(samples[ours], found)
         return batch_of(rows, is_start)
 
-    def _state(self, position: int) -> State:
+    def _state(self, place: Place) -> State:
         return State(
-            position=position,
-            seed=self.order.seed,
-            shuffle=self.order.shuffle,
+            position=place.position,
+            pass_start=place.pass_start,
+            seed=self.seed,
+            shuffle=self.shuffle,
             seq_len=self.seq_len,
             data=[source.identity for source in self.sources],
-            slots=list(self.order.slots),
+            slots=list(self.slots),
         )
 
     def _planned(self, position: int) -> tuple[Positions, Positions]:

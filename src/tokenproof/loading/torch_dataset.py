@@ -1,5 +1,6 @@
 """The loader as a dataset for torch's `DataLoader` and torchdata's `StatefulDataLoader`."""
 
+import warnings
 from dataclasses import fields
 from typing import Any
 
@@ -9,9 +10,10 @@ from tokenproof.core.arguments import require_integer
 from tokenproof.core.extras import require
 from tokenproof.core.report import Error
 from tokenproof.loading.batch import Batch
-from tokenproof.loading.steps import Steps
+from tokenproof.loading.steps import Place, Steps
 
 torch = require("torch", "torch", "The DataLoader adapter")
+_MOST_WORKERS = 1024
 
 
 class TensorBatch(Batch):
@@ -25,41 +27,72 @@ class TensorBatch(Batch):
 
 
 class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc,name-defined]
-    """Worker w of n takes every nth step, so the batches arrive just as the loader gives them."""
+    """Worker w of n takes every nth step, so the batches arrive just as the loader gives them.
 
-    def __init__(self, steps: Steps, position: int) -> None:
-        self._steps, self._position = steps, position
+    Workers fetch ahead, so where a loop was left is not known here. Each loop begins the next pass.
+    """
 
-    def __iter__(self) -> "_Share":
-        return _Share(self._steps, self._position)
+    def __init__(self, steps: Steps, place: Place) -> None:
+        self._steps = steps
+        self._is_resuming = place.position > place.pass_start
+        # Workers are new processes in each loop, so the loops are counted in shared memory. A row
+        # holds the place of the next loop and of the latest, and whether there has been one.
+        self._loops = torch.tensor([[*place, *place, 0]] * _MOST_WORKERS).share_memory_()
+
+    def __iter__(self) -> "_WorkerSteps":
+        return _WorkerSteps(self._steps, self._loops)
+
+    def __len__(self) -> int:
+        return self._steps.count()
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._loops[0, 4])
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next loop that pass, from 0. A restored pass is always finished first."""
+        place = self._steps.start_of_pass(require_integer("epoch", epoch, 0))
+        if self.has_begun or not self._is_resuming:
+            self._loops[:, :4] = torch.tensor([*place, *place])
 
     def state_after(self, batches: int) -> dict[str, Any]:
-        """The loader's state once that many batches are used. It resumes under any settings."""
+        """The loader's state after that many batches of the latest loop, for any settings."""
         batches = require_integer("batches", batches, 0)
-        return self._steps.state_at(self._steps.after(self._position, batches))
+        start = Place(*self._loops[0, 2:4].tolist())
+        if self._steps.epochs and batches > -(-self._steps.pass_length // self._steps.size):
+            message = "state_after() counts the batches of the latest loop, and got more than that."
+            warnings.warn(message, stacklevel=2)
+        return self._steps.state_at(self._steps.after(start, batches))
 
 
-class _Share:
-    """One worker's steps. StatefulDataLoader saves and restores each of these."""
+class _WorkerSteps:
+    """One worker's steps in one loop. StatefulDataLoader saves and restores each of these."""
 
-    def __init__(self, steps: Steps, position: int) -> None:
+    def __init__(self, steps: Steps, loops: Any) -> None:
         worker = torch.utils.data.get_worker_info()
-        self._steps = steps
-        self._workers = worker.num_workers if worker else 1
-        self._position = steps.after(position, worker.id if worker else 0)
+        number = worker.id if worker else 0
+        self._workers: int = worker.num_workers if worker else 1
+        # Each row is written by one worker only, so no lock is needed.
+        self._steps, self._own_rows = steps, loops[number :: self._workers]
+        start = Place(*self._own_rows[0, :2].tolist())
+        self._begin_loop(start)
+        self._place = steps.after(start, number)
 
-    def __iter__(self) -> "_Share":
+    def __iter__(self) -> "_WorkerSteps":
         return self
 
     def __next__(self) -> TensorBatch:
-        batch = self._steps.batch_at(self._position)
-        self._position = self._steps.after(self._position, self._workers)
+        batch = self._steps.batch_at(self._place)
+        self._place = self._steps.after(self._place, self._workers)
         if batch is None:
             raise StopIteration
         return _converted(batch, np.ndarray, torch.from_numpy)
 
     def state_dict(self) -> dict[str, Any]:
-        state = self._steps.state_at(self._position)
+        state = self._steps.state_at(self._place)
         # Of several workers, none has a position from which the whole stream could go on.
         return state if self._workers == 1 else {"share": state, "of": self._interleaving()}
 
@@ -71,7 +104,12 @@ class _Share:
                 "workers and the same batch_size * world_size.",
                 hint="To change them, give the loader dataset.state_after(batches) instead.",
             )
-        self._steps, self._position = self._steps.resumed(state.get("share", state))
+        self._steps, self._place = self._steps.resumed(state.get("share", state))
+        # The workers' own positions differ, but they agree on where their pass began.
+        self._begin_loop(Place(self._place.pass_start, self._place.pass_start))
+
+    def _begin_loop(self, start: Place) -> None:
+        self._own_rows[:] = torch.tensor([*self._steps.next_pass(start), *start, 1])
 
     def _interleaving(self) -> list[int] | None:
         return [self._workers, self._steps.size] if self._workers > 1 else None

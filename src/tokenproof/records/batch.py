@@ -37,7 +37,7 @@ class BadRecord(Exception):
 class Unreadable(Exception):
     """An input cannot be read past this point, whatever --on-error says.
 
-    `line` counts from the end of the last block that the reader gave.
+    `line` and `record` count from the end of the last block that the reader gave.
     """
 
     def __init__(
@@ -66,6 +66,9 @@ class Tally(msgspec.Struct):
     fragment: Fragment = None
     rejections: list[Rejection] = []
     findings: list[Finding] = []
+    # Which options had a say in reading it: those for text with fields, for plain text (with the
+    # separator in it or not), or for records that were never text.
+    form: Literal["fields", "plain", "separated", "table"] = "fields"
     # If they were asked for: the ids of the documents that have one, by their place.
     ids: dict[int, str] = {}
 
@@ -165,13 +168,14 @@ class Batch:
         tally.records = documents + sum(not bad.repaired for bad in tally.rejections)
 
 
-def record_too_large(line: int | None = 1) -> Unreadable:
+def record_too_large(line: int | None = 1, record: int | None = None) -> Unreadable:
     return Unreadable(
         "record-too-large",
         f"The record is larger than the limit of {size(MAX_RECORD_BYTES)}.",
         "Split it, or save its text as a plain text file, which may have any size. "
         "If the file is plain text already, pass --input-format text.",
         line,
+        record,
     )
 
 

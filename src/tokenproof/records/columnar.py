@@ -8,6 +8,7 @@ from typing import IO, Any
 
 import msgspec
 
+from tokenproof.core.files import raise_if_out_of_memory
 from tokenproof.core.report import Finding
 from tokenproof.records.batch import (
     BadRecord,
@@ -25,6 +26,11 @@ from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _READ_BUFFER_BYTES = 1 << 20
 _MOST_ROWS_AT_ONCE = 8192
+_CELLS_AT_ONCE = 1024
+# pyarrow copies the whole dictionary into each batch, which is slow for a larger column.
+_MOST_PACKED_BYTES = 16_000_000
+_PAGE_HEADER_BYTES = 100_000
+_TOO_LARGE = object()
 _FIELD_HINT = "Choose the text column with --text-field."
 
 
@@ -42,6 +48,7 @@ class Cells:
 
     def parse(self, options: ReadOptions) -> Batch:
         batch = Batch()
+        batch.tally.form = "table"
         for value, record_id in zip_longest(self.values, self.ids):
             try:
                 batch.add(checked_text(None) if value is None else decoded(value))
@@ -52,11 +59,15 @@ class Cells:
         return batch
 
 
-def open_parquet(file: IO[bytes]) -> Any:
+def open_parquet(file: IO[bytes], **options: Any) -> Any:
     from pyarrow import parquet
 
     return parquet.ParquetFile(
-        file, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+        file,
+        buffer_size=_READ_BUFFER_BYTES,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        **options,
     )
 
 
@@ -85,16 +96,26 @@ def parquet_blocks(
     with damage_as_unreadable("Parquet"):
         reader = open_parquet(file)
         path = _text_path(reader.schema_arrow, options)
-        for number in range(reader.num_row_groups) if row_groups is None else row_groups:
-            group = reader.metadata.row_group(number)
+        name, metadata = ".".join(path), reader.metadata
+        columns = list(dict.fromkeys([name, *_id_columns(reader.schema_arrow, options)]))
+        leaves = [reader.schema.column(n).path for n in range(metadata.num_columns)]
+        # A dictionary lets a small file repeat one long text in every row, so it is kept packed.
+        packed = open_parquet(
+            file, metadata=metadata, read_dictionary=[name] if name in leaves else None
+        )
+        for number in range(metadata.num_row_groups) if row_groups is None else row_groups:
+            group = metadata.row_group(number)
+            stored = (
+                group.column(leaves.index(name)).total_uncompressed_size if name in leaves else 0
+            )
+            if stored > group.num_rows * (MAX_RECORD_BYTES + _PAGE_HEADER_BYTES) > 0:
+                raise record_too_large(None, 0 if group.num_rows == 1 else None)
             rows = group.num_rows * block_bytes // max(1, group.total_byte_size)
             rows_read = 0
-            for batch in reader.iter_batches(
+            for batch in (packed if stored <= _MOST_PACKED_BYTES else reader).iter_batches(
                 batch_size=max(1, min(rows, _MOST_ROWS_AT_ONCE)),
                 row_groups=[number],
-                columns=list(
-                    dict.fromkeys([".".join(path), *_id_columns(reader.schema_arrow, options)])
-                ),
+                columns=columns,
                 use_threads=False,
             ):
                 rows_read += batch.num_rows
@@ -136,6 +157,7 @@ def damage_as_unreadable(format_name: str) -> Iterator[None]:
     try:
         yield
     except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise_if_out_of_memory(error)
         cause = f"The {format_name} file is cut or corrupt ({str(error).strip().rstrip('.')})."
         raise damaged(cause) from None
 
@@ -163,32 +185,49 @@ def _cells(batch: Any, path: list[str], options: ReadOptions, block_bytes: int) 
     column = batch.column(path[0])
     for name in path[1:]:
         column = column.flatten()[column.type.get_field_index(name)]
-    column = _as_binary(column, ".".join(path))
-    column.validate(full=True)  # Corrupt offsets would otherwise be followed out of bounds.
     names = _id_columns(batch.schema, options)
     ids = map(id_of, batch.select(names).to_pylist() if names else ())
     values: list[bytes | None] = []
     size = 0
-    for start in range(0, len(column), _MOST_ROWS_AT_ONCE // 8):
-        for value in column.slice(start, _MOST_ROWS_AT_ONCE // 8).to_pylist():
-            length = len(value or b"")
-            if length > MAX_RECORD_BYTES:
-                raise record_too_large(None)
-            values.append(value)
-            size += length + 1
-            if size >= block_bytes:
-                yield Cells(values, size, list(islice(ids, len(values))))
-                values, size = [], 0
+    for value in _values(column, ".".join(path)):
+        if value is _TOO_LARGE:
+            yield Cells(values, size, list(islice(ids, len(values))))
+            raise record_too_large(None, 0)
+        values.append(value)
+        size += len(value or b"") + 1
+        if size >= block_bytes:
+            yield Cells(values, size, list(islice(ids, len(values))))
+            values, size = [], 0
     if values:
         yield Cells(values, size, list(islice(ids, len(values))))
+
+
+def _values(column: Any, name: str) -> Iterator[Any]:
+    """Each cell as bytes, None or `_TOO_LARGE`. Only a few are copied out at a time."""
+    import pyarrow
+
+    is_packed = pyarrow.types.is_dictionary(column.type)
+    cells = _as_binary(column.dictionary if is_packed else column, name)
+    cells.validate(full=True)  # Corrupt offsets would otherwise be followed out of bounds.
+    may_be_too_large = cells.nbytes > MAX_RECORD_BYTES
+    for start in range(0, len(column), _CELLS_AT_ONCE):
+        if not (is_packed or may_be_too_large):
+            yield from cells.slice(start, _CELLS_AT_ONCE).to_pylist()
+            continue
+        places = range(start, min(start + _CELLS_AT_ONCE, len(column)))
+        for place in column.indices.slice(start, len(places)).to_pylist() if is_packed else places:
+            if place is not None and not 0 <= place < len(cells):
+                raise ValueError("a row points outside its dictionary")
+            if place is None or (cell := cells[place].as_buffer()) is None:
+                yield None
+            else:
+                yield _TOO_LARGE if cell.size > MAX_RECORD_BYTES else cell.to_pybytes()
 
 
 def _as_binary(column: Any, name: str) -> Any:
     """Bytes, not strings: bad UTF-8 then belongs to its row instead of failing the batch."""
     import pyarrow
 
-    if pyarrow.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
     kind = str(column.type)
     if kind in ("string", "binary"):
         return column.view(pyarrow.binary())

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Protocol
 
+from tokenproof.core.files import raise_if_out_of_memory
 from tokenproof.records.batch import damaged
 
 SUFFIXES = (".gz", ".gzip", ".bgz", ".zst", ".zstd", ".bz2", ".bzip2", ".xz")
@@ -18,7 +19,7 @@ _MAGIC = {
     "bzip2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
     "xz": re.compile(rb"\xfd7zXZ\x00"),
 }
-_OUTPUT_BYTES = 1 << 20
+_OUTPUT_BYTES = _LONGEST_GZIP_HEADER = 1 << 20
 _LARGEST_ZSTD_WINDOW_LOG = 31
 
 
@@ -46,12 +47,18 @@ def decompressed(buffers: Iterator[bytes], compression: str) -> Iterator[bytes]:
                     data = data.lstrip(b"\0")  # Both allow padding after a member.
                 if not data:
                     break
+                # isal fails on a header that it is given in two pieces.
+                while (
+                    compression == "gzip"
+                    and _ends_in_gzip_header(data)
+                    and (more := next(buffers, b""))
+                ):
+                    data += more
                 member = _decompressor(compression)
             try:
                 output = member.decompress(data, _OUTPUT_BYTES)
-            except MemoryError:
-                raise
             except Exception as error:  # Each library has an error type of its own.
+                raise_if_out_of_memory(error)
                 raise damaged(f"The {compression} data is corrupt ({error}).") from None
             data = b""
             if output:
@@ -60,6 +67,17 @@ def decompressed(buffers: Iterator[bytes], compression: str) -> Iterator[bytes]:
                 data, member = member.unused_data, None
     if member is not None:
         raise damaged(f"The {compression} data is cut: the file ends in the middle of it.")
+
+
+def _ends_in_gzip_header(data: bytes) -> bool:
+    """After ten bytes, a header may have an extra field, a name, a comment and a checksum."""
+    flags, end = data[3] if len(data) > 3 else 0, 10
+    if flags & 4:
+        end += 2 + int.from_bytes(data[10:12], "little")
+    for flag in (8, 16):
+        if flags & flag:
+            end = data.find(b"\0", end) + 1 or len(data)
+    return len(data) <= end + 2 and len(data) < _LONGEST_GZIP_HEADER
 
 
 def _decompressor(compression: str) -> _Decompressor:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from tokenproof.core.report import Finding
-from tokenproof.core.wording import count
+from tokenproof.core.wording import count, quoted
 from tokenproof.records.batch import (
     BadRecord,
     Batch,
@@ -102,6 +102,8 @@ def blocks(
                     break
                 if not _is_empty(row, header):
                     batch.add(_text(row, header))
+                    if lines.number > lines.row_start and len(batch.tally.findings) < 3:
+                        batch.tally.findings += _swallowed_rows(row, header)
                     if not (batch.records[-1] or _EMPTY_CELLS in batch.tally.findings):
                         batch.tally.findings.append(_EMPTY_CELLS)
             except csv.Error as error:
@@ -152,6 +154,23 @@ def _text(row: list[str], header: Header) -> str:
         raise BadRecord("bad-csv", cause)
     text = row[header.column]
     return text if text.isascii() else decoded(text.encode(errors="surrogateescape"))
+
+
+def _swallowed_rows(row: list[str], header: Header) -> list[Finding]:
+    """A stray quote, closed by a later one, joins the rows between them into a valid cell."""
+    lines = [line.split(header.separator) for line in header.separator.join(row).splitlines()]
+    if len(header.names) == 1 or any(
+        len(cells) != len(header.names) or not cells[0] for cells in lines
+    ):
+        return []
+    # Prose has commas, so there the first cells must also look like row numbers.
+    if header.separator != "\t" and not all(cells[0].isdigit() for cells in lines):
+        return []
+    start = header.separator.join(lines[0])
+    message = f"A quoted cell joins {len(lines)} lines that look like rows: {quoted(start, 40)}."
+    hint = "If quotes are ordinary text in this file, pass --input-format tsv-unquoted."
+    hint = hint if header.separator == "\t" else "If that quote is ordinary text, double it."
+    return [Finding("quote-joins-rows", "warning", message, hint=hint)]
 
 
 def _title_warning(above: list[str], separator: str) -> list[Finding]:

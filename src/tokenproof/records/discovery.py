@@ -11,7 +11,9 @@ from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import system_errors
 from tokenproof.core.report import Error, Finding, Where
 from tokenproof.core.wording import clip, count, listing
+from tokenproof.records.doubts import held_out_names, repeated_files, side_files
 from tokenproof.records.input import RECORDS, STDIN, Input, Inputs, file_input, printable
+from tokenproof.records.iterables import rows_of
 from tokenproof.storage.paths import AnyPath, as_path, is_url, name_within
 from tokenproof.storage.remote import WEB, RemotePath
 
@@ -22,7 +24,8 @@ _NOT_DATA = re.compile(
     | (readme|licen[cs]e|dataset_card)([-_.][a-z]{2}([-_][a-z]{2})?)?(\.(md|txt|rst|html))?
     | citation\.cff
     | (dataset_infos?|dataset_dict|state|dataset-metadata|croissant)\.json
-    | _success | _(common_)?metadata | (md5|sha\d+)sums(\.txt)? | .*\.(md5|sha256|crc)
+    | _success | _committed_.*
+    | _(common_)?metadata | (md5|sha\d+)sums(\.txt)? | .*\.(md5|sha256|crc)
     | cache-[0-9a-f]{16}.*\.arrow
     """,
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
@@ -45,11 +48,14 @@ class Discovery:
         self.inputs: list[Input] = []
         self._output = output and output.resolve()
         self._is_output = is_output
+        # The inputs that a folder or a glob brought in, and that the user may never have seen.
+        self._expanded: list[Input] = []
         self._passed_over: dict[AnyPath, None] = {}
 
     def add(self, inputs: Inputs, split: str) -> None:
         if isinstance(inputs, str | os.PathLike):
             inputs = [inputs]
+        inputs = rows_of(inputs)
         if isinstance(inputs, Mapping | bytes) or not _can_iterate(inputs):
             raise bad_argument(
                 f"The inputs must be paths or records, not a {type(inputs).__name__}.",
@@ -76,14 +82,13 @@ class Discovery:
                 hint = "To keep them apart, name the folder of each."
                 where = Where(printable(path.parent))
                 found.append(Finding("splits-mixed", "warning", message, where, hint=hint))
-        seen: set[AnyPath] = set()
-        for each in self.inputs:
-            if each.path in seen:
-                message = "This file is among the inputs more than once, and was read each time."
-                return [*found, Finding("input-repeated", "warning", message, Where(each.name))]
-            if each.path:
-                seen.add(each.path)
-        return found
+        doubts = (
+            held_out_names(self.inputs),
+            side_files(self._expanded),
+            repeated_files(self.inputs),
+        )
+        has_said = any(finding.code == "splits-mixed" for finding in found)
+        return found + list(chain(*doubts[has_said:]))
 
     def _add_named(self, item: object, split: str) -> None:
         if not isinstance(item, str | os.PathLike):
@@ -101,7 +106,9 @@ class Discovery:
                 if isinstance(place, RemotePath)
                 else self._expand(str(place))
             )
-            self.inputs += [file_input(path, split) for path in found]
+            inputs = [file_input(path, split) for path in found]
+        self.inputs += inputs
+        self._expanded += inputs if len(inputs) > 1 else []
 
     def _expand_url(self, url: RemotePath) -> Sequence[AnyPath]:
         if url.scheme in WEB or url.is_file():

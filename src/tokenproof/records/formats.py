@@ -2,8 +2,8 @@
 
 import codecs
 import json
+import os
 import re
-from pathlib import PurePath
 
 from tokenproof.core.report import Finding
 from tokenproof.records import compression
@@ -71,14 +71,18 @@ def require_text(head: bytes, raw_head: bytes, name: str, hint: str) -> None:
     `head` is `raw_head` recoded to UTF-8. Real text can show any one of the signs, but not two.
     """
     has_token_name = _suffix(name) in _TOKEN_SUFFIXES
-    controls = len(head) - len(head.translate(None, _CONTROLS))
-    has_controls = controls >= max(_FEWEST_CONTROLS, _CONTROLS_IN_BINARY * len(head))
+    has_controls = _has_controls(head)
     if (has_token_name and has_controls) or (
-        (has_token_name or has_controls) and not _is_unicode(raw_head)
+        (has_token_name or has_controls)
+        and not (_is_utf8(raw_head) or encoding_of(raw_head, None)[1])
     ):
         raise _refusal(
             f"This is {'a token file or other ' * has_token_name}binary data, not text.", hint
         )
+
+
+def format_by_name(name: str) -> str | None:
+    return _BY_SUFFIX.get(suffix := _suffix(name)) or _COLUMNAR_SUFFIXES.get(suffix)
 
 
 def text_format(head: bytes, name: str, options: ReadOptions) -> str:
@@ -110,8 +114,8 @@ def has_only_cr(head: bytes) -> bool:
 
 
 def _suffix(name: str) -> str:
-    path = PurePath(name.lower())
-    return path.with_suffix("").suffix if path.suffix in compression.SUFFIXES else path.suffix
+    stem, suffix = os.path.splitext(name.lower())
+    return os.path.splitext(stem)[1] if suffix in compression.SUFFIXES else suffix
 
 
 def _sniffed(head: bytes, options: ReadOptions) -> str:
@@ -148,12 +152,38 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _is_unicode(head: bytes) -> bool:
-    """Whether it has a byte order mark, or is UTF-8 that may end inside a character."""
+def encoding_warnings(head: bytes, raw_head: bytes, options: ReadOptions) -> list[Finding]:
+    """Text that decodes without an error can still have been read in the wrong encoding."""
+    if options.encoding is None and options.input_format is None and _has_controls(head):
+        message = "This was read as UTF-8, but is full of control characters, as UTF-16 would be."
+        hint = "If that is what it is, pass --encoding utf-16-le or --encoding utf-16-be."
+    elif (
+        options.encoding
+        and not head.startswith(raw_head)
+        and not raw_head.isascii()
+        and _is_utf8(raw_head)
+        and not _has_controls(raw_head)
+    ):
+        if encoding_of(raw_head, None)[1]:  # Its byte order mark has overruled the flag.
+            return []
+        message = f"This is valid UTF-8, so reading it as {options.encoding} probably garbled it."
+        hint = "Leave out --encoding, and start again with --overwrite."
+    else:
+        return []
+    return [Finding("encoding-doubtful", "warning", message, hint=hint)]
+
+
+def _has_controls(head: bytes) -> bool:
+    controls = len(head) - len(head.translate(None, _CONTROLS))
+    return controls >= max(_FEWEST_CONTROLS, _CONTROLS_IN_BINARY * len(head))
+
+
+def _is_utf8(head: bytes) -> bool:
+    """It may end inside a character."""
     try:
         codecs.utf_8_decode(head)
     except UnicodeDecodeError:
-        return encoding_of(head, None)[1] > 0
+        return False
     return True
 
 

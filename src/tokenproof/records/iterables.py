@@ -1,6 +1,8 @@
 """Records that a Python program hands over: dicts, or the rows of a `datasets` object."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
 
 from tokenproof.records.batch import BadRecord, Batch, checked_text
 from tokenproof.records.fields import field_value, id_of
@@ -21,3 +23,15 @@ def blocks(records: Iterable[object], options: ReadOptions, block_bytes: int) ->
             yield batch
             batch = Batch()
     yield batch
+
+
+def rows_of(inputs: Any) -> Any:
+    """Iterating over a table of pandas, Polars or Arrow gives its columns. This gives its rows."""
+    if hasattr(inputs, "itertuples"):
+        rows = inputs.itertuples(index=False, name=None)
+        return map(dict, map(partial(zip, list(inputs.columns)), rows))
+    if hasattr(inputs, "iter_rows"):
+        return inputs.iter_rows(named=True)
+    if hasattr(inputs, "to_batches"):
+        return (row for batch in inputs.to_batches() for row in batch.to_pylist())
+    return inputs

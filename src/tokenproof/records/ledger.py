@@ -1,20 +1,26 @@
 """The count of records in and documents out, kept in input order across blocks."""
 
+import pickle
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import TypeVar
 
 import msgspec
 
+from tokenproof.core.arguments import idle_flag
 from tokenproof.core.report import Error, Finding, Where
 from tokenproof.core.wording import count
 from tokenproof.records.batch import Rejection, Tally
 from tokenproof.records.chunks import Tallied
 from tokenproof.records.input import Input
+from tokenproof.records.options import ReadOptions
 
 Counted = TypeVar("Counted", bound=Tallied)
 
+_HELD_IN_MEMORY_BYTES = 16_000_000
 _REPAIR = "pass --on-error repair to put U+FFFD there"
 _SKIP = "pass --on-error skip to go on without it"
 # The ways out for each kind of bad record, other than skipping it.
@@ -50,7 +56,7 @@ class Ledger:
     def __init__(
         self,
         inputs: list[Input],
-        on_error: str,
+        options: ReadOptions,
         missing_flags: tuple[str, ...] = (),
         on_rejection: Callable[[bytes], None] = lambda _: None,
     ) -> None:
@@ -59,7 +65,8 @@ class Ledger:
         # Whether the long document that the last fragment belongs to is being left out.
         self._is_dropping = False
         self._inputs = inputs
-        self._on_error = on_error
+        self._options, self._on_error = options, options.on_error
+        self._forms: set[str] = set()
         self._missing_flags = missing_flags
         self._on_rejection = on_rejection
         self._first_rejection: Finding | None = None
@@ -78,13 +85,18 @@ class Ledger:
         if item.failure:
             number, failure = item.failure
             line = None if failure.line is None else self.accounts[number].lines + failure.line
-            where = Where(self._inputs[number].name, line)
+            record = (
+                None if failure.record is None else self.accounts[number].records + failure.record
+            )
+            where = Where(self._inputs[number].name, line, record)
             raise Error(failure.code, failure.cause, where, failure.hint)
         return item
 
     def _add_tally(self, number: int, tally: Tally) -> None:
         if tally.fragment in (None, "first"):
             self._is_dropping = self._long_document_is_bad = False
+        if tally.records or tally.lines:
+            self._forms.add("table" if self._inputs[number].records is not None else tally.form)
         for rejection in tally.rejections:
             if not self._long_document_is_bad:
                 self._reject(number, rejection)
@@ -137,7 +149,25 @@ class Ledger:
             message = f"{done.capitalize()}. The first is here: {first.message}"
             hint = "Each is listed in rejected.jsonl."
             found.append(Finding("records-rejected", "warning", message, first.where, hint=hint))
-        return found
+        return found + list(self._idle_flags())
+
+    def _idle_flags(self) -> Iterator[Finding]:
+        options, forms = self._options, self._forms
+        has_plain, has_text = bool(forms & {"plain", "separated"}), bool(forms - {"table"})
+        only_plain = "it cuts only plain text, and each record is a document"
+        if options.documents != "file" and not has_plain:
+            yield idle_flag("--documents", only_plain)
+        if options.separator is not None and "separated" not in forms:
+            absent = f"{options.separator!r} occurs in no input"
+            yield idle_flag("--separator", absent if has_plain else only_plain)
+        if options.text_field is not None and not forms & {"fields", "table"}:
+            yield idle_flag("--text-field", "every input was read as plain text")
+        for flag, value in (
+            ("--encoding", options.encoding),
+            ("--input-format", options.input_format),
+        ):
+            if value is not None and not has_text:
+                yield idle_flag(flag, "no input is a text file")
 
     def _hint(self, code: str) -> str:
         remedies = [*_REMEDIES.get(code, ["mend the record"]), _SKIP]
@@ -171,13 +201,19 @@ class Ledger:
 
 def without_skipped_documents(items: Iterable[Counted], on_error: str) -> Iterator[Counted]:
     """Under `skip`, one bad fragment of a long document takes all its other fragments with it."""
-    held: list[Counted] = []
+    items = iter(items)
     for item in items:
         if on_error != "skip" or item.fragment is None:
             yield item
             continue
-        held.append(item)
-        if item.fragment == "last":
-            if not any(each.has_bad_record for each in held):
-                yield from held
-            held = []
+        # The document may be larger than memory. Only this process can reach the nameless file.
+        with tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY_BYTES) as held:
+            fragments, is_bad = 0, False
+            for fragment in chain([item], items):
+                pickle.dump(fragment, held)
+                fragments, is_bad = fragments + 1, is_bad or fragment.has_bad_record
+                if fragment.fragment == "last":
+                    break
+            held.seek(0)
+            for _ in range(0 if is_bad else fragments):
+                yield pickle.load(held)

@@ -37,6 +37,7 @@ class TextBlock:
             batch = Batch([document.decode() for document in documents], self.fragment)
         except UnicodeDecodeError:
             batch = self._parse_one_by_one(documents, options)
+        batch.tally.form = "separated" if boundaries.is_in(self.data) else "plain"
         batch.tally.lines = self.data.count(b"\n")
         if options.separator is None and _MARKER in self.data and _MARKER_LINE.search(self.data):
             batch.tally.findings.append(_unused_marker())
@@ -118,6 +119,9 @@ class _Boundaries:
             return [data.rstrip(b"\n") if fragment == "last" else data]
         pieces = _BLANK_LINE.split(data) if self._paragraphs else data.split(self._separator)
         return [document for piece in pieces if (document := piece.strip(b"\n"))]
+
+    def is_in(self, data: bytes) -> bool:
+        return bool(self._separator) and self._separator in data
 
     def first(self, data: bytes) -> int | None:
         if self._paragraphs:

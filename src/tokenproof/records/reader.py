@@ -11,6 +11,7 @@ from tokenproof.records.batch import Batch, Block, Unreadable
 from tokenproof.records.compression import compression_of, decompressed
 from tokenproof.records.formats import (
     columnar_format,
+    encoding_warnings,
     plain_text_warnings,
     require_text,
     text_format,
@@ -30,7 +31,10 @@ from tokenproof.records.streams import (
 CHUNK_BYTES = 2_000_000
 # A row group up to this many blocks is read by one worker; a larger one is read as a stream.
 _BLOCKS_IN_ROW_GROUP = 4
-_BINARY_HINT = "Give the text that it was made from. If it is text, pass --input-format text."
+_BINARY_HINT = (
+    "Give the text that it was made from. If it is text, name its encoding with --encoding, or "
+    "pass --input-format text."
+)
 
 
 @dataclass(frozen=True)
@@ -119,15 +123,16 @@ class Reader:
         if options.input_format is None:
             require_text(head, raw_head, name, _BINARY_HINT)
         kind = text_format(head, name, options)
+        warnings = encoding_warnings(head, raw_head, options)
+        if warnings := warnings + (plain_text_warnings(head, options) if kind == "text" else []):
+            notice = Batch()
+            notice.tally.findings += warnings
+            yield notice
         if kind == "jsonl":
             yield from json_lines.blocks(as_file(buffers), block_bytes)
         elif kind == "json-values":
             yield from json_values.blocks(buffers, options, block_bytes)
         elif kind == "text":
-            if warnings := plain_text_warnings(head, options):
-                notice = Batch()
-                notice.tally.findings += warnings
-                yield notice
             if len(head) < min(BUFFER_BYTES, block_bytes):
                 buffers = iter([head])  # Spares each small file a block-sized buffer.
             else:

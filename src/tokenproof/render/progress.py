@@ -1,6 +1,7 @@
 """Progress: one line that rewrites itself on a terminal, or a line now and then in a log."""
 
 import time
+from contextlib import suppress
 from typing import Self, TextIO
 
 from tokenproof.core.progress import Progress
@@ -41,8 +42,9 @@ class ProgressLine:
                 line += (
                     f", {_duration((now - self._first[0]) * max(0, 1 - fraction) / gained)} left"
                 )
-        self._stream.write(f"\r{line}\x1b[K" if self._is_terminal else f"{line}\n")
-        self._stream.flush()
+        with suppress(OSError):  # A full disk for the log is no reason to stop the job.
+            self._stream.write(f"\r{line}\x1b[K" if self._is_terminal else f"{line}\n")
+            self._stream.flush()
 
 
 def _duration(seconds: float) -> str:

@@ -1,8 +1,11 @@
 """An array inside a file: mapped from a disk, or fetched in blocks from a server."""
 
+import ctypes
 import mmap
 import os
-from functools import lru_cache
+import weakref
+from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -23,8 +26,47 @@ def open_array(
     with path.open("rb") as file:
         if stamp_of(os.fstat(file.fileno())) != stamp:
             return None
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping = _map(file.fileno(), offset + length * dtype.itemsize)
     return np.frombuffer(mapping, dtype, length, offset)
+
+
+def has_shrunk(path: AnyPath, stamp: tuple[int, ...]) -> bool:
+    """Whether a mapped file was cut in place. Reading it would then give zeros, or a crash."""
+    try:
+        return (
+            isinstance(path, Path)
+            and (now := os.stat(path)).st_ino == stamp[2]
+            and now.st_size < stamp[0]
+        )
+    except FileNotFoundError:  # A mapping outlives its file's name.
+        return False
+
+
+def _map(descriptor: int, size: int) -> memoryview:
+    """Before Python 3.13, `mmap.mmap` keeps each file open, and datasets have thousands."""
+    library = _c_library()
+    address = library.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    memory = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(memory, library.munmap, address, size).atexit = False
+    return memoryview(memory).toreadonly()
+
+
+@cache
+def _c_library() -> ctypes.CDLL:
+    library, number = ctypes.CDLL(None, use_errno=True), ctypes.c_int
+    library.mmap.restype = ctypes.c_void_p
+    library.mmap.argtypes = [
+        ctypes.c_void_p,
+        ctypes.c_size_t,
+        number,
+        number,
+        number,
+        ctypes.c_int64,
+    ]
+    library.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return library
 
 
 class RemoteArray:

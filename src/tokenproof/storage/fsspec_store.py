@@ -1,11 +1,13 @@
 """Buckets and the Hugging Face hub, through fsspec."""
 
 import os
+import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from tokenproof.core.extras import require
 from tokenproof.core.report import Error, Where
@@ -16,6 +18,10 @@ _DENIED = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "
 _NOT_WORTH_RETRYING = ("ParamValidationError", "ValueError", "OfflineModeIsEnabled", "SSLError")
 _OBJECTS_REMOVED_AT_ONCE = 1_000
 _UPLOAD_PART_BYTES, _MOST_UPLOAD_PARTS = 32 << 20, 9_000
+_HUB_REPOSITORY = re.compile(
+    r"hf://(?:(?P<kind>datasets|spaces|models)/|(?!buckets/))(?P<name>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>refs/(?:convert/\w+|pr/\d+)|[^/]+))?(?P<path>/.*)?"
+)
 
 
 class FsspecStore:
@@ -72,14 +78,35 @@ class FsspecStore:
 
     def remove(self, urls: list[str]) -> None:
         for start in range(0, len(urls), _OBJECTS_REMOVED_AT_ONCE):
-            with self._translating(urls[start]):
-                batch = urls[start : start + _OBJECTS_REMOVED_AT_ONCE]
-                # `rm` reads a name with * or [ as a pattern.
-                literal = [url for url in batch if set("*?[") & set(url)]
-                for url in literal:
+            batch = urls[start : start + _OBJECTS_REMOVED_AT_ONCE]
+            with self._translating(batch[0]):
+                left = self._remove_from_s3(batch) if self._scheme == "s3" else batch
+            for url in left:
+                with suppress(FileNotFoundError), self._translating(url):
                     self._files.rm_file(url)
-                if rest := [url for url in batch if url not in literal]:
-                    self._files.rm(rest)
+
+    def pinned(self, url: str) -> str:
+        if self._scheme != "hf":
+            return url
+        from huggingface_hub import HfApi
+
+        found = _HUB_REPOSITORY.fullmatch(url)
+        if not found or re.fullmatch("[0-9a-f]{40}", found["revision"] or ""):
+            return url
+        kind, revision = (
+            (found["kind"] or "models")[:-1],
+            found["revision"] and unquote(found["revision"]),
+        )
+        with self._translating(url):
+            commit = HfApi().repo_info(found["name"], repo_type=kind, revision=revision).sha
+        return f"{url[: found.end('name')]}@{commit}{found['path'] or ''}"
+
+    def _remove_from_s3(self, urls: list[str]) -> list[str]:
+        """Returns those that are still there. S3 lists them in a reply of 200, which s3fs drops."""
+        by_key = {url.split("/", 3)[3]: url for url in urls}
+        objects = {"Objects": [{"Key": key} for key in by_key], "Quiet": True}
+        reply = self._files.call_s3("delete_objects", Bucket=urls[0].split("/")[2], Delete=objects)
+        return [by_key[failure["Key"]] for failure in reply.get("Errors", [])]
 
     @contextmanager
     def _translating(self, url: str) -> Iterator[None]:
@@ -94,10 +121,11 @@ class FsspecStore:
 def _translated(url: str, error: Exception) -> Exception:
     kind, response = type(error).__name__, getattr(error.__cause__ or error, "response", None)
     if isinstance(response, dict):
-        code = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        metadata = response.get("ResponseMetadata", {})
+        code, headers = metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders", {})
         kind = str(response.get("Error", {}).get("Code") or kind)[:40]
     else:
-        code = getattr(response, "status_code", None)
+        code, headers = getattr(response, "status_code", None), getattr(response, "headers", {})
     if isinstance(error, PermissionError) or code in (401, 403) or kind in _DENIED:
         return PermissionError(kind)
     if code == 404:
@@ -106,7 +134,7 @@ def _translated(url: str, error: Exception) -> Exception:
     if (is_final and kind != "RequestTimeout") or kind in _NOT_WORTH_RETRYING:
         hint = "Check the URL, the endpoint and the region."
         return Error("storage-error", f"The request failed ({kind}).", Where(redacted(url)), hint)
-    return Transient(kind)
+    return Transient(kind, headers.get("retry-after"))
 
 
 def _status_of(entry: dict[str, Any]) -> Status | None:

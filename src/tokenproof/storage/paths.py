@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import StrPath, sha256_file
+from tokenproof.core.report import Error
 from tokenproof.storage.remote import WEB, RemotePath
 from tokenproof.storage.store import Status, redacted
 
@@ -56,8 +57,15 @@ def as_path(name: StrPath | RemotePath) -> AnyPath:
     if path.scheme not in WEB and redacted(text) != text:
         hint = "Give keys in the environment, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
         raise bad_argument(f"The URL of {path} holds a login.", hint)
-    with suppress(FileNotFoundError):
+    try:
+        path = path.pinned(FIRST_CONTACT_SECONDS)
         path.status(FIRST_CONTACT_SECONDS)
+    except FileNotFoundError:
+        pass
+    except Error as error:
+        # A web server may refuse the URL of a folder, and yet serve the files in it.
+        if not (path.scheme in WEB and error.finding.code == "storage-denied" and path.is_dir()):
+            raise
     return path
 
 
@@ -171,6 +179,11 @@ def remove(path: AnyPath) -> None:
 def temporary_beside(path: Path) -> Path:
     """Random, since processes on different machines may have the same number."""
     return path.with_name(f"{path.name}.{os.urandom(6).hex()}.tmp")
+
+
+def head_of(path: AnyPath) -> bytes:
+    with path.open("rb") as file:
+        return file.read(1024)
 
 
 def read_if_there(path: AnyPath) -> bytes | None:

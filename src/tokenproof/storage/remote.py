@@ -66,6 +66,12 @@ class RemotePath:
     def stat(self) -> Status:
         return self.known or self.status() or Status(0, 0)
 
+    def pinned(self, patience: float) -> "RemotePath":
+        """A hub repository's branch can move during a job, so it is replaced by its commit."""
+        if self.scheme != "hf":
+            return self
+        return RemotePath(self._ask(lambda store: store.pinned(self.url), patience))
+
     def looked_up(self) -> "RemotePath":
         return RemotePath(self.url, self.stat())
 
@@ -102,7 +108,8 @@ class RemotePath:
 
     def write_bytes(self, content: bytes | Path) -> None:
         """Bytes, or a local file. The object appears whole or not at all."""
-        self._ask(lambda store: store.write(self.url, content))
+        write = partial(store_for(self.scheme).write, self.url, content)
+        with_retries(self.url, write, is_upload=True)
 
     def remove(self, paths: list["RemotePath"]) -> None:
         """Files of this path's store. Those that are missing are no error."""
@@ -124,6 +131,11 @@ class RemotePath:
             return "folder" if self.status() is None else "file"
         except FileNotFoundError:
             return None
+        except Error as error:
+            # S3 and others answer 403 for a missing file. What a user names is asked for directly.
+            if self.scheme in WEB and error.finding.code == "storage-denied":
+                return None
+            raise
 
     def _listed(self, pattern: bool, deep: bool) -> Iterator["RemotePath"]:
         try:

@@ -14,6 +14,9 @@ Result = TypeVar("Result")
 # Long enough for a server to restart, and short enough for an error within a minute.
 PATIENCE_SECONDS = 35.0
 _LONGEST_PAUSE_SECONDS = 2.0
+_LEAST_UPLOAD_ATTEMPTS = 3
+# How long in all a server may have us wait with Retry-After.
+_MOST_ASKED_SECONDS = 600
 _LOGIN = re.compile(r"(?<=://)[^/\s]*:[^\s]*@(?=[^@\s]*(\s|$))|(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(?i)(https?://[^\s?#]*)[?#]\S*")
 _KEY_HINTS = {
@@ -33,7 +36,11 @@ class Status(NamedTuple):
 
 
 class Transient(Exception):
-    """A request failed, and may succeed later. The argument holds no credential."""
+    """A request failed, and may succeed later. The message holds no credential."""
+
+    def __init__(self, cause: str, retry_after: str | None = None) -> None:
+        super().__init__(cause)
+        self.asked_seconds = _seconds_until(retry_after)
 
 
 class Store(Protocol):
@@ -44,6 +51,9 @@ class Store(Protocol):
 
     def listing(self, url: str, pattern: bool, deep: bool) -> dict[str, Status | None]:
         """The entries of a folder, all files below it, or whatever matches a pattern."""
+
+    def pinned(self, url: str) -> str:
+        """The URL with the commit that it stands for now, if the store has commits."""
 
     def read(self, url: str, start: int, stop: int | None) -> bytes: ...
 
@@ -63,10 +73,15 @@ def is_storage_error(error: object) -> bool:
     return isinstance(error, Error) and error.finding.code.startswith("storage-")
 
 
-def with_retries(url: str, request: Callable[[], Result], patience: float | None = None) -> Result:
+def with_retries(
+    url: str, request: Callable[[], Result], patience: float | None = None, is_upload: bool = False
+) -> Result:
     """No library's own message is passed on, since some quote the signed request."""
-    started, pause, where = time.monotonic(), 0.1, Where(redacted(url))
+    attempt, least = 0, _LEAST_UPLOAD_ATTEMPTS if is_upload else 1
+    patience = PATIENCE_SECONDS if patience is None else patience
+    pause, where, started, asked = 0.1, Where(redacted(url)), time.monotonic(), 0.0
     while True:
+        attempt += 1
         try:
             return request()
         except FileNotFoundError:
@@ -75,14 +90,32 @@ def with_retries(url: str, request: Callable[[], Result], patience: float | None
             hint = _KEY_HINTS.get(url.partition(":")[0], "Check the login or signature in the URL.")
             raise Error("storage-denied", f"Access was refused ({refusal}).", where, hint) from None
         except Transient as failure:
-            waited = time.monotonic() - started
-            if waited + pause > (PATIENCE_SECONDS if patience is None else patience):
+            if is_upload and attempt == 1:  # It may have gone well for hours until now.
+                started = time.monotonic()
+            waited, wait = time.monotonic() - started, failure.asked_seconds
+            asked += wait
+            if asked > _MOST_ASKED_SECONDS or (
+                waited - asked + wait + pause > patience and attempt >= least
+            ):
+                cause = f"{failure}; it asks to wait {wait:.0f} s" if wait else failure
                 raise Error(
                     "storage-unreachable",
-                    f"The store gave no proper answer in {waited:.0f} s of trying ({failure}).",
+                    f"The store gave no proper answer in {waited:.0f} s of trying ({cause}).",
                     where,
                     "Check the address and the connection, then run the same command again: "
                     "finished work is kept.",
                 ) from None
-        time.sleep(pause * random.uniform(0.5, 1))
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        time.sleep(wait or pause * random.uniform(0.5, 1))
+        pause = pause if wait else min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def _seconds_until(retry_after: str | None) -> float:
+    """The Retry-After header is a number of seconds, or a date."""
+    from email.utils import parsedate_to_datetime
+
+    try:
+        if retry_after is None or retry_after.strip().isdecimal():
+            return float(retry_after or 0)
+        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    except ValueError:
+        return 0.0

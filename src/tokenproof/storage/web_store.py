@@ -5,6 +5,7 @@ was asked for, and it reports a refusal or an outage as a missing file.
 """
 
 import base64
+import re
 import ssl
 import threading
 import zlib
@@ -41,11 +42,25 @@ class WebStore:
             int(size) if is_known else UNKNOWN_SIZE, version, 0, not (has_ranges and is_known)
         )
 
+    def pinned(self, url: str) -> str:
+        return url
+
     def listing(self, url: str, pattern: bool, deep: bool) -> dict[str, Status | None]:
         """The web has no listings."""
         return {}
 
     def read(self, url: str, start: int, stop: int | None) -> bytes:
+        """A server may send less than the range that was asked for, so ask until it is whole."""
+        data, size = self._read_some(url, start, stop)
+        parts, end = [data], min(stop or size, size)
+        while (start := start + len(parts[-1])) < end:
+            parts.append(self._read_some(url, start, stop)[0])
+            if not parts[-1]:
+                break
+        return b"".join(parts)
+
+    def _read_some(self, url: str, start: int, stop: int | None) -> tuple[bytes, int]:
+        """The bytes, and the file's size if the answer was a range."""
         url_before, answer, position = vars(self._stream).pop("open", (None, None, 0))
         with _translating(url):
             if url_before != url or position > start:
@@ -54,7 +69,9 @@ class WebStore:
                 answer, position = _get(url, f"{start}-{stop - 1}" if stop else None), 0
             if answer.status in (206, 416) or stop is None:
                 with answer:
-                    return b"" if answer.status == 416 else answer.read()
+                    if answer.status == 206:
+                        return _range_of(answer, start, stop)
+                    return b"" if answer.status == 416 else answer.read(), 0
             while position < start and (
                 passed := answer.read(min(start - position, _SKIPPED_AT_ONCE))
             ):
@@ -66,13 +83,25 @@ class WebStore:
             answer.close()
         else:
             self._stream.open = url, answer, position + len(data)
-        return data
+        return data, 0
 
     def write(self, url: str, content: bytes | Path) -> None:
         raise PermissionError("the web is read-only")
 
     def remove(self, urls: list[str]) -> None:
         raise PermissionError("the web is read-only")
+
+
+def _range_of(answer: HTTPResponse, start: int, stop: int | None) -> tuple[bytes, int]:
+    given = re.fullmatch(
+        r"bytes (\d+)-(\d+)/(\d+|\*)", answer.headers.get("Content-Range", "").strip()
+    )
+    if not given or int(given[1]) != start:
+        raise Transient("the answer is of another range")
+    if len(data := answer.read()) != int(given[2]) + 1 - start:
+        raise Transient("the answer was cut short")
+    size = int(given[3]) if given[3] != "*" else stop or 0
+    return data[: stop - start if stop else None], size
 
 
 def _get(url: str, span: str | None) -> HTTPResponse:
@@ -108,7 +137,7 @@ def _translating(url: str) -> Iterator[None]:
         if error.code in (401, 403):
             raise PermissionError(f"HTTP {error.code}") from None
         if error.code >= 500 or error.code in (408, 429):
-            raise Transient(f"HTTP {error.code}") from None
+            raise Transient(f"HTTP {error.code}", error.headers.get("Retry-After")) from None
         raise Error(
             "storage-error", f"The server said {error.code}.", where, "Check the URL."
         ) from None

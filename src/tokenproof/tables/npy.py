@@ -5,7 +5,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from tokenproof.core.arrays import npy_header
+from tokenproof.core.arrays import npy_header, require_possible_shape
+from tokenproof.core.files import raise_if_out_of_memory
 from tokenproof.records.batch import Unreadable, damaged
 from tokenproof.tables.columns import UNNAMED, Records, records_of_arrays, refused_value
 
@@ -16,6 +17,7 @@ def read(file: IO[bytes], kind: str) -> Iterator[Records]:
     except Unreadable:
         raise
     except Exception as error:  # zipfile and NumPy's header parser raise a dozen kinds.
+        raise_if_out_of_memory(error)
         raise damaged(f"NumPy cannot read this file as plain arrays ({error}).") from None
     return records_of_arrays({name: np.atleast_1d(array) for name, array in arrays.items()})
 
@@ -25,6 +27,8 @@ def _archive(file: IO[bytes]) -> dict[str, Any]:
         arrays = dict(archive)
     if not all(isinstance(array, np.ndarray) for array in arrays.values()):
         raise refused_value("This zip archive holds other things than NumPy arrays.")
+    for array in arrays.values():
+        require_possible_shape(array.shape, array.dtype)
     return arrays
 
 

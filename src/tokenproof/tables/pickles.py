@@ -160,6 +160,9 @@ def _load(file: IO[bytes]) -> object:
         return _Unpickler(file, encoding="bytes").load()
     except (Unreadable, OSError):
         raise
+    except MemoryError:  # A damaged length looks just like a large array.
+        cause = "Memory ran out: the pickle is too large to load, or a length in it is corrupt."
+        raise damaged(cause, "Compare its size with the free memory, or copy it again.") from None
     except Exception as error:  # A damaged pickle can raise anything.
         raise damaged(f"The pickle is corrupt ({type(error).__name__}: {error}).") from None
 

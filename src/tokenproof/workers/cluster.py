@@ -5,6 +5,7 @@ import math
 import os
 import pickle
 import socket
+import sys
 import threading
 import time
 import warnings
@@ -136,6 +137,7 @@ class _RayPool(Generic[Task, Result]):
         self._slot = "GPU" if needs.get("num_gpus") else "CPU"
         # Keys travel in the object store, since Ray writes a runtime environment to its logs.
         environment = {key: text for key, text in os.environ.items() if key.startswith(_FORWARDED)}
+        environment |= _saved_hub_token()
         self._handler = [self._ray.put((environment, pickle.dumps(handler)))]
         # By default a worker with a GPU ends after each task, and would load the model again.
         self._run = self._ray.remote(max_retries=_RETRIES, max_calls=0, **needs)(cluster_worker.run)
@@ -184,6 +186,13 @@ class _RayPool(Generic[Task, Result]):
         if error:
             raise error
         return result  # type: ignore[no-any-return]
+
+
+def _saved_hub_token() -> dict[str, str]:
+    """`hf auth login` saves it on this machine only. It is sent only if the hub is in use here."""
+    hub = sys.modules.get("huggingface_hub")
+    token = hub.get_token() if hub else None
+    return {"HF_TOKEN": token} if token else {}
 
 
 def _knock(address: str) -> None:

@@ -9,14 +9,16 @@ from numpy.typing import DTypeLike
 from tokenproof.checks.diff.compare import Comparison
 from tokenproof.checks.diff.order import MOST_RECORDS, explain_order, record_hashes
 from tokenproof.checks.diff.sides import Side, comparable, open_splits
-from tokenproof.core.arguments import bad_argument
+from tokenproof.core.arguments import bad_argument, idle_flag
 from tokenproof.core.arrays import smallest_tolerance
 from tokenproof.core.files import StrPath
+from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.report import Finding, Report, Where
 from tokenproof.core.wording import listing
 from tokenproof.tables.columns import UNNAMED, Records
 
 
+@hints_name_keywords
 def diff(
     a: StrPath,
     b: StrPath,
@@ -37,6 +39,9 @@ def diff(
     if len(ours) == len(theirs) == 1:
         ours, theirs = ({"train": next(iter(sides.values()))} for sides in (ours, theirs))
     report = Report()
+    if all(side.tokens is None for sides in (ours, theirs) for side in sides.values()):
+        given = [flag for flag, value in (("--dtype", dtype), ("--eot", eot)) if value is not None]
+        report.findings += [idle_flag(flag, "neither side is a token file") for flag in given]
     for split in sorted(ours.keys() ^ theirs.keys()):
         message = f"Only {'A' if split in ours else 'B'} has a {split} split."
         report.findings.append(

@@ -8,6 +8,7 @@ import numpy as np
 from tokenproof.core.arguments import bad_argument, require_integer
 from tokenproof.core.arrays import offsets_from
 from tokenproof.core.files import StrPath
+from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.report import Error, Finding, Report, Where
 from tokenproof.recipes.entropy.patching import RELEASED_THRESHOLD, Offsets, PatchRule
 from tokenproof.recipes.entropy.shard_files import (
@@ -24,6 +25,7 @@ _MOST_TOKENS_SHOWN = 20_000
 _CLOSE_ENOUGH = 0.02
 
 
+@hints_name_keywords
 def patch_stats(
     path: StrPath,
     *,
@@ -55,6 +57,7 @@ def patch_stats(
     return Report(stats=stats)
 
 
+@hints_name_keywords
 def patch_calibrate(path: StrPath, *, size: float = 4.5) -> Report:
     """The threshold of the plain entropy rule whose mean patch size is nearest to `size`."""
     if not (isinstance(size, int | float) and 1 <= size < np.inf):
@@ -84,6 +87,7 @@ def patch_calibrate(path: StrPath, *, size: float = 4.5) -> Report:
     return report
 
 
+@hints_name_keywords
 def patch_view(
     path: StrPath,
     *,

@@ -20,6 +20,8 @@ _WITHOUT_A_LIMIT = 512
 _MOST_LOGITS = 64_000_000
 # Past the 128 positions that T5's relative buckets tell apart.
 _LONG_DECODER = 160
+# Just past the usual sizes of blocks and tiles, which a model's longest length is a multiple of.
+_ODD_LENGTHS = (67, 131, 259)
 
 
 def built_in_texts() -> list[str]:
@@ -102,6 +104,8 @@ class TextCases:
             found.append(Case(PAIRS, self._feed(list(ids), list(types))))
         if can_pad and self._original.is_causal:
             found.append(Case("a left-padded batch", self._feed(unequal[:4], on_left=True)))
+        odd = [length for length in _ODD_LENGTHS if length < self._longest] or [self._longest - 1]
+        found += [Case("an odd length", self.of_shape(1, length)) for length in odd if length > 1]
         return [*found, Case("the longest text", self.of_shape(1, self._longest))]
 
     def of_shape(self, batch: int, length: int) -> Arrays:

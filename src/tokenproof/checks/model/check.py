@@ -26,6 +26,7 @@ from tokenproof.core.arguments import bad_argument, require_integer, require_num
 from tokenproof.core.arrays import smallest_tolerance
 from tokenproof.core.extras import require
 from tokenproof.core.files import StrPath
+from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.report import SEVERITIES, Finding, Report
 from tokenproof.records.input import Inputs
 from tokenproof.records.options import ReadOptions
@@ -34,6 +35,7 @@ _DOCUMENTS_READ = 32
 _LENGTHS_A_TRACE_BAKES_IN = (*range(2, 65), 128, 256, 384, 512)
 
 
+@hints_name_keywords
 def check_model(
     name_or_module: Any,
     against: Any = None,

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from tokenproof.checks.model.graph import QUANTIZED, Graph, bad_graph
 from tokenproof.checks.model.original import Original
 from tokenproof.core.arguments import require_choice
 from tokenproof.core.extras import require
+from tokenproof.core.files import raise_if_out_of_memory
 from tokenproof.core.report import Error
 from tokenproof.core.wording import cause_of
 
@@ -101,6 +102,7 @@ class Workshop:
         try:
             quantization.quantize_dynamic(model, target, use_external_data_format=True)
         except Exception as error:  # Its errors have no common type.
+            raise_if_out_of_memory(error)
             cause = f"ONNX Runtime cannot quantize the graph ({cause_of(error)})."
             raise Error("export-failed", cause, hint="Leave out this engine.") from None
         finally:
@@ -133,10 +135,13 @@ def open_session(path: Path, changed: Any = None, provider: str = "onnxruntime")
         options.graph_optimization_level = library.GraphOptimizationLevel.ORT_DISABLE_ALL
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(path.parent))
+    # What TensorRT cannot run should fall to CUDA, as in deployment, and not to the CPU.
+    names = [provider, *["onnxruntime-cuda"] * (provider == "onnxruntime-tensorrt")]
     source = str(path) if changed is None else changed.SerializeToString()
     try:
-        session = library.InferenceSession(source, options, [_PROVIDERS[provider]])
+        session = library.InferenceSession(source, options, [_PROVIDERS[name] for name in names])
     except Exception as error:  # Its errors have no common type.
+        raise_if_out_of_memory(error)
         raise bad_graph(path, f"ONNX Runtime cannot load it ({cause_of(error)}).") from None
     if session.get_providers()[0] != _PROVIDERS[provider][0]:
         raise _no_provider(provider)
@@ -159,10 +164,16 @@ def _openvino() -> Any:
     return require("openvino", "openvino", "The openvino engine")
 
 
+@cache
+def _openvino_core() -> Any:
+    """Each Core swaps the process's signal stack. Two of them can leave a freed one in place."""
+    return _openvino().Core()
+
+
 def _on_openvino(graph: Graph) -> Engine:
     """OpenVINO picks a lower precision on some processors, so we ask for float32 on all."""
     engine = _compiled_by_openvino(graph, graph.precision, _OPENVINO_EXACT)
-    default = _openvino().Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+    default = _openvino_core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
     if _OPENVINO_TYPES.get(default, graph.precision) == graph.precision:
         return engine
     return replace(engine, by_default=_compiled_by_openvino(graph, _OPENVINO_TYPES[default], {}))
@@ -170,7 +181,7 @@ def _on_openvino(graph: Graph) -> Engine:
 
 def _compiled_by_openvino(graph: Graph, precision: str, config: dict[str, str]) -> Engine:
     try:
-        compiled = _openvino().Core().compile_model(str(graph.path), "CPU", config)
+        compiled = _openvino_core().compile_model(str(graph.path), "CPU", config)
     except RuntimeError as error:
         raise bad_graph(graph.path, f"OpenVINO cannot load it ({cause_of(error)}).") from None
     names = [port.name for port in graph.outputs]

@@ -6,10 +6,11 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from tokenproof.checks.model import feeds
+from tokenproof.checks.model import feeds, pooling
 from tokenproof.checks.model.feeds import Arrays
 from tokenproof.checks.model.original import Original
 from tokenproof.core.extras import require
+from tokenproof.core.files import raise_if_out_of_memory
 from tokenproof.core.report import Error, Where
 from tokenproof.core.wording import cause_of
 
@@ -35,7 +36,8 @@ def export(original: Original, example: Arrays, folder: Path) -> Path:
         {"dynamo": True, "dynamic_shapes": (dimensions,), "verbose": False},
     )
     path, failures = folder / "model.onnx", []
-    names = {"input_names": list(tensors), "output_names": list(original(example))}
+    outputs = [name for name in original(example) if name not in pooling.NAMES]
+    names = {"input_names": list(tensors), "output_names": outputs}
     for way in ways:
         try:
             with _plain_attention(original), _silence():
@@ -43,6 +45,7 @@ def export(original: Original, example: Arrays, folder: Path) -> Path:
                 torch.onnx.export(ByPosition().eval(), arguments, str(path), **names, **way)
             return path
         except Exception as error:  # Any error of the model's code, or of the exporter.
+            raise_if_out_of_memory(error)
             failures.append(cause_of(error))
     raise Error(
         "export-failed",

@@ -11,9 +11,11 @@ from typing import Any
 from tokenproof.checks.model import feeds
 from tokenproof.checks.model.feeds import DECODER_IDS, IDS, MASK, TYPES, Arrays
 from tokenproof.checks.model.graph import Graph
+from tokenproof.checks.model.pooling import with_pooled
 from tokenproof.checks.pretrained import from_pretrained, quiet_transformers
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.extras import require
+from tokenproof.core.files import raise_if_out_of_memory
 from tokenproof.core.report import Error, Finding, Where
 from tokenproof.core.wording import cause_of, listing
 from tokenproof.encoders.hub import Repository, is_hub_name
@@ -38,6 +40,7 @@ class Original:
             with torch.no_grad():
                 outputs = self.forward(self.tensors(feed))
         except Exception as error:  # Whatever the user's model raises.
+            raise_if_out_of_memory(error)
             shapes = listing(f"{name} {array.shape}" for name, array in feed.items())
             raise Error(
                 "original-failed",
@@ -45,7 +48,7 @@ class Original:
                 Where(self.name),
                 "Pass --inputs with arrays that it takes, or a smaller --max-length.",
             ) from error
-        return {name: feeds.as_array(tensor) for name, tensor in outputs.items()}
+        return with_pooled(feed, {name: feeds.as_array(each) for name, each in outputs.items()})
 
     def tensors(self, feed: Arrays) -> dict[str, Any]:
         torch = require("torch", "model", "check model")

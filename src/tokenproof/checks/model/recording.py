@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tokenproof.checks.model.feeds import Arrays, as_array, named_arrays
 from tokenproof.checks.model.original import Original
+from tokenproof.checks.model.pooling import NAMES, STATES
 
 
 @dataclass(eq=False)
@@ -69,7 +70,7 @@ def record(
             hooks.enter_context(module.register_forward_pre_hook(on_entry, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(leave))
         results = original(feed)
-    _drop_unexported(stack[0], [results[name] for name in exported])
+    _drop_unexported(stack[0], [results[STATES if name in NAMES else name] for name in exported])
     return stack[0]
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenproof.checks.model import feeds
+from tokenproof.checks.model import feeds, pooling
 from tokenproof.checks.model.cases import PADDED
 from tokenproof.checks.model.feeds import Arrays, Case
 from tokenproof.checks.model.figures import EmbeddingFigures, LogitFigures, figures_for
@@ -55,7 +55,8 @@ class Trial:
             return
         expected = self.wiring.original(case.feed)
         self.wiring.match_outputs(expected, actual)
-        self.only_original = [name for name in expected if name not in self.wiring.outputs.values()]
+        settled = {*self.wiring.outputs.values(), *pooling.NAMES}
+        self.only_original = [name for name in expected if name not in settled]
         self.only_engine = {name: actual[name].shape for name in unpartnered(self.wiring, actual)}
         self.is_matched = True
 

@@ -25,6 +25,7 @@ from tokenproof.checks.model.feeds import (
 from tokenproof.checks.model.graph import Graph, Port
 from tokenproof.checks.model.original import Original
 from tokenproof.core.arrays import relative_error
+from tokenproof.core.files import raise_if_out_of_memory
 from tokenproof.core.report import Error, Where
 from tokenproof.core.wording import cause_of, listing
 
@@ -131,6 +132,7 @@ class Wiring:
         try:
             return self.engine(feed)
         except Exception as error:  # Each engine has error types of its own.
+            raise_if_out_of_memory(error)
             raise Rejected(_SOURCE_PLACE.sub("", cause_of(error, 600))) from error
 
 

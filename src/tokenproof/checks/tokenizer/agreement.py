@@ -18,6 +18,7 @@ from tokenproof.encoders.implementations import (
 
 _STAGES = ("normalizer", "pre_tokenizer", "added_tokens")
 _TIE, _NEXT_LINE, _UNKNOWN, _NEW_SPECIAL = "tie", "next line", "unknown", "new special token"
+_NEW_WORD = "new word"
 _LONG_TEXT_WORDS = 16
 _NOTES = {
     _TIE: ("unigram-tie", "model", "two splits score the same, and Unigram leaves the choice open"),
@@ -58,6 +59,12 @@ class Agreement:
             return self.subject.finding(
                 "special-token-added", "warning", "added_tokens", message, hint=hint, **sides
             )
+        if cause == _NEW_WORD:
+            message = f"{differ}, which holds an added token that the reference does not have."
+            hint = "If it was added on purpose, with an embedding row, waive token-added."
+            return self.subject.finding(
+                "token-added", "fault", "added_tokens", message, hint=hint, **sides
+            )
         code, hint = self._code_and_hint("ids-differ", cause)
         message = f"{differ}. They part in the {cause}."
         return self.subject.finding(code, "fault", cause, message, hint=hint, **sides)
@@ -96,6 +103,8 @@ class Agreement:
             return None
         if self._one_sided_specials.search(text):
             return None if self._sentencepiece else _NEW_SPECIAL
+        if not self._new_words.isdisjoint(actual):
+            return _NEW_WORD
         if self._is_tie(expected, actual):
             return _TIE
         if self._sentencepiece:
@@ -140,6 +149,14 @@ class Agreement:
         if self._sentencepiece:
             tokens = {*self.expected.special, *self.actual.special}
         return re.compile("|".join(map(re.escape, filter(None, tokens))) or "(?!)")
+
+    @cached_property
+    def _new_words(self) -> set[int]:
+        """They get a code of their own, so that waiving them hides no other difference."""
+        if self._is_loader or self._sentencepiece:
+            return set()
+        tokens = set(self.actual.added) - set(self.expected.added)
+        return {self.actual.vocabulary.get(token, -1) for token in tokens}
 
     @cached_property
     def _mended(self) -> list[tuple[str, Implementation]]:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import msgspec
 
 from tokenproof.core.files import StrPath, system_errors
-from tokenproof.core.report import Error, Where
+from tokenproof.core.report import Error, Finding, Where
 from tokenproof.records.streams import encoding_of
 
 MAX_FILE_BYTES = 16_000_000
@@ -30,6 +30,14 @@ class Waiver(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     model: _Filled
     code: _Filled
     reason: _Filled
+    # If given, only findings in this stage are waived.
+    stage: _Filled | None = None
+
+    def covers(self, name: str, finding: Finding) -> bool:
+        # Release 0.2 reported added words as ids-differ, and its waivers must go on working.
+        codes = (finding.code, "ids-differ" if finding.code == "token-added" else None)
+        in_stage = self.stage in (None, finding.where and finding.where.field)
+        return self.code in codes and in_stage and matches(name, self.model)
 
 
 def matches(name: str, pattern: str) -> bool:

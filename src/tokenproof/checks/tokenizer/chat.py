@@ -37,11 +37,13 @@ class Chat:
         roles = {f"{role}_token": token for role in ROLES if (token := subject.role_token(role))}
         shared = {"tools": None, "documents": None, **roles}
         conversations = [(_TURNS, False), (_TURNS[:-1], True), ([_SYSTEM, *_TURNS], False)]
+        conversations.append(([_SYSTEM, *_TURNS[:-1]], True))
         contexts = [
             {"messages": messages, "add_generation_prompt": prompt, **shared}
             for messages, prompt in conversations
         ]
-        self._whole, self._prompt, with_system = templates.render(template, contexts)
+        self._whole, self._prompt, with_system, prompt = templates.render(template, contexts)
+        self._with_system = with_system.text, prompt.text
         # Many templates refuse a system message, and a few demand one.
         self._whole = self._whole if self._whole.text is not None else with_system
         self._texts = [each.text for each in (self._whole, self._prompt, with_system) if each.text]
@@ -62,11 +64,29 @@ class Chat:
             message = f"The template leaves out the text of a message from the {lost[0]['role']}."
             sides = {"expected": lost[0]["content"], "actual": whole}
             yield self._fault("template-drops-text", message, "Mend the template.", **sides)
+        yield from self._dropped_system()
         yield from self._split_markers()
         yield from self._lost_text(whole)
 
     def sample(self) -> str | None:
         return self._prompt.text or self._whole.text
+
+    def _dropped_system(self) -> Iterator[Finding]:
+        """Refusing a system message is fine. Leaving it out in silence is not."""
+        whole, prompt = self._with_system
+        if whole is None or _SYSTEM["content"] in whole:
+            return
+        is_in_prompt = prompt is not None and _SYSTEM["content"] in prompt
+        when = " once the conversation ends with a reply, as in training" * is_in_prompt
+        yield self._subject.finding(
+            "template-drops-system",
+            "warning" if is_in_prompt else "fault",
+            _STAGE,
+            f"The template leaves out the system message{when}.",
+            expected=_SYSTEM["content"],
+            actual=whole,
+            hint="Make it render that message, or raise an error for it.",
+        )
 
     def _split_markers(self) -> Iterator[Finding]:
         markers = {marker: text for text in self._texts for marker in _MARKER.findall(text)}

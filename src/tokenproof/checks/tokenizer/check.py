@@ -13,6 +13,7 @@ from tokenproof.checks.tokenizer.examine import Examination
 from tokenproof.checks.tokenizer.opening import name_of, open_tokenizer
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import StrPath
+from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.report import SEVERITIES, Error, Finding, Report, Where
 from tokenproof.core.wording import cause_of
 from tokenproof.encoders import reference
@@ -25,6 +26,7 @@ _IGNORE = "Or leave it out with --ignore."
 _NOT_LOADED = "not loaded"
 
 
+@hints_name_keywords
 def check_tokenizer(
     name_or_object: Any = (),
     against: Any = None,
@@ -124,9 +126,7 @@ def _row(report: Report, waivers: list[Waiver], used: set[Waiver]) -> dict[str, 
     for number, finding in enumerate(report.findings):
         if finding.severity == "note" or finding.code == "not-loaded":
             continue
-        fitting = [
-            w for w in waivers if w.code == finding.code and matches(report.stats["name"], w.model)
-        ]
+        fitting = [waiver for waiver in waivers if waiver.covers(report.stats["name"], finding)]
         if fitting:
             used.update(fitting)
             waived.append(finding.code)

@@ -44,13 +44,29 @@ class Declared:
         return self._bare.text(text)
 
     def after_normalizer(self, text: str) -> str:
-        text = self._normalizing.text(text)
+        text = self.with_normalized_tokens(self._normalizing.text(text))
         return text.replace(WORD_MARK, " ") if self._marks_words else text
 
     def after_pre_tokenizer(self, text: str) -> str:
         """The words that are left, run together."""
-        text = self._splitting.text(text)
+        text = self.with_normalized_tokens(self._splitting.text(text))
         return text.replace(WORD_MARK, " ") if self._marks_words else text
+
+    def with_normalized_tokens(self, text: str) -> str:
+        """An added word such as COVID19 is matched after normalizing, and may decode either way."""
+        for token, normalized in self._changed_tokens.items():
+            text = text.replace(token, normalized)
+        return text
+
+    @cached_property
+    def _changed_tokens(self) -> dict[str, str]:
+        added = self._file.section("added_tokens") or []
+        tokens = [token["content"] for token in added if token.get("normalized")]
+        if not (tokens and self._normalizers):
+            return {}
+        plain = _Reader(self._file.with_sections(added_tokens=[]), self._normalizers, [])
+        forms = {token: plain.text(token) for token in sorted(tokens, key=len, reverse=True)}
+        return {token: form for token, form in forms.items() if form.strip() not in ("", token)}
 
     @cached_property
     def _bare(self) -> "_Reader":

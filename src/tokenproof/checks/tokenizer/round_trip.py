@@ -107,6 +107,7 @@ class RoundTrip:
             return self._missing
         if self._unknown in ids:
             return _UNKNOWN
+        decoded = declared.with_normalized_tokens(decoded)
         if not self._is_explained(declared, text, normalized, decoded):
             return _BAD_DECODER if self._tokens_hold(declared, text, ids) else _BAD_MODEL
         bare = declared.after_added_tokens(text)
@@ -136,7 +137,10 @@ class RoundTrip:
     @cached_property
     def _leading_spaces(self) -> re.Pattern[str]:
         """The start of the text or an added token, and the spaces that follow it."""
-        added = sorted(self._tokenizer.added, key=len, reverse=True)
+        added = self._tokenizer.added
+        if self._declared:
+            added = [*added, *map(self._declared.with_normalized_tokens, added)]
+        added = sorted(set(added), key=len, reverse=True)
         return re.compile(f"({'|'.join([*map(re.escape, filter(None, added)), '^'])}) *")
 
     def _tokens_hold(self, declared: Declared, text: str, ids: list[int]) -> bool:

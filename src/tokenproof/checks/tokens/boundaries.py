@@ -8,8 +8,10 @@ from tokenproof.datasets.delimiters import Delimiter
 from tokenproof.layouts.stored import StoredTokens
 
 
-def boundary_findings(stored: StoredTokens, delimiter: Delimiter) -> list[Finding]:
-    """`stored` has ends only if its files have an index."""
+def boundary_findings(
+    stored: StoredTokens, delimiter: Delimiter, may_end_inside: bool
+) -> list[Finding]:
+    """`stored` has ends only if its files have an index. A piece of a stream may end anywhere."""
     found = sum(int(np.count_nonzero(ids == delimiter.id)) for _, ids in stored.slices())
     if not found:
         return [
@@ -24,7 +26,7 @@ def boundary_findings(stored: StoredTokens, delimiter: Delimiter) -> list[Findin
     if stored.ends is not None:
         return _against_index(stored, delimiter, found)
     last = len(stored) - 1
-    if delimiter.comes_first or delimiter.id in stored.read(last, last + 1):
+    if may_end_inside or delimiter.comes_first or delimiter.id in stored.read(last, last + 1):
         return []
     return [
         Finding(

@@ -49,7 +49,7 @@ def verify_folder(folder: TokenFolder, options: VerifyOptions) -> Report:
         overlaps = []
     # A wrong hash says that something changed; only a full pass can say what.
     full = options.full or not report.ok
-    report.findings += _count_faults(folder, stored) + overlaps
+    report.findings += _count_faults(folder, stored, is_whole=report.ok) + overlaps
     inputs = _find_inputs(folder, report)
     if inputs and (document_format := _document_format(folder, options.tokenizer, report)):
         executor.require_visible([each.file for each in inputs])
@@ -69,7 +69,9 @@ def _open_splits(folder: TokenFolder, report: Report) -> dict[str, StoredTokens]
         return None
 
 
-def _count_faults(folder: TokenFolder, stored: dict[str, StoredTokens]) -> list[Finding]:
+def _count_faults(
+    folder: TokenFolder, stored: dict[str, StoredTokens], is_whole: bool
+) -> list[Finding]:
     contents = folder.contents
     facts: dict[str, tuple[object, object]] = {}
     for name, tokens in stored.items():
@@ -78,13 +80,22 @@ def _count_faults(folder: TokenFolder, stored: dict[str, StoredTokens]) -> list[
     read = sum(entry.records - entry.rejected for entry in folder.manifest.inputs)
     facts["documents read"] = read, sum(len(tokens.ends or ()) for tokens in stored.values())
     layout, is_bytes = LAYOUTS[folder.settings.layout], folder.manifest.tokenizer is None
-    facts["width"] = contents.dtype, layout.dtype_for(contents.vocabulary_size, is_bytes).name
+    usual = layout.dtype_for(contents.vocabulary_size, is_bytes).name
+    facts["width"] = contents.dtype, folder.settings.dtype or usual
+    if contents.end_id is not None and is_whole:
+        facts["end id"] = contents.end_id, _end_id(folder, stored["train"])
     where = Where(str(folder.path / FILENAME))
     return [
         Finding("count-mismatch", "fault", f"The manifest is wrong about the {what}.", where, *pair)
         for what, pair in facts.items()
         if pair[0] != pair[1]
     ]
+
+
+def _end_id(folder: TokenFolder, train: StoredTokens) -> int | None:
+    """The id that closes the last document or, where delimiters come first, opens the first."""
+    place = 0 if LAYOUTS[folder.settings.layout].delimiter_first else len(train) - 1
+    return next(iter(train.read(max(0, place), place + 1).tolist()), None)
 
 
 def _find_inputs(folder: TokenFolder, report: Report) -> list[Input]:

@@ -1,13 +1,19 @@
 """`verify` on token files with no manifest: the faults that ruin a run without stopping it."""
 
+from collections import Counter
+
 from tokenproof.checks.tokens.boundaries import boundary_findings
+from tokenproof.checks.tokens.fit import misfit
 from tokenproof.checks.tokens.ids import id_findings, width_faults
 from tokenproof.checks.tokens.lengths import truncation
 from tokenproof.checks.tokens.overlap import overlap
 from tokenproof.checks.tokens.reading import Reading, with_documents
+from tokenproof.checks.tokens.repeats import copies, padding
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import Damaged, Finding, Report, Where
+from tokenproof.datasets.delimiters import Delimiter
 from tokenproof.datasets.tokens import TokenDataset
+from tokenproof.layouts.listing import doubtful_splits
 from tokenproof.layouts.stored import StoredTokens
 
 
@@ -16,7 +22,7 @@ def verify_foreign(
 ) -> Report:
     reading = Reading.of(tokenizer, eot)
     dataset, report = dataset.suggesting(reading.size), Report()
-    checked = ["structure", "width"]
+    checked = ["structure", "width", "padding", "copies"]
     splits: dict[str, StoredTokens] = {}
     for name in dataset.splits:
         try:
@@ -32,7 +38,26 @@ def verify_foreign(
         elif faults := width_faults(stored):
             report.findings += faults  # Ids read at the wrong width would fail everything else.
         else:
-            splits[name] = _check_split(stored, reading, report, checked)
+            splits[name] = stored
+    unfit = [finding for stored in list(splits.values())[:1] for finding in misfit(stored, reading)]
+    delimiters = {name: reading.delimiter(stored) for name, stored in splits.items()}
+    if unfit and eot is None:  # That tokenizer's special tokens would make a sound file look cut.
+        delimiters = {
+            name: Reading().delimiter(splits[name]) or own for name, own in delimiters.items()
+        }
+    # Where one stream was cut into files, only the first split shows that delimiters lead.
+    leading = {each.id for each in delimiters.values() if each and each.comes_first}
+    files = [file for stored in splits.values() for file in stored.files]
+    lengths = Counter(file.length for file in files)
+    report.findings += unfit + doubtful_splits(dataset.files) + copies(files)
+    for name, stored in splits.items():
+        if (delimiter := delimiters[name]) and delimiter.id in leading and stored.ends is None:
+            delimiter = Delimiter(delimiter.id, comes_first=True)
+        # A header vouches for a file's length, and so does another file of that same length.
+        may_end_inside = (
+            bool(unfit or stored.files[-1].offset) or lengths[stored.files[-1].length] > 1
+        )
+        splits[name] = _check_split(stored, delimiter, may_end_inside, reading, report, checked)
     with_ends = {name: stored for name, stored in splits.items() if stored.ends is not None}
     if (train := with_ends.pop("train", None)) is not None:
         for name, stored in with_ends.items():
@@ -46,6 +71,9 @@ def verify_foreign(
             "dtype": first.dtype.name,
             "tokens": sum(map(len, splits.values())),
             "documents": sum(len(s.ends or ()) for s in splits.values()) if has_documents else None,
+            "files_by_split": {
+                name: [file.path.name for file in s.files] for name, s in splits.items()
+            },
             "checked": list(dict.fromkeys(checked)),
         }
         report.findings += _gaps(first, reading, checked)
@@ -53,14 +81,19 @@ def verify_foreign(
 
 
 def _check_split(
-    stored: StoredTokens, reading: Reading, report: Report, checked: list[str]
+    stored: StoredTokens,
+    delimiter: Delimiter | None,
+    may_end_inside: bool,
+    reading: Reading,
+    report: Report,
+    checked: list[str],
 ) -> StoredTokens:
-    delimiter = reading.delimiter(stored)
     documents = with_documents(stored, delimiter)
     report.findings += id_findings(documents, reading.size)
     checked += ["vocabulary"] if reading.size or stored.dtype.itemsize == 1 else []
+    report.findings += padding(documents, delimiter.id if delimiter else None)
     if delimiter:
-        report.findings += boundary_findings(stored, delimiter)
+        report.findings += boundary_findings(stored, delimiter, may_end_inside)
         checked.append("delimiters")
     if documents.ends is not None:
         report.findings += truncation(documents)

@@ -6,13 +6,15 @@ from numpy.typing import DTypeLike
 
 from tokenproof.checks.tokens.lengths import describe_lengths, length_counts
 from tokenproof.checks.tokens.reading import Reading, with_documents
-from tokenproof.core.arguments import bad_argument, require_integer
+from tokenproof.core.arguments import bad_argument, idle_flag, require_integer
 from tokenproof.core.files import StrPath, system_errors
+from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.report import Error, Finding, Report
 from tokenproof.core.wording import count
 from tokenproof.datasets.opening import open_dataset
 from tokenproof.datasets.token_folder import TokenFolder
 from tokenproof.datasets.tokens import TokenDataset
+from tokenproof.layouts.listing import doubtful_splits
 from tokenproof.layouts.stored import StoredTokens
 from tokenproof.storage.paths import as_path
 
@@ -20,6 +22,7 @@ _PREVIEW_TOKENS = 200
 _MOST_TOKENS_SHOWN = 1_000_000
 
 
+@hints_name_keywords
 def inspect(
     path: StrPath,
     *,
@@ -41,6 +44,9 @@ def inspect(
         dataset = open_dataset(place, dtype).as_tokens(dtype)
         folder = dataset.folder
         reading = _reading_of(folder, tokenizer, report) if folder else Reading.of(tokenizer, eot)
+        report.findings += doubtful_splits(dataset.files)
+        if folder and eot is not None:
+            report.findings.append(idle_flag("--eot", "the manifest says where documents end"))
         dataset = dataset.suggesting(reading.size)
         splits = {name: _open(dataset, name, reading) for name in dataset.splits}
         shown = dataset.split_name(split if split != "train" else dataset.splits[0])
@@ -57,7 +63,9 @@ def inspect(
             "splits": figures,
             "document": {"split": shown, **_document(splits[shown], document, reading)},
         }
-    if report.stats["document"]["text"] is None and not report.findings:
+    if report.stats["document"]["text"] is None and "not-decoded" not in [
+        f.code for f in report.findings
+    ]:
         hint = "Pass --tokenizer with the one that made them."
         message = (
             "The ids do not fit the tokenizer." if reading.size else "The ids were not decoded."

@@ -67,13 +67,12 @@ class Recomputer:
         return chunk.with_records(Expected(held_out, ids))
 
     def _ids(self, text: str, chunk: ParsedChunk[list[str]]) -> NDArray[np.int64] | list[int]:
-        plain = PlainEncoder(self.document_format.file, self.document_format.settings)
+        stored = self.document_format
+        plain = PlainEncoder(stored.file, stored.settings, stored.dropped_prefix)
         if chunk.fragment is None and len(text) <= STRETCH_CHARACTERS:
             return plain.document_ids(text)
-        before, after = self.document_format.frame()
-        stretches = stretches_of(
-            text, self.document_format.find_cut, int(STRETCH_CHARACTERS * OTHER_CUTS)
-        )
+        before, after = stored.frame()
+        stretches = stretches_of(text, stored.find_cut, int(STRETCH_CHARACTERS * OTHER_CUTS))
         lists = chain(
             [before if chunk.fragment in (None, "first") else []],
             (plain.text_ids(stretch, template=False) for stretch in stretches),

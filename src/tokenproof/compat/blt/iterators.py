@@ -197,6 +197,6 @@ def _json_examples(path: Path, wanted: range) -> Iterator[tuple[int, BltExample]
 def _json_rows(path: Path) -> Iterator[tuple[str | None, str]]:
     reader = Reader(EntropySettings(input_format="json"))
     with Corpus([file_input(path, "train")], reader) as corpus:
-        for chunk in corpus.read(Ledger(corpus.inputs, "fail", ("--",))):
+        for chunk in corpus.read(Ledger(corpus.inputs, reader.options, ("--",))):
             ids = (tally.ids.get(n) for _, tally in chunk.tallies for n in range(tally.documents))
             yield from zip(ids, chunk.records, strict=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tokenproof.core.arguments import bad_argument, require_choice
 from tokenproof.core.files import StrPath, system_errors
+from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Report
 from tokenproof.jobs.run import find_inputs, run
@@ -20,6 +21,7 @@ from tokenproof.storage.paths import as_path
 from tokenproof.workers.executor import Executor
 
 
+@hints_name_keywords
 def prepare_bert(
     inputs: Inputs,
     output: StrPath,

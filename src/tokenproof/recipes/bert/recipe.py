@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tokenproof.core.report import Error, Report, Where
+from tokenproof.core.report import Error, Finding, Report, Where
 from tokenproof.jobs.manifest import Manifest
 from tokenproof.jobs.recipe import Method, Output, Recipe
 from tokenproof.jobs.results import Result
@@ -18,6 +18,8 @@ from tokenproof.records.corpus import Corpus
 from tokenproof.records.input import Input
 from tokenproof.records.options import ReadOptions
 from tokenproof.records.reader import Reader
+
+_MOSTLY, _FEWEST_SENTENCES = 0.9, 100
 
 
 class BertRecipe(Recipe):
@@ -70,13 +72,31 @@ class _Sampling:
     name = "kernels"
 
     def __call__(self, chunks: Iterator[ParsedChunk[Any]], out: Staging, number: int) -> Output:
-        [(input_name, text)] = next(chunks).records
+        [(input_name, text)] = (chunk := next(chunks)).records
         from tokenproof.recipes.bert.samples import Run  # It imports Numba, which is slow.
 
         run, name = Run(text, self.ids, self.settings), _output_name(input_name, self.settings)
         out.write_with(name, run.write)
+        chunk.tallies[0][1].findings += _pair_warnings(
+            run.documents, run.sentences, run.lone_sentences
+        )
         counts = {"samples": len(run.order), "documents": run.documents, "tokens": run.tokens}
         return Output({"name": name, **counts})
+
+
+def _pair_warnings(documents: int, sentences: int, lone_sentences: int) -> list[Finding]:
+    """The next-sentence task needs documents of several sentences, and more than one document."""
+    if documents == 1:
+        cause = "There is no blank line, so each random sentence comes from the same document."
+    elif lone_sentences >= _MOSTLY * documents:
+        cause = (
+            "Nearly every document is a single line, so hardly any pair is a true next sentence."
+        )
+    else:
+        return []
+    hint = "Put each sentence on a line of its own, and a blank line between documents."
+    found = Finding("pairs-useless", "warning", cause, hint=hint)
+    return [found] if sentences >= _FEWEST_SENTENCES else []
 
 
 def _output_name(input_name: str, settings: BertSettings) -> str:

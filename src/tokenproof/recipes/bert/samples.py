@@ -28,6 +28,8 @@ class Run:
         tokenized = tokenize(text, ids, settings)
         self._tokens = tokenized.tokens
         self.tokens, self.documents = len(tokenized.tokens), len(tokenized.document_edges) - 1
+        self.lone_sentences = int((np.diff(tokenized.document_edges) == 1).sum())
+        self.sentences = len(tokenized.sentence_edges) - 1
         if not self.documents:
             hint = "Leave it out, or check that the right file was named."
             raise Unreadable("no-documents", "There is no text in this input.", hint, None)
@@ -40,7 +42,7 @@ class Run:
         predictions_for = np.array([settings.predictions_for(length) for length in lengths])
         continues_word = np.array([entry.startswith("##") for entry in ids], bool)
         # Each sample uses up a sentence at least. Pages that are never written take no memory.
-        sentences = len(tokenized.sentence_edges) - 1
+        sentences = self.sentences
         samples = np.empty((sentences, kernels.COLUMNS), np.int32)
         changes = np.empty((sentences * int(predictions_for[-1]), 2), np.int32)
         all_samples, all_changes = [], []

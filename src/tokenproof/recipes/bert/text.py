@@ -91,7 +91,7 @@ def read_text(path: AnyPath, on_error: str = "fail") -> bytes:
         WholeFileReader(ReadOptions(on_error=on_error)),
     )
     [chunk] = whole_file(file).chunks(reader)
-    ledger = Ledger([file], on_error, ("--encoding", "--on-error"))
+    ledger = Ledger([file], reader.options, ("--encoding", "--on-error"))
     text: bytes = ledger.add(chunk.parse(reader.options)).records[0][1]
     return text
 

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from tokenproof.core.extras import require
-from tokenproof.core.files import StrPath, sha256_file, system_errors
+from tokenproof.core.files import StrPath, raise_if_out_of_memory, sha256_file, system_errors
 from tokenproof.core.report import Error, Where
 from tokenproof.core.wording import clip, listing
 from tokenproof.encoders.hub import Repository, is_hub_name
@@ -146,6 +146,7 @@ def _tensors(path: Path) -> dict[str, Any]:
         saved = torch.load(path, map_location="cpu", weights_only=True)
         return dict(saved.get("model", saved))
     except Exception as error:  # Both libraries raise many kinds.
+        raise_if_out_of_memory(error)
         refused = re.search(r"GLOBAL (\S+)", str(error))
         cause = (
             f"it asks to run {refused[1]}, and nothing was run"

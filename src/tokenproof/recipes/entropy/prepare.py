@@ -4,6 +4,7 @@ import time
 
 from tokenproof.core.arguments import require_choice
 from tokenproof.core.files import StrPath
+from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Report
 from tokenproof.jobs.run import find_inputs, run
@@ -16,6 +17,7 @@ from tokenproof.storage.paths import as_path
 from tokenproof.workers.executor import Executor
 
 
+@hints_name_keywords
 def prepare_entropy(
     inputs: Inputs,
     output: StrPath,

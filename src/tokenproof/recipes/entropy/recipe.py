@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tokenproof.core.report import Error, Report
+from tokenproof.core.report import Error, Finding, Report
+from tokenproof.core.wording import listing
 from tokenproof.jobs.manifest import Manifest
 from tokenproof.jobs.recipe import Method, Output, Recipe
 from tokenproof.jobs.results import Result
@@ -88,7 +89,26 @@ class EntropyRecipe(Recipe):
                     writer.add(own_id, own_text, scores[start:stop])
                     rows[number] += 1
         writer_of(len(prefixes) - 1).finish()
-        return {"tokens": tokens, "device": self._device, "file_paths": self._blt_names}, Report()
+        return {"tokens": tokens, "device": self._device, "file_paths": self._blt_names}, Report(
+            self._trainer_notes()
+        )
+
+    def _trainer_notes(self) -> list[Finding]:
+        """BLT's trainer globs a source's folder for its files, and then looks up their shards."""
+        notes = []
+        pairs = zip(self._input_names, self._blt_names, strict=True)
+        if renamed := [f"{ours} as {theirs}" for ours, theirs in pairs if ours != theirs]:
+            files = listing(renamed, 3)
+            message = f"BLT's trainer finds these shards only if its source folder has {files}."
+            notes.append(Finding("blt-file-names", "note", message))
+        name, most = Counter(n.rpartition(".chunk.")[0] for n in self._blt_names).most_common(1)[0]
+        if most > 1:
+            message = (
+                f"{name} has {most} files. With fewer ranks, BLT's trainer leaves the others out "
+                "without a word; with more, it needs a multiple of that number."
+            )
+            notes.append(Finding("blt-world-size", "note", message))
+        return notes
 
     def describe(self, manifest: Manifest) -> dict[str, Any]:
         return manifest.contents | {"precision": self.settings.precision}

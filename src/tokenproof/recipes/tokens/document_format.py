@@ -1,6 +1,6 @@
 """A tokenizer and settings, resolved into everything that decides a document's stored ids."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -25,6 +25,8 @@ class DocumentFormat:
     file: TokenizerFile | None
     settings: TokenSettings
     vocabulary: Vocabulary
+    # The tokens that the template puts first, and that --no-bos leaves out.
+    dropped_prefix: int = 0
 
     @classmethod
     def resolve(
@@ -35,9 +37,20 @@ class DocumentFormat:
         else:
             tokenizer = load_reference(file, settings.parse_special)
             vocabulary = tokenizer_vocabulary(file, tokenizer, eot)
+        dropped = len(vocabulary.prefix) if settings.no_bos else 0
+        vocabulary = replace(vocabulary, prefix=vocabulary.prefix[dropped:])
         if LAYOUTS[settings.layout].delimiter_first:
             _require_leading_delimiter(vocabulary, settings.layout)
-        return cls(file, msgspec.structs.replace(settings, eot=vocabulary.delimiter), vocabulary)
+        usual = LAYOUTS[settings.layout].dtype_for(vocabulary.size, file is None).name
+        settings = msgspec.structs.replace(
+            settings,
+            eot=vocabulary.delimiter,
+            no_bos=True if dropped else msgspec.UNSET,
+            dtype=msgspec.UNSET if settings.dtype == usual else settings.dtype,
+        )
+        if settings.dtype:
+            _require_fitting_dtype(settings.dtype, LAYOUTS[settings.layout], vocabulary.size, usual)
+        return cls(file, settings, vocabulary, dropped)
 
     @property
     def layout(self) -> Layout:
@@ -45,6 +58,8 @@ class DocumentFormat:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        if self.settings.dtype:
+            return np.dtype(self.settings.dtype).newbyteorder("<")
         return self.layout.dtype_for(self.vocabulary.size, self.file is None)
 
     @property
@@ -54,8 +69,15 @@ class DocumentFormat:
         return TokenizerCuts(self.file, self.settings.parse_special)
 
     def writer(self, split: str, stage: Stage, part: int | None) -> Writer:
-        name = self.file.name if self.file else "bytes"
+        # The folders of a local tokenizer would make the output's bytes depend on the machine.
+        file = self.file
+        name = "bytes" if file is None else file.name if file.repository else file.path.name
         return self.layout.writer(Target(split, self.dtype, name, stage, part))
+
+    def token(self, number: int | None) -> str | None:
+        if number is None or self.file is None:
+            return None
+        return load_reference(self.file, self.settings.parse_special).id_to_token(number)
 
     def frame(self) -> tuple[list[int], list[int]]:
         """The ids before and after each document's text."""
@@ -64,6 +86,16 @@ class DocumentFormat:
         if self.layout.delimiter_first:
             return delimiter + before, after
         return before, after + delimiter
+
+
+def _require_fitting_dtype(dtype: str, layout: Layout, vocabulary_size: int, usual: str) -> None:
+    hint = f"Leave out --dtype, which gives {usual}."
+    if dtype not in layout.dtypes:
+        cause = f"The {layout.name} layout holds {' or '.join(layout.dtypes)} ids, not {dtype}."
+        raise Error("layout-unsuited", cause, hint=hint)
+    if vocabulary_size > np.iinfo(dtype).max + 1:
+        cause = f"The tokenizer has {vocabulary_size:,} ids, which {dtype} cannot hold."
+        raise Error("id-too-wide", cause, hint=hint)
 
 
 def _require_leading_delimiter(vocabulary: Vocabulary, layout: str) -> None:

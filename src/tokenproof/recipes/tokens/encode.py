@@ -18,6 +18,7 @@ from tokenproof.encoders.vocabulary import added_tokens
 from tokenproof.jobs.recipe import Output
 from tokenproof.recipes.tokens.document_format import DocumentFormat
 from tokenproof.recipes.tokens.losses import LossWatch
+from tokenproof.recipes.tokens.markers import MarkerWatch
 from tokenproof.recipes.tokens.reference import is_held_out
 from tokenproof.recipes.tokens.stretches import STRETCH_CHARACTERS, stretches_of
 from tokenproof.recipes.tokens.writing import Totals
@@ -65,12 +66,21 @@ class ChunkEncoder:
         totals = Totals([engine.name], text_bytes, compared)
         if self._losses:
             totals.losses = self._losses.count(texts, encoded)
+        if self._markers:
+            totals.marked, totals.marker = self._markers.count(texts)
         return Output(msgspec.to_builtins(totals), data)
 
     @cached_property
     def _losses(self) -> LossWatch | None:
         file, parse_special = self.document_format.file, self.document_format.settings.parse_special
         return LossWatch(file, load_reference(file, parse_special)) if file else None
+
+    @cached_property
+    def _markers(self) -> MarkerWatch | None:
+        file = self.document_format.file
+        return (
+            MarkerWatch(file) if file and not self.document_format.settings.parse_special else None
+        )
 
     @cached_property
     def _engine(self) -> Engine:

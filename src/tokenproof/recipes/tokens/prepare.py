@@ -5,13 +5,17 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Thread
+from typing import Any
 
-from tokenproof.core.arguments import bad_argument, require_choice, require_size
+import msgspec
+
+from tokenproof.core.arguments import bad_argument, idle_flag, require_choice, require_size
 from tokenproof.core.files import StrPath
+from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Report
 from tokenproof.encoders import fastokens_engine
-from tokenproof.encoders.tokenizer_file import TokenizerFile, find_tokenizer
+from tokenproof.encoders.tokenizer_file import TokenizerFile, find_tokenizer, tokenizer_of_object
 from tokenproof.recipes.tokens.settings import SPLITS, TokenSettings
 from tokenproof.records.input import Inputs
 from tokenproof.storage.paths import AnyPath, as_path
@@ -19,10 +23,11 @@ from tokenproof.workers.executor import Executor
 from tokenproof.workers.pool import can_fork
 
 
+@hints_name_keywords
 def prepare_tokens(
     inputs: Inputs,
     output: StrPath,
-    tokenizer: StrPath = "bytes",
+    tokenizer: Any = "bytes",
     *,
     layout: str = "bin",
     text_field: str | None = None,
@@ -34,6 +39,8 @@ def prepare_tokens(
     val: float | None = None,
     val_input: Inputs | None = None,
     eot: str | int | None = None,
+    no_bos: bool = False,
+    dtype: Any = None,
     special_tokens: str = "text",
     prove: str = "sample",
     on_error: str = "fail",
@@ -46,9 +53,10 @@ def prepare_tokens(
 ) -> Report:
     """Turn text into token files and a manifest in the folder `output`.
 
-    `inputs` is a path, a folder, a glob, a URL, "-", a list of those, or an iterable of records
-    such as `{"text": ...}`. The keywords are the flags of `tokenproof prepare tokens`. `progress`
-    is called now and then with the fraction done and the documents so far.
+    `inputs` is a path, a folder, a glob, a URL, "-", a list of those, a DataFrame, or an iterable
+    of records such as `{"text": ...}`. `tokenizer` may also be a loaded one. The keywords are the
+    flags of `tokenproof prepare tokens`. `progress` is called now and then with the fraction done
+    and the documents so far.
 
     Raises `tokenproof.Error` if the job cannot be done. Calling it again goes on where it broke.
     """
@@ -68,13 +76,17 @@ def prepare_tokens(
         encoding=encoding,
         limit=limit,
         val=val or None,
+        no_bos=bool(no_bos),
         special_tokens=special_tokens,
         on_error=on_error,
         part_size=None if part_size is None else require_size("--part-size", part_size),
     )
     splits = SPLITS if val or val_input is not None else SPLITS[:1]
     place = as_path(output)
-    file = None if tokenizer == "bytes" else find_tokenizer(tokenizer)
+    if isinstance(tokenizer, str | os.PathLike):
+        file = None if tokenizer == "bytes" else find_tokenizer(tokenizer)
+    else:
+        file = tokenizer_of_object(tokenizer)
 
     with _loading_engine(
         file if executor == "local" and (overwrite or not _looks_finished(place)) else None,
@@ -83,14 +95,22 @@ def prepare_tokens(
         # These import NumPy, which takes long enough to be worth doing beside the engine's load.
         from tokenproof.jobs.run import find_inputs, run
         from tokenproof.layouts.registry import LAYOUTS
+        from tokenproof.layouts.width import as_dtype
         from tokenproof.recipes.tokens.document_format import DocumentFormat
         from tokenproof.recipes.tokens.recipe import TokenRecipe
 
         require_choice("--layout", layout, list(LAYOUTS))
-        recipe = TokenRecipe(DocumentFormat.resolve(file, settings, eot), splits, prove)
+        if dtype is not None:
+            settings = msgspec.structs.replace(settings, dtype=as_dtype(dtype).name)
+        stored = DocumentFormat.resolve(file, settings, eot)
+        recipe = TokenRecipe(stored, splits, prove, is_eot_given=eot is not None)
         found = find_inputs(place, inputs, val_input, recipe.owns)
     with running:
         report = run(recipe, found, place, running, overwrite, progress)
+    if no_bos and not stored.dropped_prefix:
+        report.findings.append(idle_flag("--no-bos", "nothing is put before a document's text"))
+    if file is None and settings.parse_special:
+        report.findings.append(idle_flag("--special-tokens", "bytes have no special tokens"))
     seconds = report.stats["seconds"] = time.perf_counter() - started
     if "reference" in report.stats:
         report.stats["text_bytes_per_second"] = report.stats["text_bytes"] / seconds

@@ -9,6 +9,7 @@ import msgspec
 
 from tokenproof.core.report import Error, Finding, Report, Where
 from tokenproof.encoders import fastokens_engine, reference
+from tokenproof.encoders.tokenizer_file import FILENAME as TOKENIZER
 from tokenproof.jobs.manifest import Artifact, Manifest
 from tokenproof.jobs.recipe import Method, Output, Recipe
 from tokenproof.jobs.results import Result
@@ -16,6 +17,8 @@ from tokenproof.jobs.tasks import Plan, one_task_per_segment
 from tokenproof.jobs.workspace import Staging
 from tokenproof.recipes.tokens.document_format import DocumentFormat
 from tokenproof.recipes.tokens.encode import ChunkEncoder
+from tokenproof.recipes.tokens.habits import habit_findings
+from tokenproof.recipes.tokens.markers import marker_findings
 from tokenproof.recipes.tokens.settings import RECIPE, Contents, SplitCounts, TokenSettings
 from tokenproof.recipes.tokens.writing import Totals, write_chunks
 from tokenproof.records.chunks import FileSegment, ParsedChunk
@@ -34,13 +37,21 @@ class TokenRecipe(Recipe):
     settings: TokenSettings
 
     def __init__(
-        self, document_format: DocumentFormat, splits: tuple[str, ...], prove: str
+        self,
+        document_format: DocumentFormat,
+        splits: tuple[str, ...],
+        prove: str,
+        is_eot_given: bool,
     ) -> None:
         self.settings, file = document_format.settings, document_format.file
         self.tokenizer = Artifact(file.name, file.commit, file.sha256) if file else None
         self._format, self._splits, self._prove = document_format, splits, prove
+        self._is_eot_given = is_eot_given
+        # A tokenizer that was passed as an object has no file, so `verify` needs a copy.
+        self._copy = file.source if file and file.loaded_config is not None else None
         in_parts = self.settings.part_size is not None
         self._names = [document_format.layout.names_of(split, in_parts) for split in splits]
+        self._names += [re.escape(TOKENIZER)] if self._copy else []
 
     def owns(self, name: str) -> bool:
         return any(re.fullmatch(pattern, name) for pattern in self._names)
@@ -79,6 +90,8 @@ class TokenRecipe(Recipe):
                 totals.add(result.counts)
             if "val" in self._splits and not totals.documents.get("val"):
                 write_chunks([], self._format, out.file, ["val"], part=0)
+        if self._copy:
+            out.file(TOKENIZER).write(self._copy.encode())
         stats = {
             "reference": reference.NAME if self.tokenizer else "utf-8",
             "compared_bytes": totals.compared_bytes,
@@ -93,6 +106,8 @@ class TokenRecipe(Recipe):
         tokens = sum(split.tokens for split in contents.splits.values())
         return manifest.contents | {
             "layout": self.settings.layout,
+            "before_text": [self._format.token(n) or str(n) for n in self._format.frame()[0]],
+            "after_text": [self._format.token(n) or str(n) for n in self._format.frame()[1]],
             "tokens": tokens,
             "bytes_per_token": contents.text_bytes / tokens if tokens else None,
         }
@@ -129,6 +144,8 @@ class TokenRecipe(Recipe):
         if file and file.switched_off:
             message = f"The tokenizer's stored {' and '.join(file.switched_off)} was not applied."
             found.append(Finding("stored-setting-ignored", "note", message, Where(file.name)))
+        found += habit_findings(self._format, "val" in self._splits, self._is_eot_given)
+        found += marker_findings(totals.marked, totals.marker, sum(totals.documents.values()))
         return found + totals.losses.findings(file)
 
 

@@ -20,10 +20,11 @@ def is_held_out(text: str, fraction: float) -> bool:
 
 @dataclass(frozen=True)
 class PlainEncoder:
-    """`file` is None for bytes."""
+    """Bytes have no `file`. `dropped_prefix` is how many leading ids --no-bos leaves out."""
 
     file: TokenizerFile | None
     settings: TokenSettings
+    dropped_prefix: int = 0
 
     def text_ids(self, text: str, template: bool) -> list[int]:
         if self.file is None:
@@ -31,6 +32,6 @@ class PlainEncoder:
         return load_reference(self.file, self.settings.parse_special).ids(text, template)
 
     def document_ids(self, text: str) -> list[int]:
-        ids = self.text_ids(text, template=True)
+        ids = self.text_ids(text, template=True)[self.dropped_prefix :]
         delimiter = [] if self.settings.eot is None else [self.settings.eot]
         return delimiter + ids if LAYOUTS[self.settings.layout].delimiter_first else ids + delimiter

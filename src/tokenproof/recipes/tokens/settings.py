@@ -20,6 +20,9 @@ class TokenSettings(ReadOptions, frozen=True, kw_only=True):
     eot: int | None = None
     special_tokens: str = "text"
     part_size: int | None = None
+    # These two are left out of the manifest unless they change the output.
+    dtype: Literal["uint8", "uint16", "uint32", "int32"] | msgspec.UnsetType = msgspec.UNSET
+    no_bos: bool | msgspec.UnsetType = msgspec.UNSET
 
     def __post_init__(self) -> None:
         super().__post_init__()

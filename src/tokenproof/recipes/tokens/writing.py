@@ -22,6 +22,9 @@ class Totals(msgspec.Struct):
     # The bytes of text whose ids were compared with the reference's.
     compared_bytes: int = 0
     losses: Losses = msgspec.field(default_factory=Losses)
+    # The documents that hold a special token as text, and one such token.
+    marked: int = 0
+    marker: str = ""
     # By split. They are known only once the chunks have been written.
     documents: dict[str, int] = {}
     tokens: dict[str, int] = {}
@@ -32,6 +35,7 @@ class Totals(msgspec.Struct):
         self.text_bytes += other.text_bytes
         self.compared_bytes += other.compared_bytes
         self.losses.add(other.losses)
+        self.marked, self.marker = self.marked + other.marked, self.marker or other.marker
         self.documents = dict(Counter(self.documents) + Counter(other.documents))
         self.tokens = dict(Counter(self.tokens) + Counter(other.tokens))
 

@@ -15,6 +15,8 @@ def of_verify(report: Report) -> Summary:
     if "tokens" in stats:
         rows.append(("data", amount(stats)))
         rows.append(("layout", f"{stats['layout']}, {stats['dtype']}"))
+    by_split = stats.get("files_by_split", {})
+    rows += [(split, listing(names, 4)) for split, names in by_split.items() if len(by_split) > 1]
     if "format" in stats:
         files = count(stats["files"], f"{stats['format']} file")
         rows.append(("data", f"{count(stats['records'], 'record')} in {files}"))

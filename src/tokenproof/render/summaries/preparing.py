@@ -14,6 +14,7 @@ def of_prepare_tokens(report: Report) -> Summary:
         ("documents", f"{stats['documents']:,}{_by_split(stats, 'documents')}"),
         ("tokens", f"{stats['tokens']:,}{_by_split(stats, 'tokens')}{density}"),
         ("tokenizer", f"{_artifact(stats)}, stored as {stats['dtype']}"),
+        ("document", _document(stats)),
     ]
     if not stats["up_to_date"]:
         speed = f"{size(stats['text_bytes'])} of text in {stats['seconds']:.1f} s"
@@ -81,6 +82,11 @@ def _prepared(stats: dict[str, Any], rows: list[tuple[str, str]]) -> Summary:
 
 def _artifact(stats: dict[str, Any], kind: str = "tokenizer") -> str:
     return pinned(stats[kind], stats["commit"])
+
+
+def _document(stats: dict[str, Any]) -> str:
+    end = "no delimiter" if stats["end_id"] is None else f"the delimiter is id {stats['end_id']}"
+    return f"{' '.join([*stats['before_text'], 'TEXT', *stats['after_text']])}; {end}"
 
 
 def _by_split(stats: dict[str, Any], figure: str) -> str:

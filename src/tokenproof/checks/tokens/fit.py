@@ -1,0 +1,47 @@
+"""Whether ids were made by the tokenizer that was named.
+
+Its own ids, decoded and encoded again, come back the same. Another tokenizer's ids stand for
+jumbled word pieces, which it would have cut differently.
+"""
+
+from itertools import pairwise
+
+from tokenproof.checks.tokens.reading import Reading
+from tokenproof.core.report import Finding, Where
+from tokenproof.core.wording import percent, quoted
+from tokenproof.layouts.stored import StoredTokens
+
+_WINDOWS, _WINDOW_IDS = 16, 256
+_FEWEST_PAIRS = 200
+# On real text the right tokenizer changes under 1%, and a wrong one mostly 10% or more.
+_MOST_CHANGED = 0.05
+
+
+def changed_share(stored: StoredTokens, reading: Reading) -> float | None:
+    """Of neighbouring ids in a sample, the share that encoding their text again does not give."""
+    if reading.tokenizer is None or reading.size is None:
+        return None
+    pairs = changed = 0
+    for start in range(0, len(stored), max(_WINDOW_IDS, len(stored) // _WINDOWS)):
+        ids = stored.read(start, start + _WINDOW_IDS).tolist()
+        ids = [n for n in ids if 0 <= n < reading.size]
+        again = set(pairwise(reading.tokenizer.ids(reading.tokenizer.decode(ids))))
+        special = set(reading.delimiters or ())
+        found = [pair in again for pair in pairwise(ids) if special.isdisjoint(pair)]
+        pairs, changed = pairs + len(found), changed + found.count(False)
+    return changed / pairs if pairs >= _FEWEST_PAIRS else None
+
+
+def misfit(stored: StoredTokens, reading: Reading) -> list[Finding]:
+    if (share := changed_share(stored, reading)) is None or share <= _MOST_CHANGED:
+        return []
+    start = reading.text(stored.read(0, 24))
+    message = (
+        f"These ids were probably made by another tokenizer: this one would encode "
+        f"{percent(share)} of their text differently."
+        + (f" They begin {quoted(start, 60)}." if start else "")
+    )
+    hint = "Pass --tokenizer with the one that made them."
+    return [
+        Finding("tokenizer-unfit", "warning", message, Where(str(stored.file_at(0))), hint=hint)
+    ]

@@ -1,0 +1,82 @@
+"""Which of another tool's files hold token ids, and to which split each belongs."""
+
+import re
+from collections.abc import Iterable
+
+from tokenproof.core.report import Error, Finding, Where
+from tokenproof.core.splits import SPLIT_ORDER, NamedSplit, numeric_order, splits_named
+from tokenproof.core.wording import listing
+from tokenproof.layouts import megatron
+from tokenproof.storage.paths import AnyPath, head_of, members
+
+_SUFFIXES = (".bin", ".idx", ".ds", ".ds.index", ".npy")
+# Megatron and GPT-NeoX cache the order of their samples beside the data.
+_SAMPLE_MAP = re.compile(r"(_indexmap_.*_idx|_(doc|sample|shuffle)_idx|Dataset-.*_index)\.npy$")
+_WORDS_OF_0_2 = {"train": "train", "test": "test"}
+_WORDS_OF_0_2 |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
+
+
+def data_file(path: AnyPath) -> AnyPath:
+    """The file of ids that a name stands for: an index, a metadata file or a prefix will do."""
+    if path.suffix in (".index", ".metadata"):
+        return path.with_suffix("")
+    if path.suffix == ".idx" or (path.is_file() and head_of(path).startswith(megatron.MAGIC)):
+        return path.with_suffix(".bin")
+    return path.with_name(f"{path.name}.bin") if _is_prefix(path) else path
+
+
+def find_splits(path: AnyPath) -> dict[str, list[AnyPath]]:
+    """A folder's or a pattern's files, in splits by their names. One file is one split."""
+    files = _files(path)
+    files = [file for file in files if not _SAMPLE_MAP.search(file.name)] or files
+    splits: dict[str, list[AnyPath]] = {split: [] for split in SPLIT_ORDER}
+    for file, named in _named(sorted(files, key=numeric_order)).items():
+        splits[named.split if named else "train"].append(file)
+    return {split: own for split, own in splits.items() if own}
+
+
+def doubtful_splits(splits: dict[str, list[AnyPath]]) -> list[Finding]:
+    """A warning about files such as dev_docs.bin, whose split word may be about their topic."""
+    named = _named(file for files in splits.values() for file in files)
+    trained = {each.topic for each in named.values() if each and each.split == "train"}
+    doubtful = [
+        file.name
+        for file, each in named.items()
+        if each and each.split != "train" and not each.is_last and each.topic not in trained
+    ]
+    if not doubtful or "train" not in splits:
+        return []
+    message = f"Going by their names, these were left out of train: {listing(doubtful)}."
+    return [Finding("split-guessed", "warning", message, hint="To train on them, rename them.")]
+
+
+def files_as_in_0_2(path: AnyPath, split: str) -> list[AnyPath]:
+    """The files that release 0.2 took for a split, in its order. Its saved states refer to them."""
+    splits: dict[str, list[AnyPath]] = {}
+    for file in sorted(_files(path), key=str):
+        words = [word for word in re.split("[^a-z]+", file.name.lower()) if word in _WORDS_OF_0_2]
+        splits.setdefault(_WORDS_OF_0_2[words[-1]] if words else "train", []).append(file)
+    is_named_alone = len(splits) == 1 and not path.is_dir()
+    return next(iter(splits.values())) if is_named_alone else splits.get(split, [])
+
+
+def _files(path: AnyPath) -> list[AnyPath]:
+    if path.is_file() or _is_prefix(path):
+        return [data_file(path)]
+    if found := {data_file(file) for file in members(path) if file.name.endswith(_SUFFIXES)}:
+        return list(found)
+    if path.is_dir():
+        hint = "A folder needs a manifest, or .bin, .ds or .npy files."
+        raise Error("not-a-dataset", "There are no token files here.", Where(str(path)), hint)
+    raise Error("input-missing", "No such file or folder.", Where(str(path)), "Check the path.")
+
+
+def _named(files: Iterable[AnyPath]) -> dict[AnyPath, NamedSplit | None]:
+    files = list(files)
+    return dict(zip(files, splits_named(list(map(str, files))), strict=True))
+
+
+def _is_prefix(path: AnyPath) -> bool:
+    return not path.exists() and any(
+        path.with_name(f"{path.name}.{end}").exists() for end in ("bin", "idx")
+    )
