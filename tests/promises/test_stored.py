@@ -54,3 +54,16 @@ def test_a_loader_state():
     loader = tokenproof.load(STORED / "bin", 4, 2)
     loader.load_state_dict(saved["state"])
     assert [next(loader).x.tolist() for _ in saved["next"]] == saved["next"]
+
+
+def test_a_folder_with_its_own_tokenizer_and_a_chosen_width():
+    report = tokenproof.verify(STORED / "wide", full=True)
+    assert (codes(report), report.stats["dtype"]) == ([], "uint32")
+    assert report.stats["documents_recomputed"] == len(TEXTS)
+
+
+def test_a_loader_state_from_a_second_pass():
+    saved = json.loads((STORED / "second-pass.json").read_text())
+    loader = tokenproof.load(STORED / "bin", 8, 2, epochs=1)
+    loader.load_state_dict(saved["state"])
+    assert [batch.x.tolist() for batch in loader] == saved["rest"]
