@@ -135,7 +135,8 @@ def test_more_files_than_may_be_open(tmp_path):
         save(parts / f"{number}.bin", flat(documents(number, 1)))
         write(tmp_path / "in" / f"{number}.jsonl", jsonl(prose(number, 2)))
     script = """
-import resource, tokenproof
+import os, resource, tokenproof
+os.dup2(2, 99)  # As a shell may leave one open.
 resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
 assert tokenproof.prepare_tokens("in", "out", part_size=300, workers=2).stats["pieces"] >= 200
 for path, dtype in (("parts", "uint16"), ("out", None)):

@@ -179,7 +179,8 @@ def _fork(handler: Callable[[Any], Any], pipes: tuple[int, int, int]) -> int:
         null = os.open(os.devnull, os.O_RDWR)
         for descriptor in map(int, os.listdir("/proc/self/fd")):
             if descriptor not in (*pipes, null, 2):
-                os.dup2(null, descriptor)
+                with suppress(OSError):  # Its number is above a limit that was lowered since.
+                    os.dup2(null, descriptor)
         serve(*pipes, handler)
     finally:
         os._exit(1)
