@@ -47,6 +47,8 @@ def test_found_by_content(read, chunk_bytes, form, pack, size):
     [pa.large_string(), pa.string_view(), pa.binary(), pa.dictionary(pa.int32(), pa.string())],
 )
 def test_every_string_type(read, kind, save):
+    if (kind, save) == (pa.string_view(), parquet.write_table) and pa.cpp_version_info.major < 21:
+        pytest.skip("this pyarrow cannot write such a file")
     assert read("data", saved(save, pa.table({"text": pa.array(TEXTS).cast(kind)}))) == TEXTS
 
 

@@ -36,6 +36,7 @@ class FsspecStore:
             config = {"retries": {"total_max_attempts": 1}}
             config |= fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
             options |= {"use_listings_cache": False, "config_kwargs": config}
+            options["max_concurrency"] = 1  # Else each read would ask for the size first.
         try:
             self._files = fsspec.filesystem(scheme, **options)
         except (ImportError, ValueError) as error:
@@ -62,8 +63,8 @@ class FsspecStore:
 
     def read(self, url: str, start: int, stop: int | None) -> bytes:
         with self._translating(url):
-            if stop is None and self._scheme == "s3":  # Else it would ask for the size first.
-                return bytes(self._files.cat_file(url, max_concurrency=1))
+            if stop is None and self._scheme == "s3":  # An empty object has no range.
+                return bytes(self._files.cat_file(url))
             if self._scheme == "hf":  # Else it would read megabytes ahead, and drop them.
                 return bytes(self._files.cat_file(url, start=start, end=stop, cache_type="none"))
             return bytes(self._files.cat_file(url, start=start, end=stop))
