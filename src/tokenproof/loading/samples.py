@@ -96,25 +96,25 @@ class Samples:
         elif stored.ends is not None:
             starts = samples * length
             edges = stored.documents_at(np.concatenate([starts, starts + length - 1]))
-            first, last = np.split(edges, 2)
-            self._require_sound_index(first, last)
-            row = np.repeat(np.arange(len(samples)), last - first)
-            documents = np.arange(len(row)) + (last - np.cumsum(last - first))[row]
+            first, last = edges.reshape(2, -1)
+            counts = last - first
+            if counts.min() < 0 or not self._is_index_sound_at(edges):
+                raise self._damaged_index()
+            row = np.arange(len(samples)).repeat(counts)
+            documents = np.arange(len(row)) + (last - counts.cumsum())[row]
             places = stored.ends.at(documents) - starts[row]
             if len(places) and not 0 < places.min() <= places.max() < length:
                 raise self._damaged_index()
             is_start[row, places] = True
         return is_start
 
-    def _require_sound_index(self, first: Positions, last: Positions) -> None:
+    def _is_index_sound_at(self, documents: Positions) -> bool:
         """A damaged entry misleads the search only into stopping right beside it."""
         ends = self._stored.ends
-        assert ends is not None
-        if (first > last).any() or last.max() >= len(ends):
-            raise self._damaged_index()
-        around = ends.at(np.concatenate([np.maximum(first - 1, 0), first, last - (last > 0), last]))
-        if around.min() < 0 or around.max() > len(self._stored):
-            raise self._damaged_index()
+        if ends is None or documents.max() >= len(ends):
+            return False
+        around = ends.at(np.concatenate([documents, np.maximum(documents - 1, 0)]))
+        return bool(around.min() >= 0 and around.max() <= len(self._stored))
 
     def _damaged_index(self) -> Damaged:
         cause, hint = "The index of documents is damaged.", "Copy or make the dataset again."
