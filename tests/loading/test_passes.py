@@ -87,6 +87,17 @@ def test_loops_that_stop_at_the_length_are_whole_on_every_rank(path, epochs, siz
         assert taken[0][:size] == epoch[:size]
 
 
+@given(st.integers(1, 4), st.integers(1, 5), st.sampled_from([None, 0]))
+def test_loops_that_leave_out_the_uneven_last_step_stay_together(
+    path, epochs, size, world, workers
+):
+    ranks = [load(path, size, epochs=1, rank=rank, world_size=world) for rank in range(world)]
+    steps, ranks = min(map(len, ranks)), [batches_of(loader, workers) for loader in ranks]
+    for epoch in epochs[:3]:
+        taken = [start for batches in ranks for start in starts(islice(batches, steps))]
+        assert sorted(taken) == sorted(epoch[: steps * size * world])
+
+
 def test_a_state_at_the_end_of_a_pass_goes_on_as_its_loader_would_have(path, epochs):
     loader = load(path, epochs=1)
     in_the_loop = [loader.state_dict() for _ in loader][-1]

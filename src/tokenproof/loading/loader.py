@@ -144,10 +144,12 @@ class Loader:
 
     def _start_of_loop(self) -> Place:
         # A state that was saved at a pass's last batch goes on as its own loop would have: it ends.
-        place, has_batches = self._place, self._steps.samples_left(self._place) > 0
-        if self._was_just_restored or has_batches or place.position == place.pass_start:
+        place = self._place
+        if self._was_just_restored or place.position == place.pass_start:
             return place
-        return self._steps.next_pass(place)
+        # Every rank asks about the last one, so that all begin the next pass together.
+        has_batches = self._steps.samples_left(place, self._steps.world_size - 1) > 0
+        return place if has_batches else self._steps.next_pass(place)
 
     def _batches(self) -> Iterator[Batch]:
         while (batch := next(self, None)) is not None:

@@ -80,11 +80,11 @@ class Steps:
             later = max(place.position, min(later, place.pass_start + self.pass_length))
         return Place(later, place.pass_start)
 
-    def samples_left(self, place: Place) -> int:
-        """How many of this rank's next batch lie inside the pass, which may be none or fewer."""
+    def samples_left(self, place: Place, rank: int) -> int:
+        """The samples of the pass from that rank's next batch on. Past its end, none or fewer."""
         if self.epochs is None:
             return self.batch_size
-        return place.pass_start + self.pass_length - place.position - self.rank * self.batch_size
+        return place.pass_start + self.pass_length - place.position - rank * self.batch_size
 
     def state_at(self, place: Place) -> dict[str, Any]:
         return dict(msgspec.to_builtins(self._state(place)))
@@ -104,7 +104,7 @@ class Steps:
         return replace(steps, seed=saved.seed, shuffle=saved.shuffle), place
 
     def batch_at(self, place: Place) -> Batch | None:
-        if (left := self.samples_left(place)) <= 0:
+        if (left := self.samples_left(place, self.rank)) <= 0:
             return None
         owners, samples = (planned[:left] for planned in self._planned(place.position))
         if len(self.sources) == 1:
