@@ -115,6 +115,20 @@ def test_flags_that_a_check_cannot_use(tmp_path, out):
     assert codes(tokenproof.diff(table, table, eot=1)) == ["flag-unused"]
 
 
+def test_flags_for_text_when_none_is_given(bpe):
+    def idle(**options):
+        findings = tokenproof.check_tokenizer(bpe, limit=3, documents="line", **options).findings
+        return [finding.message for finding in findings if finding.code == "flag-unused"]
+
+    assert idle() == [f"`{name}` did nothing: it is for `text`." for name in ("documents", "limit")]
+    assert idle(text=STORIES) == []
+
+
+def test_a_delimiter_without_boundaries(tmp_path):
+    with pytest.warns(UserWarning, match="eot= did nothing"):
+        tokenproof.load(save(tmp_path / "a.bin", flat(documents(0))), 4, eot=END)
+
+
 def test_a_long_document_is_not_held_whole_under_skip(tmp_path, out, chunk_bytes, monkeypatch):
     chunk_bytes(50_000)
     monkeypatch.setattr(ledger, "_HELD_IN_MEMORY_BYTES", 100_000)

@@ -201,3 +201,18 @@ def test_view_shows_boundaries_and_keeps_text_as_text(tmp_path, out):
 def test_notes_on_what_blts_trainer_would_not_find(names, expected, tmp_path, out):
     inputs = [write(tmp_path / name, jsonl([name])) for name in names]
     assert codes(tokenproof.prepare_entropy(inputs, out, HUB)) == expected
+
+
+@pytest.mark.parametrize("patch", [tokenproof.patch_stats, tokenproof.patch_view])
+@pytest.mark.parametrize(
+    ("options", "idle"),
+    [
+        ({"patch_size": 6}, 1),
+        ({"mode": "space", "threshold": 2, "monotonicity": True}, 2),
+        ({"monotonicity": True, "threshold_add": 1}, 1),
+        ({"mode": "static", "patch_size": 6}, 0),
+        ({"threshold": 2, "threshold_add": 1}, 0),
+    ],
+)
+def test_settings_that_the_rule_does_not_use(patch, options, idle):
+    assert codes(patch(SHARD, **options)) == ["flag-unused"] * idle

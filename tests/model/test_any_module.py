@@ -51,6 +51,13 @@ def test_arrays_from_a_file_or_at_random(graph, inputs):
     assert finding.location == "2"
 
 
+def test_flags_for_text_do_nothing_with_arrays(graph, inputs):
+    options = {"inputs": inputs, "max_length": 4, "limit": 2}
+    assert (
+        codes(tokenproof.check_model(network(), graph(network()), **options)) == ["flag-unused"] * 2
+    )
+
+
 def test_one_bad_row_is_not_averaged_away(inputs):
     model, marked = network(), np.load(inputs)["features"][150, 0]
 

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from tokenproof.core.arguments import idle_flag
 from tokenproof.core.report import Finding
 from tokenproof.core.wording import count
 from tokenproof.encoders.cuts import cut_between_characters
@@ -16,9 +17,14 @@ _MOST_CHARACTERS = 5_000_000
 
 
 def read_documents(
-    inputs: Inputs, options: ReadOptions, default_limit: int
+    inputs: Inputs | None, options: ReadOptions, default_limit: int
 ) -> tuple[list[str], list[Finding]]:
     """Without a limit of the user's own, reading also stops after a few megabytes."""
+    if inputs is None:
+        given = [
+            f.name for f in msgspec.structs.fields(options) if getattr(options, f.name) != f.default
+        ]
+        return [], [idle_flag(f"--{name.replace('_', '-')}", "it is for --text") for name in given]
     discovery = Discovery()
     discovery.add(inputs, "train")
     limit, room = options.limit or default_limit, None if options.limit else _MOST_CHARACTERS

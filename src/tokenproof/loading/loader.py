@@ -80,6 +80,8 @@ def load(
         for finding in doubtful_splits(dataset.files):
             warnings.warn(f"{dataset.path}: {finding}", stacklevel=3)
     sources = [Samples(dataset, split, seq_len) for dataset in datasets]
+    if eot is not None and not boundaries:
+        warnings.warn("eot= did nothing: it is for boundaries=True.", stacklevel=3)
     for source in sources if boundaries else ():
         source.require_boundaries(None if eot is None else require_integer("eot", eot, 0))
     seed = require_integer("seed", seed, 0)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tokenproof.core.arguments import bad_argument, require_integer
+from tokenproof.core.arguments import bad_argument, idle_flag, require_integer
 from tokenproof.core.arrays import offsets_from
 from tokenproof.core.files import StrPath
 from tokenproof.core.keywords import hints_name_keywords
@@ -54,7 +54,7 @@ def patch_stats(
         "mean_patch_size": tokens / counts.total(),
         "histogram": [{"length": length, "patches": counts[length]} for length in sorted(counts)],
     }
-    return Report(stats=stats)
+    return Report(_idle_flags(rule), stats)
 
 
 @hints_name_keywords
@@ -118,7 +118,7 @@ def patch_view(
                 "entropies": entropies[:_MOST_TOKENS_SHOWN].tolist(),
                 "patch_lengths": own[:_MOST_TOKENS_SHOWN].tolist(),
             }
-            return Report(stats=stats)
+            return Report(_idle_flags(rule), stats)
         row -= len(rows)
     raise bad_argument(f"There is no document {document}: there are {document - row:,}, from 0.")
 
@@ -129,6 +129,18 @@ def _rule(mode: str, *settings: object) -> PatchRule:
             "Shards hold no BPE delimiters.", "Use tokenproof.compat.blt with bpe_delim."
         )
     return PatchRule(mode, *settings)  # type: ignore[arg-type]
+
+
+def _idle_flags(rule: PatchRule) -> list[Finding]:
+    used = {
+        "entropy": ["threshold", "monotonicity" if rule.monotonicity else "threshold_add"],
+        "static": ["patch_size"],
+    }.get(rule.mode, [])
+    return [
+        idle_flag(f"--{name.replace('_', '-')}", f"this rule of mode {rule.mode} does not use it")
+        for name in ("threshold", "threshold_add", "monotonicity", "patch_size")
+        if name not in used and getattr(rule, name) != getattr(PatchRule(), name)
+    ]
 
 
 def _lengths(rule: PatchRule, rows: ScoredRows) -> tuple[Offsets, Offsets]:

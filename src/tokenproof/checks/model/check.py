@@ -22,7 +22,7 @@ from tokenproof.checks.model.trial import Trial
 from tokenproof.checks.model.verdict import Verdict
 from tokenproof.checks.model.wiring import Rejected, wire
 from tokenproof.checks.pretrained import model_size
-from tokenproof.core.arguments import bad_argument, require_integer, require_number
+from tokenproof.core.arguments import bad_argument, idle_flag, require_integer, require_number
 from tokenproof.core.arrays import smallest_tolerance
 from tokenproof.core.extras import require
 from tokenproof.core.files import StrPath
@@ -83,7 +83,7 @@ def check_model(
         encoding=encoding,
         limit=limit,
     )
-    texts, findings = ([], []) if text is None else read_documents(text, options, _DOCUMENTS_READ)
+    texts, findings = read_documents(text, options, _DOCUMENTS_READ)
     original = open_original(name_or_module, graph, trust_remote_code)
     with (
         original.evaluating(),
@@ -95,6 +95,9 @@ def check_model(
             trials = sources.from_text(original, graph, tokenizer, texts, max_length)
         else:
             trials = sources.from_arrays(arrays, graph)
+            for flag, value in (("--tokenizer", tokenizer), ("--max-length", max_length)):
+                if value is not None:
+                    findings.append(idle_flag(flag, "--inputs is used as it is"))
         workshop = engines.Workshop(original, graph, trials.typical.feed, Path(scratch))
         report = _compare(original, trials, map(workshop.engine, wanted), tolerance, floor)
     report.findings += [*original.findings, *trials.findings, *findings]

@@ -66,9 +66,7 @@ def check_tokenizer(
         encoding=encoding,
         limit=limit,
     )
-    texts, findings = (
-        read_documents(text, options, _DOCUMENTS_READ) if text is not None else ([], [])
-    )
+    texts, findings = read_documents(text, options, _DOCUMENTS_READ)
     examine = Examination(against, texts, trust_remote_code, verbose)
     if is_lone:
         reports = [examine(chosen[0])]
