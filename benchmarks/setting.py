@@ -4,22 +4,39 @@ import argparse
 import json
 import os
 import string
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 from measure import Command, tokenproof
 
 GPT2 = "openai-community/gpt2"
-TOKENIZERS = {
-    "GPT-2": GPT2,
+OTHER_TOKENIZERS = {
+    "RoBERTa": "FacebookAI/roberta-base",
     "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "BERT": "google-bert/bert-base-uncased",
     "T5": "google-t5/t5-small",
     "XLM-R": "FacebookAI/xlm-roberta-base",
 }
+
+
+@cache
+def modern() -> Path:
+    """The folder of Llama 3, Qwen, Mistral and Tekken. transformers builds them, once."""
+    script = Path(__file__).parents[1] / "tools" / "modern_tokenizers.py"
+    return Path(subprocess.check_output([sys.executable, script], text=True).strip())
+
+
+def all_tokenizers() -> dict[str, str]:
+    folders = {"Llama 3": "llama3", "Qwen": "qwen", "Tekken": "tekken", "Mistral": "mistral"}
+    folders["Mistral's .model"] = "makers/mistral.model"
+    built = {name: str(modern() / folder) for name, folder in folders.items()}
+    return {"GPT-2": GPT2} | built | OTHER_TOKENIZERS
 
 
 @dataclass
@@ -32,7 +49,9 @@ class Setting:
     def output(self) -> Path:
         return self.scratch / "output"
 
-    def prepare(self, tokenizer: str, *more: object, inputs: list[Path] | None = None) -> Command:
+    def prepare(
+        self, tokenizer: object, *more: object, inputs: list[Path] | None = None
+    ) -> Command:
         flags = ("-o", self.output, "--tokenizer", tokenizer, *more)
         return tokenproof("prepare", "tokens", *(inputs or self.files), *flags)
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import subprocess
+from functools import partial
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -19,7 +20,7 @@ from measure import (
     run,
     tokenproof,
 )
-from setting import GPT2, TOKENIZERS, Setting, main
+from setting import GPT2, Setting, all_tokenizers, main, modern
 
 
 def sha256(path: Path) -> str:
@@ -39,18 +40,38 @@ def race(title: str, commands: dict[str, list[object]], setting: Setting) -> Non
     print_ratios(title, medians(commands, setting.output, setting.rounds))
 
 
-def gpt2(setting: Setting) -> None:
-    arguments = (
-        hf_hub_download(GPT2, "tokenizer.json"),
-        setting.output / "train.bin",
-        *setting.files,
-    )
+def against_fastokens(title: str, file: object, dtype: str, end: int, setting: Setting) -> None:
+    arguments = (file, dtype, end, setting.output / "train.bin", *setting.files)
     commands = {
         "orjson into fastokens, no checks": peer("fastokens_script.py", *arguments),
-        "tokenproof": setting.prepare(GPT2),
-        "orjson into tiktoken, no checks": peer("tiktoken_script.py", *arguments),
+        "tokenproof": setting.prepare(file, "--no-bos", "--eot", end),
     }
-    race("GPT-2", commands, setting)
+    race(title, commands, setting)
+
+
+def gpt2(setting: Setting) -> None:
+    against_fastokens("GPT-2", hf_hub_download(GPT2, "tokenizer.json"), "uint16", 50256, setting)
+
+
+def llama3(setting: Setting) -> None:
+    against_fastokens("Llama 3", modern() / "llama3/tokenizer.json", "uint32", 128001, setting)
+
+
+def qwen(setting: Setting) -> None:
+    against_fastokens("Qwen", modern() / "qwen/tokenizer.json", "uint32", 151643, setting)
+
+
+def mistral(setting: Setting) -> None:
+    model = modern() / "makers/mistral.model"
+    script = peer("sentencepiece_script.py", model, setting.output / "train.bin", *setting.files)
+    commands = {"orjson into SentencePiece": script, "tokenproof": setting.prepare(model)}
+    race("Mistral", commands, setting)
+
+
+def tiktoken(setting: Setting) -> None:
+    file = hf_hub_download(GPT2, "tokenizer.json")
+    script = peer("tiktoken_script.py", file, setting.output / "train.bin", *setting.files)
+    race("GPT-2", {"tokenproof": setting.prepare(GPT2), "orjson into tiktoken": script}, setting)
 
 
 def utf8(setting: Setting) -> None:
@@ -85,18 +106,20 @@ def datatrove(setting: Setting) -> None:
 
 
 def others(setting: Setting) -> None:
-    commands = {name: setting.prepare(tokenizer) for name, tokenizer in TOKENIZERS.items()}
+    commands = {name: setting.prepare(tokenizer) for name, tokenizer in all_tokenizers().items()}
     print_ratios("Each tokenizer", medians(commands, setting.output, min(3, setting.rounds)))
 
 
 def memory(setting: Setting) -> None:
     larger = [setting.write_jsonl("larger.jsonl", setting.enlarged(10))]
-    commands = {
-        "the corpus": setting.prepare(GPT2, "--workers", 2),
-        "the corpus ten times": setting.prepare(GPT2, "--workers", 2, inputs=setting.files * 10),
-        "ten times as much, with new words": setting.prepare(GPT2, "--workers", 2, inputs=larger),
-    }
-    print_peaks("GPT-2 on two workers", commands, setting.output)
+    for name in ("Llama 3", "Mistral"):
+        prepare = partial(setting.prepare, all_tokenizers()[name], "--workers", 2)
+        commands = {
+            "the corpus": prepare(),
+            "the corpus ten times": prepare(inputs=setting.files * 10),
+            "ten times as much, with new words": prepare(inputs=larger),
+        }
+        print_peaks(f"{name} on two workers", commands, setting.output)
 
 
 def start_up(setting: Setting) -> None:
@@ -109,7 +132,7 @@ def start_up(setting: Setting) -> None:
 
 def exact(setting: Setting) -> None:
     rows: list[list[object]] = []
-    for name, tokenizer in TOKENIZERS.items():
+    for name, tokenizer in all_tokenizers().items():
         digests = set()
         for workers in (1, 3):
             clear(setting.output)
@@ -124,4 +147,5 @@ def exact(setting: Setting) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, gpt2, utf8, layouts, datatrove, others, memory, start_up, exact)
+    races = (gpt2, llama3, qwen, mistral, tiktoken, utf8, datatrove)
+    main(__doc__, *races, layouts, others, memory, start_up, exact)

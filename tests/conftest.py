@@ -1,12 +1,15 @@
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import tokenproof
 from tests import tiny_tokenizers
-from tests.helpers import stored_texts, write
-from tokenproof.encoders.tokenizer_file import find_tokenizer
+from tests.helpers import ROOT, stored_texts, write
+from tokenproof.encoders.opening import find_tokenizer
 from tokenproof.records import reader
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
@@ -61,6 +64,30 @@ def from_hub(fetch):
         if os.environ.get("CI"):
             raise
         pytest.skip(f"needs the Hugging Face hub: {error}")
+
+
+@pytest.fixture(scope="session")
+def modern():
+    """The folder that tools/modern_tokenizers.py builds: Llama 3, Qwen, Mistral and Tekken."""
+    # PYTHONPATH may hold tokenizers 1, under which transformers does not run.
+    environment = {**os.environ, "PYTHONPATH": ""}
+    script = [sys.executable, ROOT / "tools" / "modern_tokenizers.py"]
+    built = subprocess.run(script, capture_output=True, text=True, env=environment)
+    if built.returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs PyPI: {built.stderr[-500:]}")
+    return Path(built.stdout.splitlines()[-1])
+
+
+@pytest.fixture(scope="session")
+def real(hub, modern):
+    """The path of a real tokenizer, by its hub name or its place in `modern`."""
+
+    def path(name):
+        if not (modern / name).exists():
+            return hub(name)
+        return modern / name if (modern / name).is_file() else modern / name / "tokenizer.json"
+
+    return path
 
 
 @pytest.fixture(scope="session")

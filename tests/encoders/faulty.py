@@ -1,26 +1,26 @@
 """Engines with planted faults. They live in a module so that workers can import them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenproof.encoders.fastokens_engine import Fastokens
 
 RARE = "\U00010348"
 
 
-@dataclass
+@dataclass(eq=False)
 class Faulty:
     """Real fastokens, except that it reads `wrong` as `instead`, or raises if that is None."""
 
     wrong: str
     instead: str | None = "?"
     name = "faulty"
+    has_own_unicode_tables = True
+    doubtful_tokens = ()
 
     def __call__(self, file, parse_special):
-        self.engine = Fastokens(file.source, parse_special)
-        return self
-
-    def __getstate__(self):
-        return {"wrong": self.wrong, "instead": self.instead}
+        loaded = replace(self)
+        loaded.engine = Fastokens(file, parse_special)
+        return loaded
 
     def encode(self, texts):
         if self.instead is None and any(self.wrong in text for text in texts):

@@ -114,7 +114,12 @@ def _reading(parser: Parser, limit: str) -> None:
 def _prepare_tokens(parser: Parser) -> None:
     _documents(parser)
     add = parser.add_argument_group("tokens").add_argument
-    add("--tokenizer", metavar="NAME", help="bytes (default), a hub name, or a tokenizer.json")
+    add(
+        "--tokenizer",
+        metavar="NAME",
+        help="bytes (default), a hub name, a tokenizer.json, a SentencePiece model, a tekken.json, "
+        "or tiktoken:NAME",
+    )
     add("--layout", choices=["bin", "megatron", "llmc", "datatrove"], help="default: bin")
     add("--part-size", metavar="SIZE", help="write separate files for each SIZE of input, as 1GB")
     add(
@@ -132,7 +137,7 @@ def _prepare_tokens(parser: Parser) -> None:
     add(
         "--prove",
         choices=["sample", "all"],
-        help="how much the reference encodes again; default: sample",
+        help="all: the reference encodes everything itself, even where it is slow; default: sample",
     )
 
     add = parser.add_argument_group("validation").add_argument
@@ -225,10 +230,15 @@ def _check_tokenizer(parser: Parser) -> None:
         nargs="*",
         metavar="NAME",
         help="a hub name or NAME@REVISION, a folder, a tokenizer.json, a SentencePiece model, "
-        "or tiktoken:ENCODING",
+        "a tekken.json, a GGUF file, or tiktoken:ENCODING",
     )
     add("--against", metavar="NAME", help="a tokenizer that must give the same ids")
-    add("--text", action="append", metavar="INPUT", help="also try your corpus; may be repeated")
+    add(
+        "--text",
+        action="append",
+        metavar="INPUT",
+        help="also try your corpus, and count its tokens; may be repeated",
+    )
     add("--trust-remote-code", action="store_true", help="run code that comes with a tokenizer")
     add("--verbose", action="store_true", help="show a sentence's tokens, each with its decoding")
     _reading(parser, "how many documents of --text to try; default: 5,000, or 5 MB")

@@ -87,8 +87,9 @@ def _as_float(value: object) -> float:
 
 def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     """The shape, whether it is in Fortran order, and the type. The file is left at the data."""
-    is_first = npy_format.read_magic(file) == (1, 0)
-    read = npy_format.read_array_header_1_0 if is_first else npy_format.read_array_header_2_0
+    npy: Any = npy_format  # Only some versions of NumPy have types for it.
+    is_first = npy.read_magic(file) == (1, 0)
+    read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
     shape, is_fortran, dtype = read(file)
     require_possible_shape(shape, dtype)
     return shape, is_fortran, dtype

@@ -11,8 +11,10 @@ def require(module: str, extra: str, needed_by: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        package = module.partition(".")[0]
-        is_absent = isinstance(error, ModuleNotFoundError) and error.name == package
+        package = module.removeprefix("google.").partition(".")[0]
+        is_absent = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(
+            f"{error.name}."
+        )
         state = "is not installed" if is_absent else f"cannot be imported ({cause_of(error)})"
         raise Error(
             "extra-missing",

@@ -9,8 +9,9 @@ import numpy as np
 
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Error, Where
+from tokenproof.encoders.opening import find_tokenizer
 from tokenproof.encoders.tokenizer_file import FILENAME as TOKENIZER
-from tokenproof.encoders.tokenizer_file import TokenizerFile, find_tokenizer, tokenizer_from
+from tokenproof.encoders.tokenizer_file import TokenizerFile, tokenizer_from
 from tokenproof.jobs.manifest import Manifest, OutputEntry, checked, damaged_manifest, read_manifest
 from tokenproof.layouts.registry import LAYOUTS
 from tokenproof.layouts.stored import StoredTokens, damaged, joined

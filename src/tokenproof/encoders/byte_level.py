@@ -11,6 +11,10 @@ _BYTES = {ord(symbol): byte for byte, symbol in enumerate(SYMBOLS)}
 _ALPHABET = frozenset(SYMBOLS)
 
 
+def spelt(data: bytes) -> str:
+    return data.decode("latin-1").translate(SYMBOLS)
+
+
 def bytes_of(token: str) -> bytes:
     """A token outside the alphabet, such as an added one, stands for its own text."""
     is_spelt = _ALPHABET.issuperset(token)

@@ -1,11 +1,12 @@
-"""Which characters a stream of texts has used so far."""
+"""Finding the characters of texts on which tokenizers may differ."""
 
-import sys
+import unicodedata
 
 import numpy as np
 from numpy.typing import NDArray
 
-_CONTEXT_CHARACTERS = 6
+# The two versions of tokenizers agree on every character before Arabic.
+_FIRST_RECENT = "\u0600"
 
 
 def codes_beyond_ascii(texts: list[str]) -> NDArray[np.unsignedinteger]:
@@ -18,36 +19,13 @@ def codes_beyond_ascii(texts: list[str]) -> NDArray[np.unsignedinteger]:
     return codes
 
 
-class CharacterWatch:
-    """Ignores ASCII, which the probes cover. It also adds up the texts' size in UTF-8."""
-
-    def __init__(self) -> None:
-        self.utf8_bytes = 0
-        self._seen = np.zeros(sys.maxunicode + 1, bool)
-
-    def excerpts_with_new(self, texts: list[str]) -> list[str]:
-        """An excerpt around the first use of each character that earlier texts did not have."""
-        others = [text for text in texts if not text.isascii()]
-        codes = codes_beyond_ascii(others)
-        longer = len(codes) + np.count_nonzero(codes > 0x7FF) + np.count_nonzero(codes > 0xFFFF)
-        self.utf8_bytes += sum(map(len, texts)) + int(longer)
-        is_new = ~self._seen.take(codes)
-        if not is_new.any():
-            return []
-        new, first_uses = np.unique(codes[is_new], return_index=True)
-        self._seen[new] = True
-        return _excerpts("\n".join(others), new[first_uses.argsort()].tolist())
+def first_recent(text: str) -> int | None:
+    """Where the first character stands that older Unicode tables lack or class otherwise."""
+    places = [text.find(c) for c in set(text) if c >= _FIRST_RECENT and _is_recent(c)]
+    return min(places, default=None)
 
 
-def _excerpts(text: str, codes: list[int]) -> list[str]:
-    """`codes` are in the order of their first use, so one pass finds them all."""
-    spans: list[list[int]] = []
-    place = 0
-    for code in codes:
-        place = text.index(chr(code), place)
-        start, stop = max(0, place - _CONTEXT_CHARACTERS), place + _CONTEXT_CHARACTERS + 1
-        if spans and start <= spans[-1][1]:
-            spans[-1][1] = stop
-        else:
-            spans.append([start, stop])
-    return [text[start:stop] for start, stop in spans]
+def _is_recent(character: str) -> bool:
+    """Whether it was added or recast after Unicode 3.2. New symbols split like unknown ones."""
+    now, before = unicodedata.category(character), unicodedata.ucd_3_2_0.category(character)
+    return now == "Cn" or (now != before and not (before == "Cn" and now.startswith("S")))

@@ -1,11 +1,11 @@
-"""fastokens: the fastest exact engine for byte-level BPE."""
+"""fastokens: the engine for byte-level BPE under tokenizers 0.x, which is 40 times slower."""
 
 from functools import lru_cache
 from importlib import import_module
 
-from tokenproof.encoders import reference
-from tokenproof.encoders.engine import Encoded, Engine
+from tokenproof.encoders.engine import Encoded, FastEngine
 from tokenproof.encoders.tokenizer_file import TokenizerFile
+from tokenproof.encoders.vocabulary import EDGE_RULES, tokens_with_rules
 
 # Splitting off each digit and then applying GPT-2's pattern, as one pattern. fastokens runs the
 # two stages (SmolLM2, StarCoder) more than three times slower than this.
@@ -15,13 +15,17 @@ _DIGITS_THEN_GPT2 = (
 
 
 class Fastokens:
-    def __init__(self, source: str, parse_special: bool) -> None:
-        self.name = "fastokens"
-        self._tokenizer = import_module("fastokens").Tokenizer.from_json_str(source)
+    name = "fastokens"
+    has_own_unicode_tables = True
+
+    def __init__(self, file: TokenizerFile, parse_special: bool) -> None:
+        # We add the template ourselves, and fastokens refuses some, such as RoBERTa's.
+        bare = file.with_sections(pre_tokenizer=_pre_tokenizer(file), post_processor=None)
+        self._tokenizer = import_module("fastokens").Tokenizer.from_json_str(bare.source)
         self._special_as_text = not parse_special
+        self.doubtful_tokens = tokens_with_rules(file, parse_special, EDGE_RULES)
 
     def encode(self, texts: list[str]) -> Encoded:
-        # Imported late, so that it can happen while the tokenizer loads on another core.
         import numpy as np
 
         ids, offsets = self._tokenizer.encode_batch_flat(
@@ -30,34 +34,27 @@ class Fastokens:
         return Encoded(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8"))
 
 
-@lru_cache(maxsize=1)
-def load_fast_engine(file: TokenizerFile, parse_special: bool) -> Engine | None:
-    """fastokens where it loads the file and beats the installed reference, else None."""
+@lru_cache(maxsize=2)
+def load_fastokens(file: TokenizerFile, parse_special: bool) -> FastEngine | None:
+    """Cached, so that forked workers find the one that their parent loaded."""
+    # Under other normalizers, a character's fate cannot be settled by trying it in fixed company.
+    if any(stage.get("type") != "NFC" for stage in file.stages("normalizer")):
+        return None
     try:
-        source = _source_for(file)
-        return Fastokens(source, parse_special) if source else None
+        return Fastokens(file, parse_special)
     except (KeyboardInterrupt, MemoryError):
         raise
     except BaseException:  # Unsupported or broken, by exception or by panic: the reference decides.
         return None
 
 
-def _source_for(file: TokenizerFile) -> str | None:
+def _pre_tokenizer(file: TokenizerFile) -> object:
     stages = file.stages("pre_tokenizer")
-    kinds = [stage.get("type") for stage in stages]
-    if "ByteLevel" not in kinds:
-        return None
-    if set(kinds) <= {"ByteLevel", "Split"}:
-        return file.source
-    if reference.IS_COMPILED:
-        return None
-    if kinds != ["Digits", "ByteLevel"]:
-        return file.source
-    digits, byte_level = stages
-    is_plain = byte_level.get("use_regex", True) and not byte_level.get("add_prefix_space", True)
-    if not (digits.get("individual_digits") and is_plain):
-        return file.source
-    pattern = {"Regex": _DIGITS_THEN_GPT2}
-    split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
-    merged = {"type": "Sequence", "pretokenizers": [split, {**byte_level, "use_regex": False}]}
-    return file.with_sections(pre_tokenizer=merged).source
+    if [stage.get("type") for stage in stages] == ["Digits", "ByteLevel"]:
+        digits, level = stages
+        is_plain = level.get("use_regex", True) and not level.get("add_prefix_space", True)
+        if digits.get("individual_digits") and is_plain:
+            pattern = {"Regex": _DIGITS_THEN_GPT2}
+            split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+            return {"type": "Sequence", "pretokenizers": [split, {**level, "use_regex": False}]}
+    return file.section("pre_tokenizer")

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from tokenproof.encoders import byte_level
-from tokenproof.encoders.reference import IS_COMPILED, Reference
+from tokenproof.encoders.reference import IS_COMPILED, JsonReference
 from tokenproof.encoders.tokenizer_file import TokenizerFile
 from tokenproof.encoders.vocabulary import added_tokens
 
@@ -15,6 +15,7 @@ WORD_MARK = "▁"
 # Put before a piece that only continues a word. Few vocabularies join it with what follows.
 _STEM = "q"
 _MOST_IDS_SHOWN = 64
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 class Implementation(ABC):
@@ -23,6 +24,8 @@ class Implementation(ABC):
     # Its pipeline, where that can be described as a tokenizer.json.
     file: TokenizerFile | None = None
     is_unigram = False
+    # Whether each call starts a program, so that trying many short texts in turn is slow.
+    is_slow_to_start = False
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -105,7 +108,7 @@ class FromFile(Implementation):
     def __init__(self, name: str, file: TokenizerFile) -> None:
         super().__init__(name)
         self.file = file
-        self.library = Reference(file, parse_special=True)
+        self.library = JsonReference(file, parse_special=True)
         self.is_unigram = _is_unigram(file)
 
     def wrapped(self, text: str) -> list[int]:
@@ -119,14 +122,14 @@ class FromFile(Implementation):
         return self.decoder.decode(ids)
 
     @cached_property
-    def decoder(self) -> Reference:
+    def decoder(self) -> JsonReference:
         """Version 1 ignores a byte-level model's decoder, which other readers of the file obey."""
         declared = [stage.get("type") for stage in self.file.stages("decoder")]
         if not (IS_COMPILED and self.is_byte_level) or declared == ["ByteLevel"]:
             return self.library
         words = {"type": "WordLevel", "vocab": self.vocabulary, "unk_token": min(self.vocabulary)}
         plain = self.file.with_sections(model=words, normalizer=None, pre_tokenizer=None)
-        return Reference(plain, parse_special=True)
+        return JsonReference(plain, parse_special=True)
 
     def _encode_all(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.library.encodings(texts)]
@@ -158,74 +161,19 @@ class FromTransformers(Implementation):
         return list(self.tokenizer(texts, **options)["input_ids"])
 
 
-class FromSentencePiece(Implementation):
-    """It reads special-token text as plain text."""
-
-    is_unigram = True
-
-    def __init__(self, name: str, processor: Any) -> None:
-        super().__init__(name)
-        self.processor = processor
-        # Its own ids to those of the tokenizer that it is compared with.
-        self._renumbered: dict[int, int] = {}
-
-    def follow_fairseq_numbering(self, other: Implementation) -> int | None:
-        """fairseq puts its own specials first and moves every piece up. Returns by how much."""
-        if not (other.tokens.get(0, "").startswith("<s>") and other.tokens.get(1) == "<pad>"):
-            return None
-        theirs, own = other.vocabulary, self.processor
-        shifts = {
-            theirs.get(token, -1) - number
-            for token, number in self.vocabulary.items()
-            if not (own.is_control(number) or own.is_unknown(number))
-        }
-        if len(shifts) != 1 or (shift := shifts.pop()) <= 0:
-            return None
-        self._renumbered = {n: theirs.get(token, -1) for token, n in self.vocabulary.items()}
-        self.vocabulary = {token: self._renumbered[n] for token, n in self.vocabulary.items()}
-        self.tokens = {number: token for token, number in self.vocabulary.items()}
-        return shift
-
-    def without_unknown_words(self, text: str) -> str:
-        unknown, encode = self.processor.unk_id(), self.processor.encode
-        return re.sub(r"[^ \n]+", lambda word: "a" if unknown in encode(word[0]) else word[0], text)
-
-    @cached_property
-    def vocabulary(self) -> dict[str, int]:
-        numbers = range(self.processor.get_piece_size())
-        return dict(zip(self.processor.id_to_piece(list(numbers)), numbers, strict=True))
-
-    def decode(self, ids: list[int]) -> str:
-        return str(self.processor.decode([self.tokens[number] for number in ids]))
-
-    def _encode_all(self, texts: list[str]) -> list[list[int]]:
-        each: list[list[int]] = self.processor.encode(texts, num_threads=1)
-        return [[self._renumbered[n] for n in ids] for ids in each] if self._renumbered else each
+def spelt_text(tokens: list[str], is_byte_level: bool) -> str:
+    """What tokens spell, whatever a decoder would make of them."""
+    if is_byte_level:
+        parts = [byte_level.bytes_of(token.removesuffix("</w>")) for token in tokens]
+    else:
+        parts = list(map(_plain_bytes, tokens))
+    return b"".join(parts).decode(errors="replace")
 
 
-class FromTiktoken(Implementation):
-    def __init__(self, name: str, encoding: Any) -> None:
-        super().__init__(name)
-        self._encoding = encoding
-
-    @property
-    def added(self) -> list[str]:
-        return sorted(self._encoding.special_tokens_set)
-
-    @cached_property
-    def vocabulary(self) -> dict[str, int]:
-        number_of = self._encoding.encode_single_token
-        spelt = {
-            "".join([byte_level.SYMBOLS[byte] for byte in token]): number_of(token)
-            for token in self._encoding.token_byte_values()
-        }
-        return spelt | {token: number_of(token) for token in self.added}
-
-    def decode(self, ids: list[int]) -> str:
-        return str(self._encoding.decode(ids))
-
-    def _encode_all(self, texts: list[str]) -> list[list[int]]:
-        return [self._encoding.encode(text, allowed_special="all") for text in texts]
+def _plain_bytes(token: str) -> bytes:
+    if found := _BYTE_TOKEN.fullmatch(token):
+        return bytes.fromhex(found[1])
+    return token.removeprefix("##").removesuffix("</w>").replace(WORD_MARK, " ").encode()
 
 
 def _is_unigram(file: TokenizerFile) -> bool:

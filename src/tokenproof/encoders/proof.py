@@ -1,61 +1,78 @@
 """The proof that a fast engine gives the reference's ids.
 
-The reference is too slow to see everything, so it sees what is most likely to show a fault:
-the probes, the first documents, an excerpt around each character that has not yet appeared,
-and a random share of the rest.
+A text on which the two could differ, for a character or an added token in it, goes to the
+reference. Against faults of an unknown kind, the reference also encodes the probes, the first
+documents and a random share of the rest.
 """
 
 import random
+import re
 from itertools import chain
 
 import numpy as np
 
-from tokenproof.core.arrays import first_difference, offsets_from
+from tokenproof.core.arrays import first_difference
 from tokenproof.core.report import Finding, Mismatch
-from tokenproof.encoders import reference
-from tokenproof.encoders.batch_engines import ReferenceEngine
-from tokenproof.encoders.characters import CharacterWatch
-from tokenproof.encoders.engine import Encoded, Engine
+from tokenproof.encoders.doubts import CharacterJudge, revealing_pair
+from tokenproof.encoders.engine import Encoded, FastEngine, LoadEngine, try_encode
+from tokenproof.encoders.probes import probe_texts
+from tokenproof.encoders.reference import Reference, load_reference
 from tokenproof.encoders.shrink import shrink
+from tokenproof.encoders.tokenizer_file import TokenizerFile
+from tokenproof.encoders.vocabulary import added_tokens
 
-_SAMPLED_SHARE = 0.005 if reference.IS_COMPILED else 0.001
+_SAMPLED_SHARE = 0.001
 _FIRST_CHARACTERS = 32_000
 _MOST_IDS_SHOWN = 64
 _ORDINARY_TEXT = "a"
 
 
+def proven_engine(
+    file: TokenizerFile, parse_special: bool, load_engine: LoadEngine | None
+) -> "Proof | Reference":
+    """The fast engine under its proof if it can run this tokenizer, else the reference."""
+    tokenizer = load_reference(file, parse_special)
+    if load_engine is None or (engine := load_engine(file, parse_special)) is None:
+        return tokenizer
+    judge = None
+    if engine.has_own_unicode_tables:
+        if (pair := revealing_pair(file, load_engine)) is None:
+            return tokenizer
+        judge = CharacterJudge(pair, normalizes=bool(file.stages("normalizer")))
+    proof = Proof(engine, tokenizer, judge)
+    proof.probe(probe_texts(added_tokens(file)))
+    return proof
+
+
 class Proof:
     """An engine that raises Mismatch instead of returning ids that were seen to be wrong."""
 
-    def __init__(self, engine: Engine, tokenizer: reference.Reference, everything: bool) -> None:
+    def __init__(
+        self, engine: FastEngine, tokenizer: Reference, judge: CharacterJudge | None
+    ) -> None:
         self.name = engine.name
-        # UTF-8 bytes of users' text that both sides have encoded.
+        # UTF-8 bytes of users' text that the reference has encoded.
         self.compared_bytes = 0
-        self._engine = engine
-        self._reference = ReferenceEngine(tokenizer)
-        self._everything = everything
+        # The texts that were left to the reference.
+        self.referred = 0
+        self._engine, self._reference, self._judge = engine, tokenizer, judge
         self._allowance = float(_FIRST_CHARACTERS)
-        self._characters = CharacterWatch()
         self._random = random.Random(0)
 
-    @property
-    def text_bytes(self) -> int:
-        return self._characters.utf8_bytes
-
     def restart_counts(self) -> None:
-        self.compared_bytes = self._characters.utf8_bytes = 0
+        self.compared_bytes = self.referred = 0
 
     def probe(self, texts: list[str]) -> None:
+        """Compare the two on texts that are not to be stored, or counted."""
+        counts = self.compared_bytes, self.referred
         self._compare(texts, self._encode(texts), list(range(len(texts))))
+        self.compared_bytes, self.referred = counts
 
     def encode(self, texts: list[str]) -> Encoded:
         encoded = self._encode(texts)
-        whole, excerpts = (list(range(len(texts))), []) if self._everything else self._sample(texts)
-        with_new_characters = self._characters.excerpts_with_new(texts)
-        if len(whole) < len(texts):
-            excerpts += with_new_characters
-            self.probe(excerpts)
+        whole, excerpts = self._sample(texts)
         self._compare(texts, encoded, whole)
+        self.probe(excerpts)
         self.compared_bytes += sum(len(t.encode()) for t in [*excerpts, *(texts[n] for n in whole)])
         return encoded
 
@@ -79,30 +96,38 @@ class Proof:
         return whole, excerpts
 
     def _encode(self, texts: list[str]) -> Encoded:
-        """A text that the engine refuses goes to the reference: a refusal is no wrong answer.
-
-        fastokens refuses the few bytes that SmolLM2's vocabulary lacks.
-        """
-        if (encoded := self._try(texts)) is not None:
+        doubtful = self._doubtful(texts)
+        safe = (
+            ["" if n in doubtful else text for n, text in enumerate(texts)] if doubtful else texts
+        )
+        encoded = self._try(safe)
+        if encoded is not None and not doubtful:
             return encoded
-        if self._try([_ORDINARY_TEXT]) is None:
+        if encoded is None and self._try([_ORDINARY_TEXT]) is None:
             raise self._mismatch(_ORDINARY_TEXT)
-        each = [(self._try([text]) or self._reference.encode([text])).ids for text in texts]
-        return Encoded(np.concatenate(each), offsets_from(list(map(len, each))))
+        each = []
+        for number, text in enumerate(texts):
+            if number not in doubtful and encoded is not None:
+                each.append(encoded.of(number))
+            elif number not in doubtful and (alone := self._try([text])) is not None:
+                each.append(alone.ids)
+            else:  # A refusal is no wrong answer: fastokens refuses bytes that SmolLM2 lacks.
+                each.append(self._reference.encode([text]).ids)
+                self.compared_bytes += len(text.encode())
+                self.referred += 1
+        return Encoded.from_arrays(each)
+
+    def _doubtful(self, texts: list[str]) -> set[int]:
+        options = list(map(re.escape, self._engine.doubtful_tokens))
+        if self._judge and (characters := self._judge.doubtful_in(texts)):
+            options.append(f"[{re.escape(characters)}]")
+        if not options:
+            return set()
+        search = re.compile("|".join(options)).search
+        return {number for number, text in enumerate(texts) if search(text)}
 
     def _try(self, texts: list[str]) -> Encoded | None:
-        if not texts:
-            return self._reference.encode(texts)
-        try:
-            encoded = self._engine.encode(texts)
-        except (KeyboardInterrupt, MemoryError):
-            raise
-        except BaseException:  # An error or a Rust panic counts as a wrong answer.
-            return None
-        is_whole = len(encoded.offsets) == len(texts) + 1 and encoded.offsets[-1] == len(
-            encoded.ids
-        )
-        return encoded if is_whole else None
+        return try_encode(self._engine, texts) if texts else self._reference.encode(texts)
 
     def _compare(self, texts: list[str], encoded: Encoded, numbers: list[int]) -> None:
         expected = self._reference.encode([texts[number] for number in numbers])
@@ -125,7 +150,7 @@ class Proof:
             Finding(
                 "engine-mismatch",
                 "warning",
-                f"{self.name} and {reference.NAME} differ on {shown}, "
+                f"{self.name} and {self._reference.name} differ on {shown}, "
                 "so the reference encoded everything.",
                 expected=self._reference.encode([text]).ids[:_MOST_IDS_SHOWN].tolist(),
                 actual=None if actual is None else actual.ids[:_MOST_IDS_SHOWN].tolist(),

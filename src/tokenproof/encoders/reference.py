@@ -1,25 +1,47 @@
-"""The reference for ids: the `tokenizers` library, under either of its two APIs."""
+"""The reference for ids. For a tokenizer.json it is `tokenizers`, under either of its two APIs."""
 
 import os
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Protocol
 
 import tokenizers
 
+from tokenproof.encoders.engine import Encoded, Engine
 from tokenproof.encoders.tokenizer_file import TokenizerFile, bad_tokenizer
 
 NAME = f"tokenizers {tokenizers.__version__}"
 # Version 1 compiles a tokenizer before use, and is tens of times faster than version 0.
 IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")
+# Below this many ids a text, a Python list is cheaper than an array for each.
+_SHORT_TEXT_IDS = 32
 
 
-class Reference:
+class Reference(Engine, Protocol):
+    """The library whose ids are right by definition. `name` has its version."""
+
+    def ids(self, text: str, template: bool = False) -> list[int]:
+        """One text, the plain way. `template` adds what is put around it, such as [CLS]."""
+
+    def vocabulary(self) -> dict[str, int]: ...
+
+    def largest_id(self) -> int: ...
+
+    def token_to_id(self, token: str) -> int | None: ...
+
+    def id_to_token(self, number: int) -> str | None: ...
+
+    def decode(self, ids: list[int]) -> str: ...
+
+
+class JsonReference:
     """With `parse_special`, text such as <|endoftext|> becomes that token."""
+
+    name = NAME
 
     def __init__(self, file: TokenizerFile, parse_special: bool) -> None:
         self._options: dict[str, bool] = {}
-        self._path = file.path
+        self._file = file
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(file.source)
             self._tokenizer = loaded.compile() if IS_COMPILED else loaded
@@ -33,7 +55,6 @@ class Reference:
             raise bad_tokenizer(file.path, f"{NAME} cannot load this file ({error}).") from None
 
     def ids(self, text: str, template: bool = False) -> list[int]:
-        """One text, the plain way. `template` adds what the file puts around it, such as [CLS]."""
         encoding = self._call(self._tokenizer.encode, text, template)
         return list(encoding.ids)
 
@@ -50,8 +71,23 @@ class Reference:
             tokenizers.set_max_threads(1)  # Version 1 no longer reads the variable.
         return list(self._call(self._tokenizer.encode_batch, texts, False))
 
+    def encode(self, texts: list[str]) -> Encoded:
+        import numpy as np
+
+        encodings = self.encodings(texts)
+        if IS_COMPILED and sum(map(len, encodings)) > _SHORT_TEXT_IDS * len(texts):
+            return Encoded.from_arrays([np.from_dlpack(each.ids_dlpack) for each in encodings])
+        return Encoded.from_lists([each.ids for each in encodings])
+
     def vocabulary(self) -> dict[str, int]:
         return dict(self._tokenizer.get_vocab(with_added_tokens=True))
+
+    def largest_id(self) -> int:
+        """Asking the library for its whole vocabulary would take five times as long."""
+        listed = self._file.model_setting("vocab") or []
+        own = max(listed.values()) if isinstance(listed, dict) else len(listed) - 1
+        added = [entry["content"] for entry in self._file.section("added_tokens") or []]
+        return max([own, *filter(None, map(self.token_to_id, added))])
 
     def token_to_id(self, token: str) -> int | None:
         found: int | None = self._tokenizer.token_to_id(token)
@@ -83,10 +119,12 @@ class Reference:
         except (KeyboardInterrupt, MemoryError):
             raise
         except BaseException as error:  # Such as a missing unknown token, met only now.
-            raise bad_tokenizer(self._path, f"{NAME} cannot encode with it ({error}).") from None
+            raise bad_tokenizer(
+                self._file.path, f"{NAME} cannot encode with it ({error})."
+            ) from None
 
 
 @lru_cache(maxsize=2)
 def load_reference(file: TokenizerFile, parse_special: bool) -> Reference:
     """Cached, so that forked workers find the one that their parent loaded."""
-    return Reference(file, parse_special)
+    return file.maker(parse_special) if file.maker else JsonReference(file, parse_special)

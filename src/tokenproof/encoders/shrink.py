@@ -5,17 +5,22 @@ from collections.abc import Callable
 # Bounds the work on a text that fails only when it is long.
 _MOST_CHARACTERS_TRIED = 20_000_000
 _LEAST_COST_OF_A_TRY = 1_000
+_COST_OF_A_SLOW_TRY = 250_000
 
 
-def shrink(text: str, fails: Callable[[str], bool]) -> str:
-    """Remove ever smaller stretches, until no single character can go."""
+def shrink(text: str, fails: Callable[[str], bool], is_slow: bool = False) -> str:
+    """Remove ever smaller stretches, until no single character can go.
+
+    `is_slow` says that each try starts a program, so that only a few are made.
+    """
+    least_cost = _COST_OF_A_SLOW_TRY if is_slow else _LEAST_COST_OF_A_TRY
     budget = _MOST_CHARACTERS_TRIED
     step = max(1, len(text) // 2)
     while text and budget > 0:
         length_before, start = len(text), 0
         while start < len(text) and budget > 0:
             candidate = text[:start] + text[start + step :]
-            budget -= len(candidate) + _LEAST_COST_OF_A_TRY
+            budget -= len(candidate) + least_cost
             if fails(candidate):
                 text = candidate
             else:

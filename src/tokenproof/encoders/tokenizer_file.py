@@ -1,27 +1,35 @@
-"""A `tokenizer.json`: finding it, what it declares, and the settings files beside it."""
+"""A `tokenizer.json`: what it declares, and the settings files beside it."""
 
 import hashlib
 import json
-import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from tokenproof.core.arguments import bad_argument
-from tokenproof.core.files import StrPath, system_errors
+from tokenproof.core.files import system_errors
 from tokenproof.core.report import Error, Where
-from tokenproof.encoders.hub import Repository, find_file
+from tokenproof.encoders.hub import Repository
+
+if TYPE_CHECKING:
+    from tokenproof.encoders.reference import Reference
 
 FILENAME = "tokenizer.json"
 MAX_FILE_BYTES = 256_000_000
-_MAKE_ONE = "transformers writes one with AutoTokenizer.from_pretrained(NAME).save_pretrained(DIR)."
+MAKE_ONE = "transformers writes one with AutoTokenizer.from_pretrained(NAME).save_pretrained(DIR)."
 
 
 @dataclass(frozen=True)
 class TokenizerFile:
-    """`source` is the JSON that engines load: the file, less whatever makes ids vary or vanish."""
+    """`source` is the JSON that engines load: the file, less whatever makes ids vary or vanish.
+
+    For a maker's own file, such as a SentencePiece model, `source` only describes it in the terms
+    of a tokenizer.json, and `maker` gives its reference.
+    """
 
     name: str
     path: Path
@@ -30,15 +38,22 @@ class TokenizerFile:
     # What was switched off, by name.
     switched_off: dict[str, Any] = field(compare=False)
     repository: Repository | None = field(compare=False)
-    # For a tokenizer that was passed as an object: what its tokenizer_config.json would say.
+    # For a loaded object or a maker's file: what its tokenizer_config.json would say.
     loaded_config: dict[str, Any] | None = field(default=None, compare=False)
+    # Takes whether special-token text is parsed.
+    maker: "Callable[[bool], Reference] | None" = field(default=None, compare=False)
 
     @property
     def commit(self) -> str | None:
         return self.repository.commit if self.repository else None
 
+    @property
+    def is_object(self) -> bool:
+        """Whether it was passed as a loaded object, and so cannot be found again by its name."""
+        return self.loaded_config is not None and self.maker is None
+
     def sections(self) -> dict[str, msgspec.Raw]:
-        return msgspec.json.decode(self.source, type=dict[str, msgspec.Raw])
+        return _parts(self.source)[0]
 
     def section(self, name: str) -> Any:
         return msgspec.json.decode(self.sections().get(name, b"null"))
@@ -56,11 +71,19 @@ class TokenizerFile:
 
     def model_setting(self, name: str) -> Any:
         """One entry of `model`, without the cost of decoding the vocabulary."""
-        model = msgspec.json.decode(self.sections()["model"], type=dict[str, msgspec.Raw])
-        return msgspec.json.decode(model.get(name, b"null"))
+        return msgspec.json.decode(_parts(self.source)[1].get(name, b"null"))
 
     def with_sections(self, **sections: object) -> "TokenizerFile":
         return replace(self, source=msgspec.json.encode({**self.sections(), **sections}).decode())
+
+
+@lru_cache(maxsize=4)
+def _parts(source: str) -> tuple[dict[str, msgspec.Raw], dict[str, msgspec.Raw]]:
+    """The sections, and the entries of `model`. Finding them takes a pass over many megabytes."""
+    sections = msgspec.json.decode(source, type=dict[str, msgspec.Raw])
+    if "model" not in sections:
+        raise ValueError("it has no 'model'")
+    return sections, msgspec.json.decode(sections["model"], type=dict[str, msgspec.Raw])
 
 
 def _flattened(stage: object) -> list[dict[str, Any]]:
@@ -70,6 +93,11 @@ def _flattened(stage: object) -> list[dict[str, Any]]:
         return [stage]
     inner = next((value for value in stage.values() if isinstance(value, list)), [])
     return [step for each in inner for step in _flattened(each)]
+
+
+def merges_of(model: dict[str, Any]) -> list[list[str]]:
+    merges = model.get("merges") or []
+    return [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:
@@ -83,18 +111,7 @@ def read_settings(path: Path | None) -> dict[str, Any]:
 
 
 def bad_tokenizer(path: Path, cause: str) -> Error:
-    return Error("bad-tokenizer", cause, Where(str(path)), f"Get a whole copy. {_MAKE_ONE}")
-
-
-def find_tokenizer(name: StrPath) -> TokenizerFile:
-    path, repository = find_file(name, FILENAME)
-    if path is None:
-        raise Error(
-            "tokenizer-missing",
-            f"There is no {FILENAME} at {os.fspath(name)!r}.",
-            hint=f"Pass bytes, a hub name, or the path of such a file. {_MAKE_ONE}",
-        )
-    return tokenizer_from(read_bounded(path), path, repository)
+    return Error("bad-tokenizer", cause, Where(str(path)), f"Get a whole copy. {MAKE_ONE}")
 
 
 def tokenizer_of_object(loaded: Any) -> TokenizerFile:
@@ -132,10 +149,7 @@ def _exact_source(data: bytes, path: Path) -> tuple[str, dict[str, Any]]:
     null = msgspec.Raw(b"null")
     try:
         text = data.decode(json.detect_encoding(data))
-        sections = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-        if "model" not in sections:
-            raise ValueError("it has no 'model'")
-        model = msgspec.json.decode(sections["model"], type=dict[str, msgspec.Raw])
+        sections, model = map(dict, _parts(text))
     except (ValueError, RecursionError) as error:
         raise bad_tokenizer(path, f"This is not a {FILENAME} ({error}).") from None
     stored = {"truncation": sections, "padding": sections, "dropout": model}

@@ -1,5 +1,6 @@
 """What a tokenizer puts around a document, and how large its ids get."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenproof.core.report import Error, Where
@@ -8,6 +9,8 @@ from tokenproof.encoders.reference import Reference
 from tokenproof.encoders.tokenizer_file import TokenizerFile, bad_tokenizer
 
 BYTE_DELIMITER = 255
+# The flags of an added token that make its match depend on the characters beside it.
+EDGE_RULES = ("single_word", "lstrip", "rstrip")
 _SAMPLES = ("a", "Hello, world 1", "the of and", "中", "")
 
 
@@ -41,7 +44,7 @@ def tokenizer_vocabulary(
     file: TokenizerFile, tokenizer: Reference, eot: str | int | None
 ) -> Vocabulary:
     prefix, suffix = _template(file, tokenizer)
-    size = max([*tokenizer.vocabulary().values(), *prefix, *suffix], default=-1) + 1
+    size = max([tokenizer.largest_id(), *prefix, *suffix]) + 1
     if eot == "none" or (eot is None and suffix):
         return Vocabulary(size, prefix, suffix)
     delimiter = _declared_end(file, tokenizer) if eot is None else literal_id(eot)
@@ -57,6 +60,15 @@ def tokenizer_vocabulary(
 def added_tokens(file: TokenizerFile, special_only: bool = False) -> list[str]:
     entries = file.section("added_tokens") or []
     return [entry["content"] for entry in entries if entry.get("special") or not special_only]
+
+
+def tokens_with_rules(file: TokenizerFile, parse_special: bool, rules: Sequence[str]) -> list[str]:
+    """The added tokens that are matched in text and have one of these flags."""
+    return [
+        entry["content"]
+        for entry in file.section("added_tokens") or []
+        if (parse_special or not entry.get("special")) and any(map(entry.get, rules))
+    ]
 
 
 def declared_token(file: TokenizerFile, role: str) -> str | None:

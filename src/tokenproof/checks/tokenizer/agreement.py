@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 from tokenproof.checks.tokenizer.subject import Subject
 from tokenproof.core.report import Error, Finding
-from tokenproof.core.wording import quoted
+from tokenproof.core.wording import count, listing, quoted
 from tokenproof.encoders.implementations import (
     FromFile,
-    FromSentencePiece,
     Implementation,
 )
+from tokenproof.encoders.llama_cpp import FromGguf
+from tokenproof.encoders.makers import FromSentencePiece
 
 _STAGES = ("normalizer", "pre_tokenizer", "added_tokens")
-_TIE, _NEXT_LINE, _UNKNOWN, _NEW_SPECIAL = "tie", "next line", "unknown", "new special token"
-_NEW_WORD = "new word"
+_TIE, _NEXT_LINE, _UNKNOWN, _NEW_TOKEN = "tie", "next line", "unknown", "new token"
 _LONG_TEXT_WORDS = 16
 _NOTES = {
     _TIE: ("unigram-tie", "model", "two splits score the same, and Unigram leaves the choice open"),
@@ -33,6 +33,10 @@ _AS_THE_FILE = (
     'Load it with PreTrainedTokenizerFast, or set "tokenizer_class" to that, if the model was '
     "trained with the file's ids. Do not save it again from this loader."
 )
+_FOR_GGUF = (
+    "Convert the model again with the newest llama.cpp, which also chooses tokenizer.ggml.pre. "
+    "If the difference stays, it is llama.cpp's own: send it ids in place of text."
+)
 
 
 @dataclass(eq=False)
@@ -42,10 +46,13 @@ class Agreement:
     subject: Subject
     expected: Implementation
     actual: Implementation
+    _differs_otherwise: bool = False
 
     def causes(self, texts: list[str]) -> list[str | None]:
         sides = (self.expected.encode_all(texts), self.actual.encode_all(texts))
-        return [self._cause(*each) for each in zip(texts, *sides, strict=True)]
+        causes = [self._cause(*each) for each in zip(texts, *sides, strict=True)]
+        self._differs_otherwise |= not {None, _NEW_TOKEN, *_NOTES}.issuperset(causes)
+        return causes
 
     def finding(self, cause: str, text: str) -> Finding:
         sides = {"expected": self.expected.example(text), "actual": self.actual.example(text)}
@@ -53,18 +60,8 @@ class Agreement:
         if cause in _NOTES:
             code, stage, reason = _NOTES[cause]
             return self.subject.finding(code, "note", stage, f"{differ}: {reason}.", **sides)
-        if cause == _NEW_SPECIAL:
-            message = f"{differ}, a special token that the reference does not have."
-            hint = "That is right if the token was added on purpose, with an embedding row."
-            return self.subject.finding(
-                "special-token-added", "warning", "added_tokens", message, hint=hint, **sides
-            )
-        if cause == _NEW_WORD:
-            message = f"{differ}, which holds an added token that the reference does not have."
-            hint = "If it was added on purpose, with an embedding row, waive token-added."
-            return self.subject.finding(
-                "token-added", "fault", "added_tokens", message, hint=hint, **sides
-            )
+        if cause == _NEW_TOKEN:
+            return self._added_tokens(sides)
         code, hint = self._code_and_hint("ids-differ", cause)
         message = f"{differ}. They part in the {cause}."
         return self.subject.finding(code, "fault", cause, message, hint=hint, **sides)
@@ -83,6 +80,29 @@ class Agreement:
                 ]
         return []
 
+    def _added_tokens(self, sides: dict[str, Any]) -> Finding:
+        new = sorted(self._new_tokens, key=lambda token: self.actual.vocabulary.get(token, -1))
+        named = [f"{quoted(token)} ({self.actual.vocabulary.get(token)})" for token in new]
+        message = (
+            f"{self._names[1]} adds {count(len(new), 'token')} to {self._names[0]}: "
+            f"{listing(named)}."
+        )
+        message += "" if self._differs_otherwise else " All other text gets the same ids."
+        if self._is_loader or set(new) <= set(self.actual.special):
+            hint = "That is right if each was added on purpose, with an embedding row."
+            return self.subject.finding(
+                "special-token-added", "warning", "added_tokens", message, hint=hint, **sides
+            )
+        hint = "If each was added on purpose, with an embedding row, waive token-added."
+        return self.subject.finding(
+            "token-added", "fault", "added_tokens", message, hint=hint, **sides
+        )
+
+    @cached_property
+    def _new_tokens(self) -> set[str]:
+        own = self.actual.special if self._is_loader else self.actual.added
+        return set(own) - set(self.expected.added)
+
     @property
     def _is_loader(self) -> bool:
         return self.actual is not self.subject.tokenizer
@@ -96,15 +116,17 @@ class Agreement:
     def _code_and_hint(self, code: str, stage: str) -> tuple[str, str]:
         if self._is_loader:
             return f"loader-{code}", _AS_THE_FILE
+        if isinstance(self.actual, FromGguf):
+            return code, _FOR_GGUF
         return code, f"Use the {stage} that the model was trained with."
 
     def _cause(self, text: str, expected: list[int], actual: list[int]) -> str | None:
         if expected == actual:
             return None
         if self._one_sided_specials.search(text):
-            return None if self._sentencepiece else _NEW_SPECIAL
+            return None if self._sentencepiece else _NEW_TOKEN
         if not self._new_words.isdisjoint(actual):
-            return _NEW_WORD
+            return _NEW_TOKEN
         if self._is_tie(expected, actual):
             return _TIE
         if self._sentencepiece:
@@ -155,8 +177,7 @@ class Agreement:
         """They get a code of their own, so that waiving them hides no other difference."""
         if self._is_loader or self._sentencepiece:
             return set()
-        tokens = set(self.actual.added) - set(self.expected.added)
-        return {self.actual.vocabulary.get(token, -1) for token in tokens}
+        return {self.actual.vocabulary.get(token, -1) for token in self._new_tokens}
 
     @cached_property
     def _mended(self) -> list[tuple[str, Implementation]]:

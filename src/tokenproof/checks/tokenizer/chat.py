@@ -29,7 +29,7 @@ _OFTEN_PLAIN = re.compile(r"\W+(user|assistant|system|human|bot|INST|SYS|think)\
 class Chat:
     """Make it only for a subject that has a template."""
 
-    def __init__(self, subject: Subject, round_trip: RoundTrip) -> None:
+    def __init__(self, subject: Subject, round_trip: RoundTrip | None) -> None:
         self._subject = subject
         self._tokenizer = subject.tokenizer
         self._round_trip = round_trip
@@ -94,7 +94,9 @@ class Chat:
         whole_styles = {marker[:2] for marker in markers if marker not in split}
         for marker in split:
             is_token = marker in self._tokenizer.vocabulary or marker[:2] in whole_styles
-            text = shrink(markers[marker], partial(self._splits, marker))
+            text = shrink(
+                markers[marker], partial(self._splits, marker), self._tokenizer.is_slow_to_start
+            )
             yield self._subject.finding(
                 "template-marker-split",
                 "warning" if _OFTEN_PLAIN.fullmatch(marker) and not is_token else "fault",
@@ -110,8 +112,11 @@ class Chat:
         return self._tokenizer.encode(text).count(number) < text.count(marker)
 
     def _lost_text(self, whole: str) -> Iterator[Finding]:
+        if (round_trip := self._round_trip) is None:
+            return
+
         def is_lost(text: str) -> bool:
-            return self._round_trip.causes([text])[0] not in (None, LEADING_SPACE)
+            return round_trip.causes([text])[0] not in (None, LEADING_SPACE)
 
         if is_lost(whole):
             text = shrink(whole, is_lost)

@@ -47,8 +47,8 @@ def check_tokenizer(
 ) -> Report:
     """Check a tokenizer, a list of them, or those in a `catalog`.
 
-    Each, and `against`, is a hub name, a folder, a tokenizer.json, a SentencePiece model,
-    "tiktoken:NAME", or a loaded tokenizer. The keywords are the flags of
+    Each, and `against`, is a hub name, a folder, a tokenizer.json, a SentencePiece model, a
+    tekken.json, a GGUF file, "tiktoken:NAME", or a loaded tokenizer. The keywords are the flags of
     `tokenproof check tokenizer`. A lone tokenizer that cannot be loaded raises `tokenproof.Error`;
     among several, that is a fault.
     """

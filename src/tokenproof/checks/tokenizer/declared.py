@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenproof.encoders.byte_level import SYMBOLS
 from tokenproof.encoders.implementations import WORD_MARK
-from tokenproof.encoders.reference import Reference
+from tokenproof.encoders.reference import JsonReference
 from tokenproof.encoders.tokenizer_file import TokenizerFile
 
 _SPELL_BYTES = {
@@ -105,7 +105,7 @@ class _Reader:
             post_processor=None,
             decoder=None,
         )
-        self._tokenizer = Reference(bytewise, parse_special=True)
+        self._tokenizer = JsonReference(bytewise, parse_special=True)
 
     def text(self, text: str) -> str:
         [encoding] = self._tokenizer.encodings([text])

@@ -11,12 +11,17 @@ from tokenproof.checks.tokenizer import model_fit, structure, texts
 from tokenproof.checks.tokenizer.agreement import Agreement
 from tokenproof.checks.tokenizer.chat import Chat, doubled_start
 from tokenproof.checks.tokenizer.decoding import LoaderDecoding, Streaming, token_by_token
+from tokenproof.checks.tokenizer.density import density
+from tokenproof.checks.tokenizer.gguf import GgufChecks
 from tokenproof.checks.tokenizer.opening import name_of, open_tokenizer
 from tokenproof.checks.tokenizer.round_trip import RoundTrip
-from tokenproof.checks.tokenizer.subject import Subject, describe
+from tokenproof.checks.tokenizer.subject import Subject, declared, describe
 from tokenproof.checks.tokenizer.survey import Survey, TextCheck
 from tokenproof.core.report import SEVERITIES, Error, Finding, Report
-from tokenproof.encoders.implementations import FromFile, FromSentencePiece, Implementation
+from tokenproof.encoders.implementations import FromFile, Implementation
+from tokenproof.encoders.llama_cpp import Failed, FromGguf
+from tokenproof.encoders.makers import FromMaker, FromSentencePiece
+from tokenproof.encoders.reference import NAME
 
 
 @dataclass(frozen=True)
@@ -41,29 +46,41 @@ class Examination:
             "name": name,
             "commit": opened.home.commit,
             "vocabulary_size": len(subject.tokenizer.vocabulary),
+            "engine": _engine_of(subject.tokenizer),
             "loaders": loaders,
             "against": None,
             "against_commit": None,
             "probes": 0,
             "affected": [],
+            "density": None,
+            "against_density": None,
         }
         if empty := structure.empty_vocabulary(subject):
             return Report([empty, *findings], stats)
-        reference = None
+        other = reference = None
         if self.against is not None:
             other = open_tokenizer(self.against, self.trust_remote_code)
             reference = other.tokenizer
             stats |= {"against": reference.name, "against_commit": other.home.commit}
             findings += _align(subject, reference)
-        round_trip = RoundTrip(subject)
-        agreements = _agreements(subject, reference)
-        findings += [finding for agreement in agreements for finding in agreement.wrapping()]
-        findings += _on_settings(subject, round_trip)
-        survey, stats["probes"] = self._survey(
-            subject, reference, [round_trip, *agreements], round_trip.probes()
-        )
-        ranked = [(finding, None) for finding in findings] + list(survey.findings())
-        ranked.sort(key=lambda pair: (SEVERITIES.index(pair[0].severity), -(pair[1] or 0)))
+        on_text: list[tuple[Finding, int]] = []
+        if isinstance(gguf := subject.tokenizer, FromGguf):
+            checks = GgufChecks(
+                subject, gguf, declared(other.tokenizer.name, other) if other else None
+            )
+            findings += checks.on_header()
+            try:
+                if gguf.program:
+                    findings += checks.on_chat()
+                    on_text = self._on_text(subject, reference, None, stats)
+            except Failed as failed:
+                findings.append(checks.failure(failed))
+        else:
+            round_trip = RoundTrip(subject)
+            findings += _on_settings(subject, round_trip)
+            on_text = self._on_text(subject, reference, round_trip, stats)
+        ranked = [(finding, 0) for finding in findings] + on_text
+        ranked.sort(key=lambda pair: (SEVERITIES.index(pair[0].severity), -pair[1]))
         stats["affected"] = [
             {
                 "code": finding.code,
@@ -74,28 +91,47 @@ class Examination:
             for finding, documents in ranked
             if documents
         ]
-        if self.verbose:
-            stats["tokens"] = token_by_token(subject)
         return Report([finding for finding, _ in ranked], stats)
 
-    def _survey(
+    def _on_text(
         self,
         subject: Subject,
         reference: Implementation | None,
-        on_ids: list[TextCheck[Any]],
-        probes: list[str],
-    ) -> tuple[Survey, int]:
-        sides = [side for side in (subject.tokenizer, reference, *subject.loaders) if side]
-        on_decoding: list[TextCheck[Any]] = [Streaming(subject)]
+        round_trip: RoundTrip | None,
+        stats: dict[str, Any],
+    ) -> list[tuple[Finding, int]]:
+        """The findings, each with the documents that it affects. Figures go into `stats`.
+
+        Without `round_trip`, nothing is decoded.
+        """
+        tokenizer = subject.tokenizer
+        sides = [side for side in (tokenizer, reference, *subject.loaders) if side]
+        agreements = _agreements(subject, reference)
+        wrapping = [(finding, 0) for each in agreements for finding in each.wrapping()]
+        on_ids: list[TextCheck[Any]] = [round_trip, *agreements] if round_trip else [*agreements]
+        on_decoding: list[TextCheck[Any]] = [Streaming(subject)] if round_trip else []
         on_decoding += [LoaderDecoding(subject, loader) for loader in subject.loaders]
-        fixed = texts.fixed_probes(sides) + probes
+        fixed = texts.fixed_probes(sides) + (round_trip.probes() if round_trip else [])
         drawn = texts.vocabulary_probes(sides)
-        drawn += texts.contest_probes(reference, subject.tokenizer) if reference else []
-        survey = Survey()
+        drawn += texts.contest_probes(reference, tokenizer) if reference else []
+        survey = Survey(any(side.is_slow_to_start for side in sides))
+        tokenizer.encode_all(fixed)  # Even with nothing to compare, llama.cpp may stop on one.
         survey.probe(on_ids + on_decoding, fixed)
         survey.probe(on_ids, drawn)
         survey.read(on_ids + on_decoding, self.documents)
-        return survey, len(fixed) + len(drawn)
+        stats["probes"] = len(fixed) + len(drawn)
+        if self.documents:
+            stats["density"] = density(tokenizer, self.documents)
+            stats["against_density"] = reference and density(reference, self.documents)
+        if self.verbose:
+            stats["tokens"] = token_by_token(subject)
+        return wrapping + list(survey.findings())
+
+
+def _engine_of(tokenizer: Implementation) -> str | None:
+    if isinstance(tokenizer, FromGguf):
+        return "llama.cpp" if tokenizer.program else None
+    return tokenizer.library if isinstance(tokenizer, FromMaker) else NAME
 
 
 @contextmanager

@@ -1,33 +1,31 @@
 """From a name or an object to a tokenizer, and to the files that describe its model."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tokenproof.checks.tokenizer.loaders import described, load_with
 from tokenproof.core.arguments import bad_argument
-from tokenproof.core.extras import require
 from tokenproof.core.files import system_errors
 from tokenproof.core.report import Error, Where
+from tokenproof.encoders.gguf_file import is_gguf
 from tokenproof.encoders.hub import Repository, is_hub_name
 from tokenproof.encoders.implementations import (
     FromFile,
-    FromSentencePiece,
-    FromTiktoken,
     FromTransformers,
     Implementation,
 )
+from tokenproof.encoders.llama_cpp import FromGguf
+from tokenproof.encoders.makers import TIKTOKEN, FromSentencePiece, FromTiktoken, open_tiktoken
+from tokenproof.encoders.opening import KINDS, open_makers_file
 from tokenproof.encoders.tokenizer_file import (
     FILENAME,
-    bad_tokenizer,
     read_bounded,
     read_settings,
     tokenizer_from,
 )
 
-_TIKTOKEN = "tiktoken:"
 _TIKTOKEN_NAMES = ("r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_base")
 _FIRST_FILES = (FILENAME, "tokenizer_config.json", "config.json")
 
@@ -44,6 +42,8 @@ class Home:
     def path(self, filename: str) -> Path | None:
         if self.folder:
             return path if (path := self.folder / filename).is_file() else None
+        if filename in self.unreachable:
+            return None
         try:
             return self.repository.file(filename) if self.repository else None
         except Error:
@@ -88,9 +88,9 @@ def open_tokenizer(given: object, trust_remote_code: bool) -> Opened:
             return _from_file(name, path)
         if path.is_dir():
             return _from_home(name, Home(folder=path), trust_remote_code)
-    if name.startswith(_TIKTOKEN) or name in _TIKTOKEN_NAMES:
-        return Opened(_tiktoken_encoding(name.removeprefix(_TIKTOKEN)))
-    if not is_hub_name(name) or name.endswith(".model"):
+    if name.startswith(TIKTOKEN) or name in _TIKTOKEN_NAMES:
+        return Opened(open_tiktoken(name))
+    if not is_hub_name(name) or name.endswith((".model", ".gguf")):
         raise _missing(name, "No such file or folder.")
     return _from_home(name, Home(repository=_repository(name)), trust_remote_code)
 
@@ -110,9 +110,11 @@ def _repository(name: str) -> Repository:
 
 
 def _from_file(name: str, path: Path) -> Opened:
+    if is_gguf(path):
+        return Opened(FromGguf(name, path))
     data = read_bounded(path)
-    if path.suffix in (".model", ".spm") or ".model." in path.name:
-        return Opened(_sentencepiece_model(name, path, data))
+    if maker := open_makers_file(name, path, data):
+        return Opened(maker)
     # Settings beside a file of another name are another tokenizer's.
     home = Home(folder=path.parent) if path.name == FILENAME else Home()
     return Opened(FromFile(name, tokenizer_from(data, path)), home)
@@ -141,7 +143,7 @@ def _from_object(name: str, given: Any) -> Opened:
     if hasattr(given, "id_to_piece"):
         return Opened(FromSentencePiece(name, given))
     if hasattr(given, "token_byte_values"):
-        return Opened(FromTiktoken(f"{_TIKTOKEN}{given.name}", given))
+        return Opened(FromTiktoken(f"{TIKTOKEN}{given.name}", given))
     raise bad_argument(
         f"A {type(given).__name__} is not a tokenizer.",
         "Pass a name, a path, or a tokenizer of transformers, tokenizers, SentencePiece or "
@@ -149,28 +151,6 @@ def _from_object(name: str, given: Any) -> Opened:
     )
 
 
-def _sentencepiece_model(name: str, path: Path, data: bytes) -> FromSentencePiece:
-    library = require("sentencepiece", "tokenizer", "A SentencePiece model")
-    with suppress(RuntimeError, ValueError):
-        if data:
-            return FromSentencePiece(name, library.SentencePieceProcessor(model_proto=data))
-    raise bad_tokenizer(path, "This is not a SentencePiece model.")
-
-
-def _tiktoken_encoding(name: str) -> FromTiktoken:
-    library = require("tiktoken", "tokenizer", "A tiktoken encoding")
-    if name not in (known := library.list_encoding_names()):
-        raise bad_argument(f"tiktoken has no encoding {name!r}.", f"It has {', '.join(known)}.")
-    try:
-        return FromTiktoken(_TIKTOKEN + name, library.get_encoding(name))
-    except (OSError, ValueError) as error:
-        raise Error(
-            "tokenizer-missing",
-            f"tiktoken could not fetch {name} ({type(error).__name__}).",
-            hint="Check the connection, or point TIKTOKEN_CACHE_DIR at a copy of its cache.",
-        ) from None
-
-
 def _missing(name: str, cause: str) -> Error:
-    hint = f"Pass a hub name, a folder with a {FILENAME}, a SentencePiece model, or tiktoken:NAME."
+    hint = f"Pass a hub name, a folder, a GGUF file, {KINDS}."
     return Error("tokenizer-missing", cause, Where(name), hint)

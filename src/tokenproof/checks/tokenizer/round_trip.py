@@ -9,11 +9,10 @@ from tokenproof.checks.tokenizer.subject import Subject
 from tokenproof.core.report import Finding, Severity
 from tokenproof.core.wording import listing, quoted
 from tokenproof.encoders import byte_level
-from tokenproof.encoders.implementations import WORD_MARK, FromFile
+from tokenproof.encoders.implementations import FromFile, spelt_text
 from tokenproof.encoders.vocabulary import unknown_id
 
 _LETTERS = re.compile("[A-Za-z]+")
-_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 class Loss(NamedTuple):
@@ -146,17 +145,7 @@ class RoundTrip:
     def _tokens_hold(self, declared: Declared, text: str, ids: list[int]) -> bool:
         tokens = [self._tokenizer.tokens.get(number, "") for number in ids]
         wanted = _unspaced(declared.after_pre_tokenizer(text))
-        readings = (
-            b"".join(byte_level.bytes_of(token.removesuffix("</w>")) for token in tokens),
-            b"".join(map(_plain_bytes, tokens)),
-        )
-        return any(_unspaced(reading.decode(errors="replace")) == wanted for reading in readings)
-
-
-def _plain_bytes(token: str) -> bytes:
-    if found := _BYTE_TOKEN.fullmatch(token):
-        return bytes.fromhex(found[1])
-    return token.removeprefix("##").removesuffix("</w>").replace(WORD_MARK, " ").encode()
+        return any(_unspaced(spelt_text(tokens, way)) == wanted for way in (True, False))
 
 
 def _unspaced(text: str) -> str:

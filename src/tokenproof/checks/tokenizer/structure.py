@@ -5,10 +5,10 @@ from bisect import bisect_left
 from collections.abc import Iterator
 
 from tokenproof.checks.tokenizer.subject import Subject
-from tokenproof.checks.tokenizer.texts import merges_of
 from tokenproof.core.report import Finding
 from tokenproof.core.wording import count, listing, quoted
 from tokenproof.encoders.implementations import FromFile
+from tokenproof.encoders.tokenizer_file import merges_of
 
 _PLACEHOLDER = re.compile(r"<.*>|\[.*\]|madeupword\d+|")
 _MANY_UNBUILT = 10

@@ -5,10 +5,11 @@ from functools import cached_property
 from typing import Any
 
 from tokenproof.checks.tokenizer.loaders import load_with
-from tokenproof.checks.tokenizer.opening import Opened
+from tokenproof.checks.tokenizer.opening import Home, Opened
 from tokenproof.core.report import Error, Finding, Severity, Where
 from tokenproof.core.wording import listing
 from tokenproof.encoders.implementations import FromTransformers, Implementation
+from tokenproof.encoders.llama_cpp import FromGguf
 from tokenproof.encoders.tokenizer_file import read_bounded
 
 ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
@@ -63,21 +64,36 @@ def ids_in(settings: dict[str, Any], role: str) -> list[int]:
     return [number for number in listed if isinstance(number, int) and number >= 0]
 
 
+def declared(name: str, opened: Opened) -> Subject:
+    """The tokenizer with what its files say about it, and no loaders yet."""
+    if isinstance(tokenizer := opened.tokenizer, FromGguf):
+        header = tokenizer.header
+        ids = {"bos": header.bos_token_id, "eos": header.eos_token_id}
+        named = {
+            f"{role}_token": tokenizer.tokens.get(n) for role, n in ids.items() if n is not None
+        }
+        templates = {"default": header.chat_template} if header.chat_template else {}
+        return Subject(name, tokenizer, [], named, {}, {}, templates)
+    home = opened.home
+    config = home.settings("config.json")
+    settings = home.settings("special_tokens_map.json") | home.settings("tokenizer_config.json")
+    if opened.loaded and not _has_settings(home):
+        names = ("model_max_length", "chat_template")
+        settings = {key: getattr(opened.loaded.tokenizer, key, None) for key in names}
+    inner = config.get("text_config")
+    config |= inner if isinstance(inner, dict) else {}
+    generation = home.settings("generation_config.json")
+    return Subject(name, tokenizer, [], settings, config, generation, _templates(opened, settings))
+
+
 def describe(
     name: str, opened: Opened, trust_remote_code: bool
 ) -> tuple[Subject, list[str], list[Finding]]:
     """The subject, the loaders that were tried with success, and what went wrong with others."""
-    home = opened.home
-    config = home.settings("config.json")
-    settings = home.settings("tokenizer_config.json")
-    has_settings = bool(config or settings)
-    settings = home.settings("special_tokens_map.json") | settings
-    if opened.loaded and not has_settings:
-        names = ("model_max_length", "chat_template")
-        settings = {key: getattr(opened.loaded.tokenizer, key, None) for key in names}
-    loaders, findings = [opened.loaded] if opened.loaded else [], []
+    subject, home, findings = declared(name, opened), opened.home, []
+    subject.loaders = loaders = [opened.loaded] if opened.loaded else []
     used = [loader.name for loader in loaders]
-    for loader in _LOADERS[len(loaders) :] if has_settings else ():
+    for loader in _LOADERS[len(loaders) :] if _has_settings(home) else ():
         try:
             loaded = load_with(loader, name, *home.address, trust_remote_code)
         except Error as error:
@@ -86,21 +102,15 @@ def describe(
         used.append(loader)
         if not any(_is_same(loaded, other) for other in loaders):
             loaders.append(loaded)
-    inner = config.get("text_config")
-    subject = Subject(
-        name,
-        opened.tokenizer,
-        loaders,
-        settings,
-        config | inner if isinstance(inner, dict) else config,
-        home.settings("generation_config.json"),
-        _templates(opened, settings),
-    )
     if home.unreachable:
         message = f"The hub could not be asked for {listing(home.unreachable)}."
         hint = "Checks that need these files did not run. Try again with a connection."
         findings.append(subject.finding("files-unreachable", "warning", None, message, hint=hint))
     return subject, used, findings
+
+
+def _has_settings(home: Home) -> bool:
+    return bool(home.settings("config.json") or home.settings("tokenizer_config.json"))
 
 
 def _is_same(one: FromTransformers, other: FromTransformers) -> bool:

@@ -31,7 +31,8 @@ class _Seen:
 
 
 class Survey:
-    def __init__(self) -> None:
+    def __init__(self, is_slow: bool = False) -> None:
+        self._is_slow = is_slow
         self._seen: dict[tuple[TextCheck[Any], Hashable], _Seen] = {}
         self._documents = 0
 
@@ -50,12 +51,19 @@ class Survey:
     def findings(self) -> Iterator[tuple[Finding, int]]:
         """Each with the number of documents that it affects."""
         for (check, cause), seen in self._seen.items():
-            shortest = min((_shrunk(check, cause, text) for text in seen.examples), key=_effort)
+            examples = seen.examples[:1] if self._is_slow else seen.examples
+            shortest = min((self._shrunk(check, cause, text) for text in examples), key=_effort)
             finding = check.finding(cause, shortest)
             if self._documents:
                 message = f"{finding.message} {self._reach(seen.documents)}"
                 finding = msgspec.structs.replace(finding, message=message)
             yield finding, len(seen.documents)
+
+    def _shrunk(self, check: TextCheck[Cause], cause: Cause, text: str) -> str:
+        def fails(shorter: str) -> bool:
+            return bool(shorter) and check.causes([shorter])[0] == cause
+
+        return shrink(text, fails, self._is_slow)
 
     def _reach(self, affected: set[int]) -> str:
         if not affected:
@@ -68,7 +76,7 @@ class Survey:
     def _run(
         self, checks: Sequence[TextCheck[Any]], texts: Sequence[tuple[int | None, str]]
     ) -> None:
-        for batch in _batches(texts):
+        for batch in batches(texts):
             for check in checks:
                 causes = check.causes([text for _, text in batch])
                 for (document, text), cause in zip(batch, causes, strict=True):
@@ -80,7 +88,7 @@ class Survey:
                         seen.documents.add(document)
 
 
-def _batches(texts: Sequence[tuple[int | None, str]]) -> Iterator[list[tuple[int | None, str]]]:
+def batches(texts: Sequence[tuple[int | None, str]]) -> Iterator[list[tuple[int | None, str]]]:
     batch, size = [], 0
     for numbered in texts:
         batch.append(numbered)
@@ -90,10 +98,6 @@ def _batches(texts: Sequence[tuple[int | None, str]]) -> Iterator[list[tuple[int
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _shrunk(check: TextCheck[Cause], cause: Cause, text: str) -> str:
-    return shrink(text, lambda shorter: bool(shorter) and check.causes([shorter])[0] == cause)
 
 
 def _effort(text: str) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenproof.encoders.implementations import Implementation
 from tokenproof.encoders.probes import probe_texts
+from tokenproof.encoders.tokenizer_file import merges_of
 
 SENTENCE = "Good morning! The ferry is done loading, so let me know what you need."
 
@@ -66,8 +67,3 @@ def _ranked(model: dict[str, Any]) -> list[tuple[str, Any]]:
     if isinstance(model.get("vocab"), list):
         return [(piece, round(score, 4)) for piece, score in model["vocab"]]
     return [("".join(parts), parts) for parts in merges_of(model)]
-
-
-def merges_of(model: dict[str, Any]) -> list[list[str]]:
-    merges = model.get("merges") or []
-    return [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]

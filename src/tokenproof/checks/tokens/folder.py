@@ -5,12 +5,17 @@ from functools import partial
 from tokenproof.checks.inputs import artifact_unusable, inputs_changed, inputs_missing, locate
 from tokenproof.checks.options import VerifyOptions
 from tokenproof.checks.tokens.overlap import overlap
-from tokenproof.checks.tokens.recompute import OTHER_CUTS, SAMPLE_CHARACTERS, Recomputer, recompute
+from tokenproof.checks.tokens.recompute import (
+    OTHER_CUTS,
+    SAMPLE_CHARACTERS,
+    Recomputer,
+    recompute,
+    version_warning,
+)
 from tokenproof.checks.tokens.spread import recompute_spread
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import Error, Finding, Report, Where
 from tokenproof.datasets.token_folder import TokenFolder
-from tokenproof.encoders import reference
 from tokenproof.jobs.freshness import damaged_outputs
 from tokenproof.jobs.manifest import FILENAME, InputEntry
 from tokenproof.layouts.registry import LAYOUTS
@@ -56,7 +61,9 @@ def verify_folder(folder: TokenFolder, options: VerifyOptions) -> Report:
         reader = Reader(document_format.settings, document_format.find_cut, OTHER_CUTS)
         fraction = 1 if full else SAMPLE_CHARACTERS / max(1, folder.contents.text_bytes)
         with Corpus(inputs, reader, executor.hash_files) as corpus:
-            recomputer = Recomputer(document_format, reader, fraction)
+            made_by = folder.contents.made_by
+            other_version = None if made_by == document_format.reference_name else made_by
+            recomputer = Recomputer(document_format, reader, fraction, other_version)
             _recompute(recomputer, corpus, folder.manifest.inputs, stored, options, report)
     return report
 
@@ -152,7 +159,7 @@ def _recompute(
             raise
         report.findings += changed
         return
-    report.findings += changed_inputs() + found.findings
-    report.stats["reference"] = reference.NAME if recomputer.document_format.file else "utf-8"
+    report.findings += changed_inputs() + found.findings + version_warning(recomputer, found)
+    report.stats["reference"] = recomputer.document_format.reference_name
     report.stats["documents_recomputed"] = found.documents
     report.stats["tokens_recomputed"] = found.tokens

@@ -7,8 +7,9 @@ import numpy as np
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import Error
 from tokenproof.datasets.delimiters import Delimiter, ScannedEnds, evident_delimiter
+from tokenproof.encoders.opening import find_tokenizer
 from tokenproof.encoders.reference import Reference, load_reference
-from tokenproof.encoders.tokenizer_file import TokenizerFile, find_tokenizer
+from tokenproof.encoders.tokenizer_file import TokenizerFile
 from tokenproof.encoders.vocabulary import (
     BYTE_DELIMITER,
     added_tokens,

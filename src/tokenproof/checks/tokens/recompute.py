@@ -2,10 +2,11 @@
 
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice, repeat
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,7 +14,9 @@ from tokenproof.checks.inputs import REBUILD
 from tokenproof.core.arrays import first_difference
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Finding, Where
+from tokenproof.core.wording import count
 from tokenproof.encoders import reference
+from tokenproof.encoders.characters import first_recent
 from tokenproof.jobs.tasks import (
     Task,
     one_task_per_chunk,
@@ -34,12 +37,17 @@ from tokenproof.workers.executor import Executor
 SAMPLE_CHARACTERS = 20_000_000 if reference.IS_COMPILED else 2_000_000
 # Long documents are cut elsewhere than `prepare` cut them, so that a wrong cut cannot hide.
 OTHER_CUTS = 0.9
+# How many ids before a character may change with it.
+_IDS_OF_A_WORD = 16
 
 
 class Expected(NamedTuple):
     held_out: list[bool]
     # By the document's place in its chunk; only those that were sampled.
     ids: dict[int, NDArray[np.int64]]
+    # Where another version of the reference made the folder: for a document with a recent
+    # character, that character and the first of its ids that the character may have changed.
+    recent: dict[int, tuple[str, int]]
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,8 @@ class Recomputer:
     document_format: DocumentFormat
     reader: Reader
     fraction: float
+    # The version of the reference that made the folder, if it is not the one that runs now.
+    other_version: str | None = None
 
     def __call__(self, task: Task) -> ParsedChunk[Expected]:
         [chunk] = (each.parse(self.reader.options) for each in task.chunks(self.reader))
@@ -64,7 +74,12 @@ class Recomputer:
             ids = {n: np.array(self._ids(texts[n], chunk), np.int64) for n in chosen}
         except Unreadable as failure:
             ids, chunk.failure = {}, (chunk.tallies[-1][0], failure)
-        return chunk.with_records(Expected(held_out, ids))
+        recent = {}
+        for n in ids if self.other_version else ():
+            if (place := first_recent(texts[n])) is not None:
+                before = self._ids(texts[n][:place], chunk)
+                recent[n] = texts[n][place], len(before) - _IDS_OF_A_WORD
+        return chunk.with_records(Expected(held_out, ids, recent))
 
     def _ids(self, text: str, chunk: ParsedChunk[list[str]]) -> NDArray[np.int64] | list[int]:
         stored = self.document_format
@@ -85,6 +100,8 @@ class Recomputed(NamedTuple):
     findings: list[Finding]
     documents: int
     tokens: int
+    # The documents that differ from a recent character on, each with that character.
+    by_version: Sequence[tuple[Finding, str]] = ()
 
 
 def recompute(
@@ -121,6 +138,20 @@ def count_faults(stored: dict[str, StoredTokens], counted: Mapping[str, int]) ->
     ]
 
 
+def version_warning(recomputer: Recomputer, found: Recomputed) -> list[Finding]:
+    if not found.by_version:
+        return []
+    (first, character), made_by = found.by_version[0], recomputer.other_version
+    message = (
+        f"These ids come from {made_by}, and {recomputer.document_format.reference_name} gives "
+        f"others for {count(len(found.by_version), 'document')}. Each holds a character that is "
+        f"new in Unicode, such as U+{ord(character):04X}, and was compared only up to there."
+    )
+    hint = f"Verify with {made_by} to compare all. Serve the model with that version too."
+    changed = {"code": "reference-differs", "severity": "warning", "message": message, "hint": hint}
+    return [msgspec.structs.replace(first, **changed)]
+
+
 @dataclass
 class Comparer:
     stored: dict[str, StoredTokens]
@@ -131,11 +162,13 @@ class Comparer:
     # Of the long document that is under way: its split, and how many of its ids were compared.
     _split: str = "train"
     _offset: int = 0
+    _by_version: list[tuple[Finding, str]] = field(default_factory=list)
+    _has_parted: bool = False
 
     def run(self, chunks: Iterable[ParsedChunk[Expected]]) -> Recomputed:
         differences = (finding for chunk in chunks for finding in self._differences(chunk))
         first = list(islice(differences, 1))
-        return Recomputed(first, self.documents_compared, self.tokens_compared)
+        return Recomputed(first, self.documents_compared, self.tokens_compared, self._by_version)
 
     def _differences(self, chunk: ParsedChunk[Expected]) -> Iterator[Finding]:
         numbers = chain(*(repeat(number, tally.documents) for number, tally in chunk.tallies))
@@ -145,11 +178,15 @@ class Comparer:
         ):
             if chunk.fragment in (None, "first"):
                 self._split, self._offset = "val" if held_out else "train", 0
-            if (expected := chunk.records.ids.get(place)) is not None:
-                yield from self._compare(expected, is_end, self.input_names[number])
+                self._has_parted = False
+            if (expected := chunk.records.ids.get(place)) is not None and not self._has_parted:
+                recent = chunk.records.recent.get(place)
+                yield from self._compare(expected, is_end, self.input_names[number], recent)
             self.next_document[self._split] += is_end
 
-    def _compare(self, expected: NDArray[np.int64], is_end: bool, name: str) -> Iterator[Finding]:
+    def _compare(
+        self, expected: NDArray[np.int64], is_end: bool, name: str, recent: tuple[str, int] | None
+    ) -> Iterator[Finding]:
         stored, document = self.stored[self._split], self.next_document[self._split]
         bounds = stored.bounds(document, document + 1).tolist()
         start, stop = max(0, bounds[0]) + self._offset, bounds[-1]
@@ -159,7 +196,7 @@ class Comparer:
         self.tokens_compared += len(expected)
         if difference := first_difference(expected, actual):
             position = self._offset + difference.position
-            yield Finding(
+            finding = Finding(
                 "ids-differ",
                 "fault",
                 f"Document {document} of {self._split}, from {name}, is not what the reference "
@@ -171,4 +208,9 @@ class Comparer:
                 difference.actual,
                 f"{REBUILD} and --prove all.",
             )
+            if recent and difference.position >= recent[1]:
+                self._by_version.append((finding, recent[0]))
+                self._has_parted = True
+            else:
+                yield finding
         self._offset += len(expected)

@@ -18,7 +18,7 @@ from tokenproof.checks.tokens.recompute import (
     count_faults,
 )
 from tokenproof.core.progress import OnProgress, Progress
-from tokenproof.core.report import Error, Where
+from tokenproof.core.report import Error, Finding, Where
 from tokenproof.jobs.manifest import InputEntry
 from tokenproof.jobs.tasks import PlanEntry, answers
 from tokenproof.layouts.stored import StoredTokens
@@ -52,15 +52,17 @@ def recompute_spread(
         for number, counts in zip(numbers, counted, strict=True):
             starts[number], so_far = so_far, so_far + counts
     documents = tokens = 0
+    by_version: list[tuple[Finding, str]] = []
     with executor.pool(partial(_compare, recomputer, stored)) as comparing:
         for done, found in enumerate(comparing.map((n, segments[n], starts[n]) for n in own), 1):
             documents, tokens = documents + found.documents, tokens + found.tokens
+            by_version += found.by_version
             if found.findings:
-                return Recomputed(found.findings, documents, tokens)
+                return Recomputed(found.findings, documents, tokens, by_version)
             if progress:
                 progress(Progress(done / len(own), documents))
     findings = count_faults(stored, so_far) if own.stop == len(segments) else []
-    return Recomputed(findings, documents, tokens)
+    return Recomputed(findings, documents, tokens, by_version)
 
 
 def _known_start(

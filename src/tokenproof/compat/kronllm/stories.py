@@ -14,8 +14,9 @@ from tokenproof.core.arguments import bad_argument
 from tokenproof.core.extras import require
 from tokenproof.core.files import system_errors
 from tokenproof.core.report import Error, Where
+from tokenproof.encoders.opening import find_tokenizer
 from tokenproof.encoders.reference import load_reference
-from tokenproof.encoders.tokenizer_file import FILENAME, find_tokenizer
+from tokenproof.encoders.tokenizer_file import FILENAME
 from tokenproof.encoders.vocabulary import tokenizer_vocabulary
 from tokenproof.recipes.tokens.prepare import prepare_tokens
 

@@ -11,6 +11,7 @@ from tokenproof.core.report import Error
 from tokenproof.encoders.cuts import TokenizerCuts, cut_between_characters
 from tokenproof.encoders.reference import load_reference
 from tokenproof.encoders.tokenizer_file import TokenizerFile
+from tokenproof.encoders.utf8_engine import Utf8Engine
 from tokenproof.encoders.vocabulary import Vocabulary, byte_vocabulary, tokenizer_vocabulary
 from tokenproof.layouts.layout import Layout, Target, Writer
 from tokenproof.layouts.registry import LAYOUTS
@@ -61,6 +62,12 @@ class DocumentFormat:
         if self.settings.dtype:
             return np.dtype(self.settings.dtype).newbyteorder("<")
         return self.layout.dtype_for(self.vocabulary.size, self.file is None)
+
+    @property
+    def reference_name(self) -> str:
+        if self.file is None:
+            return Utf8Engine.name
+        return load_reference(self.file, self.settings.parse_special).name
 
     @property
     def find_cut(self) -> FindCut:

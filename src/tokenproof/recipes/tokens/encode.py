@@ -9,12 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenproof.core.files import Bytes
-from tokenproof.encoders.batch_engines import ReferenceEngine, Utf8Engine
 from tokenproof.encoders.engine import Encoded, Engine, LoadEngine
-from tokenproof.encoders.probes import probe_texts
-from tokenproof.encoders.proof import Proof
+from tokenproof.encoders.proof import Proof, proven_engine
 from tokenproof.encoders.reference import load_reference
-from tokenproof.encoders.vocabulary import added_tokens
+from tokenproof.encoders.utf8_engine import Utf8Engine
 from tokenproof.jobs.recipe import Output
 from tokenproof.recipes.tokens.document_format import DocumentFormat
 from tokenproof.recipes.tokens.losses import LossWatch
@@ -34,7 +32,6 @@ class ChunkEncoder:
 
     document_format: DocumentFormat
     load_engine: LoadEngine | None
-    prove_all: bool
 
     def __call__(self, chunk: ParsedChunk[list[str]]) -> Output:
         texts, engine = chunk.records, self._engine
@@ -57,13 +54,11 @@ class ChunkEncoder:
             ours = list(compress(bodies, chosen.tolist()))
             data += [_framed(ours, opening, closing), lengths[chosen].tobytes()]
 
+        text_bytes = _utf8_length(texts) if self.document_format.file else len(encoded.ids)
+        totals = Totals([engine.name], text_bytes, text_bytes)
         if proof:
-            text_bytes, compared = proof.text_bytes, min(proof.text_bytes, proof.compared_bytes)
-        else:
-            text_bytes = compared = (
-                _utf8_length(texts) if self.document_format.file else len(encoded.ids)
-            )
-        totals = Totals([engine.name], text_bytes, compared)
+            totals.compared_bytes = min(text_bytes, proof.compared_bytes)
+            totals.referred = proof.referred
         if self._losses:
             totals.losses = self._losses.count(texts, encoded)
         if self._markers:
@@ -87,13 +82,7 @@ class ChunkEncoder:
         file, parse_special = self.document_format.file, self.document_format.settings.parse_special
         if file is None:
             return Utf8Engine()
-        tokenizer = load_reference(file, parse_special)
-        fast = self.load_engine(file, parse_special) if self.load_engine else None
-        if fast is None:
-            return ReferenceEngine(tokenizer)
-        proof = Proof(fast, tokenizer, self.prove_all)
-        proof.probe(probe_texts(added_tokens(file)))
-        return proof
+        return proven_engine(file, parse_special, self.load_engine)
 
     def _encode(self, texts: list[str]) -> Encoded:
         if (

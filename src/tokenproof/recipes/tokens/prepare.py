@@ -2,9 +2,6 @@
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from threading import Thread
 from typing import Any
 
 import msgspec
@@ -14,8 +11,9 @@ from tokenproof.core.files import StrPath
 from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Report
-from tokenproof.encoders import fastokens_engine
-from tokenproof.encoders.tokenizer_file import TokenizerFile, find_tokenizer, tokenizer_of_object
+from tokenproof.encoders.choice import loading_fast_engine
+from tokenproof.encoders.opening import find_tokenizer
+from tokenproof.encoders.tokenizer_file import tokenizer_of_object
 from tokenproof.recipes.tokens.settings import SPLITS, TokenSettings
 from tokenproof.records.input import Inputs
 from tokenproof.storage.paths import AnyPath, as_path
@@ -88,10 +86,9 @@ def prepare_tokens(
     else:
         file = tokenizer_of_object(tokenizer)
 
-    with _loading_engine(
-        file if executor == "local" and (overwrite or not _looks_finished(place)) else None,
-        settings,
-    ):
+    will_encode = executor == "local" and (overwrite or not _looks_finished(place))
+    is_shared = will_encode and prove == "sample" and can_fork()
+    with loading_fast_engine(file if is_shared else None, settings.parse_special):
         # These import NumPy, which takes long enough to be worth doing beside the engine's load.
         from tokenproof.jobs.run import find_inputs, run
         from tokenproof.layouts.registry import LAYOUTS
@@ -112,24 +109,10 @@ def prepare_tokens(
     if file is None and settings.parse_special:
         report.findings.append(idle_flag("--special-tokens", "bytes have no special tokens"))
     seconds = report.stats["seconds"] = time.perf_counter() - started
-    if "reference" in report.stats:
+    if "compared_share" in report.stats:
         report.stats["text_bytes_per_second"] = report.stats["text_bytes"] / seconds
     return report
 
 
 def _looks_finished(output: AnyPath) -> bool:
     return os.path.exists(f"{output}/manifest.json")
-
-
-@contextmanager
-def _loading_engine(file: TokenizerFile | None, settings: TokenSettings) -> Iterator[None]:
-    """Load the fast engine on another core meanwhile, if forked workers can then share it."""
-    if file is None or not can_fork():
-        yield
-        return
-    loader = Thread(target=fastokens_engine.load_fast_engine, args=(file, settings.parse_special))
-    loader.start()
-    try:
-        yield
-    finally:
-        loader.join()

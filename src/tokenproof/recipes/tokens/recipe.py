@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tokenproof.core.report import Error, Finding, Report, Where
-from tokenproof.encoders import fastokens_engine, reference
+from tokenproof.encoders.choice import fast_engine_for
 from tokenproof.encoders.tokenizer_file import FILENAME as TOKENIZER
 from tokenproof.jobs.manifest import Artifact, Manifest
 from tokenproof.jobs.recipe import Method, Output, Recipe
@@ -47,8 +47,9 @@ class TokenRecipe(Recipe):
         self.tokenizer = Artifact(file.name, file.commit, file.sha256) if file else None
         self._format, self._splits, self._prove = document_format, splits, prove
         self._is_eot_given = is_eot_given
+        self._reference = document_format.reference_name
         # A tokenizer that was passed as an object has no file, so `verify` needs a copy.
-        self._copy = file.source if file and file.loaded_config is not None else None
+        self._copy = file.source if file and file.is_object else None
         in_parts = self.settings.part_size is not None
         self._names = [document_format.layout.names_of(split, in_parts) for split in splits]
         self._names += [re.escape(TOKENIZER)] if self._copy else []
@@ -74,11 +75,12 @@ class TokenRecipe(Recipe):
         return one_task_per_segment(parts)
 
     def methods(self) -> list[Method]:
-        plain = _Encoding(reference.NAME, ChunkEncoder(self._format, None, False))
-        if self._format.file is None:
+        plain = _Encoding(self._reference, ChunkEncoder(self._format, None))
+        file = self._format.file
+        if file is None or self._prove == "all" or not (load_engine := fast_engine_for(file)):
             return [plain]
-        fast = ChunkEncoder(self._format, fastokens_engine.load_fast_engine, self._prove == "all")
-        return [_Encoding(f"fast engine, {self._prove} proven by {reference.NAME}", fast), plain]
+        fast = ChunkEncoder(self._format, load_engine)
+        return [_Encoding(f"fast engine, proven by {self._reference}", fast), plain]
 
     def assemble(self, results: Iterator[Result], out: Staging) -> tuple[dict[str, Any], Report]:
         if self.settings.part_size is None:
@@ -93,7 +95,7 @@ class TokenRecipe(Recipe):
         if self._copy:
             out.file(TOKENIZER).write(self._copy.encode())
         stats = {
-            "reference": reference.NAME if self.tokenizer else "utf-8",
+            "referred_documents": totals.referred,
             "compared_bytes": totals.compared_bytes,
             "compared_share": totals.compared_bytes / totals.text_bytes
             if totals.text_bytes
@@ -129,7 +131,8 @@ class TokenRecipe(Recipe):
                 for split in self._splits
             },
             engine=" and ".join(totals.engines),
-            prove="all" if set(totals.engines) <= {reference.NAME, "utf-8"} else self._prove,
+            prove="all" if totals.engines == [self._reference] else self._prove,
+            reference=self._reference,
         )
 
     def _findings(self, totals: Totals) -> list[Finding]:

@@ -53,3 +53,10 @@ class Contents(msgspec.Struct):
     splits: dict[str, SplitCounts]
     engine: str
     prove: str
+    # The library and version whose ids these are. Folders of 0.2.0 do not say.
+    reference: str | None = None
+
+    @property
+    def made_by(self) -> str | None:
+        """The reference. A folder of 0.2.0 names it only if it was also the engine."""
+        return self.reference or (self.engine if self.engine.startswith("tokenizers ") else None)

@@ -19,8 +19,10 @@ class Totals(msgspec.Struct):
 
     engines: list[str] = []
     text_bytes: int = 0
-    # The bytes of text whose ids were compared with the reference's.
+    # The bytes of text that the reference encoded, to compare or to store.
     compared_bytes: int = 0
+    # The documents that a fast engine left to the reference.
+    referred: int = 0
     losses: Losses = msgspec.field(default_factory=Losses)
     # The documents that hold a special token as text, and one such token.
     marked: int = 0
@@ -34,6 +36,7 @@ class Totals(msgspec.Struct):
         self.engines = sorted({*self.engines, *other.engines})
         self.text_bytes += other.text_bytes
         self.compared_bytes += other.compared_bytes
+        self.referred += other.referred
         self.losses.add(other.losses)
         self.marked, self.marker = self.marked + other.marked, self.marker or other.marker
         self.documents = dict(Counter(self.documents) + Counter(other.documents))

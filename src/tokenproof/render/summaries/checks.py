@@ -7,20 +7,24 @@ from tokenproof.core.report import Report
 from tokenproof.core.wording import count, listing
 from tokenproof.render.summary import Summary, Table, pinned, verdict
 
+_DENSITIES = ("tokens_per_word", "tokens_per_byte")
+
 
 def of_check_tokenizer(report: Report) -> Summary:
     stats, models = report.stats, report.stats["models"]
     rows = [("your text", count(stats["documents"], "document"))] if stats["documents"] else []
     rows += [("ignored", listing(stats["ignored"]))] if stats["ignored"] else []
     tables = [_token_table(model) for model in models if "tokens" in model]
+    tables += _density_tables(models)
     if "name" in stats:
         sides = [*stats["loaders"], pinned(stats["against"], stats["against_commit"])]
+        probes = count(stats["probes"], "probe")
         rows[:0] = [
             (
                 "tokenizer",
                 f"{pinned(stats['name'], stats['commit'])}, {stats['vocabulary_size']:,} tokens",
             ),
-            ("tried", f"{count(stats['probes'], 'probe')} in {stats['reference']}"),
+            ("tried", f"{probes} in {stats['engine']}" if stats["engine"] else "no text"),
             ("compared with", listing(filter(None, sides)) or "nothing"),
         ]
         if report.ok and not stats["against"]:
@@ -43,6 +47,20 @@ def of_check_tokenizer(report: Report) -> Summary:
     ]
     tables.append(Table("Tokenizers", ("tokenizer", "commit", "verdict", "faults"), lines))
     return Summary(headline, rows, tables=tables, shows_notes=False)
+
+
+def _density_tables(models: list[dict[str, Any]]) -> list[Table]:
+    measured = {model["name"]: model.get("density") for model in models}
+    for model in models:
+        if model.get("against_density"):
+            measured.setdefault(model["against"], model["against_density"])
+    lines = [
+        (name, f"{each['tokens']:,}", *(f"{each[key] or 0:.3f}" for key in _DENSITIES))
+        for name, each in measured.items()
+        if each
+    ]
+    header = ("tokenizer", "tokens", "per word", "per byte")
+    return [Table("Tokens for your text", header, lines)] if lines else []
 
 
 def _token_table(model: dict[str, Any]) -> Table:

@@ -4,6 +4,7 @@ from typing import Any
 
 from tokenproof.core.report import Report
 from tokenproof.core.wording import count, listing, percent, size
+from tokenproof.encoders.fastokens_engine import Fastokens
 from tokenproof.render.summary import Summary, amount, pinned
 
 
@@ -95,11 +96,16 @@ def _by_split(stats: dict[str, Any], figure: str) -> str:
 
 
 def _proof(stats: dict[str, Any]) -> str:
-    if stats["engine"] == stats["reference"]:
-        return "not needed: the reference itself gave every id"
-    if stats["prove"] == "all":
-        return f"all of the text gave the same ids in {stats['reference']}"
-    return (
-        f"the probes and {percent(stats['compared_share'])} of the text, with each new character, "
-        f"gave the same ids in {stats['reference']}"
-    )
+    """What is certain, in one sentence."""
+    reference = stats["reference"]
+    if stats["engine"] == reference:
+        return f"The reference, {reference}, gave every id itself."
+    if stats["engine"] == Fastokens.name:
+        certain = f"It was given only characters that it splits and normalizes as {reference} does"
+    else:
+        certain = (
+            f"It applies the merges of {reference}, and cuts only where none could join the text"
+        )
+    referred = stats["referred_documents"]
+    rest = f"; {count(referred, 'document')} went to the reference instead" if referred else ""
+    return f"{certain}{rest}, and {percent(stats['compared_share'])} was compared id by id."
