@@ -59,6 +59,7 @@ def test_a_sentencepiece_unigram(hub, source, out):
     assert_verified(out, "sentencepiece")
     finding = refusal(source, out.with_name("other"), tokenizer=path, special_tokens="parse")
     assert "always reads special-token text as plain text" in finding.message
+    assert tokenproof.prepare_tokens(source, out.with_name("other"), path).ok
 
 
 @pytest.fixture(scope="module")

@@ -23,11 +23,12 @@ ELSEWHERE = {
     "Pass --tolerance instead": "hints/test_models.py",
     "Pass --inputs if the model": "hints/test_models.py",
     "pass --trust-remote-code": "tokenizer/test_other_libraries.py",
+    "Leave out --special-tokens parse": "encoders/test_makers_files.py",
     "fewer --workers": "jobs/test_faults.py",
     "or add a GPU node": "scale/beside_ray.py",
 }
-# Following these takes a GPU, or an account on the hub.
-NOT_FOLLOWED = ["Free the GPU's memory", "hf auth login"]
+# Following these takes a GPU, an account on the hub, or an LFS server.
+NOT_FOLLOWED = ["Free the GPU's memory", "hf auth login", "git lfs pull"]
 
 
 def sentences():

@@ -125,6 +125,7 @@ def test_smollm2_with_its_own_split_pattern_and_with_another(hub, tmp_path, llam
     assert any(map(str.isnumeric, finding.actual["text"]))
 
 
+@pytest.mark.slow
 def test_mistral_and_a_byte_that_makes_llama_cpp_stop(real, tmp_path, llama_cpp):
     model = real("makers/mistral.model")
     entries = gguf_files.from_sentencepiece(model)

@@ -132,7 +132,8 @@ class FromGguf(Implementation):
             )
         except subprocess.TimeoutExpired:
             cause = f"llama.cpp took more than {_MOST_SECONDS} s."
-            raise Error("llama-cpp-failed", cause, Where(self.name), "Use less --text.") from None
+            hint = "Try again with less text, or when the machine is idle."
+            raise Error("llama-cpp-failed", cause, Where(self.name), hint) from None
         log = done.stderr.decode(errors="replace")
         if done.returncode == 0 and (found := re.search(rb"(?m)^\[[\d, -]*\]$", done.stdout)):
             return json.loads(found[0]), log
