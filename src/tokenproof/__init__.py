@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tokenproof.loading.batch import Batch
     from tokenproof.loading.loader import Loader, load
     from tokenproof.recipes.bert.prepare import prepare_bert
+    from tokenproof.recipes.chat.prepare import prepare_chat
     from tokenproof.recipes.entropy.prepare import prepare_entropy
     from tokenproof.recipes.tokens.prepare import prepare_tokens
 
@@ -40,6 +41,7 @@ __all__ = [
     "patch_stats",
     "patch_view",
     "prepare_bert",
+    "prepare_chat",
     "prepare_entropy",
     "prepare_tokens",
     "verify",
@@ -58,6 +60,7 @@ _HOMES = {
     "inspect": "checks.tokens.inspection",
     "load": "loading.loader",
     "prepare_bert": "recipes.bert.prepare",
+    "prepare_chat": "recipes.chat.prepare",
     "patch_calibrate": "checks.entropy.patches",
     "patch_stats": "checks.entropy.patches",
     "patch_view": "checks.entropy.patches",

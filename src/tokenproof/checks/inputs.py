@@ -6,9 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from tokenproof.core.report import Error, Finding, Where
+from tokenproof.core.report import Error, Finding, Report, Where
 from tokenproof.core.wording import count
 from tokenproof.jobs.manifest import InputEntry
+from tokenproof.records.input import Input, file_input
 from tokenproof.storage.paths import FIRST_CONTACT_SECONDS, AnyPath, is_url, local_path, overlapped
 from tokenproof.storage.remote import RemotePath
 from tokenproof.workers.executor import Executor
@@ -36,6 +37,16 @@ def locate(entries: Sequence[InputEntry], folder: AnyPath) -> list[AnyPath | Non
 
     urls = (RemotePath(entry.path) for entry in entries if entry.path and is_url(entry.path))
     return list(overlapped(find, entries, urls))
+
+
+def found_inputs(entries: list[InputEntry], folder: AnyPath, report: Report) -> list[Input]:
+    """All of them or none: a document's place depends on every input before it."""
+    paths = locate(entries, folder)
+    gone = [entry for entry, path in zip(entries, paths, strict=True) if path is None]
+    if not gone:
+        return [file_input(p, entry.split) for entry, p in zip(entries, paths, strict=True) if p]
+    report.findings.append(inputs_missing(gone, "no document was recomputed"))
+    return []
 
 
 def _on_disk(entry: InputEntry, folder: AnyPath) -> Path | None:

@@ -8,6 +8,8 @@ from numpy.typing import DTypeLike
 
 from tokenproof.checks.bert.folder import verify_bert_folder
 from tokenproof.checks.bert.foreign import verify_tables
+from tokenproof.checks.chat.folder import verify_chat_folder
+from tokenproof.checks.chat.foreign import verify_chat_tables
 from tokenproof.checks.entropy.verify_shards import verify_shards
 from tokenproof.checks.options import VerifyOptions
 from tokenproof.checks.tokens.folder import verify_folder
@@ -17,6 +19,7 @@ from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Damaged, Error, Finding, Report
+from tokenproof.datasets.chat import ChatFolder
 from tokenproof.datasets.opening import Dataset, open_dataset
 from tokenproof.datasets.tables import BertFolder, EntropyShards, Tables
 from tokenproof.datasets.tokens import TokenDataset
@@ -42,7 +45,7 @@ def verify(
     shard: str | tuple[int, int] | None = None,
     progress: OnProgress | None = None,
 ) -> Report:
-    """Check a prepared folder, or token files, BERT samples or tables that another tool wrote.
+    """Check a prepared folder, or token files, chat data or tables that another tool wrote.
 
     A folder of ours has every hash checked and a sample of its documents recomputed; with `full`,
     all of them. Other token files are checked for structure, width, ids, delimiters, truncation and
@@ -76,6 +79,7 @@ def verify(
 def _idle_flags(dataset: Dataset, dtype: DTypeLike | None, options: VerifyOptions) -> list[Finding]:
     is_tokens, is_entropy = isinstance(dataset, TokenDataset), isinstance(dataset, EntropyShards)
     is_bare = isinstance(dataset, TokenDataset) and dataset.folder is None
+    is_bare |= type(dataset) is Tables and options.eot is not None and dataset.are_chats()
     flags = [
         ("--eot", options.eot, is_bare, "it is for token files without a manifest"),
         ("--dtype", dtype, is_tokens, "it is for token files"),
@@ -97,6 +101,9 @@ def _verify_tokens(dataset: TokenDataset, options: VerifyOptions) -> Report:
 
 
 def _verify_tables(tables: Tables, options: VerifyOptions) -> Report:
+    if tables.are_chats():
+        check = partial(verify_chat_tables, tables, options.tokenizer, options.eot)
+        return _in_one_task(check, options.executor)
     ids = find_vocabulary(options.tokenizer).ids if options.tokenizer else None
     return _in_one_task(partial(verify_tables, tables.files, ids), options.executor)
 
@@ -109,6 +116,7 @@ def _in_one_task(check: Callable[[], Report], executor: Executor) -> Report:
 
 _CHECKS: dict[type, Callable[[Any, VerifyOptions], Report]] = {
     TokenDataset: _verify_tokens,
+    ChatFolder: verify_chat_folder,
     BertFolder: verify_bert_folder,
     EntropyShards: verify_shards,
     Tables: _verify_tables,

@@ -42,6 +42,9 @@ def build_parser() -> Parser:
     prepare = commands.add_parser("prepare", help="turn input files into a folder with a manifest")
     recipes = prepare.add_subparsers(title="recipes", metavar="RECIPE", required=True)
     _prepare_tokens(_command(recipes, "tokens", "prepare_tokens", "turn text into token files"))
+    _prepare_chat(
+        _command(recipes, "chat", "prepare_chat", "turn conversations into fine-tuning data")
+    )
     _prepare_bert(
         _command(recipes, "bert", "prepare_bert", "make BERT samples exactly as MLPerf does")
     )
@@ -50,7 +53,7 @@ def build_parser() -> Parser:
     _patch(patch.add_subparsers(title="actions", metavar="ACTION", required=True))
     _verify(_command(commands, "verify", "verify", "check that a dataset is whole and right"))
     _diff(_command(commands, "diff", "diff", "compare two datasets record by record"))
-    _inspect(_command(commands, "inspect", "inspect", "show what a token dataset holds"))
+    _inspect(_command(commands, "inspect", "inspect", "show what token or chat data holds"))
     check = commands.add_parser("check", help="check a tokenizer, or an exported model")
     checks = check.add_subparsers(title="checks", metavar="WHAT", required=True)
     _check_tokenizer(
@@ -81,16 +84,20 @@ def _spreading(group: Any) -> None:
 
 
 def _documents(parser: Parser) -> None:
+    _inputs_and_output(parser, "CSV, TSV or plain text")
+    _reading(parser, "keep only the first N documents")
+
+
+def _inputs_and_output(parser: Parser, last_formats: str) -> None:
     add = parser.add_argument
     add(
         "inputs",
         nargs="+",
         metavar="INPUT",
         help="a file, folder, glob or URL, or - for standard input. JSON Lines, JSON, Parquet, "
-        "Arrow, CSV, TSV or plain text, compressed or not",
+        f"Arrow, {last_formats}, compressed or not",
     )
     add("-o", "--output", required=True, metavar="DIR", help="the folder or s3:// URL to write")
-    _reading(parser, "keep only the first N documents")
 
 
 def _reading(parser: Parser, limit: str) -> None:
@@ -102,9 +109,13 @@ def _reading(parser: Parser, limit: str) -> None:
         help="what a document is in plain text; default: file",
     )
     add("--separator", metavar="TEXT", help="what stands between documents in plain text")
+    _formats(add, limit, "text")
+
+
+def _formats(add: Any, limit: str, *more: str) -> None:
     add(
         "--input-format",
-        choices=["json", "csv", "tsv", "tsv-unquoted", "text"],
+        choices=["json", "csv", "tsv", "tsv-unquoted", *more],
         help="default: found from the name and the content",
     )
     add("--encoding", metavar="NAME", help="of files without a byte order mark; default: UTF-8")
@@ -129,10 +140,54 @@ def _prepare_tokens(parser: Parser) -> None:
     )
     add("--no-bos", action="store_true", help="leave out what the tokenizer puts before a text")
     add("--dtype", metavar="TYPE", help="of the ids; default: the narrowest that the layout allows")
+    _encoding(add, "document")
+    _validation(parser, "documents")
+    _running(parser)
+
+
+def _prepare_chat(parser: Parser) -> None:
+    _inputs_and_output(parser, "CSV or TSV")
+    add = parser.add_argument_group("conversations").add_argument
+    add("--prompt-field", metavar="NAME", help="for pairs with other names, such as question")
+    add("--reply-field", metavar="NAME", help="likewise, such as answer or chosen")
+    _formats(add, "read only the first N records")
+
+    add = parser.add_argument_group("template and tokens").add_argument
+    add("--tokenizer", required=True, metavar="NAME", help="the model's hub name or folder")
+    add("--template", metavar="FILE", help="a chat template; default: the model's own")
+    add(
+        "--template-option",
+        action="append",
+        metavar="KEY=VALUE",
+        help="such as enable_thinking=false or date=2025-01-31; may be repeated",
+    )
+    add(
+        "--turns",
+        choices=["all", "last", "rendered"],
+        help="the replies to train; rendered takes them from one rendering, as TRL does; "
+        "default: all",
+    )
+    add("--eot", metavar="TOKEN|ID", help="a token that ends a reply, beside the model's own")
+    _encoding(add, "message")
+
+    add = parser.add_argument_group("rows").add_argument
+    add("--layout", choices=["bin", "parquet"], help="bin (default) for load, parquet for TRL")
+    add("--max-length", type=int, metavar="N", help="the most tokens in a row; default: no limit")
+    add(
+        "--too-long",
+        choices=["fail", "skip", "truncate"],
+        help="what to do with a longer sequence; default: fail",
+    )
+    add("--pack", action="store_true", help="fill rows of --max-length with whole sequences")
+    _validation(parser, "conversations")
+    _running(parser)
+
+
+def _encoding(add: Any, text: str) -> None:
     add(
         "--special-tokens",
         choices=["text", "parse"],
-        help="how <|endoftext|> and its like are read inside a document; default: text",
+        help=f"how <|endoftext|> and its like are read inside a {text}; default: text",
     )
     add(
         "--prove",
@@ -140,16 +195,16 @@ def _prepare_tokens(parser: Parser) -> None:
         help="all: the reference encodes everything itself, even where it is slow; default: sample",
     )
 
+
+def _validation(parser: Parser, records: str) -> None:
     add = parser.add_argument_group("validation").add_argument
-    add("--val", type=float, metavar="FRACTION", help="hold out documents by a hash of their text")
+    add("--val", type=float, metavar="FRACTION", help=f"hold out {records} by a hash of their text")
     add(
         "--val-input",
         action="append",
         metavar="INPUT",
-        help="take validation documents from here; may be repeated",
+        help=f"take validation {records} from here; may be repeated",
     )
-
-    _running(parser)
 
 
 def _prepare_bert(parser: Parser) -> None:

@@ -17,7 +17,7 @@ from tokenproof.workers.tuning import tune_process
 if TYPE_CHECKING:
     from tokenproof.core.report import Error, Report
 
-_RECIPES = ("prepare_tokens", "prepare_bert", "prepare_entropy")
+_RECIPES = ("prepare_tokens", "prepare_chat", "prepare_bert", "prepare_entropy")
 _WITH_PROGRESS = (*_RECIPES, "verify")
 _LISTS = dict.fromkeys(_RECIPES, "inputs") | {"check_tokenizer": "name_or_object"}
 # Flags that take one input and may be repeated.

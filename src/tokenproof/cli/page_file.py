@@ -52,7 +52,9 @@ class PageFile:
             write_whole(path, [page.encode()])
 
     def _lengths(self, report: Report) -> Bars | None:
-        is_whole = self._command == "prepare_tokens" and "documents" in report.stats
+        is_whole = (
+            self._command in ("prepare_tokens", "prepare_chat") and "documents" in report.stats
+        )
         if is_whole and report.stats["documents"] <= _MOST_DOCUMENTS_MEASURED:
             return length_bars(tokenproof.inspect(report.stats["output"]).stats)
         return None

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from itertools import islice
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def clip(text: str, length: int = 80) -> str:

@@ -8,10 +8,12 @@ from typing import NamedTuple, Self
 import msgspec
 from numpy.typing import DTypeLike
 
+from tokenproof.core.report import Damaged
 from tokenproof.core.splits import numeric_order
+from tokenproof.datasets.chat import is_chat
 from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.jobs.manifest import Manifest, OutputName, checked, damaged_manifest
-from tokenproof.recipes.bert.features import is_unpadded, with_implied_features
+from tokenproof.recipes.bert.features import is_bert, is_unpadded, with_implied_features
 from tokenproof.recipes.bert.settings import BertSettings
 from tokenproof.recipes.entropy.settings import EntropySettings
 from tokenproof.recipes.entropy.shard_files import in_shard_order
@@ -43,6 +45,19 @@ class Tables:
     def as_tokens(self, dtype: DTypeLike | None) -> TokenDataset:
         """Read the same files as token ids. Raises if they cannot be."""
         return TokenDataset.find(self.path, dtype)
+
+    def batches(self) -> Iterator[tuple[AnyPath, Records]]:
+        return ((file.path, records) for file in self.files for records in file.records())
+
+    def are_chats(self) -> bool:
+        """Whether they hold ids with labels, as tokenized conversations do."""
+        try:
+            return any(
+                is_chat(records) and not is_bert(records)
+                for _, records in islice(self.batches(), 1)
+            )
+        except Damaged:
+            return False
 
     def are_token_arrays(self) -> bool:
         if any(file.format != "npy" for file in self.files):

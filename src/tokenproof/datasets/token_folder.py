@@ -2,27 +2,21 @@
 
 import hashlib
 import re
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 
-from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Error, Where
-from tokenproof.encoders.opening import find_tokenizer
-from tokenproof.encoders.tokenizer_file import FILENAME as TOKENIZER
-from tokenproof.encoders.tokenizer_file import TokenizerFile, tokenizer_from
-from tokenproof.jobs.manifest import Manifest, OutputEntry, checked, damaged_manifest, read_manifest
+from tokenproof.datasets.prepared import PreparedFolder
+from tokenproof.jobs.manifest import OutputEntry, checked, damaged_manifest, read_manifest
 from tokenproof.layouts.registry import LAYOUTS
-from tokenproof.layouts.stored import StoredTokens, damaged, joined
+from tokenproof.layouts.stored import StoredTokens, joined
 from tokenproof.recipes.tokens.settings import RECIPE, SPLITS, Contents, TokenSettings
-from tokenproof.storage.paths import AnyPath, file_stamps, overlapped
+from tokenproof.storage.paths import AnyPath, overlapped
 
 
 @dataclass(frozen=True)
-class TokenFolder:
-    path: AnyPath
-    manifest: Manifest
+class TokenFolder(PreparedFolder):
     settings: TokenSettings
     contents: Contents
 
@@ -33,7 +27,10 @@ class TokenFolder:
             cause = (
                 f"This folder was made by `prepare {manifest.recipe}`, and holds no token files."
             )
-            raise Error("not-a-dataset", cause, Where(str(path)), "verify and diff can read it.")
+            hint = "Name the folder, not a file in it." if manifest.recipe == "chat" else None
+            raise Error(
+                "not-a-dataset", cause, Where(str(path)), hint or "verify and diff can read it."
+            )
         settings = checked(path, manifest.settings, TokenSettings)
         contents = checked(path, manifest.contents, Contents)
         if settings.layout not in LAYOUTS:
@@ -62,31 +59,10 @@ class TokenFolder:
         return [parts[stem] for stem in sorted(parts, key=lambda stem: (len(stem), stem))]
 
     def _open_part(self, entries: list[OutputEntry]) -> StoredTokens:
-        """Sizes are checked here; hashes only by `verify`."""
-        paths = [self.path / entry.name for entry in entries]
-        for path, entry, stamp in zip(paths, entries, file_stamps(paths), strict=True):
-            if stamp is None or stamp[0] != entry.bytes:
-                cause = f"The manifest says that this file exists and has {entry.bytes:,} bytes."
-                raise damaged(path, "size-mismatch", cause)
         dtype = np.dtype(self.contents.dtype).newbyteorder("<")
-        return LAYOUTS[self.settings.layout].open(sorted(paths, key=str), dtype)
+        return LAYOUTS[self.settings.layout].open(sorted(self.paths_of(entries), key=str), dtype)
 
     def split_digest(self, split: str) -> str:
         """Covers the ids and the index, but not datatrove's metadata, which may hold a path."""
         hashes = [e.sha256 for e in self.outputs(split) if not e.name.endswith(".metadata")]
         return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
-
-    def tokenizer(self, override: StrPath | None = None) -> TokenizerFile | None:
-        """The very file that made the ids, or None for bytes. `override` says where it is now."""
-        recorded = self.manifest.tokenizer
-        file = None
-        if override is None and any(entry.name == TOKENIZER for entry in self.manifest.outputs):
-            with system_errors(self.path):
-                copy = (self.path / TOKENIZER).read_bytes()
-            file = replace(tokenizer_from(copy, Path(TOKENIZER)), loaded_config={})
-        elif (name := override or (recorded.pinned_name if recorded else "bytes")) != "bytes":
-            file = find_tokenizer(name)
-        self.manifest.require_artifact(
-            file.name if file else "bytes", file.sha256 if file else None
-        )
-        return file

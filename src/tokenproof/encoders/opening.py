@@ -24,6 +24,7 @@ from tokenproof.encoders.tokenizer_file import (
     TokenizerFile,
     read_bounded,
     tokenizer_from,
+    tokenizer_of_object,
 )
 
 KINDS = f"a {FILENAME}, a SentencePiece model, a tekken.json or tiktoken:NAME"
@@ -33,6 +34,13 @@ _HEAD_BYTES = 1 << 16
 _SENTENCEPIECE = re.compile(rb"\n[\x02-\x7f]\n[\x01-\x7f].{1,127}?[\x15\x18]", re.DOTALL)
 _TEKKEN = re.compile(rb'"(default_num_special_tokens|token_bytes)"\s*:\s*("|\d+,\s*"[a-z_]{7,}")')
 _TIKTOKEN_RANKS = re.compile(rb"(?:[A-Za-z0-9+/]+=* \d+\r?\n){3}")
+
+
+def given_tokenizer(given: object) -> TokenizerFile | None:
+    """From a name or a loaded object. None stands for bytes."""
+    if not isinstance(given, str | os.PathLike):
+        return tokenizer_of_object(given)
+    return None if given == "bytes" else find_tokenizer(given)
 
 
 def find_tokenizer(name: StrPath) -> TokenizerFile:

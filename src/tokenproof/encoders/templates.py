@@ -1,20 +1,14 @@
-"""Rendering a chat template, which is a stranger's program.
+"""Finding a chat template, and trying it on a few conversations."""
 
-Jinja's sandbox keeps it from Python's objects, and a process of its own bounds its time and
-memory. The filters and functions are those that transformers offers to templates.
-"""
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import json
-import resource
-import subprocess
-import sys
-from contextlib import suppress
-from datetime import datetime
-from typing import Any, NamedTuple, NoReturn
+from tokenproof.core.confined import LIMITS, Confined, Stopped
+from tokenproof.encoders.tokenizer_file import read_bounded, read_settings
 
-_MOST_SECONDS = 5
-_MOST_MEMORY_BYTES = 1 << 30
-_MOST_CHARACTERS = 1_000_000
+_MOST_BYTES = 1_000_000
 
 
 class Rendered(NamedTuple):
@@ -22,57 +16,44 @@ class Rendered(NamedTuple):
     failure: str | None = None
 
 
+def declared_templates(
+    settings: dict[str, Any], path_of: Callable[[str], Path | None]
+) -> dict[str, str]:
+    """By name. As in transformers, a file of its own wins over tokenizer_config.json."""
+    if path := path_of("chat_template.jinja"):
+        return {"default": read_template(path)}
+    return templates_in(settings) or templates_in(read_settings(path_of("chat_template.json")))
+
+
+def read_template(path: Path) -> str:
+    return read_bounded(path).decode("utf-8-sig", errors="replace")
+
+
+def templates_in(settings: dict[str, Any]) -> dict[str, str]:
+    given = settings.get("chat_template")
+    if isinstance(given, list):
+        given = {each.get("name"): each.get("template") for each in given if isinstance(each, dict)}
+    named = given if isinstance(given, dict) else {"default": given}
+    return {str(name): text for name, text in named.items() if isinstance(text, str) and text}
+
+
 def render(template: str, contexts: list[dict[str, Any]]) -> list[Rendered]:
-    code = (
-        f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {__name__} as m; m.serve()"
-    )
-    request = json.dumps([template, contexts]).encode()
-    done = subprocess.run([sys.executable, "-P", "-c", code], input=request, capture_output=True)
-    if done.returncode:
-        return [Rendered(None, f"it takes more than {_MOST_SECONDS} s or 1 GB")] * len(contexts)
-    return [Rendered(*each) for each in json.loads(done.stdout)]
-
-
-def serve() -> None:
-    environment = _environment()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_CPU, (_MOST_SECONDS, _MOST_SECONDS))
-    with suppress(ValueError, OSError):  # macOS does not take this one.
-        resource.setrlimit(resource.RLIMIT_AS, (_MOST_MEMORY_BYTES, _MOST_MEMORY_BYTES))
-    template, contexts = json.load(sys.stdin)
-    json.dump([_attempt(environment, template, context) for context in contexts], sys.stdout)
-
-
-def _attempt(environment: Any, template: str, context: dict[str, Any]) -> Rendered:
+    """Each context holds all of the template's variables, for a short conversation."""
     try:
-        text = environment.from_string(template).render(context)
-        if len(text.encode()) > _MOST_CHARACTERS:
-            return Rendered(None, "it makes more than 1 MB of a short conversation")
-    except Exception as error:  # Whatever the template's own code raises.
-        return Rendered(None, f"{type(error).__name__}: {str(error)[:200]}")
-    return Rendered(text)
+        return Confined(partial(_attempts, template))(contexts)
+    except Stopped:
+        return [Rendered(None, f"it takes more than {LIMITS}")] * len(contexts)
 
 
-def _environment() -> Any:
-    from jinja2 import TemplateError, ext, nodes, parser, sandbox
+def _attempts(source: str, contexts: list[dict[str, Any]]) -> list[Rendered]:
+    from tokenproof.encoders.sandbox import Refused, Template
 
-    class Generation(ext.Extension):
-        """Marks the assistant's part for training masks, and changes no text."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: parser.Parser) -> list[nodes.Node]:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    def refuse(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
-    )
-    environment.filters["tojson"] = lambda value, **more: json.dumps(
-        value, **{"ensure_ascii": False, **more}
-    )
-    environment.globals.update(raise_exception=refuse, strftime_now=datetime.now().strftime)
-    return environment
+    template, rendered = Template(source), []
+    for context in contexts:
+        try:
+            if len((text := template.render(context)).encode(errors="replace")) > _MOST_BYTES:
+                raise Refused("it makes more than 1 MB of a short conversation")
+            rendered.append(Rendered(text.encode(errors="replace").decode()))
+        except Refused as refusal:
+            rendered.append(Rendered(None, str(refusal)))
+    return rendered

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 FILENAME = "tokenizer.json"
 MAX_FILE_BYTES = 256_000_000
+ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
 MAKE_ONE = "transformers writes one with AutoTokenizer.from_pretrained(NAME).save_pretrained(DIR)."
 
 
@@ -62,8 +63,13 @@ class TokenizerFile:
         """A JSON file that lies beside the tokenizer, or {} if there is none."""
         if self.loaded_config is not None:
             return self.loaded_config if filename == "tokenizer_config.json" else {}
-        path = self.repository.file(filename) if self.repository else self.path.with_name(filename)
-        return read_settings(path)
+        return read_settings(self.beside(filename))
+
+    def beside(self, filename: str) -> Path | None:
+        if self.repository:
+            return self.repository.file(filename)
+        path = self.path.parent / filename
+        return path if self.loaded_config is None and path.is_file() else None
 
     def stages(self, section: str) -> list[dict[str, Any]]:
         """The steps of a normalizer, pre-tokenizer or decoder, with sequences laid flat."""
@@ -125,9 +131,10 @@ def tokenizer_of_object(loaded: Any) -> TokenizerFile:
     # Each call of a transformers tokenizer leaves its truncation and padding in the backend.
     sections = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
     file = tokenizer_from(msgspec.json.encode(sections), Path(FILENAME))
-    roles = {role: getattr(loaded, role, None) for role in ("eos_token", "unk_token")}
+    keys = ("chat_template", *(f"{role}_token" for role in ROLES))
+    config = {key: getattr(loaded, key, None) for key in keys}
     digest = hashlib.sha256(file.source.encode()).hexdigest()
-    return replace(file, sha256=digest, loaded_config=roles)
+    return replace(file, sha256=digest, loaded_config=config)
 
 
 def tokenizer_from(data: bytes, path: Path, repository: Repository | None = None) -> TokenizerFile:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tokenproof.core.report import Error, Where
 from tokenproof.core.wording import listing
@@ -75,6 +76,23 @@ def declared_token(file: TokenizerFile, role: str) -> str | None:
     token = file.settings("tokenizer_config.json").get(role)
     token = token.get("content") if isinstance(token, dict) else token
     return token if isinstance(token, str) else None
+
+
+def ids_in(settings: dict[str, Any], role: str) -> list[int]:
+    """A role's ids in a model's settings, which may give one or several."""
+    given = settings.get(f"{role}_token_id")
+    listed = given if isinstance(given, list) else [given]
+    return [number for number in listed if isinstance(number, int) and number >= 0]
+
+
+def named_id(file: TokenizerFile, tokenizer: Reference, eot: str | int) -> int:
+    """The id that --eot gives by its number or its text."""
+    if (number := literal_id(eot)) is None:
+        number = tokenizer.token_to_id(str(eot).encode(errors="replace").decode())
+    if number is None or not 0 <= number <= tokenizer.largest_id():
+        hint = f"Pass --eot with an id or a token ({_special_listing(file)})."
+        raise Error("bad-end-token", f"The token {eot!r} is not in the vocabulary.", hint=hint)
+    return number
 
 
 def unknown_id(file: TokenizerFile, tokenizer: Reference) -> int | None:

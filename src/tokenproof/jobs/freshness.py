@@ -78,8 +78,7 @@ def _changed_settings(old: Manifest, recipe: Recipe) -> list[str]:
         return [f"it was made by `prepare {old.recipe}`"]
     settings, artifact = msgspec.to_builtins(recipe.settings), recipe.tokenizer or recipe.model
     changes = [
-        f"--{name.replace('_', '-')} was {_shown(old.settings.get(name))}, "
-        f"is {_shown(settings.get(name))}"
+        _change(name, old.settings.get(name), settings.get(name))
         for name in settings | old.settings
         if old.settings.get(name) != settings.get(name)
     ]
@@ -149,5 +148,7 @@ def damaged_outputs(
     return findings
 
 
-def _shown(value: object) -> str:
-    return "not set" if value is None else repr(value)
+def _change(setting: str, *values: object) -> str:
+    before, now = ("not set" if value is None else repr(value) for value in values)
+    flag = f"--{setting.replace('_', '-')}"
+    return f"{flag} was {before}, is {now}" if len(before + now) < 200 else f"{flag} has changed"

@@ -86,6 +86,14 @@ class Manifest(msgspec.Struct, kw_only=True):
             cause = f"This is not the {kind} that the data was made with, which is {used}."
             raise Error(f"{kind}-differs", cause, Where(name), f"Pass --{kind} with a copy of it.")
 
+    def where_is(self, source: int) -> Where:
+        """The input and the record for a number that counts through the records of all inputs."""
+        for entry in self.inputs:
+            if 0 <= source < entry.records:
+                return Where(entry.path or entry.name, record=source)
+            source -= entry.records
+        return Where()
+
     def figures(self) -> dict[str, Any]:
         """What the report of every recipe says about its output."""
         artifact = self.tokenizer or self.model

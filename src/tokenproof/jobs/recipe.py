@@ -48,6 +48,8 @@ class Recipe(ABC):
     tokenizer: Artifact | None = None
     model: Artifact | None = None
     needs_gpu = False
+    # Set it if a default, such as today's date, must be found again: see `run.earlier_settings`.
+    keeps_settings = False
 
     @abstractmethod
     def owns(self, name: str) -> bool:

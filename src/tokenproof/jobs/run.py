@@ -1,9 +1,11 @@
 """Running a recipe: compare, plan, do the missing tasks, assemble, publish."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from tokenproof.core.files import system_errors
 from tokenproof.core.progress import OnProgress
@@ -15,18 +17,20 @@ from tokenproof.jobs.disk_folder import DiskFolder
 from tokenproof.jobs.folder import OutputFolder
 from tokenproof.jobs.freshness import same_new_manifest, up_to_date_manifest
 from tokenproof.jobs.job_array import JobArray
-from tokenproof.jobs.manifest import REJECTED, Manifest
+from tokenproof.jobs.manifest import FILENAME, REJECTED, Manifest, is_manifest, read_manifest
 from tokenproof.jobs.recipe import Recipe
 from tokenproof.jobs.results import Result
 from tokenproof.jobs.runner import TaskRunner
 from tokenproof.jobs.tasks import start_workers, with_progress
-from tokenproof.jobs.workspace import short_digest
+from tokenproof.jobs.workspace import WORK, short_digest
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.discovery import Discovery
 from tokenproof.records.input import Inputs
-from tokenproof.storage.paths import AnyPath, local_path
+from tokenproof.storage.paths import AnyPath, local_path, read_if_there, write_whole
 from tokenproof.storage.store import is_storage_error
 from tokenproof.workers.executor import Executor, Shard
+
+_SETTINGS = "settings.json"
 
 
 def run(
@@ -55,6 +59,8 @@ def run(
             return _up_to_date(recipe, manifest, folder, report)
 
         workspace = folder.workspace_for(*_digests(recipe, corpus), overwrite)
+        if recipe.keeps_settings:
+            write_whole(workspace.root / _SETTINGS, [msgspec.json.encode(recipe.settings)])
         if executor.cluster:
             executor.require_visible([*corpus.files, workspace.probe()])
         methods, mismatches = recipe.methods(), list[Finding]()
@@ -100,6 +106,17 @@ def find_inputs(
     if val is not None:
         found.add(val, "val")
     return found
+
+
+def earlier_settings(output: AnyPath, also_finished: bool) -> dict[str, Any]:
+    """Those of the unfinished job in a folder, or else of the finished one. {} if neither tells."""
+    with system_errors(output):
+        for job in (output / WORK).iterdir() if (output / WORK).is_dir() else ():
+            if job.is_dir() and (kept := read_if_there(job / _SETTINGS)):
+                with suppress(ValueError):
+                    return msgspec.json.decode(kept, type=dict[str, Any])
+        is_finished = also_finished and is_manifest(output / FILENAME)
+        return read_manifest(output).settings if is_finished else {}
 
 
 def _folder(

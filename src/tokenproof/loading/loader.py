@@ -12,16 +12,21 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from numpy.typing import DTypeLike
 
 from tokenproof.core.arguments import bad_argument, require_integer
-from tokenproof.core.files import StrPath
+from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.report import Error
-from tokenproof.datasets.token_folder import TokenFolder
+from tokenproof.datasets.chat import ChatFolder
+from tokenproof.datasets.prepared import PreparedFolder
 from tokenproof.datasets.tokens import TokenDataset
+from tokenproof.jobs.manifest import FILENAME, is_manifest, read_manifest
 from tokenproof.layouts.listing import doubtful_splits
 from tokenproof.loading.batch import Batch
+from tokenproof.loading.chat_samples import ChatSamples
 from tokenproof.loading.order import SMALLEST_SHARE, slots_for
 from tokenproof.loading.samples import Samples
 from tokenproof.loading.steps import Place, Steps
+from tokenproof.recipes.chat.settings import RECIPE as CHAT
+from tokenproof.storage.paths import as_path
 
 if TYPE_CHECKING:
     from tokenproof.loading.torch_dataset import TorchDataset
@@ -62,7 +67,7 @@ def load(
 
     `batch_size` is for each rank. With `epochs=None` the stream is endless. `dtype` and `eot`
     are for bare files that record no width and no index. `boundaries` adds document positions to
-    each batch.
+    each batch; packed chat data always has them. A row of chat data is never cut, and is padded.
     """
     seq_len = require_integer("seq_len", seq_len, 1)
     batch_size = require_integer("batch_size", batch_size, 1)
@@ -74,16 +79,23 @@ def load(
         raise bad_argument(f"Rank {rank} is outside a world of size {world_size}.", hint)
     epochs = None if epochs is None else require_integer("epochs", epochs, 1)
     paths, weights = _mixture(path)
-    datasets = [TokenDataset.find(each, dtype) for each in paths]
+    datasets = [_opened(each, dtype) for each in paths]
     _require_one_tokenizer(datasets)
     for dataset in datasets if split == "train" else ():
-        for finding in doubtful_splits(dataset.files):
+        for finding in doubtful_splits(dataset.files) if isinstance(dataset, TokenDataset) else ():
             warnings.warn(f"{dataset.path}: {finding}", stacklevel=3)
-    sources = [Samples(dataset, split, seq_len) for dataset in datasets]
+    sources = [
+        ChatSamples(each, split, seq_len)
+        if isinstance(each, ChatFolder)
+        else Samples(each, split, seq_len)
+        for each in datasets
+    ]
+    boundaries = boundaries or any(isinstance(d, ChatFolder) and d.settings.pack for d in datasets)
     if eot is not None and not boundaries:
         warnings.warn("eot= did nothing: it is for boundaries=True.", stacklevel=3)
     for source in sources if boundaries else ():
-        source.require_boundaries(None if eot is None else require_integer("eot", eot, 0))
+        if isinstance(source, Samples):
+            source.require_boundaries(None if eot is None else require_integer("eot", eot, 0))
     seed = require_integer("seed", seed, 0)
     order = slots_for(weights), seed, bool(shuffle), split, epochs
     return Loader(Steps(sources, *order, seq_len, batch_size, rank, world_size, boundaries))
@@ -180,8 +192,19 @@ def _mixture(path: StrPath | Mixture) -> tuple[list[StrPath], list[float]]:
     return [each for each, _ in pairs], weights
 
 
-def _require_one_tokenizer(datasets: list[TokenDataset]) -> None:
-    folders = [folder for dataset in datasets for folder in dataset.prepared_folders()]
+def _opened(name: StrPath, dtype: DTypeLike | None) -> TokenDataset | ChatFolder:
+    path = as_path(name)
+    with system_errors(path):
+        manifest = read_manifest(path) if path.is_dir() and is_manifest(path / FILENAME) else None
+    if manifest and manifest.recipe == CHAT:
+        return ChatFolder.open(path, manifest)
+    return TokenDataset.find(path, dtype)
+
+
+def _require_one_tokenizer(datasets: list[TokenDataset | ChatFolder]) -> None:
+    folders: list[PreparedFolder] = []
+    for dataset in datasets:
+        folders += [dataset] if isinstance(dataset, ChatFolder) else dataset.prepared_folders()
     by_hash = {f.manifest.tokenizer and f.manifest.tokenizer.sha256: f for f in folders}
     for first, other in pairwise(by_hash.values()):
         if not _have_same_tokenizer(first, other):
@@ -197,7 +220,7 @@ def _require_one_tokenizer(datasets: list[TokenDataset]) -> None:
             )
 
 
-def _have_same_tokenizer(first: TokenFolder, other: TokenFolder) -> bool:
+def _have_same_tokenizer(first: PreparedFolder, other: PreparedFolder) -> bool:
     """Files with different hashes may be one tokenizer, saved twice. That needs both at hand."""
     from tokenproof.encoders.sameness import is_same_tokenizer
 

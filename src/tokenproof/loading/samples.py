@@ -12,6 +12,7 @@ from tokenproof.core.wording import count
 from tokenproof.datasets.delimiters import Delimiter, evident_delimiter
 from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.layouts.stored import Positions
+from tokenproof.loading.batch import Drawn
 from tokenproof.loading.state import DataIdentity
 from tokenproof.storage.paths import local_path
 
@@ -60,7 +61,11 @@ class Samples:
     def __len__(self) -> int:
         return (len(self._stored) - 1) // self._seq_len
 
-    def rows(self, samples: Positions) -> NDArray[Any]:
+    def draw(self, samples: Positions, boundaries: bool) -> Drawn:
+        rows = self._rows(samples)
+        return Drawn(rows, self._document_starts(samples, rows) if boundaries else None)
+
+    def _rows(self, samples: Positions) -> NDArray[Any]:
         stored, length = self._stored, self._seq_len
         if len(stored.files) == 1 and local_path(stored.files[0].path):
             return rows_at(stored.files[0].values, samples * length, length + 1)
@@ -85,8 +90,7 @@ class Samples:
             raise Error("delimiter-unknown", message, Where(self.name), "Pass eot= with its id.")
         self._delimiter = Delimiter.placed(token, self._stored)
 
-    def document_starts(self, samples: Positions, rows: NDArray[Any]) -> NDArray[np.bool_]:
-        """For each token of x, whether a document or the row begins there."""
+    def _document_starts(self, samples: Positions, rows: NDArray[Any]) -> NDArray[np.bool_]:
         stored, length = self._stored, self._seq_len
         is_start = np.zeros((len(samples), length), bool)
         is_start[:, 0] = True

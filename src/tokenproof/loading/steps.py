@@ -10,7 +10,8 @@ import numpy as np
 
 from tokenproof.core.report import Error
 from tokenproof.layouts.stored import Positions
-from tokenproof.loading.batch import Batch, batch_of
+from tokenproof.loading.batch import Batch, Drawn, batch_of
+from tokenproof.loading.chat_samples import ChatSamples
 from tokenproof.loading.order import Order
 from tokenproof.loading.samples import Samples
 from tokenproof.loading.state import State, is_same_data, parsed_state, require_continuable
@@ -34,7 +35,7 @@ class Place(NamedTuple):
 class Steps:
     """A step takes the next `size` samples, and rank r gets the rth slice of them."""
 
-    sources: list[Samples]
+    sources: list[Samples | ChatSamples]
     slots: tuple[int, ...]
     seed: int
     shuffle: bool
@@ -108,18 +109,19 @@ class Steps:
             return None
         owners, samples = (planned[:left] for planned in self._planned(place.position))
         if len(self.sources) == 1:
-            rows = (source := self.sources[0]).rows(samples)
-            return batch_of(
-                rows, source.document_starts(samples, rows) if self.boundaries else None
-            )
-        rows = np.empty((len(samples), self.seq_len + 1), np.int64)
+            return batch_of(self.sources[0].draw(samples, self.boundaries))
+        rows, is_trained = np.empty((len(samples), self.seq_len + 1), np.int64), None
         is_start = np.empty((len(samples), self.seq_len), bool) if self.boundaries else None
         for owner in set(owners.tolist()):
-            ours, source = owners == owner, self.sources[owner]
-            rows[ours] = found = source.rows(samples[ours])
+            ours = owners == owner
+            drawn = self.sources[owner].draw(samples[ours], self.boundaries)
+            rows[ours] = drawn.ids
             if is_start is not None:
-                is_start[ours] = source.document_starts(samples[ours], found)
-        return batch_of(rows, is_start)
+                is_start[ours] = drawn.is_start
+            if drawn.is_trained is not None:
+                is_trained = np.ones(rows.shape, bool) if is_trained is None else is_trained
+                is_trained[ours] = drawn.is_trained
+        return batch_of(Drawn(rows, is_start, is_trained))
 
     def _state(self, place: Place) -> State:
         return State(

@@ -5,6 +5,7 @@ Lines and records count from the start of the block; `ledger` makes them absolut
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -26,12 +27,22 @@ _EXCERPT_LENGTH = 200
 class BadRecord(Exception):
     """One record cannot be used as it is.
 
-    `repaired` is its text with U+FFFD, if that helps, and `offset` its first bad byte.
+    `repaired` is its text with U+FFFD, if that helps, and `offset` its first bad byte. `remedy` is
+    a way out, as a phrase. With `is_allowed`, the record is left out whatever --on-error says.
     """
 
-    def __init__(self, code: str, cause: str, repaired: str | None = None, offset: int = 0) -> None:
-        super().__init__(cause)
+    def __init__(
+        self,
+        code: str,
+        cause: str,
+        repaired: str | None = None,
+        offset: int = 0,
+        remedy: str | None = None,
+        is_allowed: bool = False,
+    ) -> None:
+        super().__init__(code, cause)
         self.code, self.cause, self.repaired, self.offset = code, cause, repaired, offset
+        self.remedy, self.is_allowed = remedy, is_allowed
 
 
 class Unreadable(Exception):
@@ -55,6 +66,16 @@ class Rejection(msgspec.Struct):
     documents_before: int
     repaired: bool
     excerpt: str
+    remedy: str | None = None
+    is_allowed: bool = False
+
+    @classmethod
+    def of(
+        cls, bad: BadRecord, raw: object, line: int | None, record: int, documents_before: int
+    ) -> "Rejection":
+        place = line, record, documents_before
+        cause, excerpt = _printable(bad.cause), _excerpt(raw)
+        return cls(bad.code, cause, *place, False, excerpt, bad.remedy, bad.is_allowed)
 
 
 class Tally(msgspec.Struct):
@@ -71,18 +92,28 @@ class Tally(msgspec.Struct):
     form: Literal["fields", "plain", "separated", "table"] = "fields"
     # If they were asked for: the ids of the documents that have one, by their place.
     ids: dict[int, str] = {}
+    # For whole records in a text file: the line of each document, until they have been converted.
+    document_lines: list[int] = []
 
-    def reject_document(self, place: int, bad: BadRecord, raw: object) -> None:
-        """Turn a document that was read without fault into a skipped record."""
-        earlier = [each for each in self.rejections if each.documents_before <= place]
-        record = place + sum(not each.repaired for each in earlier)
-        for later in self.rejections[len(earlier) :]:
-            later.documents_before -= 1
-        cause, excerpt = _printable(bad.cause), _excerpt(raw)
-        rejection = Rejection(bad.code, cause, None, record, place, False, excerpt)
-        self.rejections.insert(len(earlier), rejection)
-        self.ids = {n - (n > place): name for n, name in self.ids.items() if n != place}
-        self.documents -= 1
+    def document_records(self) -> list[int]:
+        """The number of each document among the block's records."""
+        skipped = {each.record for each in self.rejections if not each.repaired}
+        return [record for record in range(self.records) if record not in skipped]
+
+    def reject_documents(self, bad: dict[int, tuple[BadRecord, object]]) -> None:
+        """Turn documents that were read without fault into skipped records, by their places."""
+        lines, self.document_lines = self.document_lines, []
+        if not bad:
+            return
+        records, places = self.document_records(), sorted(bad)
+        new = [Rejection.of(*bad[n], lines[n] if lines else None, records[n], n) for n in places]
+        # A record that was repaired and then turned down counts only as skipped.
+        by_record = {each.record: each for each in (*self.rejections, *new)}
+        self.rejections = [by_record[record] for record in sorted(by_record)]
+        for each in self.rejections:
+            each.documents_before -= bisect_left(places, each.documents_before)
+        self.ids = {n - bisect_left(places, n): id_ for n, id_ in self.ids.items() if n not in bad}
+        self.documents -= len(bad)
 
 
 class Parsed(Protocol):
@@ -128,8 +159,10 @@ class Batch:
     def parse(self, options: ReadOptions) -> "Batch":
         return self
 
-    def add(self, text: str) -> None:
+    def add(self, text: str, line: int | None = None) -> None:
         self._kept_last = True
+        if line is not None:
+            self.tally.document_lines.append(line)
         self.records.append(text)
         self.size += len(text) + 1
         self.tally.documents += 1
@@ -141,17 +174,14 @@ class Batch:
         tally, self._kept_last = self.tally, False
         # Only the first one is shown when it stops the run.
         if options.on_error != "fail" or not tally.rejections:
-            cause, excerpt = _printable(bad.cause), _excerpt(raw)
-            tally.rejections.append(
-                Rejection(
-                    bad.code, cause, line, tally.records, tally.documents, text is not None, excerpt
-                )
-            )
-            self.size += len(cause) + len(excerpt)
+            rejection = Rejection.of(bad, raw, line, tally.records, tally.documents)
+            rejection.repaired = text is not None
+            tally.rejections.append(rejection)
+            self.size += len(rejection.cause) + len(rejection.excerpt)
         if text is None:
             tally.records += 1
         else:
-            self.add(text)
+            self.add(text, line if options.record_fields else None)
 
     def name_last(self, find_id: Callable[[Record], str | None], record: Record) -> None:
         """Give the last record its id, unless it was left out."""
@@ -161,7 +191,7 @@ class Batch:
     def keep_first(self, documents: int) -> None:
         """Forget everything after that many documents, bad records included."""
         tally = self.tally
-        del self.records[documents:]
+        del self.records[documents:], tally.document_lines[documents:]
         tally.rejections = [bad for bad in tally.rejections if bad.documents_before < documents]
         tally.ids = {place: name for place, name in tally.ids.items() if place < documents}
         tally.documents = documents

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -34,7 +34,17 @@ class Tallied(msgspec.Struct, kw_only=True):
 
     @property
     def has_bad_record(self) -> bool:
-        return any(tally.rejections for _, tally in self.tallies)
+        return any(not each.is_allowed for _, tally in self.tallies for each in tally.rejections)
+
+    @property
+    def record_count(self) -> int:
+        return sum(tally.records for _, tally in self.tallies)
+
+    def document_records(self) -> list[int]:
+        """The number of each document among all records here, the skipped ones included."""
+        firsts = accumulate((tally.records for _, tally in self.tallies), initial=0)
+        pairs = zip(firsts, self.tallies, strict=False)
+        return [first + n for first, (_, tally) in pairs for n in tally.document_records()]
 
     def is_fatal(self, on_error: str) -> bool:
         return self.failure is not None or (on_error == "fail" and self.has_bad_record)
@@ -53,12 +63,13 @@ class ParsedChunk(Tallied, Generic[Records]):
         """Convert each record. If that raises BadRecord, --on-error applies as to a bad line."""
         records, kept = iter(self.records), list[Other]()
         for _, tally in self.tallies:
-            first = len(kept)
-            for record in islice(records, tally.documents):
+            refused: dict[int, tuple[BadRecord, object]] = {}
+            for place, record in enumerate(islice(records, tally.documents)):
                 try:
                     kept.append(convert(record))
                 except BadRecord as bad:
-                    tally.reject_document(len(kept) - first, bad, record)
+                    refused[place] = bad, record
+            tally.reject_documents(refused)
         return kept
 
 

@@ -1,4 +1,4 @@
-"""Parquet and Arrow. Only the text column is converted, and pyarrow is imported on first use."""
+"""Parquet and Arrow. Only wanted columns are converted, and pyarrow is imported on first use."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ import msgspec
 
 from tokenproof.core.files import raise_if_out_of_memory
 from tokenproof.core.report import Finding
+from tokenproof.records import whole
 from tokenproof.records.batch import (
     BadRecord,
     Batch,
@@ -20,13 +21,13 @@ from tokenproof.records.batch import (
     decoded,
     record_too_large,
 )
-from tokenproof.records.fields import ID_FIELDS, field_path, id_of
+from tokenproof.records.fields import ID_FIELDS, first_path, id_of, wanted_fields
 from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _READ_BUFFER_BYTES = 1 << 20
 _MOST_ROWS_AT_ONCE = 8192
-_CELLS_AT_ONCE = 1024
+_CELLS_AT_ONCE, _RECORDS_AT_ONCE = 1024, 64
 # pyarrow copies the whole dictionary into each batch, which is slow for a larger column.
 _MOST_PACKED_BYTES = 16_000_000
 _PAGE_HEADER_BYTES = 100_000
@@ -97,7 +98,9 @@ def parquet_blocks(
         reader = open_parquet(file)
         path = _text_path(reader.schema_arrow, options)
         name, metadata = ".".join(path), reader.metadata
-        columns = list(dict.fromkeys([name, *_id_columns(reader.schema_arrow, options)]))
+        columns = _record_columns(reader.schema_arrow, options) or list(
+            dict.fromkeys([name, *_id_columns(reader.schema_arrow, options)])
+        )
         leaves = [reader.schema.column(n).path for n in range(metadata.num_columns)]
         # A dictionary lets a small file repeat one long text in every row, so it is kept packed.
         packed = open_parquet(
@@ -164,9 +167,17 @@ def damage_as_unreadable(format_name: str) -> Iterator[None]:
 
 def _text_path(schema: Any, options: ReadOptions) -> list[str]:
     try:
-        return field_path(_as_mapping(schema), options.text_field)
+        wanted = options.record_fields or wanted_fields(options.text_field)
+        return first_path(_as_mapping(schema), wanted)
     except BadRecord as bad:
-        raise Unreadable(bad.code, bad.cause, _FIELD_HINT, None) from None
+        hint = whole.COLUMNS_HINT if options.record_fields else _FIELD_HINT
+        raise Unreadable(bad.code, bad.cause, hint, None) from None
+
+
+def _record_columns(schema: Any, options: ReadOptions) -> list[str]:
+    fields = [field.casefold() for field in options.record_fields]
+    wanted = {*fields, *(field.partition(".")[0] for field in fields)}
+    return [name for name in schema.names if name.strip().casefold() in wanted]
 
 
 def _id_columns(schema: Any, options: ReadOptions) -> list[str]:
@@ -179,7 +190,10 @@ def _as_mapping(fields: Any) -> Mapping[str, object]:
     return {f.name: _as_mapping(f.type) if types.is_struct(f.type) else None for f in fields}
 
 
-def _cells(batch: Any, path: list[str], options: ReadOptions, block_bytes: int) -> Iterator[Cells]:
+def _cells(batch: Any, path: list[str], options: ReadOptions, block_bytes: int) -> Iterator[Block]:
+    if options.record_fields:
+        yield from _records(batch, options, block_bytes)
+        return
     if batch.schema.names.count(path[0]) > 1:
         raise Unreadable("missing-field", f"Two columns are named {path[0]!r}.", _FIELD_HINT, None)
     column = batch.column(path[0])
@@ -200,6 +214,23 @@ def _cells(batch: Any, path: list[str], options: ReadOptions, block_bytes: int) 
             values, size = [], 0
     if values:
         yield Cells(values, size, list(islice(ids, len(values))))
+
+
+def _records(rows: Any, options: ReadOptions, block_bytes: int) -> Iterator[Batch]:
+    rows = rows.select(_record_columns(rows.schema, options))
+    rows.validate(full=True)
+    batch = Batch()
+    for number in range(0, rows.num_rows, _RECORDS_AT_ONCE):
+        for row in rows.slice(number, _RECORDS_AT_ONCE).to_pylist():
+            batch.tally.form = "table"
+            try:
+                batch.add(whole.of_value(whole.TableRow(row)))
+            except BadRecord as bad:
+                batch.reject(bad, None, row, options)
+            if batch.size >= block_bytes:
+                yield batch
+                batch = Batch()
+    yield batch
 
 
 def _values(column: Any, name: str) -> Iterator[Any]:

@@ -2,12 +2,14 @@
 
 import csv
 import io
+import json
 import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from tokenproof.core.report import Finding
 from tokenproof.core.wording import count, quoted
+from tokenproof.records import whole
 from tokenproof.records.batch import (
     BadRecord,
     Batch,
@@ -15,7 +17,7 @@ from tokenproof.records.batch import (
     decoded,
     record_too_large,
 )
-from tokenproof.records.fields import field_path, id_of
+from tokenproof.records.fields import first_path, id_of, wanted_fields
 from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 from tokenproof.records.streams import as_file, peek
 
@@ -43,9 +45,9 @@ class Header(NamedTuple):
         return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
 
 
-def find_header(head: bytes, text_field: str | None, tabs: bool = False) -> Header:
+def find_header(head: bytes, options: ReadOptions, tabs: bool = False) -> Header:
     """The first line that names the text column under some separator, or BadRecord."""
-    lines = _head_lines(head)
+    lines, wanted = _head_lines(head), options.record_fields or wanted_fields(options.text_field)
     separators = "\t" if tabs else _SEPARATORS
     failure = BadRecord("missing-field", "There is no header row.")
     widest, titles = 0, 0
@@ -56,7 +58,7 @@ def find_header(head: bytes, text_field: str | None, tabs: bool = False) -> Head
         splits = [(mark, next(csv.reader([line], delimiter=mark), [])) for mark in separators]
         for separator, names in sorted(splits, key=lambda split: -len(split[1])):
             try:
-                [name] = field_path(dict.fromkeys(names), text_field)
+                [name] = first_path(dict.fromkeys(names), wanted)
             except BadRecord as bad:
                 if len(names) > widest and (widest <= 1 and titles < 3):
                     widest, failure = len(names), bad
@@ -101,7 +103,10 @@ def blocks(
                 if row is None:
                     break
                 if not _is_empty(row, header):
-                    batch.add(_text(row, header))
+                    if options.record_fields:
+                        batch.add(_record(row, header), lines.row_start)
+                    else:
+                        batch.add(_text(row, header))
                     if lines.number > lines.row_start and len(batch.tally.findings) < 3:
                         batch.tally.findings += _swallowed_rows(row, header)
                     if not (batch.records[-1] or _EMPTY_CELLS in batch.tally.findings):
@@ -127,9 +132,10 @@ def blocks(
 
 def _header(head: bytes, kind: str, options: ReadOptions) -> Header:
     try:
-        header = find_header(head, options.text_field, tabs=kind == "tsv-unquoted")
+        header = find_header(head, options, tabs=kind == "tsv-unquoted")
     except BadRecord as bad:
         hint = "Name the text column in a header row, or choose it with --text-field."
+        hint = whole.COLUMNS_HINT if options.record_fields else hint
         raise Unreadable(bad.code, bad.cause, hint) from None
     # A single column shows no separator, so the file's kind decides.
     return header._replace(separator="\t") if len(header.names) == 1 and kind != "csv" else header
@@ -147,13 +153,24 @@ def _is_empty(row: list[str], header: Header) -> bool:
 
 
 def _text(row: list[str], header: Header) -> str:
+    _require_width(row, header)
+    text = row[header.column]
+    return text if text.isascii() else decoded(text.encode(errors="surrogateescape"))
+
+
+def _record(row: list[str], header: Header) -> str:
+    """An empty cell is an absent field."""
+    _require_width(row, header)
+    cells = {name: cell for name, cell in zip(header.names, row, strict=False) if cell}
+    return decoded(json.dumps(cells, ensure_ascii=False).encode(errors="surrogateescape"))
+
+
+def _require_width(row: list[str], header: Header) -> None:
     width = len(header.names)
     # A separator or line break without quotes shows only as a wrong number of cells.
     if len(row) < width or any(row[width:]):
         cause = f"The row has {count(len(row), 'cell')}, but the header has {width}."
         raise BadRecord("bad-csv", cause)
-    text = row[header.column]
-    return text if text.isascii() else decoded(text.encode(errors="surrogateescape"))
 
 
 def _swallowed_rows(row: list[str], header: Header) -> list[Finding]:

@@ -1,6 +1,6 @@
 """Finding the text among a record's fields."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from tokenproof.core.wording import listing
 from tokenproof.records.batch import BadRecord, type_name
@@ -26,10 +26,15 @@ def match_name(names: Collection[object], wanted: str) -> str | None:
 
 def field_path(record: Mapping[str, object], text_field: str | None) -> list[str]:
     """The keys that lead to the text. A name that itself holds dots wins over nesting."""
-    for wanted in wanted_fields(text_field):
+    return first_path(record, wanted_fields(text_field))
+
+
+def first_path(record: Mapping[str, object], names: Sequence[str]) -> list[str]:
+    """The keys that lead to the first of these fields that the record has."""
+    for wanted in names:
         if (path := _path_to(record, wanted)) is not None:
             return path
-    wanted = " or ".join(map(repr, wanted_fields(text_field)))
+    wanted = " or ".join(map(repr, names[:4]))
     found = f"Fields found: {listing(_names(record), 40)}." if record else "The record is empty."
     raise BadRecord("missing-field", f"There is no field {wanted}. {found}")
 

@@ -124,7 +124,7 @@ def _sniffed(head: bytes, options: ReadOptions) -> str:
     if _JSON_START.match(head):
         return "json"
     try:
-        header = find_header(head, options.text_field)
+        header = find_header(head, options)
     except BadRecord:
         return "text"
     # Prose with commas can hold the word "text"; a header's names are short and have no padding.

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
+from tokenproof.records import whole
 from tokenproof.records.batch import BadRecord, Batch, checked_text
 from tokenproof.records.fields import field_value, id_of
 from tokenproof.records.options import ReadOptions
@@ -13,7 +14,10 @@ def blocks(records: Iterable[object], options: ReadOptions, block_bytes: int) ->
     batch = Batch()
     for record in records:
         try:
-            batch.add(checked_text(field_value(record, options.text_field)))
+            if options.record_fields:
+                batch.add(whole.of_value(record))
+            else:
+                batch.add(checked_text(field_value(record, options.text_field)))
         except BadRecord as bad:
             batch.reject(bad, None, record, options)
         if options.wants_ids:
@@ -29,9 +33,10 @@ def rows_of(inputs: Any) -> Any:
     """Iterating over a table of pandas, Polars or Arrow gives its columns. This gives its rows."""
     if hasattr(inputs, "itertuples"):
         rows = inputs.itertuples(index=False, name=None)
-        return map(dict, map(partial(zip, list(inputs.columns)), rows))
+        return map(whole.TableRow, map(partial(zip, list(inputs.columns)), rows))
     if hasattr(inputs, "iter_rows"):
-        return inputs.iter_rows(named=True)
+        return map(whole.TableRow, inputs.iter_rows(named=True))
     if hasattr(inputs, "to_batches"):
-        return (row for batch in inputs.to_batches() for row in batch.to_pylist())
-    return inputs
+        return (whole.TableRow(row) for batch in inputs.to_batches() for row in batch.to_pylist())
+    # The `datasets` library keeps its rows in Arrow.
+    return map(whole.TableRow, inputs) if hasattr(inputs, "features") else inputs

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import msgspec
 
+from tokenproof.records import whole
 from tokenproof.records.batch import (
     BadRecord,
     Batch,
@@ -45,7 +46,7 @@ class JsonLinesBlock:
         try:
             batch = (
                 _parse_one_by_one(lines, options)
-                if options.wants_ids
+                if options.wants_ids or options.record_fields
                 else Batch([decode(line).text for line in lines])
             )
         except _REFUSED:
@@ -91,11 +92,11 @@ def _completed(data: bytes, file: IO[bytes]) -> Iterator[JsonLinesBlock]:
     if data.endswith(b"\n"):
         yield JsonLinesBlock(data)
         return
-    whole = data.rfind(b"\n") + 1
-    room = MAX_RECORD_BYTES - (len(data) - whole)
+    complete = data.rfind(b"\n") + 1
+    room = MAX_RECORD_BYTES - (len(data) - complete)
     rest = file.readline(max(0, room) + 1)
     if len(rest) > room:
-        yield JsonLinesBlock(data[:whole])
+        yield JsonLinesBlock(data[:complete])
         raise record_too_large()
     yield JsonLinesBlock(data + rest)
 
@@ -111,14 +112,17 @@ def _first_choice_decoder(field: str) -> msgspec.json.Decoder[Any]:
 
 
 def _parse_one_by_one(lines: list[bytes], options: ReadOptions) -> Batch:
-    batch = Batch()
+    batch, is_whole = Batch(), bool(options.record_fields)
     for number, line in enumerate(lines, 1):
         # Files joined with `cat` keep their byte order marks.
         record = line.removeprefix(codecs.BOM_UTF8)
         if not record or record.isspace():
             continue
         try:
-            batch.add(text_of(record, options.text_field))
+            if is_whole:
+                batch.add(whole.of_json(record.rstrip()), number)
+            else:
+                batch.add(text_of(record, options.text_field))
         except BadRecord as bad:
             batch.reject(bad, number, record, options)
         if options.wants_ids:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 
+from tokenproof.records import whole
 from tokenproof.records.batch import BadRecord, Batch, Unreadable, checked_text, record_too_large
 from tokenproof.records.fields import field_value
 from tokenproof.records.json_lines import LENIENT_DECODER, record_id, text_of, too_deep
@@ -22,7 +23,10 @@ def blocks(buffers: Iterator[bytes], options: ReadOptions, block_bytes: int) -> 
     try:
         for record in _records(cursor):
             try:
-                batch.add(_text(record, cursor, options))
+                if options.record_fields:
+                    batch.add(whole.of_json(cursor.source()), cursor.line())
+                else:
+                    batch.add(_text(record, cursor, options))
             except BadRecord as bad:
                 batch.reject(bad, cursor.line(), cursor.source(), options)
             if options.wants_ids:

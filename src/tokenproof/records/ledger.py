@@ -169,8 +169,9 @@ class Ledger:
             if value is not None and not has_text:
                 yield idle_flag(flag, "no input is a text file")
 
-    def _hint(self, code: str) -> str:
-        remedies = [*_REMEDIES.get(code, ["mend the record"]), _SKIP]
+    def _hint(self, rejection: Rejection) -> str:
+        own = [rejection.remedy] if rejection.remedy else _REMEDIES.get(rejection.code)
+        remedies = [*(own or ["mend the record"]), _SKIP]
         *first, last = (r for r in remedies if not any(flag in r for flag in self._missing_flags))
         text = f"{', '.join(first)}, or {last}." if first else f"{last}."
         return text[0].upper() + text[1:]
@@ -180,10 +181,13 @@ class Ledger:
         line = None if rejection.line is None else account.lines + rejection.line
         record = account.records + rejection.record
         where = Where(name, line, record if line is None else None)
-        if self._on_error == "fail":
-            raise Error(rejection.code, rejection.cause, where, self._hint(rejection.code))
+        if self._on_error == "fail" and not rejection.is_allowed:
+            raise Error(rejection.code, rejection.cause, where, self._hint(rejection))
         if self._first_rejection is None:
-            self._first_rejection = Finding(rejection.code, "warning", rejection.cause, where)
+            hint = rejection.remedy and f"To keep it, {rejection.remedy}."
+            self._first_rejection = Finding(
+                rejection.code, "warning", rejection.cause, where, hint=hint
+            )
         for counts in (account, self.total):
             counts.repaired += rejection.repaired
             counts.rejected += not rejection.repaired

@@ -35,6 +35,11 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
     limit: int | None = None
     on_error: str = "fail"
 
+    @property
+    def record_fields(self) -> tuple[str, ...]:
+        """For a recipe that takes whole records instead of texts: the fields that it may use."""
+        return ()
+
     def __post_init__(self) -> None:
         require_choice("--documents", self.documents, DOCUMENT_MODES)
         require_choice("--on-error", self.on_error, ERROR_MODES)

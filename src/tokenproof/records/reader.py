@@ -123,6 +123,9 @@ class Reader:
         if options.input_format is None:
             require_text(head, raw_head, name, _BINARY_HINT)
         kind = text_format(head, name, options)
+        if kind == "text" and options.record_fields and head.strip():
+            hint = "If it is JSON or CSV, name that with --input-format."
+            raise Unreadable("unsupported-input", "This is plain text, not records.", hint, None)
         warnings = encoding_warnings(head, raw_head, options)
         if warnings := warnings + (plain_text_warnings(head, options) if kind == "text" else []):
             notice = Batch()
@@ -132,13 +135,13 @@ class Reader:
             yield from json_lines.blocks(as_file(buffers), block_bytes)
         elif kind == "json-values":
             yield from json_values.blocks(buffers, options, block_bytes)
-        elif kind == "text":
+        elif kind == "text" and not options.record_fields:
             if len(head) < min(BUFFER_BYTES, block_bytes):
                 buffers = iter([head])  # Spares each small file a block-sized buffer.
             else:
                 buffers = regrouped(buffers, block_bytes)
             yield from plain_text.blocks(buffers, options, block_bytes, self.find_cut)
-        else:
+        elif kind != "text":
             yield from delimited.blocks(buffers, kind, options, block_bytes)
 
     def _columnar_blocks(self, file: IO[bytes], kind: str) -> Iterator[Block]:

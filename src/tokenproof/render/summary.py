@@ -22,6 +22,13 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[str]]
 
 
+class Marked(NamedTuple):
+    """A sequence, as the `pieces` that `inspect` gives for chat data."""
+
+    title: str
+    pieces: list[dict[str, Any]]
+
+
 class Summary(NamedTuple):
     """A command's verdict in one line, the figures under it, and what else there is to show."""
 
@@ -33,6 +40,7 @@ class Summary(NamedTuple):
     # The stats of `patch view`.
     entropies: dict[str, Any] | None = None
     shows_notes: bool = True
+    marked: Marked | None = None
 
 
 def inert(text: str) -> str:

@@ -1,14 +1,18 @@
 """A report as plain text."""
 
 import math
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
 
 from tokenproof.core.report import Finding, Report
 from tokenproof.core.wording import clip, quoted
 from tokenproof.render import patches
 from tokenproof.render.summaries import summary_of
-from tokenproof.render.summary import Bars, Table, inert, is_tokenized
+from tokenproof.render.summary import Bars, Marked, Table, inert, is_tokenized
 
 _COLOURS = {"fault": 31, "error": 31, "warning": 33, "note": 36, "ok": 32}
+_BOLD = "1"
 _BAR_WIDTH = 40
 
 
@@ -23,6 +27,7 @@ def render_report(command: str, report: Report, colour: bool = False) -> str:
     blocks += map(_table, summary.tables)
     blocks += [inert(summary.text)] if summary.text is not None else []
     blocks += [patches.as_text(summary.entropies)] if summary.entropies else []
+    blocks += [_marked(summary.marked, colour)] if summary.marked else []
     return "\n\n".join(["\n".join(lines), *blocks])
 
 
@@ -46,6 +51,25 @@ def _bars(bars: Bars) -> str:
         for name, number in bars.counts.items()
     )
     return "\n".join([f"{_line(bars.title)}:", *lines])
+
+
+def _marked(marked: Marked, colour: bool) -> str:
+    """Brackets show the exact edges, with or without colour."""
+    parts = []
+    for is_trained, run in groupby(marked.pieces, itemgetter("trained")):
+        text = "".join(_piece(piece, colour) for piece in run)
+        parts.append(
+            f"{_painted('⟦', 'ok', colour)}{text}{_painted('⟧', 'ok', colour)}"
+            if is_trained
+            else text
+        )
+    return f"{_line(marked.title)}. What is trained stands in ⟦ ⟧.\n{''.join(parts)}"
+
+
+def _piece(piece: dict[str, Any], colour: bool) -> str:
+    styles = [str(_COLOURS["ok"])] * piece["trained"] + [_BOLD] * piece["added"]
+    text = inert(piece["text"])
+    return f"\x1b[{';'.join(styles)}m{text}\x1b[0m" if colour and styles else text
 
 
 def _table(table: Table) -> str:

@@ -11,8 +11,9 @@ from numpy.typing import DTypeLike
 from tokenproof.checks.tokens.reading import Reading, with_documents
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Finding
+from tokenproof.datasets.chat import ChatFolder
 from tokenproof.datasets.opening import open_dataset
-from tokenproof.datasets.tables import TableFile, Tables
+from tokenproof.datasets.tables import Tables
 from tokenproof.layouts.stored import SLICE_ITEMS, StoredTokens
 from tokenproof.recipes.bert.features import BY_PREDICTION, BY_TOKEN, is_bert, padded
 from tokenproof.storage.paths import AnyPath, as_path
@@ -55,9 +56,11 @@ def open_splits(name: StrPath, dtype: DTypeLike | None, eot: int | None) -> dict
     path = as_path(name)
     with system_errors(path):
         if isinstance(dataset := open_dataset(path, dtype), Tables):
-            tables = dataset.files
-            read = partial(_table_batches, tables)
-            return {"train": Side(str(path), tables[0].format, read, tables[0].lacks_padding())}
+            first = dataset.files[0]
+            return {"train": Side(str(path), first.format, dataset.batches, first.lacks_padding())}
+        if isinstance(dataset, ChatFolder):
+            layout, splits = dataset.settings.layout, dataset.contents.splits
+            return {s: Side(str(path), layout, partial(_chat_rows, dataset, s)) for s in splits}
         reading, sides = Reading.of(None, eot), {}
         for split in dataset.splits:
             stored = dataset.open(split)
@@ -106,8 +109,9 @@ def _note(message: str) -> Finding:
     return Finding("forms-matched", "note", message)
 
 
-def _table_batches(tables: list[TableFile]) -> Iterator[tuple[AnyPath, Records]]:
-    return ((table.path, records) for table in tables for records in table.records())
+def _chat_rows(folder: ChatFolder, split: str) -> Iterator[tuple[AnyPath, Records]]:
+    file = folder.path / f"{split}.{folder.settings.layout}"
+    return ((file, records) for records in folder.records(split))
 
 
 def _ids(stored: StoredTokens) -> Iterator[tuple[AnyPath, Records]]:

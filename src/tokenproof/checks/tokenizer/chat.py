@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from tokenproof.checks.tokenizer.round_trip import LEADING_SPACE, RoundTrip
-from tokenproof.checks.tokenizer.subject import ROLES, Subject
+from tokenproof.checks.tokenizer.subject import Subject
 from tokenproof.core.report import Finding
 from tokenproof.core.wording import quoted
 from tokenproof.encoders import templates
 from tokenproof.encoders.shrink import shrink
+from tokenproof.encoders.tokenizer_file import ROLES
 
 _STAGE = "chat_template"
 _REPLY = "at nine"

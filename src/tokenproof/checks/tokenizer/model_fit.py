@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from tokenproof.checks.pretrained import position_limit
-from tokenproof.checks.tokenizer.subject import ROLES, Subject, ids_in
+from tokenproof.checks.tokenizer.subject import Subject
 from tokenproof.core.report import Finding
 from tokenproof.core.wording import count, quoted
+from tokenproof.encoders.tokenizer_file import ROLES
+from tokenproof.encoders.vocabulary import ids_in
 
 _UNSET_LENGTH = 10**12
 

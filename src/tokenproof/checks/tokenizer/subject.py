@@ -10,9 +10,8 @@ from tokenproof.core.report import Error, Finding, Severity, Where
 from tokenproof.core.wording import listing
 from tokenproof.encoders.implementations import FromTransformers, Implementation
 from tokenproof.encoders.llama_cpp import FromGguf
-from tokenproof.encoders.tokenizer_file import read_bounded
+from tokenproof.encoders.templates import declared_templates
 
-ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
 _LOADERS = ("AutoTokenizer", "AutoProcessor")
 
 
@@ -57,13 +56,6 @@ class Subject:
         return None if token is None else self.vocabulary.get(token)
 
 
-def ids_in(settings: dict[str, Any], role: str) -> list[int]:
-    """A role's ids in a model's settings, which may give one or several."""
-    given = settings.get(f"{role}_token_id")
-    listed = given if isinstance(given, list) else [given]
-    return [number for number in listed if isinstance(number, int) and number >= 0]
-
-
 def declared(name: str, opened: Opened) -> Subject:
     """The tokenizer with what its files say about it, and no loaders yet."""
     if isinstance(tokenizer := opened.tokenizer, FromGguf):
@@ -83,7 +75,8 @@ def declared(name: str, opened: Opened) -> Subject:
     inner = config.get("text_config")
     config |= inner if isinstance(inner, dict) else {}
     generation = home.settings("generation_config.json")
-    return Subject(name, tokenizer, [], settings, config, generation, _templates(opened, settings))
+    templates = declared_templates(settings, home.path)
+    return Subject(name, tokenizer, [], settings, config, generation, templates)
 
 
 def describe(
@@ -124,15 +117,3 @@ def _not_compared(name: str, loader: str, failure: Finding) -> Finding:
         return Finding(failure.code, "fault", failure.message, Where(name), hint=failure.hint)
     message = f"{failure.message} Its ids were not compared with the file's."
     return Finding("loader-not-compared", "warning", message, Where(name), hint=failure.hint)
-
-
-def _templates(opened: Opened, settings: dict[str, Any]) -> dict[str, str]:
-    """By name. As in transformers, a file of its own wins over the settings."""
-    if path := opened.home.path("chat_template.jinja"):
-        return {"default": read_bounded(path).decode("utf-8-sig", errors="replace")}
-    given = settings.get("chat_template")
-    given = given or opened.home.settings("chat_template.json").get("chat_template")
-    if isinstance(given, list):
-        given = {each.get("name"): each.get("template") for each in given if isinstance(each, dict)}
-    named = given if isinstance(given, dict) else {"default": given}
-    return {str(name): text for name, text in named.items() if isinstance(text, str) and text}

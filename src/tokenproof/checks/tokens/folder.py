@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tokenproof.checks.inputs import artifact_unusable, inputs_changed, inputs_missing, locate
+from tokenproof.checks.inputs import artifact_unusable, found_inputs, inputs_changed
 from tokenproof.checks.options import VerifyOptions
 from tokenproof.checks.tokens.overlap import overlap
 from tokenproof.checks.tokens.recompute import (
@@ -22,7 +22,6 @@ from tokenproof.layouts.registry import LAYOUTS
 from tokenproof.layouts.stored import StoredTokens
 from tokenproof.recipes.tokens.document_format import DocumentFormat
 from tokenproof.records.corpus import Corpus
-from tokenproof.records.input import Input, file_input
 from tokenproof.records.reader import Reader
 from tokenproof.storage.store import is_storage_error
 
@@ -55,7 +54,7 @@ def verify_folder(folder: TokenFolder, options: VerifyOptions) -> Report:
     # A wrong hash says that something changed; only a full pass can say what.
     full = options.full or not report.ok
     report.findings += _count_faults(folder, stored, is_whole=report.ok) + overlaps
-    inputs = _find_inputs(folder, report)
+    inputs = found_inputs(folder.manifest.inputs, folder.path, report)
     if inputs and (document_format := _document_format(folder, options.tokenizer, report)):
         executor.require_visible([each.file for each in inputs])
         reader = Reader(document_format.settings, document_format.find_cut, OTHER_CUTS)
@@ -103,17 +102,6 @@ def _end_id(folder: TokenFolder, train: StoredTokens) -> int | None:
     """The id that closes the last document or, where delimiters come first, opens the first."""
     place = 0 if LAYOUTS[folder.settings.layout].delimiter_first else len(train) - 1
     return next(iter(train.read(max(0, place), place + 1).tolist()), None)
-
-
-def _find_inputs(folder: TokenFolder, report: Report) -> list[Input]:
-    """All of them or none: a document's place depends on every input before it."""
-    entries = folder.manifest.inputs
-    paths = locate(entries, folder.path)
-    gone = [entry for entry, path in zip(entries, paths, strict=True) if path is None]
-    if not gone:
-        return [file_input(p, entry.split) for entry, p in zip(entries, paths, strict=True) if p]
-    report.findings.append(inputs_missing(gone, "no document was recomputed"))
-    return []
 
 
 def _document_format(

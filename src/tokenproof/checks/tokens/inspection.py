@@ -4,6 +4,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from tokenproof.checks.chat.inspection import inspect_chat
 from tokenproof.checks.tokens.lengths import describe_lengths, length_counts
 from tokenproof.checks.tokens.reading import Reading, with_documents
 from tokenproof.core.arguments import bad_argument, idle_flag, require_integer
@@ -11,7 +12,9 @@ from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.report import Error, Finding, Report
 from tokenproof.core.wording import count
+from tokenproof.datasets.chat import ChatFolder
 from tokenproof.datasets.opening import open_dataset
+from tokenproof.datasets.tables import Tables
 from tokenproof.datasets.token_folder import TokenFolder
 from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.layouts.listing import doubtful_splits
@@ -34,14 +37,22 @@ def inspect(
 ) -> Report:
     """The layout, width, counts and document lengths of any token dataset, and one document.
 
-    Without `document`, the start of the first is shown. A damaged dataset raises
-    `tokenproof.Error`.
+    Without `document`, the start of the first is shown. For chat data, a document is a sequence,
+    and its trained tokens are marked. A damaged dataset raises `tokenproof.Error`.
     """
     if document is not None:
         document = require_integer("--document", document, 0)
     report = Report()
     with system_errors(place := as_path(path)):
-        dataset = open_dataset(place, dtype).as_tokens(dtype)
+        opened = open_dataset(place, dtype)
+        if isinstance(opened, ChatFolder) or (isinstance(opened, Tables) and opened.are_chats()):
+            report = inspect_chat(opened, document, split, tokenizer)
+            given = (
+                flag for flag, value in (("--dtype", dtype), ("--eot", eot)) if value is not None
+            )
+            report.findings += [idle_flag(flag, "it is for token files") for flag in given]
+            return report
+        dataset = opened.as_tokens(dtype)
         folder = dataset.folder
         reading = _reading_of(folder, tokenizer, report) if folder else Reading.of(tokenizer, eot)
         report.findings += doubtful_splits(dataset.files)

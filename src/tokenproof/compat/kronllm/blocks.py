@@ -13,7 +13,7 @@ from tokenproof.compat.kronllm.paths import dataset_paths
 from tokenproof.core.extras import require
 from tokenproof.core.files import StrPath
 from tokenproof.layouts.stored import Positions
-from tokenproof.loading.batch import batch_of
+from tokenproof.loading.batch import Drawn, batch_of
 from tokenproof.loading.samples import rows_at
 
 torch = require("torch", "kronllm", "tokenproof.compat.kronllm")
@@ -68,7 +68,9 @@ class ByteDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-defined]
             yield self._tensors(blocks * self.seq_len, device)
 
     def _tensors(self, starts: Positions, device: Any) -> tuple[Any, Any]:
-        x, y = map(torch.from_numpy, batch_of(rows_at(self.data, starts, self.seq_len + 1), None))
+        x, y = map(
+            torch.from_numpy, batch_of(Drawn(rows_at(self.data, starts, self.seq_len + 1), None))
+        )
         return x.to(device), y.to(device)
 
 

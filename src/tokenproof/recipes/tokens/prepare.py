@@ -6,15 +6,14 @@ from typing import Any
 
 import msgspec
 
-from tokenproof.core.arguments import bad_argument, idle_flag, require_choice, require_size
+from tokenproof.core.arguments import idle_flag, require_choice, require_size
 from tokenproof.core.files import StrPath
 from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Report
 from tokenproof.encoders.choice import loading_fast_engine
-from tokenproof.encoders.opening import find_tokenizer
-from tokenproof.encoders.tokenizer_file import tokenizer_of_object
-from tokenproof.recipes.tokens.settings import SPLITS, TokenSettings
+from tokenproof.encoders.opening import given_tokenizer
+from tokenproof.recipes.tokens.settings import TokenSettings, splits_for
 from tokenproof.records.input import Inputs
 from tokenproof.storage.paths import AnyPath, as_path
 from tokenproof.workers.executor import Executor
@@ -61,10 +60,7 @@ def prepare_tokens(
     started = time.perf_counter()
     running = Executor(executor, workers, shard)
     require_choice("--prove", prove, ("sample", "all"))
-    if val and val_input is not None:
-        raise bad_argument(
-            "--val and --val-input both choose the validation set.", "Give only one."
-        )
+    splits = splits_for(val, val_input)
     settings = TokenSettings(
         layout=layout,
         text_field=text_field,
@@ -79,12 +75,7 @@ def prepare_tokens(
         on_error=on_error,
         part_size=None if part_size is None else require_size("--part-size", part_size),
     )
-    splits = SPLITS if val or val_input is not None else SPLITS[:1]
-    place = as_path(output)
-    if isinstance(tokenizer, str | os.PathLike):
-        file = None if tokenizer == "bytes" else find_tokenizer(tokenizer)
-    else:
-        file = tokenizer_of_object(tokenizer)
+    place, file = as_path(output), given_tokenizer(tokenizer)
 
     will_encode = executor == "local" and (overwrite or not _looks_finished(place))
     is_shared = will_encode and prove == "sample" and can_fork()

@@ -26,16 +26,27 @@ class TokenSettings(ReadOptions, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("--special-tokens", self.special_tokens, ("text", "parse"))
-        if self.val is not None and not (isinstance(self.val, int | float) and 0 < self.val < 1):
-            raise bad_argument(
-                f"--val must be a fraction between 0 and 1; got {self.val!r}.",
-                "For a tenth of the documents, pass 0.1.",
-            )
+        require_text_settings(self.special_tokens, self.val)
 
     @property
     def parse_special(self) -> bool:
         return self.special_tokens == "parse"
+
+
+def require_text_settings(special_tokens: str, val: float | None) -> None:
+    require_choice("--special-tokens", special_tokens, ("text", "parse"))
+    if val is not None and not (isinstance(val, int | float) and 0 < val < 1):
+        raise bad_argument(
+            f"--val must be a fraction between 0 and 1; got {val!r}.",
+            "For a tenth of the documents, pass 0.1.",
+        )
+
+
+def splits_for(val: float | None, val_input: object) -> tuple[str, ...]:
+    if val and val_input is not None:
+        cause = "--val and --val-input both choose the validation set."
+        raise bad_argument(cause, "Give only one.")
+    return SPLITS if val or val_input is not None else SPLITS[:1]
 
 
 class SplitCounts(msgspec.Struct):

@@ -14,6 +14,7 @@ _BY_COMMAND = {
     "patch_stats": datasets.of_patch_stats,
     "patch_view": datasets.of_patch_view,
     "prepare_bert": preparing.of_prepare_bert,
+    "prepare_chat": preparing.of_prepare_chat,
     "prepare_entropy": preparing.of_prepare_entropy,
     "prepare_tokens": preparing.of_prepare_tokens,
     "verify": datasets.of_verify,

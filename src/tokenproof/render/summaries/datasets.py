@@ -6,7 +6,9 @@ from typing import Any
 
 from tokenproof.core.report import Report
 from tokenproof.core.wording import clip, count, listing, percent
-from tokenproof.render.summary import Bars, Summary, amount, verdict
+from tokenproof.render.summary import Bars, Marked, Summary, amount, verdict
+
+_CHAT_COUNTS = (("token", "token"), ("document", "sequence"), ("row", "row"))
 
 
 def of_verify(report: Report) -> Summary:
@@ -74,7 +76,12 @@ def of_inspect(report: Report) -> Summary:
     stats, shown = report.stats, report.stats["document"]
     rows = [("tokenizer", stats["tokenizer"])] if stats["tokenizer"] else []
     for name, split in stats["splits"].items():
-        rows.append((name, f"{amount(split)}, {count(split['files'], 'file')}"))
+        if "rows" in split:
+            sizes = (count(split[f"{key}s"], noun) for key, noun in _CHAT_COUNTS)
+            rows.append((name, "{} in {}, in {}".format(*sizes)))
+            rows += [("  trained", _trained(split))] if split["tokens"] else []
+        else:
+            rows.append((name, f"{amount(split)}, {count(split['files'], 'file')}"))
         if lengths := split["lengths"]:
             figures = (
                 f"{key} {lengths[key]:,.0f}" for key in ("min", "median", "mean", "p95", "max")
@@ -82,6 +89,16 @@ def of_inspect(report: Report) -> Summary:
             rows.append(("  lengths", ", ".join(figures)))
     what = "The start" if shown["number"] is None else f"Document {shown['number']}"
     part = f"the first {len(shown['ids']):,} of " if len(shown["ids"]) < shown["tokens"] else ""
+    if "pieces" in shown:
+        title = (
+            f"Sequence {shown['number']} of {shown['split']}, from {shown['source']}: "
+            f"{part}{count(shown['tokens'], 'token')}, {shown['trained_tokens']:,} trained"
+        )
+        marked, headline = (
+            Marked(title, shown["pieces"]),
+            f"{stats['path']}: chat, {stats['layout']}",
+        )
+        return Summary(headline, rows, bars=length_bars(stats), marked=marked)
     content = " ".join(map(str, shown["ids"])) if shown["text"] is None else shown["text"]
     body = f"{what} of {shown['split']}, {part}{count(shown['tokens'], 'token')}:\n{content}"
     return Summary(
@@ -89,12 +106,18 @@ def of_inspect(report: Report) -> Summary:
     )
 
 
+def _trained(split: dict[str, Any]) -> str:
+    share = percent(split["trained_tokens"] / split["tokens"])
+    return f"{count(split['trained_tokens'], 'token')}, {share}"
+
+
 def length_bars(inspected: dict[str, Any]) -> Bars | None:
     split = inspected["document"]["split"]
     if not (lengths := inspected["splits"][split]["lengths"]):
         return None
     bands = {f"<= {band['up_to']:,}": band["documents"] for band in lengths["histogram"]}
-    return Bars(f"Documents of {split} by their tokens", bands)
+    what = "Sequences" if "trained_tokens" in inspected else "Documents"
+    return Bars(f"{what} of {split} by their tokens", bands)
 
 
 def of_patch_stats(report: Report) -> Summary:

@@ -24,6 +24,42 @@ def of_prepare_tokens(report: Report) -> Summary:
     return _prepared(stats, rows)
 
 
+def of_prepare_chat(report: Report) -> Summary:
+    stats = report.stats
+    replies = count(stats["replies"], "reply", "replies")
+    trained = percent(stats["trained_tokens"] / stats["tokens"])
+    sequences = f"{stats['sequences']:,}"
+    if stats["extra_sequences"]:
+        sequences += (
+            f", of which {stats['extra_sequences']:,} ({count(stats['extra_tokens'], 'token')}) "
+            "are extra, where the history that a server sends has changed"
+        )
+    fill = "" if stats["fill"] is None else f", {percent(stats['fill'])} full"
+    rows = [
+        (
+            "conversations",
+            f"{stats['conversations']:,}{_by_split(stats, 'conversations')}, with {replies}",
+        ),
+        ("sequences", sequences),
+        ("rows", f"{stats['rows']:,}{fill}, the longest of {count(stats['longest_row'], 'token')}"),
+        (
+            "tokens",
+            f"{stats['tokens']:,}{_by_split(stats, 'tokens')}, of which {trained} are trained",
+        ),
+        ("tokenizer", _artifact(stats)),
+        ("stop tokens", listing(stats["stop_tokens"])),
+    ]
+    if options := stats["template_options"]:
+        rows.append(("template", listing(f"{name}={value}" for name, value in options.items())))
+    if not stats["up_to_date"]:
+        proven = count(stats["conversations_proven"], "conversation")
+        rows += [
+            ("speed", f"{stats['seconds']:.1f} s, with {stats['engine']}"),
+            ("proof", f"The plain rule, in {stats['reference']}, gave the same ids for {proven}."),
+        ]
+    return _prepared(stats, rows)
+
+
 def of_prepare_bert(report: Report) -> Summary:
     stats = report.stats
     shape = (

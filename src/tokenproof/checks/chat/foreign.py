@@ -1,0 +1,225 @@
+"""`verify` on other tools' tokenized conversations: the faults that their masks are known for."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenproof.checks.chat.turns import Reply, TurnMarks
+from tokenproof.core.files import StrPath
+from tokenproof.core.report import Damaged, Finding, Report, Where
+from tokenproof.core.wording import quoted
+from tokenproof.datasets.chat import rows_of_table
+from tokenproof.datasets.tables import Tables
+from tokenproof.encoders.opening import find_tokenizer
+from tokenproof.tables.columns import Records
+
+_MASK_IT = "Make the mask from the model's template, as `prepare chat` does."
+# What each fault is, and the way out.
+_FAULTS = {
+    "labels-shifted": (
+        "have labels that are already moved on by one token, which trainers do again",
+        "Store the ids themselves as labels.",
+    ),
+    "labels-differ": ("have a label that is not its own id", "Store the ids themselves as labels."),
+    "id-out-of-range": ("hold an id that the tokenizer lacks", "Check that this is its tokenizer."),
+    "nothing-trained": (
+        "have nothing to train",
+        "Look for a prompt that fills the length limit, or a mask that missed the reply.",
+    ),
+    "padding-trained": ("train their padding", "Set the labels of padding to -100."),
+    "double-bos": (
+        "begin with BOS twice",
+        "Encode the rendered text with add_special_tokens=False.",
+    ),
+    "mask-off-by-one": ("have a mask that is off by one token", _MASK_IT),
+    "prompt-trained": ("train a user's turn or a role marker", _MASK_IT),
+    "stop-not-trained": (
+        "train a reply but not its stop token, so the model does not learn to stop",
+        "If the stop token is also the pad token, mask padding by its place and not by its id.",
+    ),
+    "replies-cut": (
+        "end inside a reply, all at the same length",
+        "Raise the length limit, or leave such conversations out.",
+    ),
+}
+_AROUND = 6
+
+
+def verify_chat_tables(tables: Tables, tokenizer: StrPath | None, eot: str | int | None) -> Report:
+    marks = TurnMarks.of(find_tokenizer(tokenizer), eot) if tokenizer is not None else None
+    check, records = _MaskCheck(marks), 0
+    report = Report(stats={"format": tables.files[0].format, "files": len(tables.files)})
+    for table in tables.files:
+        first = 0
+        try:
+            for batch in table.records():
+                check.add(table.path, batch, first)
+                first += batch.count
+        except Damaged as damage:
+            report.findings.append(damage.finding)
+        records += first
+    report.findings += check.findings()
+    checked = ["structure", *["labels"] * check.is_causal, *["replies"] * bool(check.replies)]
+    report.stats |= {"records": records, "checked": checked, "replies": check.replies}
+    return report
+
+
+class _MaskCheck:
+    def __init__(self, marks: TurnMarks | None) -> None:
+        self._marks = marks
+        self._counts: Counter[str] = Counter()
+        # For each fault, the first place and the ids around it.
+        self._examples: dict[str, tuple[Where, list[int], list[bool]]] = {}
+        # The sequences that end inside a trained reply, by their length.
+        self._open_ends: Counter[int] = Counter()
+        self._sequences = self._longest = self._labels = self._own_labels = self.replies = 0
+        tokens = marks.chat.settings.template_tokens if marks else {}
+        self._bos, self._pad = (
+            marks.chat.tokenizer.token_to_id(tokens[key]) if marks and key in tokens else None
+            for key in ("bos_token", "pad_token")
+        )
+        self._largest_id = marks.chat.tokenizer.largest_id() if marks else 2**32 - 1
+
+    @property
+    def is_causal(self) -> bool:
+        """Labels for a masked language model are neither the ids nor the next ids."""
+        return self._own_labels >= self._labels / 2
+
+    def add(self, path: Any, records: Records, first: int) -> None:
+        rows, columns = rows_of_table(path, records, first), records.columns
+        labels = columns["labels"].values if "labels" in columns else None
+        attended = columns["attention_mask"].values != 0 if "attention_mask" in columns else None
+        for source, (start, stop) in zip(
+            rows.sources.tolist(), pairwise(rows.offsets), strict=True
+        ):
+            ids, mask = rows.ids[start:stop], rows.mask[start:stop]
+            own = (None if each is None else each[start:stop] for each in (labels, attended))
+            self._sequences += 1
+            for code, place in dict(reversed([*self._faults(ids, mask, *own)])).items():
+                self._counts[code] += 1
+                around = slice(max(0, place - _AROUND), place + _AROUND)
+                where = Where(str(path), record=source, position=place)
+                self._examples.setdefault(
+                    code, (where, ids[around].tolist(), mask[around].tolist())
+                )
+
+    def findings(self) -> Iterator[Finding]:
+        if not self.is_causal:
+            return
+        counts, examples = self._counts, self._examples
+        if open_ends := counts.pop("open-end", 0):
+            is_cut = self._open_ends[self._longest] >= 0.9 * open_ends and counts["stops"]
+            is_cut = is_cut or self._open_ends[self._longest] == open_ends > 1
+            counts[code := "replies-cut" if is_cut else "stop-not-trained"] += open_ends
+            examples.setdefault(code, examples["open-end"])
+        for code, (what, hint) in _FAULTS.items():
+            if counts[code]:
+                where, ids, mask = examples[code]
+                length = f" of {self._longest:,} tokens" * (code == "replies-cut")
+                message = f"{counts[code]:,} of {self._sequences:,} sequences {what}{length}."
+                yield Finding(code, "fault", message, where, None, self._shown(ids, mask), hint)
+        if self._marks is None:
+            message = "Without a tokenizer, the mask was not compared with the replies."
+            hint = "Pass --tokenizer with the model's own."
+            yield Finding("not-checked", "note", message, hint=hint)
+        elif not self.replies:
+            cause = "in no row" if self._marks.opening else "not known, for lack of a chat template"
+            message = f"The marker of a reply is {cause}, so the mask was not compared with it."
+            yield Finding("not-checked", "warning", message, Where(self._marks.chat.file.name))
+
+    def _faults(
+        self,
+        ids: NDArray[Any],
+        mask: NDArray[np.bool_],
+        labels: NDArray[Any] | None,
+        attended: NDArray[np.bool_] | None,
+    ) -> Iterator[tuple[str, int]]:
+        """Each with its place in the sequence."""
+        if (outside := (ids < 0) | (ids > self._largest_id)).any():
+            yield "id-out-of-range", int(outside.argmax())
+            return
+        if labels is not None:
+            other = mask & (labels != ids)
+            other_than_next = mask[:-1] & (labels[:-1] != ids[1:])
+            self._labels += int(mask.sum())
+            self._own_labels += int(mask.sum() - min(other.sum(), other_than_next.sum()))
+            if other.any():
+                yield (
+                    "labels-differ" if other_than_next.any() else "labels-shifted",
+                    int(other.argmax()),
+                )
+                return
+        is_real = self._without_padding(ids) if attended is None else attended
+        if (padding := mask & ~is_real).any():
+            yield "padding-trained", int(padding.argmax())
+        first = int(is_real.argmax()) if len(ids) else 0
+        ids, mask = ids[is_real], mask[is_real]
+        self._longest = max(self._longest, len(ids))
+        if not mask[1:].any():
+            yield "nothing-trained", 0
+        if ids[:2].tolist() == [self._bos] * 2:
+            yield "double-bos", first
+        if self._marks and self._marks.opening and (replies := self._marks.replies(ids)):
+            self.replies += len(replies)
+            yield from ((code, first + n) for code, n in self._turn_faults(ids, mask, replies))
+
+    def _without_padding(self, ids: NDArray[Any]) -> NDArray[np.bool_]:
+        """Padding is a run of pad or stop tokens at either end. Two stop tokens may end a text."""
+        stops = self._marks.stops if self._marks else []
+        fillers = stops if self._pad is None else [*stops, self._pad]
+        others = np.flatnonzero(~np.isin(ids, fillers))
+        first, end = (int(others[0]), int(others[-1]) + 1) if len(others) else (0, 0)
+        tail = ids[end:].tolist()
+        closing = next((n for n, each in enumerate(tail) if each not in stops or n == 2), len(tail))
+        closing = 1 if len(tail) > 2 and closing == 2 and tail[0] == tail[1] else closing
+        places = np.arange(len(ids))
+        return (places >= (first if first > 2 else 0)) & (places < end + closing)
+
+    def _turn_faults(
+        self, ids: NDArray[Any], mask: NDArray[np.bool_], replies: list[Reply]
+    ) -> Iterator[tuple[str, int]]:
+        assert self._marks
+        decode, stray = self._marks.chat.tokenizer.decode, mask.copy()
+        for marker, start, stop, end in replies:
+            # Trainers differ on the white space beside a reply, and it does no harm.
+            stray[marker + len(self._marks.opening) : end] = False
+            for place in range(end, min(end + 3, len(ids))):
+                if decode([int(ids[place])]).strip() and ids[place] not in self._marks.stops:
+                    break
+                stray[place] = False
+            if not mask[start:end].any():
+                continue
+            if stop is None and end == len(ids):
+                self._open_ends[len(ids)] += 1
+                yield "open-end", end - 1
+            elif stop is None:
+                yield "stop-not-trained", end - 1
+            elif not mask[stop]:
+                is_early = mask[start - 1] and not mask[max(0, start - 2)]
+                stray[start - 1] &= not is_early
+                yield "mask-off-by-one" if is_early else "stop-not-trained", stop
+            else:
+                yield "stops", stop
+            is_late = not mask[start] and mask[start + 1 : start + 2].any()
+            # A prompt may end with a token such as <think>, which is then rightly not trained.
+            if (
+                is_late
+                and int(ids[start]) not in self._marks.added
+                and decode([int(ids[start])]).strip()
+            ):
+                stray[end : end + 1] = False
+                yield "mask-off-by-one", start
+        if stray.any():
+            yield "prompt-trained", int(stray[1:].argmax()) + 1 if stray[1:].any() else 0
+
+    def _shown(self, ids: list[int], mask: list[bool]) -> str:
+        """The tokens, with the trained ones in brackets."""
+        name = self._marks.chat.tokenizer.id_to_token if self._marks else str
+        tokens = (quoted(name(n) or str(n)) if 0 <= n <= self._largest_id else str(n) for n in ids)
+        return " ".join(
+            f"⟦{t}⟧" if is_trained else t for t, is_trained in zip(tokens, mask, strict=True)
+        )

@@ -1,0 +1,42 @@
+"""What the folders of `prepare tokens` and `prepare chat` have in common."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tokenproof.core.files import StrPath, system_errors
+from tokenproof.encoders.opening import find_tokenizer
+from tokenproof.encoders.tokenizer_file import FILENAME as TOKENIZER
+from tokenproof.encoders.tokenizer_file import TokenizerFile, tokenizer_from
+from tokenproof.jobs.manifest import Manifest, OutputEntry
+from tokenproof.layouts.stored import damaged
+from tokenproof.storage.paths import AnyPath, file_stamps
+
+
+@dataclass(frozen=True)
+class PreparedFolder:
+    path: AnyPath
+    manifest: Manifest
+
+    def paths_of(self, entries: list[OutputEntry]) -> list[AnyPath]:
+        """Sizes are checked here; hashes only by `verify`."""
+        paths = [self.path / entry.name for entry in entries]
+        for path, entry, stamp in zip(paths, entries, file_stamps(paths), strict=True):
+            if stamp is None or stamp[0] != entry.bytes:
+                cause = f"The manifest says that this file exists and has {entry.bytes:,} bytes."
+                raise damaged(path, "size-mismatch", cause)
+        return paths
+
+    def tokenizer(self, override: StrPath | None = None) -> TokenizerFile | None:
+        """The very file that made the ids, or None for bytes. `override` says where it is now."""
+        recorded = self.manifest.tokenizer
+        file = None
+        if override is None and any(entry.name == TOKENIZER for entry in self.manifest.outputs):
+            with system_errors(self.path):
+                copy = (self.path / TOKENIZER).read_bytes()
+            file = replace(tokenizer_from(copy, Path(TOKENIZER)), loaded_config={})
+        elif (name := override or (recorded.pinned_name if recorded else "bytes")) != "bytes":
+            file = find_tokenizer(name)
+        self.manifest.require_artifact(
+            file.name if file else "bytes", file.sha256 if file else None
+        )
+        return file

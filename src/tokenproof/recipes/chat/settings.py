@@ -1,0 +1,112 @@
+"""The settings of `prepare chat`, and what its manifest says about the result."""
+
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+
+from tokenproof.core.arguments import bad_argument, require_choice, require_integer
+from tokenproof.recipes.tokens.settings import Count, require_text_settings
+from tokenproof.records.options import ReadOptions
+
+if TYPE_CHECKING:  # The process that renders has no use for NumPy.
+    from tokenproof.layouts.chat_rows import Rows
+
+RECIPE = "chat"
+MESSAGE_FIELDS = ("messages", "conversations", "conversation")
+PROMPT_FIELDS = ("instruction", "prompt")
+REPLY_FIELDS = ("output", "completion")
+MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
+_OTHER_FIELDS = ("input", "system", "history", "tools", "functions", "chat_template_kwargs")
+# The variables that come from the record and the rule, and that no option may set.
+OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+
+
+class ChatSettings(ReadOptions, frozen=True, kw_only=True):
+    """With the tokenizer, these decide every byte."""
+
+    layout: str = "bin"
+    val: float | None = None
+    turns: str = "all"
+    max_length: int | None = None
+    too_long: str = "fail"
+    pack: bool = False
+    prompt_field: str | None = None
+    reply_field: str | None = None
+    special_tokens: str = "text"
+    # The ids that end a reply.
+    eot: list[int] = msgspec.field(default_factory=list)
+    # With `date`, if the template asks for today's.
+    template_option: dict[str, Any] = msgspec.field(default_factory=dict)
+    # `bos_token` and its like.
+    template_tokens: dict[str, str] = msgspec.field(default_factory=dict)
+    template: str = ""
+    # Some models have a second template for conversations with tools.
+    tool_template: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_text_settings(self.special_tokens, self.val)
+        require_choice("--layout", self.layout, ("bin", "parquet"))
+        require_choice("--turns", self.turns, ("all", "last", "rendered"))
+        require_choice("--too-long", self.too_long, ("fail", "skip", "truncate"))
+        if self.max_length is not None:
+            require_integer("--max-length", self.max_length, 2)
+        elif self.pack:
+            raise bad_argument("--pack needs the length of a row.", "Pass --max-length.")
+        for flag, name in (
+            ("--prompt-field", self.prompt_field),
+            ("--reply-field", self.reply_field),
+        ):
+            if name is not None and not (isinstance(name, str) and name):
+                raise bad_argument(f"{flag} must be some text; got {name!r}.")
+        if own := [name for name in OWN_VARIABLES if name in self.template_option]:
+            raise bad_argument(f"--template-option cannot set {own[0]}, which each record decides.")
+        _ = self.date
+
+    @property
+    def date(self) -> datetime | None:
+        if (given := self.template_option.get("date")) is None:
+            return None
+        try:
+            return datetime.fromisoformat(str(given))
+        except ValueError:
+            raise bad_argument(f"The date must look like 2025-01-31; got {given!r}.") from None
+
+    @property
+    def record_fields(self) -> tuple[str, ...]:
+        named = filter(None, (self.prompt_field, self.reply_field))
+        known = (*MESSAGE_FIELDS, *PROMPT_FIELDS, *REPLY_FIELDS, "chosen", "rejected")
+        return (*named, *known, *_OTHER_FIELDS, *MEDIA_FIELDS)
+
+
+class SplitCounts(msgspec.Struct):
+    conversations: Count = 0
+    sequences: Count = 0
+    rows: Count = 0
+    tokens: Count = 0
+    trained_tokens: Count = 0
+    longest_row: Count = 0
+
+    def add(self, rows: "Rows") -> None:
+        """Counts all but the conversations, which may go on in the next rows."""
+        edges = rows.offsets[rows.row_offsets]
+        self.sequences += len(rows.sources)
+        self.rows += len(edges) - 1
+        self.tokens += len(rows.ids)
+        self.trained_tokens += int(rows.mask.sum())
+        self.longest_row = max(self.longest_row, int((edges[1:] - edges[:-1]).max()))
+
+
+class Contents(msgspec.Struct):
+    dtype: Literal["uint16", "uint32"]
+    vocabulary_size: Count
+    pad_id: Count
+    splits: dict[str, SplitCounts]
+    replies: Count
+    # The sequences of a conversation after its first.
+    extra_sequences: Count
+    extra_tokens: Count
+    engine: str
+    prove: str
+    reference: str
