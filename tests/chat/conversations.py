@@ -102,7 +102,7 @@ def model_folder(folder, template=CHATML, eos="<|im_end|>", merges=("Ċ Ċ", "a 
         "type": "ByteLevel",
         "add_prefix_space": False,
         "trim_offsets": True,
-        "use_regex": True,
+        "use_regex": False,
     }
     sections = {
         "version": "1.0",

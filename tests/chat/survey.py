@@ -16,23 +16,10 @@ import tokenproof
 from tests.chat.conversations import CASES, model_folder, spans, stored
 from tests.helpers import manifest, write
 
-# The ends of a reply that these models list in their generation_config.json.
-STOPS = [
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<turn|>",
-    "<|END_OF_TURN_TOKEN|>",
-    "<|eot|>",
-    "<｜end▁of▁sentence｜>",
-    "<|return|>",
-    "<|call|>",
-    "<|endoftext|>",
-    "</assistant>",
-    "<end_of_utterance>",
-]
+# The templates come without their models' generation_config.json, so these stand in for it.
+STOPS = ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|eot|>"]
+STOPS += ["<|END_OF_TURN_TOKEN|>", "<｜end▁of▁sentence｜>", "<|return|>", "<|call|>"]
+STOPS += ["<|endoftext|>", "</assistant>", "<end_of_utterance>"]
 
 
 def model_for(template, folder):
@@ -41,7 +28,8 @@ def model_for(template, folder):
     stops += ["<|user|>", "<|observation|>"] * template.name.startswith("glm")
     stops += ["<|tool_response>"] * ("<|tool_response>" in source)
     stops += ["<|content_model_end_sampling|>"] * template.name.startswith("inkling")
-    stops = [token for token in stops if (token, "<|call|>" in source) != ("<|end|>", True)]
+    if template.name.startswith("gptoss"):  # There it ends the reasoning, and the reply goes on.
+        stops.remove("<|end|>")
     model_folder(folder, " ".join([source, *stops]), "</s>")
     write(folder / "chat_template.jinja", source)
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -107,7 +95,7 @@ def outcome(record, folder, tokenizer, stop_ids):
         except tokenproof.Error as error:
             assert not options, "The option that was named does not help."
             assert error.finding.hint and error.finding.where.record == 0
-            if not (named := re.search(r"template_option` (\w+)=(\w+)", error.finding.hint)):
+            if not (named := re.search(r"template_option='(\w+)=(\w+)", error.finding.hint)):
                 return error.finding.code, None
             options = {named[1]: {"true": True, "false": False}.get(named[2], named[2])}
             continue

@@ -8,6 +8,7 @@ import pytest
 from pyarrow import parquet
 
 import tokenproof
+from tests.chat.conversations import lines, many, model_folder
 from tests.entropy.recorded_files import HUB
 from tests.helpers import STORIES, jsonl, prose, write
 from tests.jobs.toy import prepare_shout
@@ -50,7 +51,7 @@ def outputs(files):
     }
 
 
-@pytest.fixture(params=["tokens", "parts", "bert", "entropy", "toy"])
+@pytest.fixture(params=["tokens", "parts", "chat", "bert", "entropy", "toy"])
 def job(request, tmp_path, bpe, monkeypatch):
     """A recipe on inputs of several tasks, and what a plain local run makes of them."""
     inputs = tmp_path / "in"
@@ -69,6 +70,12 @@ def job(request, tmp_path, bpe, monkeypatch):
         write(inputs / "a.jsonl", jsonl(prose(1, 40, 20)))
         write(inputs / "b.jsonl", jsonl(prose(2, 5, 20)))
         prepare, options = tokenproof.prepare_entropy, {"model": HUB}
+    elif request.param == "chat":
+        monkeypatch.setattr(reader, "CHUNK_BYTES", 5_000)
+        write(inputs / "a.jsonl", lines([*many(50), {}, *many(30, longest=20)]))
+        prepare = tokenproof.prepare_chat
+        options = {"tokenizer": model_folder(tmp_path / "model"), "val": 0.1, "on_error": "skip"}
+        options |= {"pack": True, "max_length": 400}
     elif request.param == "toy":
         monkeypatch.setattr(reader, "CHUNK_BYTES", 5_000)
         write(inputs / "a.jsonl", jsonl([*prose(1, 150), ""]))
@@ -94,5 +101,7 @@ def job(request, tmp_path, bpe, monkeypatch):
     return SimpleNamespace(run=run, inputs=inputs, local=tmp_path / "local", kind=request.param)
 
 
-verifiable = pytest.mark.parametrize("job", ["tokens", "parts", "bert", "entropy"], indirect=True)
+verifiable = pytest.mark.parametrize(
+    "job", ["tokens", "parts", "chat", "bert", "entropy"], indirect=True
+)
 only_tokens = pytest.mark.parametrize("job", ["tokens", "parts"], indirect=True)

@@ -15,7 +15,7 @@ Returned = TypeVar("Returned")
 
 _CHOICES = (
     "skip|repair|all|none|line|blank-line|text|json|tsv-unquoted|parse|cpu|fp32|hdf5|tfrecord"
-    r"|ray|u?int\d+"
+    r"|ray|rendered|truncate|chosen|u?int\d+|\w+=\w+"
 )
 # A flag and its value. A command in backticks and a quoted text are matched to leave them alone.
 _FLAG = re.compile(

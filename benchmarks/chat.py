@@ -1,0 +1,76 @@
+"""`prepare chat` beside TRL's way of tokenizing conversations: speed, memory and packing."""
+
+import json
+import random
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from measure import clear, medians, peer, print_peaks, print_ratios, print_table, tokenproof
+from setting import Setting, main, modern
+
+# The most words in a message.
+WORDS = {"system": 40, "user": 100, "assistant": 300}
+
+
+def write_chats(setting: Setting, name: str, texts: Iterator[str]) -> Path:
+    """The text cut into one to four exchanges each. Every third has a system message."""
+    words = (word for text in texts for word in text.split(" ") if word)
+    draw = random.Random(0)
+
+    def message(role: str) -> dict[str, str]:
+        taken = zip(range(draw.randint(5, WORDS[role])), words, strict=False)
+        return {"role": role, "content": " ".join(word for _, word in taken).strip()[:8000]}
+
+    with (path := setting.scratch / name).open("w", encoding="utf-8") as file:
+        while True:
+            messages = [message("system")] if draw.random() < 1 / 3 else []
+            for _ in range(draw.choice([1, 1, 2, 3, 4])):
+                messages += [message("user"), message("assistant")]
+            if not all(each["content"] for each in messages):
+                return path
+            print(json.dumps({"messages": messages}, ensure_ascii=False), file=file)
+
+
+def prepare(setting: Setting, *more: object) -> list[object]:
+    return tokenproof(
+        "prepare", "chat", *more, "-o", setting.output, "--tokenizer", modern() / "llama3"
+    )
+
+
+def speed(setting: Setting) -> None:
+    chats = write_chats(setting, "chats.jsonl", setting.texts())
+    twin = modern() / "templates/llama3_1_training.jinja"
+    commands = {
+        "tokenproof": prepare(setting, chats),
+        "tokenproof, Parquet": prepare(setting, chats, "--layout", "parquet"),
+        "tokenproof, packed": prepare(setting, chats, "--pack", "--max-length", 8192),
+        "TRL's way": peer("trl_script.py", modern() / "llama3", twin, setting.output, chats),
+    }
+    title = f"Llama 3, {chats.stat().st_size / 1e6:.0f} MB of conversations"
+    print_ratios(title, medians(commands, setting.output, setting.rounds))
+
+
+def memory(setting: Setting) -> None:
+    flags = "--workers", 2, "--pack", "--max-length", 8192, "--too-long", "skip"
+    commands = {
+        name: prepare(
+            setting, write_chats(setting, f"{times}.jsonl", setting.enlarged(times)), *flags
+        )
+        for name, times in (("the corpus", 1), ("five times as much", 5), ("ten times", 10))
+    }
+    print_peaks("Packed, on two workers", commands, setting.output)
+
+
+def packing(setting: Setting) -> None:
+    chats, rows = write_chats(setting, "chats.jsonl", setting.texts()), []
+    for length in (1024, 2048, 4096, 8192):
+        clear(setting.output)
+        command = prepare(setting, chats, "--pack", "--max-length", length, "--too-long", "skip")
+        stats = json.loads(subprocess.check_output([*map(str, command), "--json"]))["stats"]
+        rows.append([length, stats["rows"], 100 * stats["fill"]])
+    print_table("Packing", ["Row length", "Rows", "% full"], rows)
+
+
+if __name__ == "__main__":
+    main(__doc__, speed, memory, packing)

@@ -1,0 +1,238 @@
+"""The shapes and containers of conversations, and records that are none."""
+
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+import tokenproof
+from tests.chat.conversations import (
+    CALL,
+    TOOL,
+    chat,
+    lines,
+    model_folder,
+    refused,
+    reply,
+    shown,
+    user,
+)
+from tests.helpers import codes, rejected, write
+from tokenproof.recipes.chat.conversation import read_conversation
+from tokenproof.recipes.chat.settings import ChatSettings
+from tokenproof.records.batch import BadRecord
+
+SYSTEM = {"role": "system", "content": "s"}
+PAIR = [user("a"), reply("b")]
+BARE_CALL = {key: CALL[key] for key in ("type", "function")}
+
+
+def read(record, **options):
+    return read_conversation(json.dumps(record), ChatSettings(**options))
+
+
+def sharegpt(*pairs):
+    return [{"from": role, "value": text} for role, text in pairs]
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "messages"),
+    [
+        (PAIR, {}, PAIR),
+        ({"messages": json.dumps(PAIR), "id": 1, "prompt": "a"}, {}, PAIR),
+        ({"messages": PAIR, "system": "s"}, {}, [SYSTEM, *PAIR]),
+        ({"messages": [SYSTEM, *PAIR], "system": "s"}, {}, [SYSTEM, *PAIR]),
+        (
+            {
+                "messages": [
+                    user([{"type": "text", "text": t} for t in "xy"]),
+                    reply("b", name=None),
+                ]
+            },
+            {},
+            [user("xy"), reply("b")],
+        ),
+        ({"messages": [user("a"), reply("b", tool_calls=[], thinking="")]}, {}, PAIR),
+        (
+            {"conversations": sharegpt(("human", "a"), ("gpt", "b")), "system": "s"},
+            {},
+            [SYSTEM, *PAIR],
+        ),
+        ({"instruction": "a", "input": "", "output": "b", "system": ""}, {}, PAIR),
+        (
+            {"Instruction": "x", "Input": "y", "Output": 7, "history": [["a", "b"]]},
+            {},
+            [*PAIR, user("x\ny"), reply("7")],
+        ),
+        ({"prompt": "a", "completion": "b"}, {}, PAIR),
+        ({"prompt": [SYSTEM, user("a")], "completion": [reply("b")]}, {}, [SYSTEM, *PAIR]),
+        ({"q": "a", "r": {"t": "b"}}, {"prompt_field": "q", "reply_field": "r.t"}, PAIR),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, {"reply_field": "chosen"}, PAIR),
+        ({"prompt": "a", "chosen": PAIR, "rejected": []}, {"reply_field": "chosen"}, PAIR),
+    ],
+)
+def test_shapes(record, options, messages):
+    assert read(record, **options).messages == messages
+
+
+def test_tools_and_calls_get_one_form():
+    as_text = CALL["function"] | {"arguments": json.dumps(CALL["function"]["arguments"])}
+    turns = (
+        ("human", "a"),
+        ("function_call", json.dumps(as_text)),
+        ("observation", "9"),
+        ("gpt", "b"),
+    )
+    calling = {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [BARE_CALL | {"function": as_text}],
+    }
+    result = {"role": "tool", "content": "9"}
+    for record in (
+        {"conversations": sharegpt(*turns), "tools": json.dumps([TOOL["function"]])},
+        {"messages": [user("a"), calling, result, reply("b")], "tools": [TOOL]},
+    ):
+        conversation = read(record)
+        assert conversation.messages == [
+            user("a"),
+            reply("", tool_calls=[BARE_CALL]),
+            result,
+            reply("b"),
+        ]
+        assert (conversation.tools, conversation.replies) == ([TOOL], [1, 3])
+    assert [read({"messages": PAIR, "tools": none}).tools for none in ([], "[]", "", None)] == [
+        None
+    ] * 4
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ("text", "not an object"),
+        ({"text": "a"}, "Fields found: text"),
+        ({"instruction": "a"}, "no reply"),
+        ({"messages": []}, "no known shape"),
+        ({"messages": [user("a")]}, "no reply"),
+        ({"messages": [user("a"), reply("b", weight=0)]}, "no reply"),
+        ({"messages": [user("a"), reply("b", weight=0.5)]}, "0 or 1"),
+        ({"messages": [user("a"), reply(" ")]}, "empty reply"),
+        ({"messages": [reply("b"), *PAIR]}, "begins with a reply"),
+        ({"messages": [{"role": "narrator", "content": "a"}, *PAIR]}, "unknown role 'narrator'"),
+        ({"messages": [{"role": "user", "text": "a"}, reply("b")]}, "has no content"),
+        ({"messages": [user([{"type": "image_url", "image_url": {}}]), reply("b")]}, "'image_url'"),
+        ({"messages": PAIR, "images": ["a.png"]}, "only text"),
+        (
+            {"messages": [user("a"), reply("", tool_calls=[{"name": "f", "arguments": "{"}])]},
+            "not JSON",
+        ),
+        ({"messages": PAIR, "tools": [{"description": "x"}]}, "has no name"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "preference pair"),
+        ({"messages": PAIR * 1001}, "2,000 messages"),
+    ],
+)
+def test_records_that_are_no_conversation(record, cause):
+    with pytest.raises(BadRecord) as caught:
+        read(record)
+    assert cause in caught.value.cause
+
+
+def as_table(records, write_with):
+    write_with(pa.Table.from_pylist(records), sink := io.BytesIO())
+    return sink.getvalue()
+
+
+def as_csv(records):
+    writer = csv.writer(text := io.StringIO())
+    writer.writerows([["Messages", "tools"], *([json.dumps(r[k]) for k in r] for r in records)])
+    return text.getvalue().encode("utf-8-sig")
+
+
+def calling(name, **arguments):
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    tool = {
+        "type": "function",
+        "function": {"name": name, "parameters": dict.fromkeys(arguments, "text")},
+    }
+    return {"messages": [user("Zoë"), reply("", tool_calls=[call]), *PAIR], "tools": [tool]}
+
+
+UNEVEN = [calling("f", x="1"), calling("g", y="2"), {"messages": PAIR, "tools": []}]
+CONTAINERS = {
+    "a.json": json.dumps(UNEVEN, indent=2).encode("utf-16"),
+    "a.jsonl.gz": gzip.compress(lines(UNEVEN).replace("\n", "\r\n\r\n").encode()),
+    "a.csv": as_csv(UNEVEN),
+    "a.parquet": as_table(UNEVEN, parquet.write_table),
+    "a.arrow": as_table(
+        UNEVEN, lambda table, sink: pa.ipc.new_stream(sink, table.schema).write(table)
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def verbose(tmp_path_factory):
+    """Its template prints every key, so a null that a table filled in would show."""
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m | tojson(sort_keys=true) }}"
+        "<|im_end|>{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    folder = model_folder(tmp_path_factory.mktemp("model"), template)
+    tokenproof.prepare_chat(UNEVEN, folder / "plain", folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", [*CONTAINERS, "pandas", "datasets"])
+def test_every_container_gives_the_same(name, verbose, tmp_path, out):
+    if name == "datasets":
+        source = pytest.importorskip("datasets").Dataset(pa.Table.from_pylist(UNEVEN))
+    elif name == "pandas":
+        source = pa.Table.from_pylist(UNEVEN).to_pandas()
+    else:
+        source = write(tmp_path / name, CONTAINERS[name])
+    tokenproof.prepare_chat(source, out, verbose)
+    assert shown(out) == shown(verbose / "plain")
+
+
+def test_a_bad_record_has_its_file_line_and_cause(model, tmp_path, out, chunk_bytes):
+    chunk_bytes(500)
+    good = lines([chat("a", "b")]).encode()
+    bad = [
+        b'{"messages": 1}\n',
+        b"{\n",
+        good.replace(b"b", b"\xff"),
+        good.replace(b"b", b"\\ud800"),
+    ]
+    source = write(tmp_path / "a.jsonl", good * 20 + b"\n" + good.join(bad))
+    first = write(tmp_path / "b.jsonl", good * 20 + b"\n" + bad[0] + bad[1])
+    finding = refused(first, out, model, workers=1)
+    assert (finding.code, finding.location) == ("bad-conversation", f"{first}, line 22")
+    for mode, kept in (("skip", 23), ("repair", 25)):
+        report = tokenproof.prepare_chat(
+            source, out, model, on_error=mode, overwrite=True, workers=1
+        )
+        assert report.stats["conversations"] == kept
+        assert [(each["line"], each["record"], each["code"]) for each in rejected(out)] == [
+            (22, 20, "bad-conversation"),
+            (24, 22, "bad-json"),
+            (26, 24, "bad-utf8"),
+            (28, 26, "lone-surrogate"),
+        ]
+        assert codes(tokenproof.verify(out, full=True, workers=1)) == []
+
+
+def test_plain_text_deep_nesting_and_other_columns(model, tmp_path, out):
+    assert refused(write(tmp_path / "a.txt", "Hello"), out, model).code == "unsupported-input"
+    assert (
+        refused(write(tmp_path / "a.jsonl", '{"a":' + "[" * 10**5), out, model).code == "bad-json"
+    )
+    finding = refused(write(tmp_path / "a.csv", "question,answer\na,b\n"), out, model)
+    assert "question, answer" in finding.message and "prompt_field" in finding.hint
+
+
+def test_flags_that_did_nothing(model, out):
+    options = {"template_option": ["enable_thinkng=false"], "too_long": "skip"}
+    assert codes(tokenproof.prepare_chat([PAIR], out, model, **options)) == ["flag-unused"] * 2
