@@ -4,7 +4,7 @@ import ast
 import re
 
 from tests.helpers import ROOT
-from tests.hints import test_checking, test_models, test_preparing
+from tests.hints import test_chat, test_checking, test_models, test_preparing
 
 ADVICE = re.compile(
     r"\b(pass|give|choose|name|make|leave|prepare|run|log|lower|correct|verify|use|check|see)\b"
@@ -46,7 +46,7 @@ def sentences():
 
 
 def test_no_hint_goes_without_a_test():
-    cases = [*test_preparing.CASES, *test_checking.CASES, *test_models.CASES]
+    cases = [*test_preparing.CASES, *test_chat.CASES, *test_checking.CASES, *test_models.CASES]
     known = [*(case.hint for case in cases), *ELSEWHERE, *NOT_FOLLOWED]
     advice = list(filter(ADVICE.search, sentences()))
     assert len(advice) > 60

@@ -12,9 +12,11 @@ import pytest
 
 import tokenproof
 from tests import tiny_tokenizers
+from tests.chat import conversations
 from tests.entropy.recorded_files import HUB
 from tests.helpers import ROOT, STORIES, jsonl, prose, write
 from tests.model import tiny
+from tests.tokenizer import gguf_files
 from tokenproof.cli.flags import build_parser
 from tokenproof.cli.main import main
 from tokenproof.compat.mlperf.flags import main as mlperf
@@ -22,6 +24,8 @@ from tokenproof.compat.mlperf.flags import main as mlperf
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 STAND_INS = {
     "openai-community/gpt2": "./my-tokenizer",
+    "--against HuggingFaceTB/SmolLM2-135M-Instruct": "--against ./my-tokenizer",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "./my-chat-model",
     "google-bert/bert-base-uncased": "vocab.txt",
     "sentence-transformers/all-MiniLM-L6-v2": "./my-model",
     "facebook/blt-entropy": str(HUB),
@@ -57,6 +61,9 @@ def playground(tmp_path_factory):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(sentences.lower().split()))]
     shutil.copy(write(folder / "vocab.txt", "\n".join(words)), folder / "wiki")
     tokenizer = tiny_tokenizers.bpe(folder / "my-tokenizer")
+    gguf_files.save(folder / "model.gguf", gguf_files.from_json(tokenizer, "gpt-2"))
+    conversations.model_folder(folder / "my-chat-model")
+    write(folder / "chats.jsonl", conversations.lines(conversations.many(60)))
     write(folder / "cards" / "a.toml", 'model_id = "./my-tokenizer"')
     write(folder / "waivers.toml", "")
     tokenproof.prepare_tokens(corpus, folder / "fineweb", tokenizer, layout="llmc")

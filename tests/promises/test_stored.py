@@ -67,3 +67,10 @@ def test_a_loader_state_from_a_second_pass():
     loader = tokenproof.load(STORED / "bin", 8, 2, epochs=1)
     loader.load_state_dict(saved["state"])
     assert [batch.x.tolist() for batch in loader] == saved["rest"]
+
+
+@pytest.mark.parametrize("name", ["chat-packed", "chat-parquet"])
+def test_chat_folders(name):
+    report = tokenproof.verify(STORED / name, full=True, tokenizer=STORED / "chat-model")
+    assert (codes(report), report.stats["documents_recomputed"]) == ([], 3)
+    assert sum((b.y != -100).sum() for b in tokenproof.load(STORED / name, 99, 1, epochs=1)) == 18

@@ -10,6 +10,7 @@ import pytest
 
 import tokenproof
 from tests import tiny_tokenizers
+from tests.chat.conversations import chat, lines, many, model_folder
 from tests.cli.test_command_line import commands
 from tests.entropy.recorded_files import HUB
 from tests.helpers import command, jsonl, write
@@ -49,10 +50,13 @@ def made(tmp_path_factory):
     tokenproof.prepare_tokens(source, folder / "a")
     tokenproof.prepare_tokens(other, folder / "b")
     tokenproof.prepare_entropy(source, folder / "shards", HUB, workers=1)
+    chats = write(folder / "chats.jsonl", lines([chat(HOSTILE, HOSTILE), *many(20)]))
+    tokenproof.prepare_chat(chats, folder / "chat", model_folder(folder / "chat-model"))
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a"]
     return SimpleNamespace(
         folder=folder,
         source=source,
+        chats=chats,
         text=write(folder / "a.txt", "a a a\na a\n\na a\na\n"),
         vocab=write(folder / "vocab.txt", "\n".join(words)),
         good=tiny_tokenizers.bpe(folder / "good"),
@@ -72,6 +76,13 @@ def faulty_model(made):
 # The arguments, the start of the verdict, and a picture with how many of its parts must show.
 PAGES = {
     "prepare tokens": (lambda m: [m.source, "-o", m.folder / "c"], "Prepared", ".chart rect", 4),
+    "prepare chat": (
+        lambda m: [m.chats, "-o", m.folder / "f", "--tokenizer", m.folder / "chat-model"],
+        "Prepared",
+        "dd",
+        4,
+    ),
+    "inspect on chat data": (lambda m: [m.folder / "chat"], "/", ".trained", 4),
     "prepare bert": (
         lambda m: [m.text, "-o", m.folder / "d", "--vocab", m.vocab],
         "Prepared",
@@ -110,7 +121,7 @@ def opened(browser, path, width=1100):
 
 def test_every_command_is_tried():
     assert {parser.prog for parser in commands(build_parser())} == {
-        f"tokenproof {n}" for n in PAGES
+        f"tokenproof {name.partition(' on ')[0]}" for name in PAGES
     }
 
 
@@ -118,7 +129,8 @@ def test_every_command_is_tried():
 def test_the_verdict_comes_first_and_text_stays_text(name, made, browser, tmp_path, capsys):
     arguments, verdict, picture, least = PAGES[name]
     path = tmp_path / "new" / "page.html"
-    assert main([*name.split(), *map(str, arguments(made)), "--html", str(path)]) in (0, 1)
+    words = name.partition(" on ")[0].split()
+    assert main([*words, *map(str, arguments(made)), "--html", str(path)]) in (0, 1)
     page = opened(browser, path)
     text = page.inner_text("body")
     assert text.startswith(verdict)

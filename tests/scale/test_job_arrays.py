@@ -13,7 +13,6 @@ from tests.encoders.faulty import RARE, Faulty
 from tests.helpers import codes, command, jsonl, manifest, prose, refusal, snapshot, write
 from tests.jobs.test_faults import finish, start
 from tests.scale.conftest import only_tokens, outputs, verifiable
-from tokenproof.encoders import fastokens_engine
 from tokenproof.workers.executor import Shard
 
 
@@ -84,7 +83,8 @@ def test_when_one_shards_proof_fails_the_reference_redoes_all(
     chunk_bytes(5_000)
     source = write(tmp_path / "in.jsonl", jsonl([f"a{RARE}", *prose(8, 200)]))
     tokenproof.prepare_tokens(source, tmp_path / "local", bpe, part_size=part_size)
-    monkeypatch.setattr(fastokens_engine, "load_fast_engine", Faulty(RARE))
+    engine = Faulty(RARE)
+    monkeypatch.setattr("tokenproof.recipes.tokens.recipe.fast_engine_for", lambda _: engine)
     for shard in ("0/2", "1/2"):
         report = tokenproof.prepare_tokens(
             source, out, bpe, shard=shard, part_size=part_size, workers=1

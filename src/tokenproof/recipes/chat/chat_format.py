@@ -1,7 +1,5 @@
 """The tokenizer, the template and the stop tokens of a job, and how they are found."""
 
-import json
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,8 +17,6 @@ from tokenproof.encoders.vocabulary import added_tokens, ids_in, named_id
 from tokenproof.recipes.chat.markers import Markers
 from tokenproof.recipes.chat.reference import PlainRule
 from tokenproof.recipes.chat.settings import ChatSettings
-
-_WORDS = {"True": True, "False": False, "None": None}
 
 
 @dataclass
@@ -116,23 +112,6 @@ def with_model_settings(
             if n is not None and n < 2**32 and tokenizer.id_to_token(n)
         ],
     )
-
-
-def parsed_options(given: Mapping[str, Any] | Iterable[str] | None) -> dict[str, Any]:
-    """From a mapping, or from KEY=VALUE with JSON or plain text as the value."""
-    options = dict(given) if isinstance(given, Mapping) else {}
-    for pair in [given] if isinstance(given, str) else () if options else given or ():
-        name, equals, text = str(pair).partition("=")
-        if not (equals and name.isidentifier()):
-            raise bad_argument(f"--template-option must be KEY=VALUE; got {pair!r}.")
-        try:
-            options[name] = json.loads(text)
-        except (ValueError, RecursionError):
-            options[name] = _WORDS.get(text, text)
-    try:
-        return dict(sorted(msgspec.json.decode(msgspec.json.encode(options)).items()))
-    except (TypeError, ValueError) as error:
-        raise bad_argument(f"--template-option must hold plain values ({error}).") from None
 
 
 def _given(template: StrPath) -> dict[str, str]:

@@ -2,26 +2,19 @@
 
 import time
 from collections.abc import Iterable, Mapping
-from datetime import date
 from typing import Any
 
-import msgspec
-
-from tokenproof.core.arguments import bad_argument, idle_flag, require_choice
+from tokenproof.core.arguments import bad_argument, require_choice
 from tokenproof.core.files import StrPath
 from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.progress import OnProgress
-from tokenproof.core.report import Error, Finding, Report, Where
+from tokenproof.core.report import Report, Where
 from tokenproof.encoders.choice import loading_fast_engine
 from tokenproof.encoders.opening import given_tokenizer
-from tokenproof.encoders.sandbox import Refused, Template
-from tokenproof.jobs.run import earlier_settings, find_inputs, run
-from tokenproof.recipes.chat.chat_format import ChatFormat, parsed_options, with_model_settings
-from tokenproof.recipes.chat.recipe import ChatRecipe
-from tokenproof.recipes.chat.settings import ChatSettings
+from tokenproof.recipes.chat.settings import ChatSettings, parsed_options
 from tokenproof.recipes.tokens.settings import splits_for
 from tokenproof.records.input import Inputs
-from tokenproof.storage.paths import AnyPath, as_path
+from tokenproof.storage.paths import as_path
 from tokenproof.workers.executor import Executor
 from tokenproof.workers.pool import can_fork
 
@@ -88,11 +81,17 @@ def prepare_chat(
         raise bad_argument("Chat data needs the model's tokenizer, not bytes.")
     is_shared = executor == "local" and prove == "sample" and can_fork()
     with loading_fast_engine(file if is_shared else None, parse_special=True):
+        # These import NumPy and Jinja, which is worth doing beside the engine's load.
+        from tokenproof.jobs.run import find_inputs, run
+        from tokenproof.recipes.chat.chat_format import ChatFormat, with_model_settings
+        from tokenproof.recipes.chat.recipe import ChatRecipe
+        from tokenproof.recipes.chat.variables import idle_flags, template_variables, with_date
+
         settings = with_model_settings(settings, file, template, eot)
-        names = _variables(settings, Where(str(template or file.name)))
-        idle = list(_idle_flags(settings, names))
+        names = template_variables(settings, Where(str(template or file.name)))
+        idle = list(idle_flags(settings, names))
         if "strftime_now" in names:
-            settings = _with_date(settings, place, overwrite)
+            settings = with_date(settings, place, overwrite)
         recipe = ChatRecipe(ChatFormat(file, settings), splits, prove)
         found = find_inputs(place, inputs, val_input, recipe.owns)
     with running:
@@ -100,34 +99,3 @@ def prepare_chat(
     report.findings += idle
     report.stats["seconds"] = time.perf_counter() - started
     return report
-
-
-def _variables(settings: ChatSettings, where: Where) -> set[str]:
-    """The names that the templates read. Raises unless they can be used."""
-    if not settings.template.strip():
-        hint = "Pass --template with a file that holds one, such as a chat_template.jinja."
-        raise Error("template-missing", "There is no chat template here.", where, hint)
-    if not settings.eot:
-        hint = "Pass --eot with the token that ends a reply."
-        raise Error("no-end-token", "The tokenizer declares no stop token.", where, hint)
-    try:
-        return Template(settings.template).names | Template(settings.tool_template or "").names
-    except Refused as refusal:
-        cause = f"The chat template is not valid Jinja ({refusal})."
-        raise Error("template-broken", cause, where, "Mend the template.") from None
-
-
-def _with_date(settings: ChatSettings, output: AnyPath, overwrite: bool) -> ChatSettings:
-    """A job that is resumed on another day, or on another machine, must print the same date."""
-    earlier = earlier_settings(output, also_finished=not overwrite).get("template_option")
-    kept = earlier.get("date") if isinstance(earlier, dict) else None
-    options = {"date": kept or date.today().isoformat(), **settings.template_option}
-    return msgspec.structs.replace(settings, template_option=dict(sorted(options.items())))
-
-
-def _idle_flags(settings: ChatSettings, names: set[str]) -> Iterable[Finding]:
-    for name in settings.template_option:
-        if name not in names and not (name == "date" and "strftime_now" in names):
-            yield idle_flag("--template-option", f"the template does not read {name}")
-    if settings.too_long != "fail" and settings.max_length is None:
-        yield idle_flag("--too-long", "there is no --max-length")

@@ -1,5 +1,7 @@
 """The settings of `prepare chat`, and what its manifest says about the result."""
 
+import json
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -20,6 +22,7 @@ MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
 _OTHER_FIELDS = ("input", "system", "history", "tools", "functions", "chat_template_kwargs")
 # The variables that come from the record and the rule, and that no option may set.
 OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_WORDS = {"True": True, "False": False, "None": None}
 
 
 class ChatSettings(ReadOptions, frozen=True, kw_only=True):
@@ -78,6 +81,23 @@ class ChatSettings(ReadOptions, frozen=True, kw_only=True):
         named = filter(None, (self.prompt_field, self.reply_field))
         known = (*MESSAGE_FIELDS, *PROMPT_FIELDS, *REPLY_FIELDS, "chosen", "rejected")
         return (*named, *known, *_OTHER_FIELDS, *MEDIA_FIELDS)
+
+
+def parsed_options(given: Mapping[str, Any] | Iterable[str] | None) -> dict[str, Any]:
+    """From a mapping, or from KEY=VALUE with JSON or plain text as the value."""
+    options = dict(given) if isinstance(given, Mapping) else {}
+    for pair in [given] if isinstance(given, str) else () if options else given or ():
+        name, equals, text = str(pair).partition("=")
+        if not (equals and name.isidentifier()):
+            raise bad_argument(f"--template-option must be KEY=VALUE; got {pair!r}.")
+        try:
+            options[name] = json.loads(text)
+        except (ValueError, RecursionError):
+            options[name] = _WORDS.get(text, text)
+    try:
+        return dict(sorted(msgspec.json.decode(msgspec.json.encode(options)).items()))
+    except (TypeError, ValueError) as error:
+        raise bad_argument(f"--template-option must hold plain values ({error}).") from None
 
 
 class SplitCounts(msgspec.Struct):

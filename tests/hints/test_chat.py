@@ -1,0 +1,150 @@
+"""The hints about chat data, each followed."""
+
+from pathlib import Path
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from tests.chat.conversations import CASES as RECORDS
+from tests.chat.conversations import CHATML, chat, lines, model_folder, reply, user
+from tests.hints.following import Case, after, each_of
+
+CHAT, SKIP = "prepare chat a.jsonl -o out --tokenizer tok", "--on-error skip"
+SHORT, LONG = chat("a", "b"), chat("a", "b " * 50)
+FIELDS = "--prompt-field question --reply-field answer"
+OPENS_REASONING = CHATML + "{% if add_generation_prompt and thinks is not false %}<r>{% endif %}"
+TWO_REPLIES = chat("a", "b", "c", "d")
+WITH_PLAIN_TEMPLATE = after({"plain.jinja": CHATML}, then="--template plain.jinja")
+
+
+def given(*records, template=CHATML, **settings):
+    return [{"a.jsonl": lines(records)}, lambda: model_folder(Path("tok"), template, **settings)]
+
+
+def table(name, **columns):
+    return lambda: parquet.write_table(pa.table(columns), name)
+
+
+def refusing(condition):
+    return f"{{{{ raise_exception('no') if {condition} }}}}{CHATML}"
+
+
+CASES = [
+    Case(
+        "its fields with --prompt-field",
+        given({"question": "a", "answer": "b"}),
+        CHAT,
+        [FIELDS],
+        untried=("--on-error",),
+    ),
+    Case(
+        "or choose them with --prompt-field",
+        [*given(), table("a.parquet", question=["a"], answer=["b"])],
+        CHAT.replace("jsonl", "parquet"),
+        [FIELDS],
+    ),
+    Case(
+        "name that with --input-format",
+        [*given(), {"a.txt": "prompt,completion\na,b\n"}],
+        CHAT.replace("jsonl", "txt"),
+        ["--input-format csv"],
+    ),
+    Case(
+        "--reply-field chosen",
+        given({"prompt": "a", "chosen": "b", "rejected": "c"}),
+        CHAT,
+        ["--reply-field chosen"],
+        untried=("--on-error",),
+    ),
+    Case("Pass --max-length.", given(SHORT), f"{CHAT} --pack", ["--max-length 99"]),
+    Case(
+        "a larger --max-length or --too-long truncate",
+        given(SHORT, LONG),
+        f"{CHAT} --max-length 50",
+        ["--max-length 500", "--too-long truncate", SKIP],
+    ),
+    Case(
+        "a larger --max-length",
+        given(SHORT, LONG),
+        f"{CHAT} --max-length 50 --too-long truncate",
+        ["--max-length 500 --overwrite", "--too-long skip --overwrite"],
+    ),
+    Case(
+        "Pass --template with a file",
+        [*given(SHORT), lambda: Path("tok/chat_template.jinja").unlink()],
+        CHAT,
+        [WITH_PLAIN_TEMPLATE],
+    ),
+    Case(
+        "or pass another with --template",
+        given(SHORT, template=CHATML + "{{ 'x' * 2 ** 31 }}"),
+        CHAT,
+        [WITH_PLAIN_TEMPLATE],
+    ),
+    Case(
+        "another template with --template",
+        given(SHORT, TWO_REPLIES, template=refusing("messages[2:]")),
+        CHAT,
+        [WITH_PLAIN_TEMPLATE, SKIP],
+    ),
+    Case(
+        "a template that renders it with --template",
+        given(SHORT, RECORDS["reasoning"]),
+        CHAT,
+        [
+            after(
+                {"own.jinja": CHATML.replace("{{ m.content", "{{ m.thinking }}{{ m.content")},
+                then="--template own.jinja",
+            ),
+            SKIP,
+        ],
+    ),
+    Case(
+        "and serve the model with it too",
+        given(SHORT, template=OPENS_REASONING),
+        CHAT,
+        ["--template-option thinks=false"],
+        untried=("--on-error",),
+    ),
+    Case(
+        "--turns rendered to train",
+        given(SHORT, template=OPENS_REASONING.replace("thinks is not false", "true")),
+        CHAT,
+        ["--turns rendered"],
+        untried=("--on-error",),
+    ),
+    Case(
+        "--turns all",
+        given(
+            {"messages": [user("a"), reply("b"), user("c")]},
+            template=CHATML.replace("m.content", "m.content ~ m.content | length"),
+        ),
+        f"{CHAT} --turns rendered",
+        ["--turns all"],
+        untried=("--on-error",),
+    ),
+    Case(
+        "--eot '",
+        given(SHORT, eos="</s>"),
+        CHAT,
+        ["--eot '<|im_end|>'"],
+        untried=("--on-error",),
+    ),
+    Case(
+        "--eot with the token that ends a reply",
+        given(SHORT, eos_token=None),
+        CHAT,
+        ["--eot '<|im_end|>'"],
+    ),
+    Case(
+        "Pass --tokenizer with the model's own",
+        [*given(), table("a.parquet", input_ids=[[1, 2, 3]], labels=[[-100, 2, 3]])],
+        "verify a.parquet",
+        ["--tokenizer tok"],
+    ),
+]
+
+
+@each_of(CASES)
+def test_following(case, tmp_path, monkeypatch):
+    case.follow(tmp_path, monkeypatch)
