@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tokenproof.checks.model.check import check_model
     from tokenproof.checks.tokenizer.check import check_tokenizer
     from tokenproof.checks.tokens.inspection import inspect
+    from tokenproof.checks.trace import trace
     from tokenproof.checks.verify import verify
     from tokenproof.core.report import CheckFailed, Error, Finding, Report
     from tokenproof.loading.batch import Batch
@@ -44,6 +45,7 @@ __all__ = [
     "prepare_chat",
     "prepare_entropy",
     "prepare_tokens",
+    "trace",
     "verify",
 ]
 
@@ -66,6 +68,7 @@ _HOMES = {
     "patch_view": "checks.entropy.patches",
     "prepare_entropy": "recipes.entropy.prepare",
     "prepare_tokens": "recipes.tokens.prepare",
+    "trace": "checks.trace",
     "verify": "checks.verify",
 }
 

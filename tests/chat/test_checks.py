@@ -79,7 +79,8 @@ def test_inspect_marks_what_is_trained(model, out):
         ("京", 3),
         ("<|im_end|>", 1),
     ]
-    assert (report.stats["trained_tokens"], document["source"]) == (9, "<records>, record 1")
+    assert report.stats["trained_tokens"] == 9
+    assert document["source"] == {"file": "<records>", "record": 1, "line": None, "id": None}
     text = render_report("inspect", report)
     assert text.endswith("user\nZoë\\x1b[2J<|im_end|>\n<|im_start|>assistant\n⟦東京<|im_end|>⟧")
     with pytest.raises(tokenproof.Error, match="no sequence 2"):

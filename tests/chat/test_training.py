@@ -7,19 +7,13 @@ import pyarrow as pa
 import pytest
 import torch
 from pyarrow import parquet
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoTokenizer
 
 import tokenproof
 from tests.chat import survey
 from tests.chat.conversations import CASES, many, stored
 from tests.helpers import ROOT, codes
-
-
-def tiny_llama():
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=270, num_hidden_layers=2, initializer_range=0.5, **sizes)
-    return LlamaForCausalLM(config)
+from tests.loading.trainer_run import tiny_llama
 
 
 @torch.no_grad()

@@ -80,7 +80,7 @@ def test_a_tokenizer_that_declares_no_stages(tmp_path):
 
 def test_the_loaders_hints(tmp_path):
     path = foreign.bare(tmp_path, [[*each, 0] for each in foreign.documents(1, size=269, end=None)])
-    with pytest.raises(tokenproof.Error, match="Pass eot= with its id"):
+    with pytest.raises(tokenproof.Error, match="Pass `eot` with its id"):
         tokenproof.load(path, 64, 2, boundaries=True)
     loader = tokenproof.load(path, 64, 2, boundaries=True, eot=0)
     with pytest.raises(TypeError, match="pass epochs= to load"):

@@ -223,7 +223,7 @@ def test_a_state_from_anything_else_is_refused(tmp_path, single, mixture):
         (load(changed).state_dict(), "other data"),
         (load(mixture).state_dict(), "other data"),
         (tokenproof.load(single, 5, dtype="uint32").state_dict(), "seq_len 5"),
-        ({**loader.state_dict(), "version": 2}, "version 2"),
+        ({**loader.state_dict(), "version": 3}, "version 3"),
         ({**loader.state_dict(), "position": -1}, "damaged"),
         ({}, "not a tokenproof"),
     ]:
@@ -242,7 +242,7 @@ def test_a_state_from_anything_else_is_refused(tmp_path, single, mixture):
         ({"batch_size": 0}, "batch_size must be"),
         ({"epochs": 0}, "epochs must be"),
         ({"dtype": "float32"}, "integer type"),
-        ({"boundaries": True}, "eot="),
+        ({"boundaries": True}, "`eot`"),
     ],
 )
 def test_bad_arguments(single, options, cause):
@@ -258,7 +258,10 @@ def test_bad_datasets(tmp_path, out, single, bpe):
         (tmp_path / "nothing", {}, "No such file"),
         ({out: 1, tmp_path / "bpe": 1}, {}, "different tokenizers"),
         ({out: 1, single: 0}, {}, "must be positive"),
-        ([out, out], {}, "weights"),
+        ([out, out], {}, "named twice"),
+        ([out, 1], {}, "weights"),
+        ([], {}, "weights"),
+        (out, {"shuffle": "blocks"}, "shuffle must be"),
     ]:
         with pytest.raises(tokenproof.Error, match=cause):
             tokenproof.load(path, 4, **options)

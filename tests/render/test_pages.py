@@ -101,6 +101,12 @@ PAGES = {
     "verify": (lambda m: [m.folder / "a"], "OK", "dd", 3),
     "diff": (lambda m: [m.folder / "a", m.folder / "b"], "DIFFERENT", ".chip.differs", 4),
     "inspect": (lambda m: [m.folder / "a"], "/", ".chart rect", 4),
+    "trace": (
+        lambda m: [m.folder / "a", "--step=0", "--seq-len=400", "--batch-size=2", "--shuffle=none"],
+        "Step 0",
+        "tr",
+        5,
+    ),
     "check tokenizer": (
         lambda m: [m.good, m.bad, m.folder, "--against", m.good],
         "FAILED",
@@ -143,6 +149,15 @@ def test_the_verdict_comes_first_and_text_stays_text(name, made, browser, tmp_pa
         page.screenshot(path=f"{folder}/{name}.png", full_page=True)
     narrow = opened(browser, path, width=400)
     assert narrow.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def test_a_report_shows_itself_in_a_notebook(made, browser):
+    by_hand = tokenproof.Report([tokenproof.Finding("mine", "fault", HOSTILE)])
+    for report, verdict in ((tokenproof.inspect(made.folder / "a"), "/"), (by_hand, "FAILED")):
+        (page := browser.new_page()).set_content(f"<h1>Notebook</h1>{report._repr_html_()}")
+        text = page.frame_locator("iframe").locator("body").inner_text()
+        assert text.startswith(verdict) and "<img src=x" in text
+        assert page.locator("body > *").count() == 2
 
 
 def test_a_run_that_fails_replaces_the_page_of_one_that_passed(made, tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenproof
-from tests.encoders.faulty import RARE, Faulty
+from tests.encoders.faulty import Faulty
 from tests.helpers import codes, command, jsonl, manifest, prose, refusal, snapshot, write
 from tests.jobs.test_faults import finish, start
 from tests.scale.conftest import only_tokens, outputs, verifiable
@@ -81,9 +81,9 @@ def test_when_one_shards_proof_fails_the_reference_redoes_all(
     part_size, tmp_path, out, bpe, chunk_bytes, monkeypatch
 ):
     chunk_bytes(5_000)
-    source = write(tmp_path / "in.jsonl", jsonl([f"a{RARE}", *prose(8, 200)]))
+    source = write(tmp_path / "in.jsonl", jsonl(["a zebra", *prose(8, 200)]))
     tokenproof.prepare_tokens(source, tmp_path / "local", bpe, part_size=part_size)
-    engine = Faulty(RARE)
+    engine = Faulty("zebra")
     monkeypatch.setattr("tokenproof.recipes.tokens.recipe.fast_engine_for", lambda _: engine)
     for shard in ("0/2", "1/2"):
         report = tokenproof.prepare_tokens(

@@ -1,42 +1,21 @@
 """Finding the inputs and the tokenizer that a manifest names, and noticing that they changed."""
 
-import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import msgspec
 
 from tokenproof.core.report import Error, Finding, Report, Where
 from tokenproof.core.wording import count
+from tokenproof.datasets.documents import Documents
+from tokenproof.datasets.inputs import locate
+from tokenproof.datasets.provenance import Source
 from tokenproof.jobs.manifest import InputEntry
 from tokenproof.records.input import Input, file_input
-from tokenproof.storage.paths import FIRST_CONTACT_SECONDS, AnyPath, is_url, local_path, overlapped
-from tokenproof.storage.remote import RemotePath
+from tokenproof.storage.paths import AnyPath
 from tokenproof.workers.executor import Executor
 
 # Prepare finds a folder up to date if its hashes match, and would leave the wrong data in it.
 REBUILD = "Delete manifest.json, then run the prepare command again with --overwrite"
-
-
-def locate(entries: Sequence[InputEntry], folder: AnyPath) -> list[AnyPath | None]:
-    refusing: set[str] = set()
-
-    def find(entry: InputEntry) -> AnyPath | None:
-        if entry.path is None or not is_url(entry.path):
-            return _on_disk(entry, folder)
-        # A store that refuses or is down is not asked again for each of its files.
-        store = "/".join(entry.path.split("/")[:3])
-        try:
-            status = store not in refusing and RemotePath(entry.path).status(FIRST_CONTACT_SECONDS)
-        except FileNotFoundError:
-            return None
-        except Error:
-            refusing.add(store)
-            return None
-        return RemotePath(entry.path, status) if status else None
-
-    urls = (RemotePath(entry.path) for entry in entries if entry.path and is_url(entry.path))
-    return list(overlapped(find, entries, urls))
 
 
 def found_inputs(entries: list[InputEntry], folder: AnyPath, report: Report) -> list[Input]:
@@ -47,16 +26,6 @@ def found_inputs(entries: list[InputEntry], folder: AnyPath, report: Report) -> 
         return [file_input(p, entry.split) for entry, p in zip(entries, paths, strict=True) if p]
     report.findings.append(inputs_missing(gone, "no document was recomputed"))
     return []
-
-
-def _on_disk(entry: InputEntry, folder: AnyPath) -> Path | None:
-    """Look relative to the folder first, since both may have moved, and then at the old path."""
-    places = [entry.path] if entry.path else []
-    if entry.relative_path and (local := local_path(folder)):
-        places.insert(0, os.path.normpath(local.resolve() / entry.relative_path))
-    found = [Path(place) for place in places if os.path.isfile(place)]
-    same_size = (path for path in found if path.stat().st_size == entry.bytes)
-    return next(same_size, found[0] if found else None)
 
 
 def changed_files(found: Sequence[tuple[InputEntry, AnyPath]], executor: Executor) -> list[Finding]:
@@ -95,3 +64,14 @@ def artifact_unusable(error: Error, was_named: bool, kind: str = "tokenizer") ->
         message=f"{error.finding.message} Nothing was recomputed.",
         hint=f"Pass --{kind} with a copy of the one that made the data.",
     )
+
+
+def source_of(documents: Documents, number: int | None, report: Report) -> Source:
+    """The input is read only for a document that was asked for. A changed one is a warning."""
+    try:
+        return documents.sources([number or 0], read_inputs=number is not None)[0]
+    except Error as error:
+        if error.finding.code != "input-changed":
+            raise
+        report.findings.append(msgspec.structs.replace(error.finding, severity="warning"))
+        return documents.sources([number or 0], read_inputs=False)[0]

@@ -54,6 +54,7 @@ def build_parser() -> Parser:
     _verify(_command(commands, "verify", "verify", "check that a dataset is whole and right"))
     _diff(_command(commands, "diff", "diff", "compare two datasets record by record"))
     _inspect(_command(commands, "inspect", "inspect", "show what token or chat data holds"))
+    _trace(_command(commands, "trace", "trace", "show the documents of a training step"))
     check = commands.add_parser("check", help="check a tokenizer, or an exported model")
     checks = check.add_subparsers(title="checks", metavar="WHAT", required=True)
     _check_tokenizer(
@@ -367,6 +368,36 @@ def _inspect(parser: Parser) -> None:
     _token_files(parser)
     parser.add_argument("--document", type=int, metavar="N", help="show this document, from 0")
     parser.add_argument("--split", metavar="NAME", help="the split that it is in; default: train")
+
+
+def _trace(parser: Parser) -> None:
+    add = parser.add_argument
+    add("path", nargs="+", metavar="PATH", help="what load was given; several are read as one")
+    add("--step", required=True, metavar="N|A:B", help="from 0; a range is without B")
+    add("--list", metavar="FILE", help="write the documents as a list, for load's exclude")
+
+    add = parser.add_argument_group("the order, as load was given it").add_argument
+    add("--seq-len", required=True, type=int, metavar="L", help="the tokens in a row of x")
+    add("--batch-size", required=True, type=int, metavar="B", help="the rows of one rank")
+    add("--world-size", type=int, metavar="W", help="default: 1")
+    add("--seed", type=int, metavar="S", help="default: 0")
+    add("--shuffle", type=_shuffle, metavar="full|block|none", help="default: full")
+    add("--split", metavar="NAME", help="default: train")
+    add("--epochs", type=int, metavar="N", help="default: an endless stream")
+    add("--weights", nargs="+", type=float, metavar="W", help="one for each path of a mixture")
+    add("--state", metavar="FILE", help="a saved state as JSON; steps then count from there")
+
+    add = parser.add_argument_group("other tools' files").add_argument
+    add("--tokenizer", metavar="NAME", help="the one that made the ids, to show their text")
+    add("--dtype", metavar="TYPE", help="of a bare file, such as uint16; default: told if clear")
+    add("--eot", type=int, metavar="ID", help="the delimiter in files without an index")
+
+
+def _shuffle(word: str) -> bool | str:
+    kinds: dict[str, bool | str] = {"full": True, "true": True, "none": False, "false": False}
+    if word.lower() not in (*kinds, "block"):
+        raise argparse.ArgumentTypeError("choose full, block or none")
+    return kinds.get(word.lower(), "block")
 
 
 def _token_files(parser: Parser) -> None:

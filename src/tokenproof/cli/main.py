@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _RECIPES = ("prepare_tokens", "prepare_chat", "prepare_bert", "prepare_entropy")
 _WITH_PROGRESS = (*_RECIPES, "verify")
-_LISTS = dict.fromkeys(_RECIPES, "inputs") | {"check_tokenizer": "name_or_object"}
+_LISTS = dict.fromkeys(_RECIPES, "inputs") | {"check_tokenizer": "name_or_object", "trace": "path"}
 # Flags that take one input and may be repeated.
 _INPUT_FLAGS = ("--val-input", "--text")
 _INTERRUPTED = 130

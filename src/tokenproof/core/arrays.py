@@ -1,7 +1,8 @@
 """The one comparison of arrays that every check uses, and the offsets of ragged ones."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -108,3 +109,17 @@ def smallest_tolerance(error: float) -> float | None:
         return None
     unit = 10 ** (math.floor(math.log10(error)) - 1) if error else 0
     return float(f"{(math.floor(error / unit) + 1) * unit:.2g}") if error else 0.0
+
+
+def grouped(keys: NDArray[np.int64]) -> Iterator[tuple[int, NDArray[np.int64]]]:
+    """Each distinct key, with the places at which it stands."""
+    order = np.argsort(keys, kind="stable")
+    edges = [0, *(np.flatnonzero(np.diff(keys[order])) + 1).tolist(), len(keys)]
+    for start, stop in pairwise(edges if len(keys) else ()):
+        yield int(keys[order[start]]), order[start:stop]
+
+
+def runs_of(numbers: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
+    """The places from and to which the numbers count up by one."""
+    edges = [0, *(np.flatnonzero(np.diff(numbers) != 1) + 1).tolist(), len(numbers)]
+    return pairwise(edges if len(numbers) else ())

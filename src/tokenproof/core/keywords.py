@@ -38,6 +38,7 @@ def hints_name_keywords(function: Callable[Arguments, Returned]) -> Callable[Arg
             raise
         if isinstance(result, Report):
             result.findings = [_reworded(finding, parameters) for finding in result.findings]
+            vars(result)["_command"] = function.__name__
         return result
 
     return called

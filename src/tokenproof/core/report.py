@@ -54,7 +54,7 @@ class Finding(msgspec.Struct, frozen=True):
         return {**msgspec.to_builtins(self), "location": self.location}
 
 
-class Report(msgspec.Struct):
+class Report(msgspec.Struct, dict=True):
     """What a command found, and figures on what it covered."""
 
     findings: list[Finding] = []
@@ -76,6 +76,12 @@ class Report(msgspec.Struct):
             "findings": [finding.to_dict() for finding in self.findings],
             "stats": self.stats,
         }
+
+    def _repr_html_(self) -> str:
+        """Notebooks call this. The function that made a report leaves its name in `_command`."""
+        from tokenproof.render.page import render_for_notebook
+
+        return render_for_notebook(getattr(self, "_command", None), self)
 
 
 class Error(Exception):

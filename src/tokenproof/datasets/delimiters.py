@@ -69,3 +69,9 @@ class ScannedEnds:
 
     def check(self) -> None:
         """They are in order by construction."""
+
+
+def with_documents(stored: StoredTokens, delimiter: Delimiter | None) -> StoredTokens:
+    if stored.ends is not None or delimiter is None:
+        return stored
+    return StoredTokens(stored.layout, stored.files, ScannedEnds(stored, delimiter))

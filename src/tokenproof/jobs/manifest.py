@@ -14,7 +14,7 @@ from tokenproof.core.report import Damaged, Error, Where
 from tokenproof.core.version import __version__
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.ledger import Ledger
-from tokenproof.storage.paths import AnyPath, local_path, real_paths
+from tokenproof.storage.paths import AnyPath, head_of, local_path, real_paths
 
 Checked = TypeVar("Checked")
 
@@ -86,14 +86,6 @@ class Manifest(msgspec.Struct, kw_only=True):
             cause = f"This is not the {kind} that the data was made with, which is {used}."
             raise Error(f"{kind}-differs", cause, Where(name), f"Pass --{kind} with a copy of it.")
 
-    def where_is(self, source: int) -> Where:
-        """The input and the record for a number that counts through the records of all inputs."""
-        for entry in self.inputs:
-            if 0 <= source < entry.records:
-                return Where(entry.path or entry.name, record=source)
-            source -= entry.records
-        return Where()
-
     def figures(self) -> dict[str, Any]:
         """What the report of every recipe says about its output."""
         artifact = self.tokenizer or self.model
@@ -135,10 +127,7 @@ def input_entries(corpus: Corpus, ledger: Ledger, output: AnyPath) -> list[Input
 def is_manifest(path: AnyPath) -> bool:
     """Whether a file is one of ours, even if it is cut short or of another version."""
     try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            return FORMAT.encode() in file.read(4096)
+        return path.is_file() and FORMAT.encode() in head_of(path, 4096)
     except OSError:
         return False
 

@@ -66,7 +66,7 @@ def with_data(folder: AnyPath, result: Result) -> Result:
     if not result.data_bytes:
         return result
     if loaded := load_result(folder, result.key):
-        return loaded
+        return msgspec.structs.replace(result, data=loaded.data)
     remove(folder / result.key)  # The next run then sees that this task is not done.
     raise Error(
         "piece-damaged",

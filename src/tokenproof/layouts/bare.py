@@ -27,7 +27,7 @@ def open_bare(path: AnyPath, dtype: np.dtype[Any], layout: str = "bin") -> Store
     ids, index = FileArray.of(path, dtype), path.with_name(path.name + ".index")
     ends = StoredEnds.of(index) if index.exists() else None
     if ends is not None:
-        ids.require_length(int(ends.array.values[-1:].sum()), index.name)
+        ids.require_length(ends.array.last(), index.name)
     return StoredTokens(layout, [ids], ends)
 
 

@@ -142,20 +142,28 @@ class StoredChats:
     def row_count(self) -> int:
         return (self.row_ends or self.sources).length
 
-    def rows(self, first: int, stop: int) -> Rows:
+    def row_bounds(self, first: int, stop: int) -> Positions:
+        """The first sequence of row `first`, then the end of each row up to `stop`."""
+        stop = min(stop, self.row_count)
         if self.row_ends is None:
-            return self.sequences(first, stop)
-        edges = np.asarray(self.row_ends.values[max(0, first - 1) : stop])
+            return np.arange(first, stop + 1)
+        edges: Positions = self.row_ends.values[np.arange(max(0, first - 1), stop)]
         edges = edges if first else np.concatenate([[0], edges])
         self._require_rising(edges, self.sources.length, self.row_ends.path)
-        return self.sequences(int(edges[0]), int(edges[-1]))._replace(row_offsets=edges - edges[0])
+        return edges
 
-    def sequences(self, first: int, stop: int) -> Rows:
+    def rows(self, first: int, stop: int) -> Rows:
+        edges = self.row_bounds(first, stop)
+        sequences = self.sequences(int(edges[0]), int(edges[-1]), exact=True)
+        return sequences._replace(row_offsets=edges - edges[0])
+
+    def sequences(self, first: int, stop: int, exact: bool = False) -> Rows:
         edges = self.tokens.bounds(first, stop)
         self._require_rising(edges, len(self.tokens), self.tokens.file_at(0))
         start, end = int(edges[0]), int(edges[-1])
-        ids, mask = self.tokens.read(start, end), np.asarray(self.mask.values[start:end]) != 0
-        return Rows.unpacked(ids, mask, edges - start, np.asarray(self.sources.values[first:stop]))
+        ids, mask = self.tokens.read(start, end, exact), self.mask.read(start, end, exact) != 0
+        sources = self.sources.values[np.arange(first, first + len(edges) - 1)]
+        return Rows.unpacked(ids, mask, edges - start, sources)
 
     @staticmethod
     def _require_rising(edges: Positions, most: int, path: AnyPath) -> None:

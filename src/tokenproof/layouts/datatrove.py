@@ -36,7 +36,7 @@ def recorded_dtype(path: AnyPath) -> np.dtype[Any] | None:
     index = path.with_name(path.name + ".index")
     if index.is_file() and len(ends := StoredEnds.of(index)):
         for width in (2, 4):
-            if int(ends.array.values[-1]) * width == path.stat().st_size:
+            if ends.array.last() * width == path.stat().st_size:
                 return np.dtype(f"<u{width}")
     return None
 

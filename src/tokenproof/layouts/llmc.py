@@ -14,7 +14,7 @@ from tokenproof.core.files import Bytes, StagedFile
 from tokenproof.core.report import Error
 from tokenproof.layouts.layout import Layout, Target, wide_dtype
 from tokenproof.layouts.stored import FileArray, Positions, StoredEnds, StoredTokens, damaged
-from tokenproof.storage.paths import AnyPath
+from tokenproof.storage.paths import AnyPath, head_of
 
 SHARD_TOKENS = 100_000_000
 _MOST_TOKENS = 2**31 - 1
@@ -73,8 +73,7 @@ class LlmcWriter:
 
 
 def open_shard(path: AnyPath) -> FileArray:
-    with path.open("rb") as file:
-        header = file.read(_HEADER.size)
+    header = head_of(path, _HEADER.size)
     if len(header) < _HEADER.size:
         raise damaged(path, "file-cut", "The file ends inside its header.")
     magic, version, tokens = _HEADER.unpack(header)

@@ -16,7 +16,7 @@ from tokenproof.core.files import Bytes
 from tokenproof.core.report import Error
 from tokenproof.layouts.layout import Layout, Target
 from tokenproof.layouts.stored import SLICE_ITEMS, FileArray, Positions, StoredTokens, damaged
-from tokenproof.storage.paths import AnyPath
+from tokenproof.storage.paths import AnyPath, head_of
 
 MAGIC = b"MMIDIDX\0\0"
 # Magic, version, type code, S, and D + 1.
@@ -107,8 +107,7 @@ class MegatronEnds:
 
 def open_megatron(data: AnyPath, index: AnyPath) -> StoredTokens:
     """Checks in constant time that the header and both sizes agree."""
-    with index.open("rb") as file:
-        header = file.read(_HEADER.size)
+    header = head_of(index, _HEADER.size)
     if len(header) < _HEADER.size or not header.startswith(MAGIC):
         raise damaged(index, "header-mismatch", "The file does not begin as a Megatron index does.")
     _, version, code, sequences, entries = _HEADER.unpack(header)
@@ -127,10 +126,10 @@ def open_megatron(data: AnyPath, index: AnyPath) -> StoredTokens:
         FileArray.of(index, np.dtype("<i8"), _HEADER.size + 12 * sequences, entries),
         ids := FileArray.of(data, np.dtype(INTEGER_TYPES[code])),
     )
-    if ends.first_sequences.values[[0, -1]].tolist() != [0, sequences]:
+    if (ends.first_sequences.read(0, 1).sum(), ends.first_sequences.last()) != (0, sequences):
         raise damaged(index, "index-mismatch", "Its documents do not cover its sequences.")
-    last_start = int(ends.offsets.values[-1]) // ids.dtype.itemsize if sequences else 0
-    ids.require_length(last_start + int(ends.lengths.values[-1:].sum()), index.name)
+    last_start = ends.offsets.last() // ids.dtype.itemsize
+    ids.require_length(last_start + ends.lengths.last(), index.name)
     return StoredTokens("megatron", [ids], ends)
 
 

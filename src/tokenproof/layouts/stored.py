@@ -10,10 +10,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.core.arrays import offsets_from
+from tokenproof.core.arrays import grouped, offsets_from
 from tokenproof.core.files import system_errors
 from tokenproof.core.report import Damaged, Where
-from tokenproof.storage.arrays import has_shrunk, open_array
+from tokenproof.storage.arrays import RemoteArray, cut_after_opening, has_shrunk, open_array
 from tokenproof.storage.paths import AnyPath, file_info, local_path
 
 Positions = NDArray[np.int64]
@@ -70,9 +70,18 @@ class FileArray:
     def values(self) -> NDArray[Any]:
         """A remote one is no real array, and can only be indexed."""
         if has_shrunk(self.path, self.stamp):
-            cause = "The file was cut after the dataset was opened."
-            raise damaged(self.path, "file-cut", cause, "Restore it, and open the dataset again.")
+            raise cut_after_opening(self.path)
         return _mapped(self)
+
+    def read(self, start: int, stop: int, exact: bool = True) -> NDArray[Any]:
+        """Unless `exact`, a server is asked for more, which helps whoever reads on from there."""
+        values: Any = self.values
+        is_own_request = exact and isinstance(values, RemoteArray)
+        return np.asarray(values.read(start, stop) if is_own_request else values[start:stop])
+
+    def last(self) -> int:
+        """0 if it is empty."""
+        return int(self.read(max(0, self.length - 1), self.length).sum())
 
 
 @lru_cache(maxsize=_MOST_MAPPED_FILES)
@@ -137,16 +146,36 @@ class ChainedEnds:
     def at(self, documents: Positions) -> Positions:
         owners = np.searchsorted(self._firsts, documents, "right") - 1
         ends = np.empty(len(documents), np.int64)
-        for owner in np.unique(owners).tolist():
-            ours = owners == owner
+        for owner, ours in grouped(owners):
             ends[ours] = (
                 self._parts[owner].at(documents[ours] - self._firsts[owner]) + self._starts[owner]
             )
         return ends
 
+    def documents_at(self, positions: Positions) -> Positions:
+        owners = np.searchsorted(self._starts[:-1], positions, "right") - 1
+        documents = self._firsts[owners]
+        for owner, ours in grouped(owners):
+            inner = positions[ours] - self._starts[owner]
+            documents[ours] += _documents_at(self._parts[owner], inner)
+        return documents
+
     def check(self) -> None:
         for part in self._parts:
             part.check()
+
+
+def _documents_at(ends: DocumentEnds, positions: Positions) -> Positions:
+    if isinstance(ends, ChainedEnds):
+        return ends.documents_at(positions)
+    if isinstance(ends, StoredEnds) and local_path(ends.array.path):
+        return ends.array.values.searchsorted(positions, "right")
+    low, high = np.zeros(len(positions), np.int64), np.full(len(positions), len(ends))
+    for _ in range(len(ends).bit_length()):
+        middle = np.minimum((low + high) // 2, len(ends) - 1)
+        is_past = ends.at(middle) <= positions
+        low, high = np.where(is_past, middle + 1, low), np.where(is_past, high, middle)
+    return low
 
 
 class StoredTokens:
@@ -156,19 +185,20 @@ class StoredTokens:
         self.layout = layout
         self.files = files
         self.ends = ends
-        self.dtype = files[0].dtype
+        dtypes = {file.dtype for file in files}
+        self.dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes)
         self.starts = list(accumulate((file.length for file in files), initial=0))
 
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
+    def read(self, start: int, stop: int, exact: bool = False) -> NDArray[Any]:
         """Like a slice: a range past the end gives what there is."""
         stop, found = min(stop, len(self)), []
         while start < stop:
             number = bisect_right(self.starts, start) - 1
             first = self.starts[number]
-            found.append(self.files[number].values[start - first : stop - first])
+            found.append(self.files[number].read(start - first, stop - first, exact))
             start += len(found[-1])
         return found[0] if len(found) == 1 else np.concatenate([np.empty(0, self.dtype), *found])
 
@@ -189,14 +219,7 @@ class StoredTokens:
     def documents_at(self, positions: Positions) -> Positions:
         """The document that holds each position: a binary search that reads little of the index."""
         assert self.ends is not None
-        if isinstance(self.ends, StoredEnds) and local_path(self.ends.array.path):
-            return np.searchsorted(self.ends.array.values, positions, "right")
-        low, high = np.zeros(len(positions), np.int64), np.full(len(positions), len(self.ends))
-        for _ in range(len(self.ends).bit_length()):
-            middle = np.minimum((low + high) // 2, len(self.ends) - 1)
-            is_past = self.ends.at(middle) <= positions
-            low, high = np.where(is_past, middle + 1, low), np.where(is_past, high, middle)
-        return low
+        return _documents_at(self.ends, positions)
 
     def bound_slices(self) -> Iterator[tuple[int, Positions]]:
         for first in range(0, len(self.ends or ()), SLICE_ITEMS):
@@ -205,8 +228,7 @@ class StoredTokens:
     def take(self, positions: Positions) -> NDArray[Any]:
         owners = np.searchsorted(self.starts, positions, "right") - 1
         ids = np.empty(len(positions), self.dtype)
-        for owner in np.unique(owners).tolist():
-            ours = owners == owner
+        for owner, ours in grouped(owners):
             ids[ours] = self.files[owner].values[positions[ours] - self.starts[owner]]
         return ids
 

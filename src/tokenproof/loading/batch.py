@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from tokenproof.layouts.chat_rows import IGNORED
 class Batch:
     """`x` and `y` are int64, (batch_size, seq_len), and `y` is `x` moved on by one token.
 
-    For chat data, `y` is -100 where nothing is trained.
+    `y` is -100 where nothing is trained: on a chat's prompts and padding, and on what is excluded.
 
     With `boundaries=True`, `position_ids` restart at each document and each row. `cu_seqlens`
     (int32) holds those starts in the flattened `x`, and then its length; `max_seqlen` is the
@@ -35,9 +36,34 @@ class Drawn(NamedTuple):
     """Samples of `seq_len + 1` ids. Without `is_trained`, every token is."""
 
     ids: NDArray[Any]
-    # For each token of x, whether a document or the row begins there.
+    # For each token, whether a document or the row begins there.
     is_start: NDArray[np.bool_] | None
     is_trained: NDArray[np.bool_] | None = None
+
+    def part(self, rows: slice | NDArray[np.int64]) -> "Drawn":
+        ids, is_start, is_trained = self
+        return Drawn(
+            ids[rows],
+            None if is_start is None else is_start[rows],
+            None if is_trained is None else is_trained[rows],
+        )
+
+
+def merged(parts: list[tuple[NDArray[np.int64], Drawn]]) -> Drawn:
+    """Each part comes with the places of its rows, which rise."""
+    if len(parts) == 1:
+        return parts[0][1]
+    shape = sum(len(rows) for rows, _ in parts), parts[0][1].ids.shape[1]
+    whole = Drawn(
+        np.empty(shape, np.result_type(*{part.ids.dtype for _, part in parts})),
+        None if parts[0][1].is_start is None else np.empty(shape, bool),
+        None if all(part.is_trained is None for _, part in parts) else np.ones(shape, bool),
+    )
+    for rows, part in parts:
+        for target, values in zip(whole, part, strict=True):
+            if target is not None and values is not None:
+                target[rows] = values
+    return whole
 
 
 def batch_of(drawn: Drawn) -> Batch:
@@ -47,10 +73,18 @@ def batch_of(drawn: Drawn) -> Batch:
     if is_trained is not None:
         batch.y[~is_trained[:, 1:]] = IGNORED
     if is_start is not None:
-        edges = np.append(np.flatnonzero(is_start), is_start.size)
-        lengths = np.diff(edges)
-        positions = np.arange(is_start.size) - np.repeat(edges[:-1], lengths)
-        batch.position_ids = positions.reshape(is_start.shape)
-        batch.cu_seqlens = edges.astype(np.int32)
-        batch.max_seqlen = int(lengths.max())
+        batch.position_ids, edges, lengths = positions_of(is_start[:, :-1])
+        batch.cu_seqlens, batch.max_seqlen = edges.astype(np.int32), int(lengths.max())
     return batch
+
+
+def positions_of(is_start: NDArray[np.bool_]) -> tuple[NDArray[np.int64], ...]:
+    """Each token's place in its document, then the documents' edges and lengths in all rows."""
+    edges = np.concatenate([is_start.ravel().nonzero()[0], [is_start.size]])
+    lengths = edges[1:] - edges[:-1]
+    positions = edges[:-1].repeat(lengths)
+    np.subtract(_counting_to(is_start.size), positions, out=positions)
+    return positions.reshape(is_start.shape), edges, lengths
+
+
+_counting_to = lru_cache(maxsize=2)(np.arange)

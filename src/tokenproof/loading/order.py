@@ -1,10 +1,11 @@
 """The stream of samples: which dataset and which sample stands at each position.
 
-It depends on the datasets' sizes, the weights and the seed alone. Saved states rely on it.
+It depends on the datasets' sizes, the weights, the seed and `seq_len`. Saved states rely on it.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,10 @@ from tokenproof.loading.permutation import permuted
 # A mixture repeats its pattern of datasets after this many samples.
 PERIOD = 1 << 18
 SMALLEST_SHARE = 1e-5
+# Under the block shuffle: the tokens that stay together, and the blocks that are mixed at a time.
+BLOCK_TOKENS, WINDOW_BLOCKS = 1 << 18, 32
+
+Shuffle: TypeAlias = bool | Literal["block"]
 
 
 @dataclass(frozen=True)
@@ -22,9 +27,15 @@ class Order:
     # How many places of each period each dataset has.
     slots: tuple[int, ...]
     seed: int
-    shuffle: bool
+    shuffle: Shuffle
+    seq_len: int
     # If so, the stream is made of passes that each hold every sample of every dataset once.
     covers_all: bool = False
+
+    @property
+    def block(self) -> int:
+        """The samples in a block."""
+        return max(1, BLOCK_TOKENS // self.seq_len)
 
     def at(self, positions: Positions) -> tuple[Positions, Positions]:
         """The dataset and the sample in it, for each position."""
@@ -74,7 +85,23 @@ class Order:
         epochs, places = np.divmod(draws, self.sizes[owner])
         if not self.shuffle:
             return places
+        if self.shuffle == "block":
+            return self._by_blocks(places, self.sizes[owner], epochs, f"{self.seed}/{owner}")
         return permuted(places, self.sizes[owner], epochs, f"{self.seed}/{owner}")
+
+    def _by_blocks(self, places: Positions, size: int, epochs: Positions, key: str) -> Positions:
+        """Shuffles the whole blocks, with the rest after them, and then each window's samples."""
+        width = self.block * WINDOW_BLOCKS
+        (windows, inner), last = np.divmod(places, width), size // width
+        rounds = epochs * (last + 1) + windows
+        for ours, length in ((windows < last, width), (windows == last, size % width)):
+            if ours.any():
+                inner[ours] = permuted(inner[ours], length, rounds[ours], f"{key}/window")
+        blocks, rest = np.divmod(windows * width + inner, self.block)
+        if (whole := blocks < size // self.block).any():
+            blocks[whole] = permuted(blocks[whole], size // self.block, epochs[whole], key)
+        samples: Positions = blocks * self.block + rest
+        return samples
 
     @cached_property
     def _pattern(self) -> tuple[Positions, Positions]:
@@ -86,7 +113,14 @@ class Order:
         return owners[by_time], np.concatenate(turns)[by_time]
 
     def __reduce__(self) -> tuple[type["Order"], tuple[object, ...]]:
-        return Order, (self.sizes, self.slots, self.seed, self.shuffle, self.covers_all)
+        return Order, (
+            self.sizes,
+            self.slots,
+            self.seed,
+            self.shuffle,
+            self.seq_len,
+            self.covers_all,
+        )
 
 
 def slots_for(weights: list[float]) -> tuple[int, ...]:

@@ -5,22 +5,18 @@ from typing import Annotated, Any
 import msgspec
 
 from tokenproof.core.report import Error
+from tokenproof.loading.order import Shuffle
 
 FORMAT = "tokenproof-loader"
-VERSION = 1
+VERSION = 2
 
 
 class DataIdentity(msgspec.Struct):
-    """`sha256` covers every byte, but only a manifest can give it without reading them all."""
+    """Prepared folders have `sha256`, from their manifests. Other files have a `fingerprint`."""
 
     tokens: int
-    fingerprint: str
+    fingerprint: str | None
     sha256: str | None
-
-    def is_same(self, other: "DataIdentity") -> bool:
-        if self.sha256 and other.sha256 and self.sha256 != other.sha256:
-            return False
-        return (self.tokens, self.fingerprint) == (other.tokens, other.fingerprint)
 
 
 class State(msgspec.Struct, kw_only=True):
@@ -30,7 +26,7 @@ class State(msgspec.Struct, kw_only=True):
     version: int = VERSION
     position: Annotated[int, msgspec.Meta(ge=0, le=2**62)]
     seed: int
-    shuffle: bool
+    shuffle: Shuffle
     seq_len: int
     data: list[DataIdentity]
     slots: list[int]
@@ -41,10 +37,8 @@ class State(msgspec.Struct, kw_only=True):
 def parsed_state(saved: Any) -> State:
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise _refusal("This is not a tokenproof loader's state.", "Pass what state_dict() gave.")
-    if saved.get("version") != VERSION:
-        cause = (
-            f"The state has format version {saved.get('version')}; this release reads {VERSION}."
-        )
+    if saved.get("version") not in (1, VERSION):
+        cause = f"The state has version {saved.get('version')}; this release reads up to {VERSION}."
         raise _refusal(cause, "Upgrade tokenproof.")
     try:
         return msgspec.convert(saved, State)
@@ -52,22 +46,18 @@ def parsed_state(saved: Any) -> State:
         raise _refusal(f"The state is damaged: {error}.", "Pass what state_dict() gave.") from None
 
 
-def require_continuable(state: State, current: State) -> None:
+def require_continuable(state: State, current: State, is_same_data: bool) -> None:
     """Raise unless the loader whose own state is `current` can go on from `state`."""
     afresh = "or begin a new stream without loading the state."
     if state.seq_len != current.seq_len:
         cause = f"The state was saved with seq_len {state.seq_len}, not {current.seq_len}."
         raise _refusal(cause, f"Use the same seq_len, {afresh}")
-    if not is_same_data(state.data, current.data):
+    if not is_same_data:
         sizes = (" + ".join(f"{d.tokens:,}" for d in s.data) for s in (state, current))
         cause = "The state was saved on other data ({} tokens; this has {}).".format(*sizes)
         raise _refusal(cause, f"Load the same datasets and split in the same order, {afresh}")
     if state.slots != current.slots:
         raise _refusal("The state was saved with other weights.", f"Use the same weights, {afresh}")
-
-
-def is_same_data(saved: list[DataIdentity], current: list[DataIdentity]) -> bool:
-    return len(saved) == len(current) and all(map(DataIdentity.is_same, saved, current))
 
 
 def _refusal(cause: str, hint: str) -> Error:

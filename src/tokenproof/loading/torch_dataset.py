@@ -85,7 +85,7 @@ class _WorkerSteps:
         return self
 
     def __next__(self) -> TensorBatch:
-        batch = self._steps.batch_at(self._place)
+        batch = self._steps.batch_at(self._place, every=self._workers)
         self._place = self._steps.after(self._place, self._workers)
         if batch is None:
             raise StopIteration

@@ -7,7 +7,7 @@ Lines and records count from the start of the block; `ledger` makes them absolut
 import re
 from bisect import bisect_left
 from collections.abc import Callable
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol
 
 import msgspec
 
@@ -17,8 +17,6 @@ from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 
 # Which stretch of a document too long for one block this is. None: whole documents.
 Fragment = Literal["first", "middle", "last"] | None
-
-Record = TypeVar("Record")
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _EXCERPT_LENGTH = 200
@@ -92,7 +90,7 @@ class Tally(msgspec.Struct):
     form: Literal["fields", "plain", "separated", "table"] = "fields"
     # If they were asked for: the ids of the documents that have one, by their place.
     ids: dict[int, str] = {}
-    # For whole records in a text file: the line of each document, until they have been converted.
+    # If they were asked for, in a text file: the line of each document, until it is converted.
     document_lines: list[int] = []
 
     def document_records(self) -> list[int]:
@@ -181,11 +179,11 @@ class Batch:
         if text is None:
             tally.records += 1
         else:
-            self.add(text, line if options.record_fields else None)
+            self.add(text, line if options.wants_lines else None)
 
-    def name_last(self, find_id: Callable[[Record], str | None], record: Record) -> None:
+    def name_last(self, find_id: Callable[..., str | None], *arguments: object) -> None:
         """Give the last record its id, unless it was left out."""
-        if self._kept_last and (record_id := find_id(record)) is not None:
+        if self._kept_last and (record_id := find_id(*arguments)) is not None:
             self.tally.ids[self.tally.documents - 1] = without_surrogates(record_id)
 
     def keep_first(self, documents: int) -> None:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate, islice
+from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenproof.core.files import system_errors
 from tokenproof.records.batch import BadRecord, Block, Fragment, Tally, Unreadable
@@ -26,6 +28,8 @@ class Tallied(msgspec.Struct, kw_only=True):
     input_bytes: int = 0
     # Set if reading broke off after these tallies.
     failure: tuple[int, Unreadable] | None = None
+    # How many records of all inputs come before these. Only the ledger knows, and sets it.
+    first_record: int = 0
 
     @property
     def fragment(self) -> Fragment:
@@ -36,15 +40,20 @@ class Tallied(msgspec.Struct, kw_only=True):
     def has_bad_record(self) -> bool:
         return any(not each.is_allowed for _, tally in self.tallies for each in tally.rejections)
 
-    @property
-    def record_count(self) -> int:
-        return sum(tally.records for _, tally in self.tallies)
-
-    def document_records(self) -> list[int]:
-        """The number of each document among all records here, the skipped ones included."""
-        firsts = accumulate((tally.records for _, tally in self.tallies), initial=0)
-        pairs = zip(firsts, self.tallies, strict=False)
-        return [first + n for first, (_, tally) in pairs for n in tally.document_records()]
+    def document_records(self) -> NDArray[np.int64]:
+        """The record number of each document that ends here. Skipped records are counted too."""
+        found, first, is_dropped = [np.zeros(0, np.int64)], self.first_record, False
+        for _, tally in self.tallies:
+            skipped = [each.record for each in tally.rejections if not each.repaired]
+            is_dropped = bool(skipped) or (is_dropped and tally.fragment in ("middle", "last"))
+            if tally.fragment is None:
+                numbers = np.arange(first, first + tally.records)
+                found.append(np.delete(numbers, skipped) if skipped else numbers)
+                first += tally.records
+            elif tally.fragment == "last":
+                found.append(np.arange(first, first + (not is_dropped)))
+                first += 1
+        return np.concatenate(found)
 
     def is_fatal(self, on_error: str) -> bool:
         return self.failure is not None or (on_error == "fail" and self.has_bad_record)

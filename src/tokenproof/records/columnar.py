@@ -21,7 +21,7 @@ from tokenproof.records.batch import (
     decoded,
     record_too_large,
 )
-from tokenproof.records.fields import ID_FIELDS, first_path, id_of, wanted_fields
+from tokenproof.records.fields import first_path, id_of, wanted_fields
 from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -181,7 +181,7 @@ def _record_columns(schema: Any, options: ReadOptions) -> list[str]:
 
 
 def _id_columns(schema: Any, options: ReadOptions) -> list[str]:
-    return [name for name in ID_FIELDS if options.wants_ids and schema.names.count(name) == 1]
+    return [name for name in options.id_fields if schema.names.count(name) == 1]
 
 
 def _as_mapping(fields: Any) -> Mapping[str, object]:
@@ -200,7 +200,7 @@ def _cells(batch: Any, path: list[str], options: ReadOptions, block_bytes: int) 
     for name in path[1:]:
         column = column.flatten()[column.type.get_field_index(name)]
     names = _id_columns(batch.schema, options)
-    ids = map(id_of, batch.select(names).to_pylist() if names else ())
+    ids = (id_of(row, names) for row in (batch.select(names).to_pylist() if names else ()))
     values: list[bytes | None] = []
     size = 0
     for value in _values(column, ".".join(path)):

@@ -84,7 +84,7 @@ def blocks(
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES + 1))
     lines = _Lines(buffers)
     above = [next(lines) for _ in range(header.lines_above + 1)][:-1]
-    batch = Batch()
+    batch, wants_lines = Batch(), options.wants_lines
     batch.tally.findings += _title_warning(above, header.separator)
     quoting: Literal[0, 3] = csv.QUOTE_NONE if kind == "tsv-unquoted" else csv.QUOTE_MINIMAL
     rows = csv.reader(
@@ -106,7 +106,7 @@ def blocks(
                     if options.record_fields:
                         batch.add(_record(row, header), lines.row_start)
                     else:
-                        batch.add(_text(row, header))
+                        batch.add(_text(row, header), lines.row_start if wants_lines else None)
                     if lines.number > lines.row_start and len(batch.tally.findings) < 3:
                         batch.tally.findings += _swallowed_rows(row, header)
                     if not (batch.records[-1] or _EMPTY_CELLS in batch.tally.findings):
@@ -118,8 +118,9 @@ def blocks(
                 batch.reject(BadRecord("bad-csv", cause), lines.row_start, lines.last, options)
             except BadRecord as bad:
                 batch.reject(bad, lines.row_start, header.separator.join(row or []), options)
-            if options.wants_ids and row and batch.tally.records > records:
-                batch.name_last(id_of, dict(zip(header.names, row, strict=False)))
+            if options.id_fields and row and batch.tally.records > records:
+                cells = dict(zip(header.names, row, strict=False))
+                batch.name_last(id_of, cells, options.id_fields)
             if batch.size >= block_bytes:
                 batch.tally.lines, lines.number = lines.number, 0
                 yield batch

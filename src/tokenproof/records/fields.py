@@ -6,7 +6,6 @@ from tokenproof.core.wording import listing
 from tokenproof.records.batch import BadRecord, type_name
 
 _DEFAULT_FIELDS = ("text", "content")
-ID_FIELDS = ("sample_id", "title", "qid", "paper_id", "path", "url", "id")
 
 
 def wanted_fields(text_field: str | None) -> tuple[str, ...]:
@@ -51,9 +50,9 @@ def field_value(record: object, text_field: str | None) -> object:
     return value
 
 
-def id_of(record: object) -> str | None:
-    """The first of BLT's id fields that the record has, as a string."""
-    values = (record.get(name) for name in ID_FIELDS) if isinstance(record, Mapping) else ()
+def id_of(record: object, names: Sequence[str]) -> str | None:
+    """The first of those fields that the record has, as a string."""
+    values = (record.get(name) for name in names) if isinstance(record, Mapping) else ()
     return next((str(value) for value in values if value is not None), None)
 
 

@@ -20,8 +20,8 @@ def blocks(records: Iterable[object], options: ReadOptions, block_bytes: int) ->
                 batch.add(checked_text(field_value(record, options.text_field)))
         except BadRecord as bad:
             batch.reject(bad, None, record, options)
-        if options.wants_ids:
-            batch.name_last(id_of, record)
+        if options.id_fields:
+            batch.name_last(id_of, record, options.id_fields)
         # With a limit, take no more from the caller than is needed to reach it.
         if batch.size >= block_bytes or len(batch.records) == options.limit:
             yield batch

@@ -3,7 +3,8 @@
 import codecs
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import IO, Any
@@ -46,7 +47,7 @@ class JsonLinesBlock:
         try:
             batch = (
                 _parse_one_by_one(lines, options)
-                if options.wants_ids or options.record_fields
+                if options.id_fields or options.wants_lines
                 else Batch([decode(line).text for line in lines])
             )
         except _REFUSED:
@@ -80,8 +81,10 @@ def text_of(record: bytes, text_field: str | None) -> str:
     return checked_text(value)
 
 
-def record_id(record: bytes) -> str | None:
-    return id_of(_ID_DECODER.decode(record.decode(errors="replace")))
+def record_id(record: bytes, names: Sequence[str]) -> str | None:
+    with suppress(*_REFUSED):  # A whole record has not yet been checked.
+        return id_of(_ID_DECODER.decode(record.decode(errors="replace")), names)
+    return None
 
 
 def too_deep() -> BadRecord:
@@ -112,7 +115,7 @@ def _first_choice_decoder(field: str) -> msgspec.json.Decoder[Any]:
 
 
 def _parse_one_by_one(lines: list[bytes], options: ReadOptions) -> Batch:
-    batch, is_whole = Batch(), bool(options.record_fields)
+    batch, is_whole, wants_lines = Batch(), bool(options.record_fields), options.wants_lines
     for number, line in enumerate(lines, 1):
         # Files joined with `cat` keep their byte order marks.
         record = line.removeprefix(codecs.BOM_UTF8)
@@ -122,11 +125,11 @@ def _parse_one_by_one(lines: list[bytes], options: ReadOptions) -> Batch:
             if is_whole:
                 batch.add(whole.of_json(record.rstrip()), number)
             else:
-                batch.add(text_of(record, options.text_field))
+                batch.add(text_of(record, options.text_field), number if wants_lines else None)
         except BadRecord as bad:
             batch.reject(bad, number, record, options)
-        if options.wants_ids:
-            batch.name_last(record_id, record)
+        if options.id_fields:
+            batch.name_last(record_id, record, options.id_fields)
     return batch
 
 

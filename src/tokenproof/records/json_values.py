@@ -26,11 +26,12 @@ def blocks(buffers: Iterator[bytes], options: ReadOptions, block_bytes: int) -> 
                 if options.record_fields:
                     batch.add(whole.of_json(cursor.source()), cursor.line())
                 else:
-                    batch.add(_text(record, cursor, options))
+                    line = cursor.line() if options.wants_lines else None
+                    batch.add(_text(record, cursor, options), line)
             except BadRecord as bad:
                 batch.reject(bad, cursor.line(), cursor.source(), options)
-            if options.wants_ids:
-                batch.name_last(record_id, cursor.source())
+            if options.id_fields:
+                batch.name_last(record_id, cursor.source(), options.id_fields)
             if batch.size >= block_bytes:
                 batch.tally.lines = cursor.restart_lines()
                 yield batch

@@ -80,6 +80,7 @@ class Ledger:
 
     def add(self, item: Counted) -> Counted:
         """Raises, with the file and the line, if the item ends the job."""
+        item.first_record = self.total.records
         for number, tally in item.tallies:
             self._add_tally(number, tally)
         if item.failure:

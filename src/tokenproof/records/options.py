@@ -25,7 +25,8 @@ def no_cut(text: str) -> None:
 
 
 class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
-    wants_ids: ClassVar[bool] = False
+    # If there are any, a document gets the first of these that its record has as its id.
+    id_fields: ClassVar[tuple[str, ...]] = ()
 
     input_format: str | None = None
     encoding: str | None = None
@@ -39,6 +40,11 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
     def record_fields(self) -> tuple[str, ...]:
         """For a recipe that takes whole records instead of texts: the fields that it may use."""
         return ()
+
+    @property
+    def wants_lines(self) -> bool:
+        """Whether the tallies say on which line each document begins."""
+        return bool(self.record_fields)
 
     def __post_init__(self) -> None:
         require_choice("--documents", self.documents, DOCUMENT_MODES)

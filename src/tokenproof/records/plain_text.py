@@ -34,7 +34,11 @@ class TextBlock:
         boundaries = _Boundaries(options)
         documents = boundaries.documents(self.data, self.fragment)
         try:
-            batch = Batch([document.decode() for document in documents], self.fragment)
+            batch = (
+                self._parse_one_by_one(documents, options)
+                if options.wants_lines
+                else Batch([document.decode() for document in documents], self.fragment)
+            )
         except UnicodeDecodeError:
             batch = self._parse_one_by_one(documents, options)
         batch.tally.form = "separated" if boundaries.is_in(self.data) else "plain"
@@ -49,12 +53,11 @@ class TextBlock:
         for document in documents:
             start = self.data.index(document, searched)
             searched = start + len(document)
+            line, counted = line + self.data.count(b"\n", counted, start), start
             try:
-                batch.add(decoded(document))
+                batch.add(decoded(document), line if options.wants_lines else None)
             except BadRecord as bad:
-                place = start + bad.offset
-                line, counted = line + self.data.count(b"\n", counted, place), place
-                batch.reject(bad, line, document, options)
+                batch.reject(bad, line + document.count(b"\n", 0, bad.offset), document, options)
         return batch
 
 

@@ -3,14 +3,14 @@
 from importlib import resources
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from tokenproof.core.report import SEVERITIES, Report
 from tokenproof.core.version import __version__
 from tokenproof.core.wording import clip, quoted
 from tokenproof.render import patches, pictures
 from tokenproof.render.summaries import summary_of
-from tokenproof.render.summary import Bars, Summary, inert, is_tokenized
+from tokenproof.render.summary import Bars, Summary, inert, is_tokenized, verdict
 
 
 def render_page(command: str, report: Report, lengths: Bars | None = None) -> str:
@@ -24,6 +24,17 @@ def render_page(command: str, report: Report, lengths: Bars | None = None) -> st
             summary._replace(tables=summary.tables[:-1]),
         )
     return _filled(command, summary, report, charts=charts, grid=grid)
+
+
+def render_for_notebook(command: str | None, report: Report) -> str:
+    """The page in a frame, which keeps its styles and the notebook's apart."""
+    page = (
+        render_page(command, report)
+        if command
+        else _filled("report", Summary(verdict(report), []), report, charts=[], grid=None)
+    )
+    style = "width: 100%; height: 30rem; border: 0; resize: vertical"
+    return f'<iframe sandbox style="{style}" srcdoc="{escape(page)}"></iframe>'
 
 
 def render_failure(command: str, report: Report) -> str:

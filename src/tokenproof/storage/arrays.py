@@ -11,10 +11,14 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenproof.core.arrays import grouped
+from tokenproof.core.files import system_errors
+from tokenproof.core.report import Damaged, Where
 from tokenproof.storage.paths import AnyPath, stamp_of
 from tokenproof.storage.remote import RemotePath
 
-_BLOCK_BYTES = 256 << 10
+# What is fetched around a short slice, and around a single position, as in a search.
+_BLOCK_BYTES, _PAGE_BYTES = 256 << 10, 16 << 10
 
 
 def open_array(
@@ -40,6 +44,11 @@ def has_shrunk(path: AnyPath, stamp: tuple[int, ...]) -> bool:
         )
     except FileNotFoundError:  # A mapping outlives its file's name.
         return False
+
+
+def cut_after_opening(path: AnyPath) -> Damaged:
+    cause, hint = "The file was cut after the dataset was opened.", "Restore it, and open it again."
+    return Damaged("file-cut", cause, Where(str(path)), hint)
 
 
 def _map(descriptor: int, size: int) -> memoryview:
@@ -74,31 +83,35 @@ class RemoteArray:
 
     def __init__(self, path: RemotePath, dtype: np.dtype[Any], offset: int, length: int) -> None:
         self._path, self._dtype, self._offset, self._length = path, dtype, offset, length
-        self._block_items = _BLOCK_BYTES // dtype.itemsize
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             start, stop, _ = index.indices(self._length)
-            first = start - start % self._block_items
-            if stop - first > self._block_items:
-                return self._read(start, stop)
-            return _block(self, first)[start - first : max(start, stop) - first]
+            items = _BLOCK_BYTES // self._dtype.itemsize
+            first = start - start % items
+            if stop - first > items:
+                return self.read(start, stop)
+            return _block(self, first, first + items)[start - first : max(start, stop) - first]
         positions = np.atleast_1d(index)
-        blocks, places = np.divmod(positions + self._length * (positions < 0), self._block_items)
-        values = np.empty(len(positions), self._dtype)
-        for block in np.unique(blocks).tolist():
-            values[blocks == block] = _block(self, block * self._block_items)[
-                places[blocks == block]
-            ]
+        positions = positions + self._length * (positions < 0)
+        items, values = _PAGE_BYTES // self._dtype.itemsize, np.empty(len(positions), self._dtype)
+        if len(positions) > items and np.ptp(positions) < 2 * len(positions):
+            return self.read(positions.min(), positions.max() + 1)[positions - positions.min()]
+        for page, ours in grouped(positions // items):
+            values[ours] = _page(self, page * items, (page + 1) * items)[positions[ours] % items]
         return values if np.ndim(index) else values[0]
 
-    def block_at(self, first: int) -> NDArray[Any]:
-        return self._read(first, min(first + self._block_items, self._length))
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """One request, for these values and no others."""
+        start, stop = (
+            self._offset + int(min(n, self._length)) * self._dtype.itemsize for n in (start, stop)
+        )
+        with system_errors(self._path):
+            data = self._path.read_range(start, stop) if start < stop else b""
+        if len(data) < stop - start:
+            raise cut_after_opening(self._path)
+        return np.frombuffer(data, self._dtype)
 
-    def _read(self, start: int, stop: int) -> NDArray[Any]:
-        with self._path.open() as file:
-            file.seek(self._offset + start * self._dtype.itemsize)
-            return np.frombuffer(file.read((stop - start) * self._dtype.itemsize), self._dtype)
 
-
-_block = lru_cache(maxsize=64)(RemoteArray.block_at)
+_block = lru_cache(maxsize=64)(RemoteArray.read)
+_page = lru_cache(maxsize=1024)(RemoteArray.read)

@@ -181,9 +181,11 @@ def temporary_beside(path: Path) -> Path:
     return path.with_name(f"{path.name}.{os.urandom(6).hex()}.tmp")
 
 
-def head_of(path: AnyPath) -> bytes:
+def head_of(path: AnyPath, length: int = 1024) -> bytes:
+    if isinstance(path, RemotePath) and (size := path.stat().st_size) >= 0:
+        return path.read_range(0, min(length, size)) if size else b""
     with path.open("rb") as file:
-        return file.read(1024)
+        return file.read(length)
 
 
 def read_if_there(path: AnyPath) -> bytes | None:

@@ -1,6 +1,7 @@
 """A URL with as much of `pathlib.Path`'s interface as the readers use."""
 
 import io
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -157,6 +158,10 @@ def store_for(scheme: str) -> Store:
     from tokenproof.storage.fsspec_store import FsspecStore
 
     return FsspecStore(scheme)
+
+
+# A client's connections and threads do not survive a fork, such as that of a DataLoader's worker.
+os.register_at_fork(after_in_child=store_for.cache_clear)
 
 
 class _RemoteFile(io.RawIOBase):

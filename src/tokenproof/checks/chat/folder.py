@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from tokenproof.checks.inputs import REBUILD, artifact_unusable, found_inputs, inputs_changed
@@ -15,6 +16,7 @@ from tokenproof.core.arrays import first_difference
 from tokenproof.core.report import Damaged, Error, Finding, Report, Where
 from tokenproof.core.wording import count, quoted
 from tokenproof.datasets.chat import ChatFolder
+from tokenproof.datasets.provenance import Origin
 from tokenproof.encoders.characters import first_recent
 from tokenproof.jobs.freshness import damaged_outputs
 from tokenproof.jobs.manifest import FILENAME
@@ -121,10 +123,24 @@ def _recompute(
         raise failure
     if share >= 1 and not (executor.shard or faults or changed):
         faults = comparer.unmatched()
-    report.findings += changed + faults + comparer.version_warning()
+    origin = Origin(folder.path, entries, folder.settings)
+    report.findings += changed
+    report.findings += (
+        _placed(f, origin, not changed) for f in faults + comparer.version_warning()
+    )
     report.stats["reference"] = chat.tokenizer.name
     report.stats["documents_recomputed"] = comparer.conversations
     report.stats["tokens_recomputed"] = comparer.tokens
+
+
+def _placed(finding: Finding, origin: Origin, read_inputs: bool) -> Finding:
+    """From the number of a record among those of all inputs, to its file and line."""
+    if finding.where is None or finding.where.record is None:
+        return finding
+    [source] = origin.sources([finding.where.record], read_inputs)
+    own_id = "" if source.id is None else f" The record's id is {quoted(source.id, 60)}."
+    where = Where(source.file, source.line, source.record)
+    return msgspec.structs.replace(finding, where=where, message=finding.message + own_id)
 
 
 @dataclass
@@ -141,7 +157,8 @@ class _Recomputer:
         number, total = self.shard or (0, 1)
         is_own = (task.number + task.position) % total == number
         draw = random.Random(task.name).random
-        pairs = zip(chunk.document_records(), chunk.records, strict=True) if is_own else ()
+        records = chunk.document_records().tolist()
+        pairs = zip(records, chunk.records, strict=True) if is_own else ()
         is_first = task.number == task.position == 0
         chosen = {n: text for n, text in pairs if draw() < self.share or (is_first and n == 0)}
         expected = []
@@ -168,14 +185,12 @@ class _Comparer:
         self.conversations = self.tokens = 0
 
     def run(self, chunks: Iterator[ParsedChunk[list[Expected]]]) -> list[Finding]:
-        before = 0
         for chunk in chunks:
             for expected in chunk.records:
-                if fault := self._fault(before + expected.record, expected):
+                if fault := self._fault(chunk.first_record + expected.record, expected):
                     return [fault]
                 self.conversations += len(expected.sequences.sources) > 0
                 self.tokens += len(expected.sequences.ids)
-            before += chunk.record_count
         return []
 
     def unmatched(self) -> list[Finding]:
@@ -202,7 +217,7 @@ class _Comparer:
         return [Finding("reference-differs", "warning", message, where) for where in first]
 
     def _fault(self, source: int, expected: Expected) -> Finding | None:
-        where, faults = self._folder.manifest.where_is(source), []
+        where, faults = Where(record=source), []
         for name, own in self._stored.items():
             numbers = self._order[name][
                 slice(*np.searchsorted(self._sorted[name], [source, source + 1]))

@@ -4,12 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from tokenproof.checks.inputs import source_of
 from tokenproof.checks.tokens.lengths import describe_lengths, length_counts
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import Error, Finding, Report
 from tokenproof.core.wording import count
 from tokenproof.datasets.chat import ChatFolder, unpacked
+from tokenproof.datasets.documents import Documents
+from tokenproof.datasets.provenance import Source
 from tokenproof.datasets.tables import Tables
 from tokenproof.encoders.opening import find_tokenizer
 from tokenproof.encoders.reference import load_reference
@@ -28,9 +31,9 @@ def inspect_chat(
 ) -> Report:
     report, folder = Report(), dataset if isinstance(dataset, ChatFolder) else None
     if isinstance(dataset, ChatFolder):
-        splits = {
-            name: dataset.split(name) for name in dict.fromkeys([*dataset.contents.splits, split])
-        }
+        names = dict.fromkeys([*dataset.contents.splits, split])
+        documents = {name: Documents(dataset, name) for name in names}
+        splits = {name: each.chats for name, each in documents.items() if each.chats}
         layout = dataset.settings.layout
     else:
         splits, layout = {split: unpacked(dataset.batches())}, dataset.files[0].format
@@ -41,7 +44,8 @@ def inspect_chat(
             f"There is no sequence {number or 0}: the split has {held}, counted from 0."
         )
     sequence = stored.sequences(number or 0, (number or 0) + 1)
-    source = int(sequence.sources[0])
+    source = Source(record=int(sequence.sources[0]))
+    source = source_of(documents[split], number, report) if folder else source
     file = _tokenizer(folder, tokenizer, report)
     report.stats = {
         "path": str(dataset.path),
@@ -56,7 +60,7 @@ def inspect_chat(
         "document": {
             "split": split,
             "number": number or 0,
-            "source": str(folder.manifest.where_is(source)) if folder else f"record {source}",
+            "source": source._asdict(),
             **_shown(sequence, _PREVIEW_TOKENS if number is None else _MOST_TOKENS_SHOWN, file),
         },
     }

@@ -8,10 +8,11 @@ from functools import partial
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tokenproof.checks.tokens.reading import Reading, with_documents
+from tokenproof.checks.tokens.reading import Reading
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Finding
 from tokenproof.datasets.chat import ChatFolder
+from tokenproof.datasets.delimiters import with_documents
 from tokenproof.datasets.opening import open_dataset
 from tokenproof.datasets.tables import Tables
 from tokenproof.layouts.stored import SLICE_ITEMS, StoredTokens

@@ -13,10 +13,10 @@ from tokenproof.checks.inputs import (
     artifact_unusable,
     changed_files,
     inputs_missing,
-    locate,
 )
 from tokenproof.checks.options import VerifyOptions
 from tokenproof.core.report import Damaged, Error, Finding, Report, Where
+from tokenproof.datasets.inputs import locate
 from tokenproof.datasets.tables import EntropyShards
 from tokenproof.jobs.freshness import damaged_outputs
 from tokenproof.jobs.manifest import Manifest

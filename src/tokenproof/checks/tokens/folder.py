@@ -1,8 +1,12 @@
 """`verify` on a folder of ours: the hashes, the counts, and the documents against their inputs."""
 
+import os
+from contextlib import suppress
 from functools import partial
 
-from tokenproof.checks.inputs import artifact_unusable, found_inputs, inputs_changed
+import msgspec
+
+from tokenproof.checks.inputs import artifact_unusable, found_inputs, inputs_changed, source_of
 from tokenproof.checks.options import VerifyOptions
 from tokenproof.checks.tokens.overlap import overlap
 from tokenproof.checks.tokens.recompute import (
@@ -15,7 +19,9 @@ from tokenproof.checks.tokens.recompute import (
 from tokenproof.checks.tokens.spread import recompute_spread
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import Error, Finding, Report, Where
+from tokenproof.datasets.documents import Documents
 from tokenproof.datasets.token_folder import TokenFolder
+from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.jobs.freshness import damaged_outputs
 from tokenproof.jobs.manifest import FILENAME, InputEntry
 from tokenproof.layouts.registry import LAYOUTS
@@ -64,7 +70,24 @@ def verify_folder(folder: TokenFolder, options: VerifyOptions) -> Report:
             other_version = None if made_by == document_format.reference_name else made_by
             recomputer = Recomputer(document_format, reader, fraction, other_version)
             _recompute(recomputer, corpus, folder.manifest.inputs, stored, options, report)
+    report.findings = [_with_source(finding, folder) for finding in report.findings]
     return report
+
+
+def _with_source(finding: Finding, folder: TokenFolder) -> Finding:
+    """A finding about a document has its split's file, and its number as the record."""
+    if finding.where is None or (document := finding.where.record) is None:
+        return finding
+    for split in folder.contents.splits:
+        if any(os.path.basename(finding.where.file or "") == e.name for e in folder.outputs(split)):
+            with suppress(Error):  # The report has that damage already.
+                documents = Documents(TokenDataset(folder.path, [split], folder), split)
+                if document < len(documents) and (
+                    source := str(source_of(documents, document, Report()))
+                ):
+                    message = f"{finding.message} It came from {source}."
+                    return msgspec.structs.replace(finding, message=message)
+    return finding
 
 
 def _open_splits(folder: TokenFolder, report: Report) -> dict[str, StoredTokens] | None:

@@ -5,17 +5,19 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from tokenproof.checks.chat.inspection import inspect_chat
+from tokenproof.checks.inputs import source_of
 from tokenproof.checks.tokens.lengths import describe_lengths, length_counts
-from tokenproof.checks.tokens.reading import Reading, with_documents
+from tokenproof.checks.tokens.reading import Reading, reading_of
 from tokenproof.core.arguments import bad_argument, idle_flag, require_integer
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.keywords import hints_name_keywords
-from tokenproof.core.report import Error, Finding, Report
+from tokenproof.core.report import Finding, Report
 from tokenproof.core.wording import count
 from tokenproof.datasets.chat import ChatFolder
+from tokenproof.datasets.delimiters import with_documents
+from tokenproof.datasets.documents import Documents
 from tokenproof.datasets.opening import open_dataset
 from tokenproof.datasets.tables import Tables
-from tokenproof.datasets.token_folder import TokenFolder
 from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.layouts.listing import doubtful_splits
 from tokenproof.layouts.stored import StoredTokens
@@ -54,7 +56,7 @@ def inspect(
             return report
         dataset = opened.as_tokens(dtype)
         folder = dataset.folder
-        reading = _reading_of(folder, tokenizer, report) if folder else Reading.of(tokenizer, eot)
+        reading = reading_of(folder, tokenizer, report) if folder else Reading.of(tokenizer, eot)
         report.findings += doubtful_splits(dataset.files)
         if folder and eot is not None:
             report.findings.append(idle_flag("--eot", "the manifest says where documents end"))
@@ -74,6 +76,9 @@ def inspect(
             "splits": figures,
             "document": {"split": shown, **_document(splits[shown], document, reading)},
         }
+        if folder and len(splits[shown]):
+            source = source_of(Documents(dataset, shown), document, report)
+            report.stats["document"]["source"] = source._asdict()
     if report.stats["document"]["text"] is None and "not-decoded" not in [
         f.code for f in report.findings
     ]:
@@ -83,18 +88,6 @@ def inspect(
         )
         report.findings.append(Finding("not-decoded", "note", message, hint=hint))
     return report
-
-
-def _reading_of(folder: TokenFolder, tokenizer: StrPath | None, report: Report) -> Reading:
-    try:
-        return Reading.of(folder.tokenizer(tokenizer) or "bytes", "none")
-    except Error as error:
-        if tokenizer is not None:
-            raise
-        message = f"The ids were not decoded. {error.finding.message}"
-        hint = "Pass --tokenizer with a copy of the one that made them."
-        report.findings.append(Finding("not-decoded", "note", message, hint=hint))
-        return Reading()
 
 
 def _open(dataset: TokenDataset, split: str, reading: Reading) -> StoredTokens:

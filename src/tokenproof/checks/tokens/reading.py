@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenproof.core.files import StrPath
-from tokenproof.core.report import Error
-from tokenproof.datasets.delimiters import Delimiter, ScannedEnds, evident_delimiter
+from tokenproof.core.report import Error, Finding, Report
+from tokenproof.datasets.delimiters import Delimiter, evident_delimiter
+from tokenproof.datasets.prepared import PreparedFolder
 from tokenproof.encoders.opening import find_tokenizer
 from tokenproof.encoders.reference import Reference, load_reference
 from tokenproof.encoders.tokenizer_file import TokenizerFile
@@ -80,7 +81,14 @@ class Reading:
         return bytes(ids[ids != BYTE_DELIMITER].tolist()).decode(errors="replace")
 
 
-def with_documents(stored: StoredTokens, delimiter: Delimiter | None) -> StoredTokens:
-    if stored.ends is not None or delimiter is None:
-        return stored
-    return StoredTokens(stored.layout, stored.files, ScannedEnds(stored, delimiter))
+def reading_of(folder: PreparedFolder, tokenizer: StrPath | None, report: Report) -> Reading:
+    """With the folder's own tokenizer, or with a note if that is not to be had."""
+    try:
+        return Reading.of(folder.tokenizer(tokenizer) or "bytes", "none")
+    except Error as error:
+        if tokenizer is not None:
+            raise
+        message = f"The ids were not decoded. {error.finding.message}"
+        hint = "Pass --tokenizer with a copy of the one that made them."
+        report.findings.append(Finding("not-decoded", "note", message, hint=hint))
+        return Reading()

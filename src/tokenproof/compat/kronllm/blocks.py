@@ -14,7 +14,7 @@ from tokenproof.core.extras import require
 from tokenproof.core.files import StrPath
 from tokenproof.layouts.stored import Positions
 from tokenproof.loading.batch import Drawn, batch_of
-from tokenproof.loading.samples import rows_at
+from tokenproof.loading.token_samples import rows_at
 
 torch = require("torch", "kronllm", "tokenproof.compat.kronllm")
 

@@ -63,7 +63,7 @@ class ChatRecipe(Recipe):
         return [plain] if self._prove == "all" else [fast, plain]
 
     def assemble(self, results: Iterator[Result], out: Staging) -> tuple[dict[str, Any], Report]:
-        settings, totals, records = self.settings, Totals(), 0
+        settings, totals = self.settings, Totals()
         with ExitStack() as stack:
             splits = {
                 name: stack.enter_context(closing(_Split(name, settings, self._dtype, out)))
@@ -71,8 +71,7 @@ class ChatRecipe(Recipe):
             }
             for result in results:
                 totals.add(result.counts)
-                sequences, is_held_out = _sequences_of(result, records)
-                records += result.record_count
+                sequences, is_held_out = _sequences_of(result)
                 for name, split in splits.items():
                     split.add(sequences.take(np.flatnonzero(is_held_out == (name == "val"))))
             counts = {name: split.finish() for name, split in splits.items()}
@@ -147,7 +146,7 @@ class _Encoding:
         outcomes = iter(self.encode(chunk.records))
         prepared = chunk.converted(lambda _: _accepted(next(outcomes)))
         totals, sequences, facts = Totals(self.encode.engine.name), list[Sequence](), []
-        for record, each in zip(chunk.document_records(), prepared, strict=True):
+        for record, each in zip(chunk.document_records().tolist(), prepared, strict=True):
             totals.count(each)
             sequences += each.sequences
             is_held_out = each.rendered.is_held_out or chunk.split == "val"
@@ -188,10 +187,11 @@ class _Split:
             self._counts.add(rows)
 
 
-def _sequences_of(result: Result, records_before: int) -> tuple[Rows, Any]:
+def _sequences_of(result: Result) -> tuple[Rows, Any]:
     ids, mask, facts = map(np.frombuffer, result.data, ("<u4", "?", "<i8"))
     lengths, records, is_held_out = facts.reshape(-1, 3).T
-    return Rows.unpacked(ids, mask, offsets_from(lengths), records + records_before), is_held_out
+    sources = result.first_record + records
+    return Rows.unpacked(ids, mask, offsets_from(lengths), sources), is_held_out
 
 
 def _accepted(outcome: Prepared | BadRecord) -> Prepared:

@@ -10,7 +10,8 @@ RECIPE = "entropy"
 
 
 class EntropySettings(ReadOptions, frozen=True, kw_only=True):
-    wants_ids: ClassVar[bool] = True
+    # In the order in which BLT looks for them.
+    id_fields: ClassVar = ("sample_id", "title", "qid", "paper_id", "path", "url", "id")
 
     model_name: str = "transformer_100m"
     precision: str = "fp32"

@@ -26,6 +26,7 @@ from tokenproof.records.chunks import ParsedChunk
 @dataclass
 class ChunkEncoder:
     """Its data is the ids and the int64 lengths of the train documents, then of val.
+    A byte for each text follows, which says whether it is held out.
 
     Only the first fragment of a long document knows its split; later ones count as train.
     """
@@ -63,7 +64,7 @@ class ChunkEncoder:
             totals.losses = self._losses.count(texts, encoded)
         if self._markers:
             totals.marked, totals.marker = self._markers.count(texts)
-        return Output(msgspec.to_builtins(totals), data)
+        return Output(msgspec.to_builtins(totals), [*data, held_out.tobytes()])
 
     @cached_property
     def _losses(self) -> LossWatch | None:

@@ -1,18 +1,19 @@
 """The recipe for token files: the fast engine first, and the reference if its proof fails."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from tokenproof.core.files import Bytes
 from tokenproof.core.report import Error, Finding, Report, Where
 from tokenproof.encoders.choice import fast_engine_for
 from tokenproof.encoders.tokenizer_file import FILENAME as TOKENIZER
 from tokenproof.jobs.manifest import Artifact, Manifest
 from tokenproof.jobs.recipe import Method, Output, Recipe
-from tokenproof.jobs.results import Result
+from tokenproof.jobs.results import Counts, Result
 from tokenproof.jobs.tasks import Plan, one_task_per_segment
 from tokenproof.jobs.workspace import Staging
 from tokenproof.recipes.tokens.document_format import DocumentFormat
@@ -20,7 +21,9 @@ from tokenproof.recipes.tokens.encode import ChunkEncoder
 from tokenproof.recipes.tokens.habits import habit_findings
 from tokenproof.recipes.tokens.markers import marker_findings
 from tokenproof.recipes.tokens.settings import RECIPE, Contents, SplitCounts, TokenSettings
+from tokenproof.recipes.tokens.sources import HeldOutFlags, sources_name
 from tokenproof.recipes.tokens.writing import Totals, write_chunks
+from tokenproof.records.batch import Fragment
 from tokenproof.records.chunks import FileSegment, ParsedChunk
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.ledger import without_skipped_documents
@@ -52,6 +55,7 @@ class TokenRecipe(Recipe):
         self._copy = file.source if file and file.is_object else None
         in_parts = self.settings.part_size is not None
         self._names = [document_format.layout.names_of(split, in_parts) for split in splits]
+        self._names += [re.escape(sources_name(split)) for split in splits]
         self._names += [re.escape(TOKENIZER)] if self._copy else []
 
     def owns(self, name: str) -> bool:
@@ -83,6 +87,7 @@ class TokenRecipe(Recipe):
         return [_Encoding(f"fast engine, proven by {self._reference}", fast), plain]
 
     def assemble(self, results: Iterator[Result], out: Staging) -> tuple[dict[str, Any], Report]:
+        results = self._with_sources_written(results, out)
         if self.settings.part_size is None:
             chunks = ((each.fragment, each.counts, each.data) for each in results)
             totals = write_chunks(chunks, self._format, out.file, self._splits)
@@ -116,6 +121,14 @@ class TokenRecipe(Recipe):
 
     def is_satisfied_by(self, manifest: Manifest) -> bool:
         return self._prove == "sample" or manifest.contents.get("prove") == "all"
+
+    def _with_sources_written(self, results: Iterator[Result], out: Staging) -> Iterator[Result]:
+        files, flags = {name: out.file(sources_name(name)) for name in self._splits}, HeldOutFlags()
+        for result in results:
+            sources = flags.sources(result, result.data[-1])
+            for split, file in files.items():
+                file.write(sources[split].astype("<i8").tobytes())
+            yield result
 
     def _contents(self, totals: Totals) -> Contents:
         if not totals.documents.get("train"):
@@ -161,7 +174,13 @@ class _Encoding:
         document_format = self.encode.document_format
         if document_format.settings.part_size is None:
             return self.encode(next(chunks))
-        kept = without_skipped_documents(chunks, document_format.settings.on_error)
-        encoded = ((chunk.fragment, *self.encode(chunk)) for chunk in kept)
-        totals = write_chunks(encoded, document_format, out.file, part=number)
-        return Output(msgspec.to_builtins(totals))
+        flags, held_out = HeldOutFlags(), bytearray()
+
+        def encoded() -> Iterator[tuple[Fragment, Counts, Sequence[Bytes]]]:
+            for chunk in without_skipped_documents(chunks, document_format.settings.on_error):
+                counts, data = self.encode(chunk)
+                held_out.extend(flags.of_ending(chunk.fragment, data[-1]).tobytes())
+                yield chunk.fragment, counts, data
+
+        totals = write_chunks(encoded(), document_format, out.file, part=number)
+        return Output(msgspec.to_builtins(totals), [held_out])

@@ -55,7 +55,7 @@ def write_chunks(
     totals, last_split = Totals(), "train"
     for fragment, counts, data in chunks:
         totals.add(counts)
-        for split, ids, lengths in zip(SPLITS, data[::2], data[1::2], strict=True):
+        for split, ids, lengths in zip(SPLITS, data[0:4:2], data[1:4:2], strict=True):
             if not lengths:
                 continue
             # Only the first fragment of a long document knows its split.

@@ -2,7 +2,7 @@
 
 from tokenproof.core.report import Report
 from tokenproof.core.wording import count, listing
-from tokenproof.render.summaries import checks, datasets, preparing
+from tokenproof.render.summaries import checks, datasets, documents, preparing
 from tokenproof.render.summary import Summary
 
 _BY_COMMAND = {
@@ -17,6 +17,7 @@ _BY_COMMAND = {
     "prepare_chat": preparing.of_prepare_chat,
     "prepare_entropy": preparing.of_prepare_entropy,
     "prepare_tokens": preparing.of_prepare_tokens,
+    "trace": documents.of_trace,
     "verify": datasets.of_verify,
     "written_files": preparing.of_written_files,
 }

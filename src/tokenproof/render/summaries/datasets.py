@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenproof.core.report import Report
 from tokenproof.core.wording import clip, count, listing, percent
+from tokenproof.datasets.provenance import Source
 from tokenproof.render.summary import Bars, Marked, Summary, amount, verdict
 
 _CHAT_COUNTS = (("token", "token"), ("document", "sequence"), ("row", "row"))
@@ -89,9 +90,11 @@ def of_inspect(report: Report) -> Summary:
             rows.append(("  lengths", ", ".join(figures)))
     what = "The start" if shown["number"] is None else f"Document {shown['number']}"
     part = f"the first {len(shown['ids']):,} of " if len(shown["ids"]) < shown["tokens"] else ""
+    source = str(Source(**shown.get("source", {})))
+    place = f"{shown['split']}, from {source}" if source else shown["split"]
     if "pieces" in shown:
         title = (
-            f"Sequence {shown['number']} of {shown['split']}, from {shown['source']}: "
+            f"Sequence {shown['number']} of {place}: "
             f"{part}{count(shown['tokens'], 'token')}, {shown['trained_tokens']:,} trained"
         )
         marked, headline = (
@@ -100,7 +103,7 @@ def of_inspect(report: Report) -> Summary:
         )
         return Summary(headline, rows, bars=length_bars(stats), marked=marked)
     content = " ".join(map(str, shown["ids"])) if shown["text"] is None else shown["text"]
-    body = f"{what} of {shown['split']}, {part}{count(shown['tokens'], 'token')}:\n{content}"
+    body = f"{what} of {place}, {part}{count(shown['tokens'], 'token')}:\n{content}"
     return Summary(
         f"{stats['path']}: {stats['layout']}, {stats['dtype']}", rows, body, bars=length_bars(stats)
     )

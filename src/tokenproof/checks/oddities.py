@@ -1,0 +1,46 @@
+"""What makes a stretch of training data stand out: the usual causes of a spike in the loss."""
+
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenproof.core.wording import percent
+
+_GRAM, _SHORTEST_REPEAT, _LEAST_TIMES = 8, 128, 4
+_SHORTEST_TEXT, _LEAST_SHARE_OF_LETTERS = 400, 0.2
+_ENCODED = re.compile(r"[A-Za-z0-9+/=_-]{400}|(?:[A-Za-z0-9+/]{60,76}\r?\n){6}")
+
+
+def longest_repeat(ids: NDArray[Any]) -> tuple[int, int] | None:
+    """The start and end of the longest stretch that says something short over and over."""
+    if len(ids) < _SHORTEST_REPEAT:
+        return None
+    grams = np.zeros(len(ids) - _GRAM + 1, np.uint64)
+    for offset in range(_GRAM):
+        grams = grams * np.uint64(1_000_003) + ids[offset : offset + len(grams)].astype(np.uint64)
+    is_seen = np.ones(len(grams), bool)
+    is_seen[np.unique(grams, return_index=True)[1]] = False
+    runs = np.flatnonzero(np.diff(is_seen, prepend=False, append=False)).reshape(-1, 2)
+    repeats = [
+        (start, end + _GRAM - 1)
+        for start, end in runs[np.diff(runs)[:, 0] + _GRAM > _SHORTEST_REPEAT].tolist()
+        if _LEAST_TIMES * len(np.unique(grams[start:end])) <= end - start
+    ]
+    return max(repeats, key=lambda run: run[1] - run[0], default=None)
+
+
+def oddity(ids: NDArray[Any], text: str | None) -> tuple[str, int] | None:
+    """What is odd, as a phrase, and the token from which it shows."""
+    if repeat := longest_repeat(ids):
+        return f"repeats itself for {repeat[1] - repeat[0]:,} tokens", repeat[0]
+    if text is None or len(visible := "".join(text.split())) < _SHORTEST_TEXT:
+        return None
+    if found := _ENCODED.search(text):
+        return "holds encoded data, such as base64", len(ids) * found.start() // len(text)
+    if (share := visible.count("\ufffd") / len(visible)) > 0.05:
+        return f"is {percent(share)} broken characters", 0
+    if (share := sum(map(str.isalpha, visible)) / len(visible)) < _LEAST_SHARE_OF_LETTERS:
+        return f"is only {percent(share)} letters", 0
+    return None
