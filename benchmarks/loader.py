@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from setting import GPT2, Setting, main
 import tokenproof
 from tokenproof.layouts import llmc
 
-BATCH_SIZE, SEQ_LEN, BATCHES = 32, 1024, 2000
+BATCH_SIZE, SEQ_LEN, BATCHES = 32, 1024, 10_000
 Step = Callable[[], object]
 
 
@@ -45,6 +46,10 @@ def throughput(setting: Setting) -> None:
     tokenproof.prepare_tokens(setting.files, data, GPT2)
     llmc.SHARD_TOKENS //= 10
     tokenproof.prepare_tokens(setting.files, shards, GPT2, layout="llmc")
+    parts = {count: setting.scratch / f"parts-{count}" for count in (200, 1000)}
+    for count, folder in parts.items():
+        size = sum(path.stat().st_size for path in setting.files) // count
+        tokenproof.prepare_tokens(setting.files, folder, GPT2, part_size=size)
     loaders: dict[str, Callable[[], Step]] = {
         "in the manner of nanoGPT's get_batch": lambda: row_by_row(data / "train.bin"),
         "tokenproof": lambda: ours(data),
@@ -52,6 +57,9 @@ def throughput(setting: Setting) -> None:
         "tokenproof, a mixture of two": lambda: ours({data: 2, shards: 1}),
         "tokenproof, with boundaries": lambda: ours(data, boundaries=True),
     }
+    for folder in parts.values():
+        files = len(list(folder.glob("*.bin")))
+        loaders[f"The same, on {files} files"] = partial(ours, folder, boundaries=True)
     rates: dict[str, list[float]] = {name: [] for name in loaders}
     for _ in range(setting.rounds):
         for name, open_loader in loaders.items():

@@ -1,7 +1,6 @@
 """Ray, job arrays and a bucket beside one local run, and the cost of planning."""
 
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -19,7 +18,7 @@ from measure import (
     start,
     tokenproof,
 )
-from setting import GPT2, Setting, main
+from setting import GPT2, Setting, main, s3_server
 
 ROOT = Path(__file__).parent.parent
 PLAN = """
@@ -84,18 +83,8 @@ def planning(setting: Setting) -> None:
 
 
 def bucket(setting: Setting) -> None:
-    if not shutil.which("weed"):
-        print("\nSeaweedFS's weed is not on PATH, so the bucket was left out.")
-        return
-    sys.path.insert(0, str(ROOT))
-    from tests.scale.seaweed import Prefix, Seaweed
-
-    (folder := setting.scratch / "server").mkdir()
-    (server := Seaweed(folder)).start()
-    try:
-        server.make_bucket("bench")
-        os.environ.update(server.environment)
-        place, corpus = Prefix(server, "bench", "x"), large_corpus(setting, 4)
+    with s3_server(setting) as place:
+        corpus = large_corpus(setting, 4)
         url, rows = place.upload(corpus, "in"), []
         for name, inputs, output, more in (
             ("disk to disk", corpus, setting.output, ()),
@@ -106,8 +95,6 @@ def bucket(setting: Setting) -> None:
             command = tokenproof("prepare", "tokens", inputs, "-o", output, "--tokenizer", GPT2)
             rows.append((name, run([*command, *more])))
         print_ratios("GPT-2 on 4 times the corpus, with the server on the same cores", dict(rows))
-    finally:
-        server.stop()
 
 
 def serial_steps(setting: Setting) -> None:
@@ -131,4 +118,4 @@ def serial_steps(setting: Setting) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, planning, serial_steps, bucket, ray)
+    main(__doc__, planning, serial_steps, ray, bucket)

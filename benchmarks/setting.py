@@ -3,15 +3,18 @@
 import argparse
 import json
 import os
+import shutil
 import string
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from measure import Command, tokenproof
 
@@ -71,6 +74,24 @@ class Setting:
         with (path := self.scratch / name).open("w", encoding="utf-8") as file:
             file.writelines(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts)
         return path
+
+
+@contextmanager
+def s3_server(setting: Setting) -> Iterator[Any]:
+    """A place in a bucket of the tests' SeaweedFS, on loopback."""
+    if not shutil.which("weed"):
+        sys.exit("This part needs SeaweedFS's weed on PATH.")
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from tests.scale.seaweed import Prefix, Seaweed
+
+    (folder := setting.scratch / "server").mkdir()
+    (server := Seaweed(folder)).start()
+    try:
+        server.make_bucket("bench")
+        os.environ.update(server.environment)
+        yield Prefix(server, "bench", "x")
+    finally:
+        server.stop()
 
 
 def main(description: str | None, *parts: Callable[[Setting], None]) -> None:

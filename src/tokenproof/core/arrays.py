@@ -113,10 +113,14 @@ def smallest_tolerance(error: float) -> float | None:
 
 def grouped(keys: NDArray[np.int64]) -> Iterator[tuple[int, NDArray[np.int64]]]:
     """Each distinct key, with the places at which it stands."""
-    order = np.argsort(keys, kind="stable")
-    edges = [0, *(np.flatnonzero(np.diff(keys[order])) + 1).tolist(), len(keys)]
-    for start, stop in pairwise(edges if len(keys) else ()):
-        yield int(keys[order[start]]), order[start:stop]
+    if not len(keys):
+        return
+    # NumPy sorts 16-bit numbers in linear time.
+    is_narrow = len(keys) > 1000 and -(2**15) <= keys.min() <= keys.max() < 2**15
+    order = np.argsort(keys.astype(np.int16) if is_narrow else keys, kind="stable")
+    starts = [0, *(np.flatnonzero(np.diff(keys[order])) + 1).tolist()]
+    for key, edges in zip(keys[order[starts]].tolist(), pairwise([*starts, None]), strict=True):
+        yield key, order[slice(*edges)]
 
 
 def runs_of(numbers: NDArray[np.int64]) -> Iterator[tuple[int, int]]:

@@ -43,6 +43,9 @@ class FileArray:
     # Tells this file from one that later takes its name.
     stamp: tuple[int, ...]
 
+    def __hash__(self) -> int:
+        return hash((self.stamp, self.offset))  # Hashing the path would slow every read.
+
     @classmethod
     def of(
         cls, path: AnyPath, dtype: np.dtype[Any], offset: int = 0, length: int | None = None

@@ -14,8 +14,8 @@ from tokenproof.loading.fetching import Fetcher
 from tokenproof.loading.order import BLOCK_TOKENS, WINDOW_BLOCKS, Order
 from tokenproof.loading.samples import Samples
 
-_TOKENS_AT_ONCE, _MOST_TOKENS_AT_ONCE, _MOST_ROWS_AT_ONCE = 1 << 22, 1 << 24, 1 << 14
-_ROWS_OF_A_FILE = 16
+_TOKENS_AT_ONCE, _MOST_TOKENS_AT_ONCE, _MOST_ROWS_AT_ONCE = 1 << 22, 1 << 25, 1 << 15
+_ROWS_OF_A_FILE = 32
 # Whole blocks are fetched by a reader that uses at least this share of them. Else, single samples.
 _LEAST_SHARE_OF_A_BLOCK = 1 / 32
 _SINGLE_SAMPLES_AHEAD = 256
