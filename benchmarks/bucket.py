@@ -1,4 +1,7 @@
-"""One pass over a bucket beside litdata, on the same tokens and the same server."""
+"""One pass over a bucket beside litdata, on the same tokens and the same server.
+
+It needs SeaweedFS's `weed` on PATH, and `pip install litdata`.
+"""
 
 import statistics
 import subprocess

@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # A literal like a code, as the first argument of a call or beside a severity, is one.
 CODE = re.compile(r"[a-z]+(-[a-z0-9]+)+")
 MAKERS = {"Error", "Finding", "Damaged", "Unreadable", "BadRecord", "Loss", "finding", "_fault"}
@@ -26,7 +26,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
+    assert all(str(page.relative_to(ROOT)) in PAGES[0].read_text() for page in PAGES[1:])
 
 
 def test_the_list_of_codes_is_whole_and_current():

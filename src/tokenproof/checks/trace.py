@@ -155,7 +155,7 @@ def _describe(
         is_decoded &= shown is not None
         shown = " ".join(map(str, ids[place : place + 40].tolist())) if shown is None else shown
         entry |= {"reason": reason} if reason else {}
-        entry["excerpt"] = clip(shown, _EXCERPT_CHARACTERS)
+        entry["excerpt"] = clip(shown.strip("\ufffd") or shown, _EXCERPT_CHARACTERS)
     if not is_decoded and all(finding.code != "not-decoded" for finding in report.findings):
         hint = "Pass --tokenizer with the one that made them."
         report.findings.append(

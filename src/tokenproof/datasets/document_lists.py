@@ -1,4 +1,4 @@
-"""Document lists: JSON Lines that name documents of a dataset. See docs/tracing.md."""
+"""Document lists: JSON Lines that name documents of a dataset. See docs/formats.md."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,5 +1,6 @@
 """From a document of a prepared folder to the input, record, line and id that it came from."""
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -62,7 +63,7 @@ class Origin:
             if not 0 <= number < len(self.entries):
                 continue
             entry, file = self.entries[number], self._found(number)
-            name = file.name if file else entry.path or entry.name
+            name = _from_here(file.name) if file else entry.path or entry.name
             lookup = self._lookup(number, file) if file and read_inputs else None
             found = lookup.find(own) if lookup else {}
             sources |= {(number, n): Source(name, n, *found.get(n, ())) for n in own}
@@ -117,3 +118,7 @@ class Origin:
 
     def _corpus(self, files: list[Input]) -> Corpus:
         return Corpus(files, Reader(self.options, cut_between_characters))
+
+
+def _from_here(path: str) -> str:
+    return path.removeprefix(os.path.abspath("") + os.sep) if os.path.isabs(path) else path

@@ -41,7 +41,8 @@ def of_trace(report: Report) -> Summary:
 def _cells(entry: dict[str, Any]) -> list[str]:
     source = Source(*(entry.get(name) for name in Source._fields))
     source = source._replace(file=source.file and source.file.rpartition("/")[2])
+    source = source._replace(id=None) if source.line else source
     document = f"{entry['document']}" + (f" of {entry['dataset']}" if "dataset" in entry else "")
     reason = f"({entry['reason']}) " if "reason" in entry else ""
-    text = reason + quoted(entry["excerpt"], 60)
-    return [f"{entry['start']}-{entry['end']}", document, str(source), text]
+    text = reason + quoted(" ".join(entry["excerpt"].split()), 40)
+    return [f"{entry['start']}:{entry['end']}", document, str(source), text]

@@ -1,0 +1,27 @@
+import shutil
+
+import pytest
+
+from tests.helpers import ROOT
+from tests.manual.guides import matches, steps_of
+
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
+def test_a_guide_shows_what_is_printed(page, hub, tmp_path, monkeypatch):
+    hub("openai-community/gpt2")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    steps = list(steps_of(page))
+    assert steps
+    for command, shown, printed in steps:
+        assert matches(shown, printed), f"{command}\n{printed}"
+        assert "error [" in shown or "error [" not in printed
+
+
+def test_other_output_is_noticed():
+    printed = "Prepared data.\n  tokens  12\n  speed   0.3 s\n  files   a\n"
+    assert matches("Prepared data.\n  ...\n  speed   9.9 s\n  ...\n", printed)
+    assert not matches("Prepared data.\n  tokens  13\n  ...\n", printed)
+    assert not matches("Prepared data.\n", printed)
