@@ -20,6 +20,7 @@ ENTROPY = f"prepare entropy a.txt -o out --model {HUB}"
 SCORED = [{"a.txt": "The lamp went out, and the ferry came in."}, ENTROPY]
 MOVED = [DOCUMENTS, bpe, WITH_BPE, lambda: shutil.move("tok", "moved")]
 REBUILD = "Delete manifest.json, then run the prepare command again with --overwrite"
+STEP = "--step 0 --seq-len 8 --batch-size 1"
 WITHOUT_ENDS = foreign.documents(1, size=269, end=None)
 
 
@@ -199,6 +200,13 @@ CASES = [
         [ids(WITHOUT_ENDS), bpe],
         "inspect train.bin --document 0",
         ["--eot 1", "--tokenizer tok"],
+    ),
+    Case("Pass --eot with its id", [ids(WITHOUT_ENDS)], f"trace train.bin {STEP}", ["--eot 1"]),
+    Case(
+        "Give --list a new name",
+        [DOCUMENTS, TOKENS],
+        f"trace out {STEP} --list a.jsonl",
+        ["--list new.jsonl"],
     ),
     Case(
         "Pass --tokenizer too",

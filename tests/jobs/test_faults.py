@@ -141,5 +141,10 @@ def test_a_kill_at_every_step_of_replacing_an_output(tmp_path, out):
         # Once the old manifest is gone, what is left is ours, and needs no --overwrite.
         tokenproof.prepare_tokens(new, out, overwrite=is_whole)
         assert stored_texts(out) == ["new"]
-        assert sorted(snapshot(out)) == ["manifest.json", "train.bin", "train.bin.index"]
+        assert sorted(snapshot(out)) == [
+            "manifest.json",
+            "train.bin",
+            "train.bin.index",
+            "train.sources",
+        ]
     assert step > 8

@@ -164,4 +164,9 @@ def test_an_empty_validation_split_and_a_change_of_layout(tmp_path, out, layout)
     assert tokenproof.verify(out).ok
     assert tokenproof.inspect(out).stats["splits"]["val"]["documents"] == 0
     tokenproof.prepare_tokens(source, out, overwrite=True)
-    assert sorted(snapshot(out)) == ["manifest.json", "train.bin", "train.bin.index"]
+    assert sorted(snapshot(out)) == [
+        "manifest.json",
+        "train.bin",
+        "train.bin.index",
+        "train.sources",
+    ]

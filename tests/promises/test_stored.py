@@ -74,3 +74,17 @@ def test_chat_folders(name):
     report = tokenproof.verify(STORED / name, full=True, tokenizer=STORED / "chat-model")
     assert (codes(report), report.stats["documents_recomputed"]) == ([], 3)
     assert sum((b.y != -100).sum() for b in tokenproof.load(STORED / name, 99, 1, epochs=1)) == 18
+
+
+def test_a_folder_with_sources_and_a_list_of_its_documents():
+    shown = tokenproof.inspect(STORED / "sourced", document=2).stats["document"]["source"]
+    assert (Path(shown["file"]).name, shown["line"]) == ("train.jsonl", 3)
+    loader = tokenproof.load(STORED / "sourced", 8, 1, shuffle=False, exclude=STORED / "list.jsonl")
+    assert (next(loader).y == -100).all()
+
+
+def test_a_loader_state_with_shuffled_blocks():
+    saved = json.loads((STORED / "blocks.json").read_text())
+    loader = tokenproof.load(STORED / "sourced", 4, 2)
+    loader.load_state_dict(saved["state"])
+    assert [next(loader).x.tolist() for _ in saved["next"]] == saved["next"]

@@ -56,7 +56,8 @@ def test_reading_a_dataset_in_a_bucket(job, bucket):
     url = bucket.upload(job.local, "data")
     local, remote = (tokenproof.inspect(path, document=700).stats for path in (job.local, url))
     assert local | {"path": url} == remote
-    assert np.array_equal(*(next(tokenproof.load(path, 32, 2)).x for path in (job.local, url)))
+    loaders = (tokenproof.load(path, 32, 2, shuffle="block") for path in (job.local, url))
+    assert np.array_equal(*(next(loader).x for loader in loaders))
     name = min(job.local.glob("train*.bin")).name
     bucket.put(f"data/{name}", (job.local / name).read_bytes()[::-1])
     assert codes(tokenproof.verify(url, workers=1)) == ["hash-mismatch", "ids-differ"]

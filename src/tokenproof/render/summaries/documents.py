@@ -16,7 +16,8 @@ def of_trace(report: Report) -> Summary:
     (first, stop), documents, odd = stats["steps"], stats["documents"], stats["odd_documents"]
     steps = f"Step {first:,}" if stop == first + 1 else f"Steps {first:,} to {stop - 1:,}"
     verdict = f"{odd:,} stand{'s' * (odd == 1)} out" if odd else "none stands out"
-    samples = f"{stats['first_sample']:,} to {stats['first_sample'] + stats['rows'] - 1:,}"
+    samples = f"{stats['first_sample']:,}"
+    samples += f" to {stats['first_sample'] + stats['rows'] - 1:,}" if stats["rows"] > 1 else ""
     rows = [
         ("rows", f"{stats['rows']:,}, on {count(stats['world_size'], 'rank')}"),
         (
