@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from tokenproof.checks.diff.diff import diff
     from tokenproof.checks.entropy.patches import patch_calibrate, patch_stats, patch_view
     from tokenproof.checks.model.check import check_model
+    from tokenproof.checks.overlap.check import check_overlap
     from tokenproof.checks.tokenizer.check import check_tokenizer
     from tokenproof.checks.tokens.inspection import inspect
     from tokenproof.checks.trace import trace
     from tokenproof.checks.verify import verify
+    from tokenproof.converting.convert import convert
     from tokenproof.core.report import CheckFailed, Error, Finding, Report
     from tokenproof.loading.batch import Batch
     from tokenproof.loading.loader import Loader, load
@@ -34,7 +36,9 @@ __all__ = [
     "Report",
     "__version__",
     "check_model",
+    "check_overlap",
     "check_tokenizer",
+    "convert",
     "diff",
     "inspect",
     "load",
@@ -57,7 +61,9 @@ _HOMES = {
     "Loader": "loading.loader",
     "Report": "core.report",
     "check_model": "checks.model.check",
+    "check_overlap": "checks.overlap.check",
     "check_tokenizer": "checks.tokenizer.check",
+    "convert": "converting.convert",
     "diff": "checks.diff.diff",
     "inspect": "checks.tokens.inspection",
     "load": "loading.loader",

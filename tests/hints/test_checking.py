@@ -115,7 +115,7 @@ CASES = [
         untried=AGAIN,
     ),
     Case(
-        "run the same prepare command to rebuild it",
+        "run the command that made it to rebuild it",
         [DOCUMENTS, TOKENS, delete("out/train.bin")],
         "verify out",
         [after(TOKENS)],

@@ -137,7 +137,7 @@ def test_folders_of_earlier_releases():
     for name in ("bin", "sets", "bytes"):
         entries = all_sources(STORED / name)
         assert [entry["line"] for entry in entries] == [1, 2, 3, 4, 5]
-    assert all_sources(STORED / "sets", "val")[0]["file"] == str(STORED / "val.jsonl")
+    assert (STORED / "val.jsonl").samefile(all_sources(STORED / "sets", "val")[0]["file"])
 
 
 def test_an_input_that_changed_or_is_gone(tmp_path, out):

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tokenproof.checks.oddities import oddity
-from tokenproof.checks.tokens.reading import Reading, reading_of
 from tokenproof.core.arguments import bad_argument, idle_flag, require_integer
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.keywords import hints_name_keywords
@@ -18,6 +17,7 @@ from tokenproof.core.report import Error, Finding, Report, Where
 from tokenproof.core.wording import clip, count
 from tokenproof.datasets.document_lists import ListFile
 from tokenproof.datasets.documents import Documents
+from tokenproof.datasets.reading import Reading, reading_of
 from tokenproof.loading.opening import Paths, checked_shuffle, guessed_splits, open_mixture
 from tokenproof.loading.order import Shuffle
 from tokenproof.loading.samples import Stretch

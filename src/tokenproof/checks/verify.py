@@ -10,6 +10,7 @@ from tokenproof.checks.bert.folder import verify_bert_folder
 from tokenproof.checks.bert.foreign import verify_tables
 from tokenproof.checks.chat.folder import verify_chat_folder
 from tokenproof.checks.chat.foreign import verify_chat_tables
+from tokenproof.checks.converted import verify_converted
 from tokenproof.checks.entropy.verify_shards import verify_shards
 from tokenproof.checks.options import VerifyOptions
 from tokenproof.checks.tokens.folder import verify_folder
@@ -94,10 +95,18 @@ def _idle_flags(dataset: Dataset, dtype: DTypeLike | None, options: VerifyOption
 
 
 def _verify_tokens(dataset: TokenDataset, options: VerifyOptions) -> Report:
-    if dataset.folder:
-        return verify_folder(dataset.folder, options)
+    if folder := dataset.folder:
+        return (verify_converted if folder.manifest.is_converted else verify_folder)(
+            folder, options
+        )
     check = partial(verify_foreign, dataset, options.tokenizer, options.eot)
     return _in_one_task(check, options.executor)
+
+
+def _verify_chats(folder: ChatFolder, options: VerifyOptions) -> Report:
+    return (verify_converted if folder.manifest.is_converted else verify_chat_folder)(
+        folder, options
+    )
 
 
 def _verify_tables(tables: Tables, options: VerifyOptions) -> Report:
@@ -116,7 +125,7 @@ def _in_one_task(check: Callable[[], Report], executor: Executor) -> Report:
 
 _CHECKS: dict[type, Callable[[Any, VerifyOptions], Report]] = {
     TokenDataset: _verify_tokens,
-    ChatFolder: verify_chat_folder,
+    ChatFolder: _verify_chats,
     BertFolder: verify_bert_folder,
     EntropyShards: verify_shards,
     Tables: _verify_tables,

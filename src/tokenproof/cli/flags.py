@@ -55,12 +55,18 @@ def build_parser() -> Parser:
     _diff(_command(commands, "diff", "diff", "compare two datasets record by record"))
     _inspect(_command(commands, "inspect", "inspect", "show what token or chat data holds"))
     _trace(_command(commands, "trace", "trace", "show the documents of a training step"))
-    check = commands.add_parser("check", help="check a tokenizer, or an exported model")
+    _convert(
+        _command(commands, "convert", "convert", "join datasets, drop documents, change layout")
+    )
+    check = commands.add_parser("check", help="check a tokenizer, an export, or data for overlap")
     checks = check.add_subparsers(title="checks", metavar="WHAT", required=True)
     _check_tokenizer(
         _command(checks, "tokenizer", "check_tokenizer", "find the text that breaks a tokenizer")
     )
     _check_model(_command(checks, "model", "check_model", "compare an export with its original"))
+    _check_overlap(
+        _command(checks, "overlap", "check_overlap", "find copies, or a benchmark, in token data")
+    )
     return parser
 
 
@@ -101,9 +107,9 @@ def _inputs_and_output(parser: Parser, last_formats: str) -> None:
     add("-o", "--output", required=True, metavar="DIR", help="the folder or s3:// URL to write")
 
 
-def _reading(parser: Parser, limit: str) -> None:
+def _reading(parser: Parser, limit: str | None, field: str = "text, else content") -> None:
     add = parser.add_argument_group("documents").add_argument
-    add("--text-field", metavar="NAME", help="default: text, else content; dots reach inner fields")
+    add("--text-field", metavar="NAME", help=f"default: {field}; dots reach inner fields")
     add(
         "--documents",
         choices=["file", "line", "blank-line"],
@@ -113,14 +119,15 @@ def _reading(parser: Parser, limit: str) -> None:
     _formats(add, limit, "text")
 
 
-def _formats(add: Any, limit: str, *more: str) -> None:
+def _formats(add: Any, limit: str | None, *more: str) -> None:
     add(
         "--input-format",
         choices=["json", "csv", "tsv", "tsv-unquoted", *more],
         help="default: found from the name and the content",
     )
     add("--encoding", metavar="NAME", help="of files without a byte order mark; default: UTF-8")
-    add("--limit", type=int, metavar="N", help=limit)
+    if limit:
+        add("--limit", type=int, metavar="N", help=limit)
 
 
 def _prepare_tokens(parser: Parser) -> None:
@@ -271,6 +278,10 @@ def _running(parser: Parser) -> None:
         choices=["fail", "skip", "repair"],
         help="what to do with a bad record; default: fail",
     )
+    _job(group)
+
+
+def _job(group: Any) -> None:
     _spreading(group)
     group.add_argument(
         "--overwrite",
@@ -391,6 +402,57 @@ def _trace(parser: Parser) -> None:
     add("--tokenizer", metavar="NAME", help="the one that made the ids, to show their text")
     add("--dtype", metavar="TYPE", help="of a bare file, such as uint16; default: told if clear")
     add("--eot", type=int, metavar="ID", help="the delimiter in files without an index")
+
+
+def _convert(parser: Parser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", metavar="PATH", help="a prepared folder, or another tool's token files")
+    add("-o", "--output", required=True, metavar="DIR", help="the folder or s3:// URL to write")
+    add(
+        "--layout",
+        choices=["bin", "megatron", "llmc", "datatrove", "parquet"],
+        help="default: that of the first dataset; chat data has bin and parquet",
+    )
+    add("--dtype", metavar="TYPE", help="of the ids to write; default: as prepare chooses it")
+    add(
+        "--exclude",
+        action="append",
+        metavar="FILE",
+        help="a list of documents to leave out; may be repeated",
+    )
+
+    add = parser.add_argument_group("other tools' files").add_argument
+    add("--tokenizer", metavar="NAME", help="the one that made the ids, to check and record it")
+    add(
+        "--input-dtype",
+        metavar="TYPE",
+        help="of a bare file, such as uint16; default: told if clear",
+    )
+    add("--eot", metavar="TOKEN|ID|none", help="their delimiter; default: told if clear")
+    _job(parser.add_argument_group("running"))
+
+
+def _check_overlap(parser: Parser) -> None:
+    _token_files(parser)
+    add = parser.add_argument
+    add(
+        "--against",
+        nargs="+",
+        action="extend",
+        metavar="INPUT",
+        help="a benchmark in any input format, or token data; default: look for exact copies",
+    )
+    add("--words", type=int, metavar="N", help="how many words in a row make a match; default: 13")
+    add(
+        "--boilerplate",
+        type=int,
+        metavar="N",
+        help="words that more documents than this share are no fault; default: 10",
+    )
+    add("--split", metavar="NAME", help="the one to search; default: train, or all for copies")
+    add("--list", metavar="FILE", help="write the documents found, for convert --exclude")
+    _reading(parser, None, "all fields of --against")
+    _spreading(parser.add_argument_group("running"))
 
 
 def _shuffle(word: str) -> bool | str:

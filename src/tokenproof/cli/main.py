@@ -17,11 +17,12 @@ from tokenproof.workers.tuning import tune_process
 if TYPE_CHECKING:
     from tokenproof.core.report import Error, Report
 
-_RECIPES = ("prepare_tokens", "prepare_chat", "prepare_bert", "prepare_entropy")
-_WITH_PROGRESS = (*_RECIPES, "verify")
-_LISTS = dict.fromkeys(_RECIPES, "inputs") | {"check_tokenizer": "name_or_object", "trace": "path"}
+_RECIPES = ("prepare_tokens", "prepare_chat", "prepare_bert", "prepare_entropy", "convert")
+_WITH_PROGRESS = (*_RECIPES, "verify", "check_overlap")
+_LISTS = dict.fromkeys(_RECIPES, "inputs")
+_LISTS |= {"check_tokenizer": "name_or_object", "trace": "path", "convert": "paths"}
 # Flags that take one input and may be repeated.
-_INPUT_FLAGS = ("--val-input", "--text")
+_INPUT_FLAGS = ("--val-input", "--text", "--exclude")
 _INTERRUPTED = 130
 
 

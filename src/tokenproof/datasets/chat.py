@@ -1,4 +1,4 @@
-"""Chat data: a folder that `prepare chat` wrote, and other tools' tables of ids and labels."""
+"""Chat data: a folder of ours, and other tools' tables of ids and labels."""
 
 import hashlib
 import tempfile
@@ -14,16 +14,23 @@ from tokenproof.core.arrays import offsets_from
 from tokenproof.core.files import system_errors
 from tokenproof.core.report import Error, Where
 from tokenproof.datasets.prepared import PreparedFolder
-from tokenproof.jobs.manifest import Manifest, OutputEntry, checked, damaged_manifest
+from tokenproof.jobs.manifest import (
+    CONVERTED_CHAT,
+    Manifest,
+    OutputEntry,
+    checked,
+    damaged_manifest,
+)
 from tokenproof.layouts.chat import StoredChats, file_names, writer_for
 from tokenproof.layouts.chat_rows import IGNORED, Rows
 from tokenproof.layouts.stored import FileArray, damaged
-from tokenproof.recipes.chat.settings import ChatSettings, Contents
+from tokenproof.recipes.chat.settings import RECIPE, ChatSettings, Contents
 from tokenproof.recipes.tokens.settings import SPLITS
 from tokenproof.storage.paths import AnyPath
 from tokenproof.tables.columns import RECORDS_AT_ONCE, Column, Records
 from tokenproof.tables.files import read_table
 
+CHAT_RECIPES = (RECIPE, CONVERTED_CHAT)
 MASK_FIELDS = ("labels", "assistant_masks", "completion_mask")
 
 

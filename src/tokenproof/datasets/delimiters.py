@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenproof.encoders.vocabulary import BYTE_DELIMITER
 from tokenproof.layouts.stored import SLICE_ITEMS, Positions, StoredTokens
@@ -23,6 +24,13 @@ class Delimiter:
         starts_file = token in stored.read(0, 1)
         ends_file = token in stored.read(max(0, len(stored) - 1), len(stored))
         return cls(token, stored.layout == "llmc" or (starts_file and not ends_file))
+
+    def found_at(self, stored: StoredTokens, bounds: Positions) -> NDArray[np.bool_]:
+        """For each document between these bounds, whether it has the delimiter in its place."""
+        found = np.diff(bounds) > 0
+        edges = bounds[:-1] if self.comes_first else bounds[1:] - 1
+        found[found] = stored.take(edges[found]) == self.id
+        return found
 
 
 def evident_delimiter(stored: StoredTokens) -> int | None:

@@ -18,7 +18,7 @@ from tokenproof.layouts.stored import Positions
 from tokenproof.records.batch import BadRecord
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.discovery import Discovery
-from tokenproof.records.options import ReadOptions
+from tokenproof.records.options import RecordOptions
 from tokenproof.records.reader import Reader
 from tokenproof.storage.paths import as_path, head_of, write_whole
 
@@ -35,18 +35,12 @@ class _Entry(msgspec.Struct):
     sha256: str | None = None
 
 
-class _ListOptions(ReadOptions, frozen=True, kw_only=True):
-    @property
-    def record_fields(self) -> tuple[str, ...]:
-        return _Entry.__struct_fields__
-
-
 def listed_in(given: DocumentList, datasets: Sequence[Documents]) -> list[Positions]:
     """For each of these, its listed documents in order. Entries of other splits are passed over."""
     found, listed = Discovery(), [set[int]() for _ in datasets]
     if isinstance(given, str | os.PathLike) or (given := list(given)):  # type: ignore[assignment]
         found.add(given, "train")
-    reader = Reader(_ListOptions(input_format="json"))
+    reader = Reader(RecordOptions(input_format="json", fields=_Entry.__struct_fields__))
     reader.missing_flags = ("--on-error", "--encoding")
 
     def add(line: str) -> None:

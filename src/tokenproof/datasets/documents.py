@@ -12,7 +12,8 @@ from tokenproof.core.report import Error, Where
 from tokenproof.datasets.chat import ChatFolder
 from tokenproof.datasets.delimiters import Delimiter, evident_delimiter, with_documents
 from tokenproof.datasets.ids import IdDataset
-from tokenproof.datasets.provenance import Origin, Source
+from tokenproof.datasets.provenance import Origins, Source
+from tokenproof.datasets.reading import Reading
 from tokenproof.datasets.token_folder import TokenFolder
 from tokenproof.layouts.chat import StoredChats
 from tokenproof.layouts.stored import SLICE_ITEMS, FileArray, Positions, StoredTokens
@@ -57,28 +58,28 @@ class Documents:
 
     def sources(self, documents: Sequence[int], read_inputs: bool = True) -> list[Source]:
         """Raises if an input has changed. Without `read_inputs`, there are no lines or ids."""
-        if self.origin is None or (records := self._records(read_inputs)) is None:
+        if (records := self.records(read_inputs)) is None:
             return [Source()] * len(documents)
-        return self.origin.sources(records[np.array(documents, np.int64)].tolist(), read_inputs)
+        return self._origins.sources(records[np.array(documents, np.int64)], read_inputs)
 
-    def entries(self, documents: Sequence[int], names_dataset: bool) -> list[dict[str, Any]]:
+    def entries(
+        self, documents: Sequence[int], names_dataset: bool, read_inputs: bool = True
+    ) -> list[dict[str, Any]]:
         """Their lines in a document list."""
         return [
             {"document": document, "split": self.split}
             | ({"dataset": self.name} if names_dataset else {})
             | {"sha256": self.sha256(document)}
             | {key: value for key, value in source._asdict().items() if value is not None}
-            for document, source in zip(documents, self.sources(documents), strict=True)
+            for document, source in zip(
+                documents, self.sources(documents, read_inputs), strict=True
+            )
         ]
 
-    @cached_property
-    def origin(self) -> Origin | None:
-        folder = self.folder
-        return Origin(folder.path, folder.manifest.inputs, folder.settings) if folder else None
-
-    def _records(self, read_inputs: bool) -> Positions | None:
+    def records(self, read_inputs: bool) -> Positions | None:
         """The record of each document. It may be remote, and then can only be indexed."""
-        assert self.folder
+        if self.folder is None:
+            return None
         if self.chats:
             return self.chats.sources.values
         entries = [e for e in self.folder.manifest.outputs if e.name == sources_name(self.split)]
@@ -90,14 +91,37 @@ class Documents:
         return records.values
 
     @cached_property
+    def _origins(self) -> Origins:
+        assert self.folder
+        return Origins(self.folder)
+
+    @cached_property
     def _records_found_again(self) -> Positions | None:
-        assert self.folder and self.origin
-        by_split = self.origin.records_by_split(self.folder.settings.val)
+        origin = self._origins.each[0]
+        assert self.folder and origin
+        by_split = origin.records_by_split(self.folder.settings.val)
         return by_split[self.split] if by_split and len(by_split[self.split]) == len(self) else None
+
+
+def documents_of(dataset: IdDataset, split: str, reading: Reading) -> Documents:
+    """With a sound index, or else with the delimiter that `reading` finds in the ids."""
+    documents = Documents(dataset, split)
+    if documents.tokens.ends is not None:
+        documents.tokens.ends.check()
+        return documents
+    delimiter = reading.delimiter(documents.tokens)
+    if not (delimiter and any(delimiter.id in ids for _, ids in documents.tokens.slices())):
+        raise _no_boundaries(documents.name)
+    documents.eot = delimiter.id
+    return documents
 
 
 def delimiter_of(stored: StoredTokens, eot: int | None, name: str) -> Delimiter:
     if (token := evident_delimiter(stored) if eot is None else eot) is None:
-        message = "No index or evident delimiter says where documents begin."
-        raise Error("delimiter-unknown", message, Where(name), "Pass --eot with its id.")
+        raise _no_boundaries(name)
     return Delimiter.placed(token, stored)
+
+
+def _no_boundaries(name: str) -> Error:
+    message = "No index or evident delimiter says where documents begin."
+    return Error("delimiter-unknown", message, Where(name), "Pass --eot with its id.")

@@ -9,21 +9,20 @@ from numpy.typing import DTypeLike
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Error
-from tokenproof.datasets.chat import ChatFolder
+from tokenproof.datasets.chat import CHAT_RECIPES, ChatFolder
 from tokenproof.datasets.prepared import PreparedFolder
 from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.jobs.manifest import FILENAME, is_manifest, read_manifest
-from tokenproof.recipes.chat.settings import RECIPE as CHAT
-from tokenproof.storage.paths import as_path
+from tokenproof.storage.paths import AnyPath, as_path
 
 IdDataset: TypeAlias = TokenDataset | ChatFolder
 
 
-def open_ids(name: StrPath, dtype: DTypeLike | None) -> IdDataset:
+def open_ids(name: StrPath | AnyPath, dtype: DTypeLike | None) -> IdDataset:
     path = as_path(name)
     with system_errors(path):
         manifest = read_manifest(path) if path.is_dir() and is_manifest(path / FILENAME) else None
-    if manifest and manifest.recipe == CHAT:
+    if manifest and manifest.recipe in CHAT_RECIPES:
         return ChatFolder.open(path, manifest)
     return TokenDataset.find(path, dtype)
 
@@ -32,6 +31,7 @@ def require_one_tokenizer(datasets: list[IdDataset]) -> None:
     folders: list[PreparedFolder] = []
     for dataset in datasets:
         folders += [dataset] if isinstance(dataset, ChatFolder) else dataset.prepared_folders()
+    folders = [folder for folder in folders if folder.has_known_tokenizer]
     by_hash = {f.manifest.tokenizer and f.manifest.tokenizer.sha256: f for f in folders}
     for first, other in pairwise(by_hash.values()):
         if not _have_same_tokenizer(first, other):
@@ -66,7 +66,7 @@ def require_joinable(datasets: list[IdDataset]) -> None:
     for first, other in pairwise(datasets):
         if type(first) is not type(other):
             cause = f"Of {first.path} and {other.path}, only one is chat data."
-            raise Error("files-differ", cause, hint="Give them weights, to load them as a mixture.")
+            raise Error("files-differ", cause, hint="To train on both, load them with weights.")
     folders = [d.folder for d in datasets if isinstance(d, TokenDataset) and d.folder]
     for ours, theirs in pairwise(folders):
         if (ids := (ours.contents.end_id, theirs.contents.end_id))[0] != ids[1]:

@@ -6,7 +6,7 @@ from numpy.typing import DTypeLike
 
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Damaged
-from tokenproof.datasets.chat import ChatFolder
+from tokenproof.datasets.chat import CHAT_RECIPES, ChatFolder
 from tokenproof.datasets.tables import (
     TOKEN_SUFFIXES,
     BertFolder,
@@ -18,7 +18,6 @@ from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.jobs.folder import is_unfinished
 from tokenproof.jobs.manifest import FILENAME, is_manifest, read_manifest
 from tokenproof.recipes.bert import settings as bert
-from tokenproof.recipes.chat import settings as chat
 from tokenproof.recipes.entropy import settings as entropy
 from tokenproof.recipes.entropy.shard_files import find_shards
 from tokenproof.storage.paths import AnyPath, as_path
@@ -35,7 +34,7 @@ def open_dataset(name: StrPath | AnyPath, dtype: DTypeLike | None = None) -> Dat
     with system_errors(path):
         if path.is_dir() and is_manifest(path / FILENAME):
             manifest = read_manifest(path)
-            if manifest.recipe == chat.RECIPE:
+            if manifest.recipe in CHAT_RECIPES:
                 return ChatFolder.open(path, manifest)
             if manifest.recipe == bert.RECIPE:
                 return BertFolder.open(path, manifest)

@@ -1,13 +1,15 @@
-"""What the folders of `prepare tokens` and `prepare chat` have in common."""
+"""What the folders of `prepare tokens`, `prepare chat` and `convert` have in common."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenproof.core.files import StrPath, system_errors
-from tokenproof.encoders.opening import find_tokenizer
+from tokenproof.core.report import Error
+from tokenproof.datasets.converted import Lineage
+from tokenproof.encoders.opening import find_tokenizer, given_tokenizer
 from tokenproof.encoders.tokenizer_file import FILENAME as TOKENIZER
 from tokenproof.encoders.tokenizer_file import TokenizerFile, tokenizer_from
-from tokenproof.jobs.manifest import Manifest, OutputEntry
+from tokenproof.jobs.manifest import UNKNOWN_TOKENIZER, Manifest, OutputEntry, checked
 from tokenproof.layouts.stored import damaged
 from tokenproof.storage.paths import AnyPath, file_stamps
 
@@ -16,6 +18,14 @@ from tokenproof.storage.paths import AnyPath, file_stamps
 class PreparedFolder:
     path: AnyPath
     manifest: Manifest
+
+    @property
+    def has_known_tokenizer(self) -> bool:
+        return self.manifest.tokenizer != UNKNOWN_TOKENIZER
+
+    @property
+    def lineage(self) -> Lineage:
+        return checked(self.path, self.manifest.contents, Lineage)
 
     def paths_of(self, entries: list[OutputEntry]) -> list[AnyPath]:
         """Sizes are checked here; hashes only by `verify`."""
@@ -30,6 +40,10 @@ class PreparedFolder:
         """The very file that made the ids, or None for bytes. `override` says where it is now."""
         recorded = self.manifest.tokenizer
         file = None
+        if not self.has_known_tokenizer:
+            if override is None:
+                raise Error("tokenizer-missing", "The folder does not record its tokenizer.")
+            return given_tokenizer(override)
         if override is None and any(entry.name == TOKENIZER for entry in self.manifest.outputs):
             with system_errors(self.path):
                 copy = (self.path / TOKENIZER).read_bytes()

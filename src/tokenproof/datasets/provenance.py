@@ -8,10 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenproof.core.arrays import offsets_from
+from tokenproof.core.arrays import grouped, offsets_from
 from tokenproof.core.report import Error, Where
 from tokenproof.core.wording import quoted
+from tokenproof.datasets.chat import ChatFolder
+from tokenproof.datasets.converted import OriginEntry
 from tokenproof.datasets.inputs import locate
+from tokenproof.datasets.token_folder import TokenFolder
 from tokenproof.encoders.cuts import cut_between_characters
 from tokenproof.jobs.manifest import InputEntry
 from tokenproof.layouts.stored import Positions
@@ -21,7 +24,7 @@ from tokenproof.recipes.tokens.sources import HeldOutFlags
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.input import Input, file_input
 from tokenproof.records.lookup import RecordLookup
-from tokenproof.records.options import ReadOptions
+from tokenproof.records.options import ReadOptions, RecordOptions
 from tokenproof.records.reader import Reader
 from tokenproof.storage.paths import AnyPath
 
@@ -118,6 +121,35 @@ class Origin:
 
     def _corpus(self, files: list[Input]) -> Corpus:
         return Corpus(files, Reader(self.options, cut_between_characters))
+
+
+def origins_of(folder: TokenFolder | ChatFolder) -> list[OriginEntry]:
+    if folder.manifest.is_converted:
+        return folder.lineage.origins
+    return [OriginEntry(RecordOptions.of(folder.settings), folder.manifest.inputs)]
+
+
+class Origins:
+    """All that a folder's documents came from. Only a converted folder has more than one."""
+
+    def __init__(self, folder: TokenFolder | ChatFolder) -> None:
+        self._entries = origins_of(folder)
+        self._firsts = offsets_from([entry.records for entry in self._entries])
+        self.each = [e.options and Origin(folder.path, e.inputs, e.options) for e in self._entries]
+
+    def sources(self, records: Positions, read_inputs: bool) -> list[Source]:
+        found: dict[int, Source] = {}
+        for number, places in grouped(np.searchsorted(self._firsts[1:], records, "right")):
+            if number < len(self.each):
+                own = (records[places] - self._firsts[number]).tolist()
+                found |= zip(places.tolist(), self._sources(number, own, read_inputs), strict=True)
+        return [found.get(place, Source()) for place in range(len(records))]
+
+    def _sources(self, number: int, records: list[int], read_inputs: bool) -> list[Source]:
+        if origin := self.each[number]:
+            return origin.sources(records, read_inputs)
+        dataset = self._entries[number].inputs[0]
+        return [Source(_from_here(dataset.path or dataset.name), record) for record in records]
 
 
 def _from_here(path: str) -> str:

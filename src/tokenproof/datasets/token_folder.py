@@ -1,4 +1,4 @@
-"""A folder that `prepare tokens` wrote, opened through its manifest."""
+"""A folder that `prepare tokens` or `convert` wrote, opened through its manifest."""
 
 import hashlib
 import re
@@ -7,11 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenproof.core.report import Error, Where
+from tokenproof.core.splits import SPLIT_ORDER
 from tokenproof.datasets.prepared import PreparedFolder
-from tokenproof.jobs.manifest import OutputEntry, checked, damaged_manifest, read_manifest
+from tokenproof.jobs.manifest import (
+    CONVERTED_TOKENS,
+    OutputEntry,
+    checked,
+    damaged_manifest,
+    read_manifest,
+)
 from tokenproof.layouts.registry import LAYOUTS
 from tokenproof.layouts.stored import StoredTokens, joined
-from tokenproof.recipes.tokens.settings import RECIPE, SPLITS, Contents, TokenSettings
+from tokenproof.recipes.tokens.settings import RECIPE, Contents, TokenSettings
 from tokenproof.storage.paths import AnyPath, overlapped
 
 
@@ -23,11 +30,9 @@ class TokenFolder(PreparedFolder):
     @classmethod
     def open(cls, path: AnyPath) -> "TokenFolder":
         manifest = read_manifest(path)
-        if manifest.recipe != RECIPE:
-            cause = (
-                f"This folder was made by `prepare {manifest.recipe}`, and holds no token files."
-            )
-            hint = "Name the folder, not a file in it." if manifest.recipe == "chat" else None
+        if manifest.recipe not in (RECIPE, CONVERTED_TOKENS):
+            cause = f"This folder was made by `{manifest.command}`, and holds no token files."
+            hint = "Name the folder, not a file in it." if "chat" in manifest.recipe else None
             raise Error(
                 "not-a-dataset", cause, Where(str(path)), hint or "verify and diff can read it."
             )
@@ -36,8 +41,9 @@ class TokenFolder(PreparedFolder):
         if settings.layout not in LAYOUTS:
             raise damaged_manifest(path, "its layout is unknown")
         folder = cls(path, manifest, settings, contents)
-        splits = {"train", *contents.splits, *(entry.split for entry in manifest.inputs)}
-        if splits != set(contents.splits) or not splits <= set(SPLITS):
+        splits = {*contents.splits, *(entry.split for entry in manifest.inputs)}
+        splits |= set() if manifest.is_converted else {"train"}
+        if not splits or splits != set(contents.splits) or not splits <= set(SPLIT_ORDER):
             raise damaged_manifest(path, "its splits do not add up")
         if not all(map(folder.outputs, splits)):
             raise damaged_manifest(path, "it lists no files for one of its splits")

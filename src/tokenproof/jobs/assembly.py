@@ -60,13 +60,14 @@ def assemble(
         inputs=input_entries(corpus, ledger, workspace.output),
         outputs=[OutputEntry(each.name, each.bytes, each.sha256) for each in outputs],
     )
+    recipe.check_inputs(manifest.inputs)
     if all(finding.code != "input-repeated" for finding in report.findings):
         # Single short documents are often equal by chance.
         pairs = zip(corpus.inputs, manifest.inputs, strict=True)
         report.findings += repeat_among(
             (each, e.sha256)
             for each, e in pairs
-            if e.documents > 1 or (e.bytes or 0) > _LARGE_BYTES
+            if e.documents > 1 or (e.documents and (e.bytes or 0) > _LARGE_BYTES)
         )
     return manifest, outputs
 

@@ -17,7 +17,7 @@ from tokenproof.storage.paths import AnyPath, file_stamps
 from tokenproof.storage.store import is_storage_error
 from tokenproof.workers.executor import Executor
 
-_REMAKE = "Copy the file again, or run the same prepare command to rebuild it."
+_REMAKE = "Copy the file again, or run the command that made it to rebuild it."
 
 
 def up_to_date_manifest(
@@ -75,7 +75,7 @@ def same_new_manifest(recipe: Recipe, corpus: Corpus, folder: OutputFolder[Any])
 def _changed_settings(old: Manifest, recipe: Recipe) -> list[str]:
     """Each change as a phrase. A setting that a manifest leaves out counts as not set."""
     if old.recipe != recipe.name:
-        return [f"it was made by `prepare {old.recipe}`"]
+        return [f"it was made by `{old.command}`"]
     settings, artifact = msgspec.to_builtins(recipe.settings), recipe.tokenizer or recipe.model
     changes = [
         _change(name, old.settings.get(name), settings.get(name))

@@ -23,6 +23,7 @@ REJECTED = "rejected.jsonl"
 FORMAT = "tokenproof-manifest"
 VERSION = 1
 MAX_BYTES = 1_000_000_000
+CONVERTED_TOKENS, CONVERTED_CHAT = "convert", "convert-chat"
 
 # Outputs get deleted when they are replaced, so a manifest may name nothing outside its folder.
 OutputName = Annotated[
@@ -64,6 +65,10 @@ class Artifact(msgspec.Struct):
         return f"{self.name}@{self.commit}" if self.commit else self.name
 
 
+# What `convert` records for another tool's ids, if it is not told their tokenizer.
+UNKNOWN_TOKENIZER = Artifact("unknown", None, "")
+
+
 class Manifest(msgspec.Struct, kw_only=True):
     """`settings` decide the output's bytes. `contents` describe them, in the recipe's own terms."""
 
@@ -77,6 +82,14 @@ class Manifest(msgspec.Struct, kw_only=True):
     contents: dict[str, Any]
     outputs: list[OutputEntry]
     inputs: list[InputEntry]
+
+    @property
+    def is_converted(self) -> bool:
+        return self.recipe in (CONVERTED_TOKENS, CONVERTED_CHAT)
+
+    @property
+    def command(self) -> str:
+        return "convert" if self.is_converted else f"prepare {self.recipe}"
 
     def require_artifact(self, name: str, sha256: str | None) -> None:
         """Raise unless this is the tokenizer or model that was used. Bytes have no `sha256`."""

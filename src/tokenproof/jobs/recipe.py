@@ -8,7 +8,7 @@ import msgspec
 
 from tokenproof.core.files import Bytes
 from tokenproof.core.report import Report
-from tokenproof.jobs.manifest import Artifact, Manifest
+from tokenproof.jobs.manifest import Artifact, InputEntry, Manifest
 from tokenproof.jobs.results import Counts, Result
 from tokenproof.jobs.tasks import Plan, one_task_per_chunk
 from tokenproof.jobs.workspace import Staging
@@ -77,6 +77,9 @@ class Recipe(ABC):
 
         Returns the manifest's `contents`, and findings and figures that are about this run only.
         """
+
+    def check_inputs(self, entries: list[InputEntry]) -> None:  # noqa: B027
+        """Raise if the inputs' hashes show that the output must not be published."""
 
     def describe(self, manifest: Manifest) -> dict[str, Any]:
         """The figures for the report on a finished folder."""

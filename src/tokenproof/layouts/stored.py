@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -160,7 +160,7 @@ class ChainedEnds:
         documents = self._firsts[owners]
         for owner, ours in grouped(owners):
             inner = positions[ours] - self._starts[owner]
-            documents[ours] += _documents_at(self._parts[owner], inner)
+            documents[ours] += documents_at(self._parts[owner], inner)
         return documents
 
     def check(self) -> None:
@@ -168,7 +168,7 @@ class ChainedEnds:
             part.check()
 
 
-def _documents_at(ends: DocumentEnds, positions: Positions) -> Positions:
+def documents_at(ends: DocumentEnds, positions: Positions) -> Positions:
     if isinstance(ends, ChainedEnds):
         return ends.documents_at(positions)
     if isinstance(ends, StoredEnds) and local_path(ends.array.path):
@@ -205,9 +205,10 @@ class StoredTokens:
             start += len(found[-1])
         return found[0] if len(found) == 1 else np.concatenate([np.empty(0, self.dtype), *found])
 
-    def slices(self) -> Iterator[tuple[int, NDArray[Any]]]:
-        for start in range(0, len(self), SLICE_ITEMS):
-            yield start, self.read(start, start + SLICE_ITEMS)
+    def slices(self, first: int = 0, stop: int | None = None) -> Iterator[tuple[int, NDArray[Any]]]:
+        stop = len(self) if stop is None else stop
+        for start in range(first, stop, SLICE_ITEMS):
+            yield start, self.read(start, min(stop, start + SLICE_ITEMS))
 
     def file_at(self, position: int) -> AnyPath:
         return self.files[min(bisect_right(self.starts, position), len(self.files)) - 1].path
@@ -222,7 +223,13 @@ class StoredTokens:
     def documents_at(self, positions: Positions) -> Positions:
         """The document that holds each position: a binary search that reads little of the index."""
         assert self.ends is not None
-        return _documents_at(self.ends, positions)
+        return documents_at(self.ends, positions)
+
+    def document_groups(self, tokens: int) -> list[range]:
+        """All documents, in groups of about that many tokens, or more where one is longer."""
+        holders = self.documents_at(np.arange(tokens, len(self), tokens))
+        edges = sorted({0, *holders.tolist(), len(self.ends or ())})
+        return [range(*pair) for pair in pairwise(edges)]
 
     def bound_slices(self) -> Iterator[tuple[int, Positions]]:
         for first in range(0, len(self.ends or ()), SLICE_ITEMS):

@@ -22,7 +22,7 @@ from tokenproof.records.batch import (
     record_too_large,
 )
 from tokenproof.records.fields import first_path, id_of, wanted_fields
-from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
+from tokenproof.records.options import EVERY_FIELD, MAX_RECORD_BYTES, ReadOptions
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _READ_BUFFER_BYTES = 1 << 20
@@ -170,14 +170,16 @@ def _text_path(schema: Any, options: ReadOptions) -> list[str]:
         wanted = options.record_fields or wanted_fields(options.text_field)
         return first_path(_as_mapping(schema), wanted)
     except BadRecord as bad:
-        hint = whole.COLUMNS_HINT if options.record_fields else _FIELD_HINT
+        hint = (
+            whole.COLUMNS_HINT if options.record_fields and not options.text_field else _FIELD_HINT
+        )
         raise Unreadable(bad.code, bad.cause, hint, None) from None
 
 
 def _record_columns(schema: Any, options: ReadOptions) -> list[str]:
     fields = [field.casefold() for field in options.record_fields]
     wanted = {*fields, *(field.partition(".")[0] for field in fields)}
-    return [name for name in schema.names if name.strip().casefold() in wanted]
+    return [name for name in schema.names if wanted & {name.strip().casefold(), EVERY_FIELD}]
 
 
 def _id_columns(schema: Any, options: ReadOptions) -> list[str]:

@@ -18,11 +18,12 @@ from tokenproof.records.batch import (
     record_too_large,
 )
 from tokenproof.records.fields import first_path, id_of, wanted_fields
-from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
+from tokenproof.records.options import EVERY_FIELD, MAX_RECORD_BYTES, ReadOptions
 from tokenproof.records.streams import as_file, peek
 
 _SEPARATORS = ",\t;|"
 _EXCEL_DECLARATION = re.compile(r'"?sep=(.)"?\s*')
+_LONGEST_NAME = 30
 _HEADER_SEARCH_LINES = 10
 _QUOTE_HINT = (
     "Put the cell in quotes and double the quotes inside it. For tab-separated text in which "
@@ -57,6 +58,10 @@ def find_header(head: bytes, options: ReadOptions, tabs: bool = False) -> Header
             continue
         splits = [(mark, next(csv.reader([line], delimiter=mark), [])) for mark in separators]
         for separator, names in sorted(splits, key=lambda split: -len(split[1])):
+            if EVERY_FIELD in wanted and names:
+                # Names do not matter here. A row with a whole sentence in it is data, as in MMLU.
+                is_data = any(len(name) > _LONGEST_NAME for name in names)
+                return Header(number - is_data, separator, list(map(str, range(len(names)))), 0)
             try:
                 [name] = first_path(dict.fromkeys(names), wanted)
             except BadRecord as bad:
@@ -136,7 +141,7 @@ def _header(head: bytes, kind: str, options: ReadOptions) -> Header:
         header = find_header(head, options, tabs=kind == "tsv-unquoted")
     except BadRecord as bad:
         hint = "Name the text column in a header row, or choose it with --text-field."
-        hint = whole.COLUMNS_HINT if options.record_fields else hint
+        hint = whole.COLUMNS_HINT if options.record_fields and not options.text_field else hint
         raise Unreadable(bad.code, bad.cause, hint) from None
     # A single column shows no separator, so the file's kind decides.
     return header._replace(separator="\t") if len(header.names) == 1 and kind != "csv" else header

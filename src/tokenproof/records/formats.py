@@ -10,7 +10,7 @@ from tokenproof.records import compression
 from tokenproof.records.batch import BadRecord, Unreadable, damaged
 from tokenproof.records.delimited import find_header
 from tokenproof.records.json_lines import LENIENT_DECODER, text_of
-from tokenproof.records.options import ReadOptions
+from tokenproof.records.options import EVERY_FIELD, ReadOptions
 from tokenproof.records.streams import encoding_of
 
 COLUMNAR = {
@@ -123,6 +123,8 @@ def _sniffed(head: bytes, options: ReadOptions) -> str:
         return "text"
     if _JSON_START.match(head):
         return "json"
+    if EVERY_FIELD in options.record_fields:  # No column's name can show that this is a table.
+        return "text"
     try:
         header = find_header(head, options)
     except BadRecord:

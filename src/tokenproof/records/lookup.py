@@ -8,7 +8,7 @@ from tokenproof.records.batch import Block
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.input import Input
 from tokenproof.records.json_lines import record_id
-from tokenproof.records.options import FindCut, ReadOptions
+from tokenproof.records.options import FindCut, ReadOptions, RecordOptions
 from tokenproof.records.reader import Reader
 
 
@@ -17,15 +17,7 @@ class Found(NamedTuple):
     id: str | None
 
 
-class _Counting(ReadOptions, frozen=True, kw_only=True):
-    whole: tuple[str, ...]
-
-    @property
-    def record_fields(self) -> tuple[str, ...]:
-        return self.whole
-
-
-class _Describing(_Counting, frozen=True, kw_only=True):
+class _Describing(RecordOptions, frozen=True, kw_only=True):
     id_fields: ClassVar = ("id",)
 
     @property
@@ -37,10 +29,10 @@ class RecordLookup:
     """It remembers where each segment of the file begins, so later questions read little."""
 
     def __init__(self, file: Input, options: ReadOptions, find_cut: FindCut) -> None:
-        given = {name: getattr(options, name) for name in ReadOptions.__struct_fields__}
-        given |= {"limit": None, "whole": options.record_fields and (*options.record_fields, "id")}
-        given |= {"on_error": "skip"} if options.on_error == "fail" else {}
-        self._counting, self._describing = _Counting(**given), _Describing(**given)
+        fields = options.record_fields and (*options.record_fields, "id")
+        on_error = "skip" if options.on_error == "fail" else options.on_error
+        self._counting = RecordOptions.of(options, limit=None, fields=fields, on_error=on_error)
+        self._describing = _Describing.of(self._counting)
         self._reader = Reader(self._describing, find_cut)
         self._segments = Corpus([file], self._reader).segments()
         # The records and the lines before each segment, as far as the file has been read.

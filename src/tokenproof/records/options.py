@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Callable
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import msgspec
 
@@ -11,6 +11,9 @@ from tokenproof.core.arguments import bad_argument, require_choice, require_inte
 INPUT_FORMATS = ("json", "csv", "tsv", "tsv-unquoted", "text")
 DOCUMENT_MODES = ("file", "line", "blank-line")
 ERROR_MODES = ("fail", "skip", "repair")
+
+# As the name of a field, it stands for all fields.
+EVERY_FIELD = "*"
 
 MAX_RECORD_BYTES = 256_000_000
 MAX_UNCUT_BYTES = 64_000_000
@@ -69,3 +72,18 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
                     f"{self.encoding!r} is not a text encoding.",
                     "Give --encoding a name that Python knows, such as cp1252 or shift_jis.",
                 ) from None
+
+
+class RecordOptions(ReadOptions, frozen=True, kw_only=True):
+    """Reads whole records with any of these `fields`, or only their texts if there are none."""
+
+    fields: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, options: ReadOptions, **changes: Any) -> Self:
+        given = {name: getattr(options, name) for name in ReadOptions.__struct_fields__}
+        return cls(**{**given, "fields": options.record_fields, **changes})
+
+    @property
+    def record_fields(self) -> tuple[str, ...]:
+        return self.fields

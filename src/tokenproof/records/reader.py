@@ -17,7 +17,7 @@ from tokenproof.records.formats import (
     text_format,
 )
 from tokenproof.records.input import Input
-from tokenproof.records.options import FindCut, ReadOptions, no_cut
+from tokenproof.records.options import EVERY_FIELD, FindCut, ReadOptions, no_cut
 from tokenproof.records.streams import (
     BUFFER_BYTES,
     as_file,
@@ -123,7 +123,8 @@ class Reader:
         if options.input_format is None:
             require_text(head, raw_head, name, _BINARY_HINT)
         kind = text_format(head, name, options)
-        if kind == "text" and options.record_fields and head.strip():
+        needs_fields = options.record_fields not in ((), (EVERY_FIELD,))
+        if kind == "text" and needs_fields and head.strip():
             hint = "If it is JSON or CSV, name that with --input-format."
             raise Unreadable("unsupported-input", "This is plain text, not records.", hint, None)
         warnings = encoding_warnings(head, raw_head, options)
@@ -135,7 +136,7 @@ class Reader:
             yield from json_lines.blocks(as_file(buffers), block_bytes)
         elif kind == "json-values":
             yield from json_values.blocks(buffers, options, block_bytes)
-        elif kind == "text" and not options.record_fields:
+        elif kind == "text" and not needs_fields:
             if len(head) < min(BUFFER_BYTES, block_bytes):
                 buffers = iter([head])  # Spares each small file a block-sized buffer.
             else:

@@ -29,6 +29,13 @@ class Marked(NamedTuple):
     pieces: list[dict[str, Any]]
 
 
+class SideBySide(NamedTuple):
+    """Two texts by their labels, each as what comes `before`, is `shared` and comes `after`."""
+
+    title: str
+    sides: Sequence[tuple[str, Mapping[str, str]]]
+
+
 class Summary(NamedTuple):
     """A command's verdict in one line, the figures under it, and what else there is to show."""
 
@@ -41,6 +48,7 @@ class Summary(NamedTuple):
     entropies: dict[str, Any] | None = None
     shows_notes: bool = True
     marked: Marked | None = None
+    pairs: Sequence[SideBySide] = ()
 
 
 def inert(text: str) -> str:

@@ -9,7 +9,7 @@ from tokenproof.core.report import Finding, Report
 from tokenproof.core.wording import clip, quoted
 from tokenproof.render import patches
 from tokenproof.render.summaries import summary_of
-from tokenproof.render.summary import Bars, Marked, Table, inert, is_tokenized
+from tokenproof.render.summary import Bars, Marked, SideBySide, Table, inert, is_tokenized
 
 _COLOURS = {"fault": 31, "error": 31, "warning": 33, "note": 36, "ok": 32}
 _BOLD = "1"
@@ -25,6 +25,7 @@ def render_report(command: str, report: Report, colour: bool = False) -> str:
     lines += [render_finding(finding, colour) for finding in shown]
     blocks = [_bars(summary.bars)] if summary.bars else []
     blocks += map(_table, summary.tables)
+    blocks += (_side_by_side(pair, colour) for pair in summary.pairs)
     blocks += [inert(summary.text)] if summary.text is not None else []
     blocks += [patches.as_text(summary.entropies)] if summary.entropies else []
     blocks += [_marked(summary.marked, colour)] if summary.marked else []
@@ -70,6 +71,14 @@ def _piece(piece: dict[str, Any], colour: bool) -> str:
     styles = [str(_COLOURS["ok"])] * piece["trained"] + [_BOLD] * piece["added"]
     text = inert(piece["text"])
     return f"\x1b[{';'.join(styles)}m{text}\x1b[0m" if colour and styles else text
+
+
+def _side_by_side(pair: SideBySide, colour: bool) -> str:
+    lines = [f"{_line(pair.title)}:"]
+    for label, text in pair.sides:
+        shared = _painted(f"⟦{_line(text['shared'])}⟧", "warning", colour)
+        lines += [f"  {_line(label)}", f"    {_line(text['before'])}{shared}{_line(text['after'])}"]
+    return "\n".join(lines)
 
 
 def _table(table: Table) -> str:

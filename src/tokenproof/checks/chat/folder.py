@@ -64,14 +64,14 @@ def verify_chat_folder(folder: ChatFolder, options: VerifyOptions) -> Report:
     try:
         stored = {name: folder.split(name) for name in splits}
         if report.ok:
-            report.findings += _count_faults(folder, stored)
+            report.findings += count_faults(folder, stored)
         _recompute(folder, stored, full, options, report)
     except Damaged as damage:
         report.findings += [damage.finding] if report.ok else []
     return report
 
 
-def _count_faults(folder: ChatFolder, stored: dict[str, StoredChats]) -> Iterator[Finding]:
+def count_faults(folder: ChatFolder, stored: dict[str, StoredChats]) -> Iterator[Finding]:
     for name, own in stored.items():
         counts = SplitCounts(conversations=len(np.unique(own.sources.values[:])))
         for first in range(0, own.row_count, _ROWS_AT_ONCE):

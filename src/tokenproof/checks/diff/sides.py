@@ -8,12 +8,12 @@ from functools import partial
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tokenproof.checks.tokens.reading import Reading
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Finding
 from tokenproof.datasets.chat import ChatFolder
 from tokenproof.datasets.delimiters import with_documents
 from tokenproof.datasets.opening import open_dataset
+from tokenproof.datasets.reading import Reading
 from tokenproof.datasets.tables import Tables
 from tokenproof.layouts.stored import SLICE_ITEMS, StoredTokens
 from tokenproof.recipes.bert.features import BY_PREDICTION, BY_TOKEN, is_bert, padded

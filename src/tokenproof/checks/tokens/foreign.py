@@ -3,15 +3,15 @@
 from collections import Counter
 
 from tokenproof.checks.tokens.boundaries import boundary_findings
-from tokenproof.checks.tokens.fit import misfit
 from tokenproof.checks.tokens.ids import id_findings, width_faults
 from tokenproof.checks.tokens.lengths import truncation
 from tokenproof.checks.tokens.overlap import overlap
-from tokenproof.checks.tokens.reading import Reading
 from tokenproof.checks.tokens.repeats import copies, padding
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import Damaged, Finding, Report, Where
 from tokenproof.datasets.delimiters import Delimiter, with_documents
+from tokenproof.datasets.fit import misfit
+from tokenproof.datasets.reading import Reading
 from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.layouts.listing import doubtful_splits
 from tokenproof.layouts.stored import StoredTokens

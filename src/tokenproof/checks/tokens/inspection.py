@@ -7,7 +7,6 @@ from numpy.typing import DTypeLike
 from tokenproof.checks.chat.inspection import inspect_chat
 from tokenproof.checks.inputs import source_of
 from tokenproof.checks.tokens.lengths import describe_lengths, length_counts
-from tokenproof.checks.tokens.reading import Reading, reading_of
 from tokenproof.core.arguments import bad_argument, idle_flag, require_integer
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.keywords import hints_name_keywords
@@ -17,6 +16,7 @@ from tokenproof.datasets.chat import ChatFolder
 from tokenproof.datasets.delimiters import with_documents
 from tokenproof.datasets.documents import Documents
 from tokenproof.datasets.opening import open_dataset
+from tokenproof.datasets.reading import Reading, reading_of
 from tokenproof.datasets.tables import Tables
 from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.layouts.listing import doubtful_splits

@@ -17,15 +17,15 @@ from tokenproof.jobs.manifest import REJECTED, Artifact, Manifest
 from tokenproof.jobs.recipe import Method, Output, Recipe
 from tokenproof.jobs.results import Result
 from tokenproof.jobs.workspace import Staging
-from tokenproof.layouts.chat import file_names, writer_for
+from tokenproof.layouts.chat import file_names
 from tokenproof.layouts.chat_rows import Rows
 from tokenproof.layouts.layout import wide_dtype
 from tokenproof.recipes.chat.chat_format import ChatFormat
 from tokenproof.recipes.chat.encode import ChatEncoder, Prepared
-from tokenproof.recipes.chat.packing import Packer
 from tokenproof.recipes.chat.reference import Sequence, rows_of
 from tokenproof.recipes.chat.settings import RECIPE, ChatSettings, Contents, SplitCounts
 from tokenproof.recipes.chat.totals import Totals
+from tokenproof.recipes.chat.writing import SplitWriter
 from tokenproof.recipes.tokens.losses import LossWatch
 from tokenproof.records.batch import BadRecord
 from tokenproof.records.chunks import ParsedChunk
@@ -66,7 +66,7 @@ class ChatRecipe(Recipe):
         settings, totals = self.settings, Totals()
         with ExitStack() as stack:
             splits = {
-                name: stack.enter_context(closing(_Split(name, settings, self._dtype, out)))
+                name: stack.enter_context(closing(SplitWriter(name, settings, self._dtype, out)))
                 for name in self._splits
             }
             for result in results:
@@ -160,31 +160,6 @@ class _Encoding:
     @cached_property
     def _losses(self) -> LossWatch:
         return LossWatch(self.encode.chat_format.file, self.encode.chat_format.tokenizer)
-
-
-class _Split:
-    def __init__(
-        self, name: str, settings: ChatSettings, dtype: np.dtype[Any], out: Staging
-    ) -> None:
-        self._writer = writer_for(settings.layout, name, settings.pack, dtype, out.file)
-        self._packer = Packer(settings.max_length if settings.pack else None)
-        self._counts = SplitCounts()
-
-    def add(self, sequences: Rows) -> None:
-        self._counts.conversations += len(np.unique(sequences.sources))
-        self._write(self._packer.add(sequences))
-
-    def finish(self) -> SplitCounts:
-        self._write(self._packer.finish())
-        return self._counts
-
-    def close(self) -> None:
-        self._writer.close()
-
-    def _write(self, windows: Iterator[Rows]) -> None:
-        for rows in windows:
-            self._writer.write(rows)
-            self._counts.add(rows)
 
 
 def _sequences_of(result: Result) -> tuple[Rows, Any]:

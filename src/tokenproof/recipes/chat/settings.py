@@ -119,14 +119,16 @@ class SplitCounts(msgspec.Struct):
 
 
 class Contents(msgspec.Struct):
+    """A converted folder has only the fields without a default."""
+
     dtype: Literal["uint16", "uint32"]
     vocabulary_size: Count
     pad_id: Count
     splits: dict[str, SplitCounts]
-    replies: Count
+    replies: Count = 0
     # The sequences of a conversation after its first.
-    extra_sequences: Count
-    extra_tokens: Count
-    engine: str
-    prove: str
-    reference: str
+    extra_sequences: Count = 0
+    extra_tokens: Count = 0
+    engine: str = ""
+    prove: str = ""
+    reference: str = ""

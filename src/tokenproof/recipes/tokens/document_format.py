@@ -50,7 +50,7 @@ class DocumentFormat:
             dtype=msgspec.UNSET if settings.dtype == usual else settings.dtype,
         )
         if settings.dtype:
-            _require_fitting_dtype(settings.dtype, LAYOUTS[settings.layout], vocabulary.size, usual)
+            require_fitting_dtype(settings.dtype, LAYOUTS[settings.layout], vocabulary.size, usual)
         return cls(file, settings, vocabulary, dropped)
 
     @property
@@ -95,7 +95,7 @@ class DocumentFormat:
         return before, after + delimiter
 
 
-def _require_fitting_dtype(dtype: str, layout: Layout, vocabulary_size: int, usual: str) -> None:
+def require_fitting_dtype(dtype: str, layout: Layout, vocabulary_size: int, usual: str) -> None:
     hint = f"Leave out --dtype, which gives {usual}."
     if dtype not in layout.dtypes:
         cause = f"The {layout.name} layout holds {' or '.join(layout.dtypes)} ids, not {dtype}."

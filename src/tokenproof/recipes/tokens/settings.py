@@ -54,16 +54,19 @@ class SplitCounts(msgspec.Struct):
     tokens: Count = 0
 
 
-class Contents(msgspec.Struct):
-    """`end_id` closes each document, be it the delimiter or the end of the template."""
+class Contents(msgspec.Struct, kw_only=True):
+    """`end_id` closes each document, be it the delimiter or the end of the template.
+
+    A converted folder has only the fields without a default.
+    """
 
     dtype: Literal["uint8", "uint16", "uint32", "int32"]
     vocabulary_size: Count
     end_id: Count | None
-    text_bytes: Count
+    text_bytes: Count = 0
     splits: dict[str, SplitCounts]
-    engine: str
-    prove: str
+    engine: str = ""
+    prove: str = ""
     # The library and version whose ids these are. Folders of 0.2.0 do not say.
     reference: str | None = None
 

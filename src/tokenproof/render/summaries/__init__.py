@@ -7,7 +7,9 @@ from tokenproof.render.summary import Summary
 
 _BY_COMMAND = {
     "check_model": checks.of_check_model,
+    "check_overlap": documents.of_check_overlap,
     "check_tokenizer": checks.of_check_tokenizer,
+    "convert": preparing.of_convert,
     "diff": datasets.of_diff,
     "inspect": datasets.of_inspect,
     "patch_calibrate": datasets.of_patch_stats,

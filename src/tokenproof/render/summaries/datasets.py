@@ -26,7 +26,8 @@ def of_verify(report: Report) -> Summary:
     if "files_hashed" in stats:
         rows.append(("hashed", count(stats["files_hashed"], "file")))
     if "files_hashed" in stats or "rows_recomputed" in stats:
-        rows.append(("recomputed", _recomputed(stats)))
+        done = "compared" if stats.get("reference") == "the sources" else "recomputed"
+        rows.append((done, _recomputed(stats)))
     if "largest_error" in stats:
         worst = (
             f"{stats['largest_error']:.4f} at most, {stats['largest_mean_error']:.4f} on average"

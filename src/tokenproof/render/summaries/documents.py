@@ -1,11 +1,11 @@
-"""What `trace` found, document by document."""
+"""What `trace` and `check overlap` found, document by document."""
 
 from typing import Any
 
 from tokenproof.core.report import Report
-from tokenproof.core.wording import count, quoted
+from tokenproof.core.wording import count, percent, quoted
 from tokenproof.datasets.provenance import Source
-from tokenproof.render.summary import Summary, Table
+from tokenproof.render.summary import SideBySide, Summary, Table, amount
 
 _MOST_ROWS_SHOWN = 500
 _SHUFFLES = {True: "shuffled", False: "in order", "block": "shuffled in blocks"}
@@ -47,3 +47,53 @@ def _cells(entry: dict[str, Any]) -> list[str]:
     reason = f"({entry['reason']}) " if "reason" in entry else ""
     text = reason + quoted(" ".join(entry["excerpt"].split()), 40)
     return [f"{entry['start']}:{entry['end']}", document, str(source), text]
+
+
+def of_check_overlap(report: Report) -> Summary:
+    stats = report.stats
+    found, examples = stats["documents_found"], stats["examples"]
+    rows = [("searched", f"{amount(stats)} of {' and '.join(stats['splits'])}")]
+    rows += [("shard", f"only {stats['shard']} was searched")] if "shard" in stats else []
+    rows += [("list", f"{stats['list']}, with {count(found, 'document')}")] if stats["list"] else []
+    if "benchmarks" not in stats:
+        cells = [[_document(each["document"]), _document(each["original"])] for each in examples]
+        tables = [Table("Examples", ["copy", "original"], cells)] if cells else []
+        headline = f"Found {count(found, 'exact copy', 'exact copies')}."
+        return Summary(headline if found else "OK: no exact copies.", rows, tables=tables)
+    files = stats["benchmarks"]
+    if common := stats["documents_with_only_boilerplate"]:
+        rows.append(("apart", f"{count(common, 'document')} with only boilerplate"))
+    cells = [
+        [
+            f["file"],
+            f"{f['records']:,}",
+            f"{f['found']:,}",
+            percent(f["share"]),
+            f"{f['boilerplate']:,}",
+        ]
+        for f in files
+    ]
+    table = Table("Records", ["file", "all", "found", "share", "only boilerplate"], cells)
+    pairs = [_pair(each, f"{count(each['words'], 'word')} in common") for each in examples]
+    pairs += (
+        _pair(each, f"Boilerplate, in {count(each['documents'], 'document')}")
+        for each in stats["boilerplate_examples"]
+    )
+    records, hit = (sum(each[key] for each in files) for key in ("records", "found"))
+    headline = (
+        f"FOUND: {hit:,} of {count(records, 'record')}, in {count(found, 'document')}."
+        if found
+        else f"OK: none of {count(records, 'record')} was found."
+    )
+    return Summary(headline, rows, tables=[table], pairs=pairs)
+
+
+def _document(entry: dict[str, Any]) -> str:
+    source = str(Source(*(entry.get(name) for name in Source._fields)))
+    return f"document {entry['document']} of {entry['split']}" + (source and f", from {source}")
+
+
+def _pair(example: dict[str, Any], title: str) -> SideBySide:
+    ours, theirs = example["document"], example["benchmark"]
+    record = Source(theirs["file"], theirs["record"], theirs["line"])
+    return SideBySide(title, [(str(record), theirs["text"]), (_document(ours), ours["text"])])

@@ -93,13 +93,29 @@ def of_prepare_entropy(report: Report) -> Summary:
     return _prepared(stats, rows)
 
 
+def of_convert(report: Report) -> Summary:
+    stats = report.stats
+    kind = "sequences" if "pad_id" in stats else "documents"
+    dropped = f"; {stats['excluded']:,} excluded" if stats["excluded"] else ""
+    rows = [
+        ("from", listing(stats["datasets"])),
+        (kind, f"{stats['documents']:,}{_by_split(stats, kind)}{dropped}"),
+        ("tokens", f"{stats['tokens']:,}{_by_split(stats, 'tokens')}"),
+        ("tokenizer", _artifact(stats)),
+        ("layout", f"{stats['layout']}, {stats['dtype']}"),
+    ]
+    return _prepared(stats, rows, "Converted into")
+
+
 def of_written_files(report: Report) -> Summary:
     files = report.stats["files"]
     headline = f"Wrote {count(report.stats['samples'], 'sample')} in {count(len(files), 'file')}."
     return Summary(headline, [("files", listing(files))] if files else [])
 
 
-def _prepared(stats: dict[str, Any], rows: list[tuple[str, str]]) -> Summary:
+def _prepared(
+    stats: dict[str, Any], rows: list[tuple[str, str]], done: str = "Prepared"
+) -> Summary:
     if stats["rejected"] or stats["repaired"]:
         bad = f"{stats['rejected']:,} skipped, {stats['repaired']:,} repaired"
         rows.insert(0, ("records", f"{stats['records']:,} read, {bad}"))
@@ -113,7 +129,7 @@ def _prepared(stats: dict[str, Any], rows: list[tuple[str, str]]) -> Summary:
     rows.append(("files", listing(["manifest.json", *stats["files"]])))
     output = stats["output"]
     return Summary(
-        f"{output} is already up to date." if stats["up_to_date"] else f"Prepared {output}.", rows
+        f"{output} is already up to date." if stats["up_to_date"] else f"{done} {output}.", rows
     )
 
 

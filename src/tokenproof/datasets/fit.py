@@ -6,9 +6,9 @@ jumbled word pieces, which it would have cut differently.
 
 from itertools import pairwise
 
-from tokenproof.checks.tokens.reading import Reading
 from tokenproof.core.report import Finding, Where
 from tokenproof.core.wording import percent, quoted
+from tokenproof.datasets.reading import Reading
 from tokenproof.layouts.stored import StoredTokens
 
 _WINDOWS, _WINDOW_IDS = 16, 256

@@ -1,0 +1,157 @@
+"""`check overlap` alone: documents whose ids are those of an earlier one.
+
+Memory is at most 24 bytes for each document. Equal hashes only say which documents to compare.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from tokenproof.checks.overlap.entries import entries_of, place_of
+from tokenproof.core.arrays import offsets_from
+from tokenproof.core.progress import OnProgress, Progress
+from tokenproof.core.report import Finding, Report
+from tokenproof.core.wording import count, percent
+from tokenproof.datasets.documents import Documents
+from tokenproof.layouts.stored import Positions, StoredTokens, joined
+from tokenproof.workers.executor import Executor, Shard
+
+_TASK_TOKENS = 1 << 22
+_AT_ONCE = 1 << 16
+_EXAMPLES = 5
+# The hash of a document that belongs to another shard.
+_NOT_OURS = 0
+
+
+class Copies(NamedTuple):
+    """Documents are numbered through all splits."""
+
+    documents: Positions
+    originals: Positions
+
+
+def check_copies(
+    splits: list[Documents], executor: Executor, progress: OnProgress | None
+) -> tuple[Report, Iterator[dict[str, Any]]]:
+    """The report, and the lines of a document list."""
+    stored, report = joined([each.indexed for each in splits]), Report()
+    copies = _copies(stored, _all_hashes(stored, executor, progress))
+    firsts = offsets_from(list(map(len, splits)))
+
+    def entries(numbers: Positions) -> Iterator[dict[str, Any]]:
+        """`numbers` must be in order."""
+        for split, first, own in zip(
+            splits, firsts, np.split(numbers, numbers.searchsorted(firsts[1:-1])), strict=False
+        ):
+            yield from entries_of(split, own - first, report)
+
+    def listed() -> Iterator[dict[str, Any]]:
+        for entry, original in zip(entries(copies.documents), copies.originals, strict=True):
+            split = int(np.searchsorted(firsts, original, "right")) - 1
+            name = f"document {original - firsts[split]} of {splits[split].split}"
+            yield entry | {"reason": f"is a copy of {name}"}
+
+    examples = [
+        {
+            "document": next(entries(np.array([copy]))),
+            "original": next(entries(np.array([original]))),
+        }
+        for copy, original in zip(copies.documents[:_EXAMPLES], copies.originals, strict=False)
+    ]
+    slices = (copies.documents[n : n + _AT_ONCE] for n in range(0, len(copies.documents), _AT_ONCE))
+    tokens = sum(int(np.subtract(*_spans(stored, some)[::-1]).sum()) for some in slices)
+    for example in examples[:1]:
+        copy, original = example["document"], example["original"]
+        message = (
+            f"The data has {count(len(copies.documents), 'copy', 'copies')} of earlier documents, "
+            f"with {percent(tokens / max(1, len(stored)))} of its tokens. This one is the same as "
+            f"document {original['document']} of {original['split']}."
+        )
+        hint = "Write those documents down with --list, and drop them with `convert --exclude`."
+        where = place_of(copy, splits[0].name)
+        report.findings.append(Finding("documents-repeated", "warning", message, where, hint=hint))
+    report.stats = {
+        "documents": int(firsts[-1]),
+        "tokens": len(stored),
+        "documents_found": len(copies.documents),
+        "tokens_found": tokens,
+        "examples": examples,
+    }
+    return report, listed()
+
+
+def _all_hashes(
+    stored: StoredTokens, executor: Executor, progress: OnProgress | None
+) -> NDArray[np.uint64]:
+    hashes, groups = (
+        np.empty(len(stored.ends or ()), np.uint64),
+        stored.document_groups(_TASK_TOKENS),
+    )
+    with executor.pool(
+        partial(_hashes, stored, executor.shard or Shard(0, 1)), len(groups)
+    ) as pool:
+        for group, own in zip(groups, pool.map(groups), strict=True):
+            hashes[group.start : group.stop] = own
+            if progress:
+                progress(Progress(group.stop / len(hashes), group.stop))
+    return hashes
+
+
+def _hashes(stored: StoredTokens, shard: Shard, documents: range) -> NDArray[np.uint64]:
+    """Copies have one length, so shards that go by length miss none."""
+    bounds = stored.bounds(documents.start, documents.stop)
+    own = np.flatnonzero(np.diff(bounds) % shard.total == shard.number)
+    hashes = np.full(len(documents), _NOT_OURS, np.uint64)
+    # Only the first of a group can be long. Its start and its length tell enough about it.
+    is_long = bounds[1] - bounds[0] > _TASK_TOKENS
+    for some in (own[own == 0], own[own > 0]) if is_long else (own,):
+        if len(some):
+            starts, lengths = bounds[some], np.diff(bounds)[some]
+            stops = starts + np.minimum(lengths, _TASK_TOKENS)
+            first = int(starts[0])
+            ids = stored.read(first, int(stops[-1])).astype(stored.dtype, copy=False).data
+            spans = map(slice, (starts - first).tolist(), (stops - first).tolist())
+            digests = map(xxhash.xxh3_64_intdigest, map(ids.__getitem__, spans), lengths.tolist())
+            hashes[some] = np.fromiter(digests, np.uint64, len(some)) | np.uint64(1)
+    return hashes
+
+
+def _copies(stored: StoredTokens, hashes: NDArray[np.uint64]) -> Copies:
+    """Takes `hashes` as its own scratch space."""
+    order = np.argsort(hashes, kind="stable")
+    hashes.sort()
+    repeats = np.append(False, hashes[1:] == hashes[:-1])[: len(hashes)]
+    repeats &= hashes != _NOT_OURS
+    originals, distinct = hashes.view(np.int64), list[int]()
+    originals[:] = -1
+    for first in range(0, len(order), _AT_ONCE):
+        for place in (first + np.flatnonzero(repeats[first : first + _AT_ONCE])).tolist():
+            distinct = distinct if repeats[place - 1] else [int(order[place - 1])]
+            document = int(order[place])
+            originals[document] = next((n for n in distinct if _are_equal(stored, n, document)), -1)
+            distinct += [document] if originals[document] < 0 else []
+    del order, repeats
+    documents = np.flatnonzero(originals >= 0)
+    return Copies(documents, originals[documents])
+
+
+def _spans(stored: StoredTokens, documents: Positions) -> tuple[Positions, Positions]:
+    assert stored.ends is not None
+    before = stored.ends.at(np.maximum(documents - 1, 0))
+    return np.where(documents > 0, before, 0), stored.ends.at(documents)
+
+
+def _are_equal(stored: StoredTokens, one: int, other: int) -> bool:
+    (start, theirs), (stop, their_stop) = (
+        e.tolist() for e in _spans(stored, np.array([one, other]))
+    )
+    return stop - start == their_stop - theirs and all(
+        np.array_equal(ours, others)
+        for (_, ours), (_, others) in zip(
+            stored.slices(start, stop), stored.slices(theirs, their_stop), strict=True
+        )
+    )

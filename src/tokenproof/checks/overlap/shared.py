@@ -1,0 +1,187 @@
+"""`check overlap --against`: which records of a benchmark were found, and in which documents."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tokenproof.checks.overlap.benchmark import Benchmark
+from tokenproof.checks.overlap.decoding import Decoder
+from tokenproof.checks.overlap.entries import entries_of, place_of
+from tokenproof.checks.overlap.examples import example_of, excerpt
+from tokenproof.checks.overlap.search import Found, Matches, Searcher, search
+from tokenproof.checks.overlap.words import index_of, joined
+from tokenproof.core.arrays import offsets_from
+from tokenproof.core.progress import OnProgress
+from tokenproof.core.report import Error, Finding, Report, Where
+from tokenproof.core.wording import count, percent, quoted
+from tokenproof.datasets.documents import Documents
+from tokenproof.layouts.stored import Positions
+from tokenproof.workers.executor import Executor
+
+_EXAMPLES, _BOILERPLATE_EXAMPLES = 5, 2
+
+
+class SharedWords:
+    """Here a run is a place in the benchmark. Runs of the same words share one in the index."""
+
+    def __init__(
+        self, documents: Documents, decoder: Decoder, benchmark: Benchmark, length: int
+    ) -> None:
+        self._documents, self._benchmark, self._texts = (
+            documents,
+            benchmark,
+            joined(benchmark.texts),
+        )
+        self._index = index = index_of(self._texts, length)
+        self._searcher, self._length = Searcher(documents.indexed, decoder, index), length
+        self._runs = np.flatnonzero(index.same >= 0)
+        if not len(self._runs):
+            raise Error(
+                "benchmark-too-short",
+                f"No text here has the {index.fewest} words that a match needs.",
+                Where(benchmark.files[0]) if len(benchmark.files) == 1 else None,
+                "Check that these are the right files, or pass a smaller --words.",
+            )
+        self._record_of = np.array(benchmark.owners, np.int64)[index.words.texts]
+        self._file_of = np.array([record.file for record in benchmark.records])
+
+    def check(
+        self, boilerplate: int, executor: Executor, progress: OnProgress | None
+    ) -> tuple[Report, Iterator[dict[str, Any]]]:
+        """The report, and the lines of a document list."""
+        found = search(self._searcher, boilerplate, executor, progress)
+        rare, common = self._rare_and_common(found, boilerplate)
+        is_rare = np.isin(found.matches.runs, self._index.same[rare])
+        matches = Matches(found.matches.documents[is_rare], found.matches.runs[is_rare])
+        files, report = self._by_file(rare, common), Report(list(self._benchmark.findings))
+        documents = np.unique(matches.documents)
+        examples = self._examples(self._shown(rare), found, report)
+        most_held = common[np.argsort(-found.holders[self._index.same[common]], kind="stable")]
+        shown = self._first_of_each_record(most_held)[:_BOILERPLATE_EXAMPLES]
+        common_examples = self._examples(shown, found, report)
+        report.findings += self._faults(files, rare, found, report)
+        report.findings += _warnings(files, common_examples, boilerplate, self._index.fewest)
+        report.stats = {
+            "documents": found.documents_searched,
+            "tokens": found.tokens_searched,
+            "words": self._length,
+            "benchmarks": files,
+            "documents_found": len(documents),
+            "documents_with_only_boilerplate": found.documents_with_any - len(documents),
+            "examples": examples,
+            "boilerplate_examples": common_examples,
+        }
+        return report, self._listed(matches, report)
+
+    def _rare_and_common(self, found: Found, boilerplate: int) -> tuple[Positions, Positions]:
+        """The runs that count as found, and those that are boilerplate.
+
+        A word or two beside boilerplate are the same by chance, so a run must have more of its own.
+        """
+        index, runs = self._index, self._runs
+        holders = found.holders[index.same[runs]]
+        rare, common = runs[(holders > 0) & (holders <= boilerplate)], runs[holders > boilerplate]
+        size = len(index.same) + 1
+        depth = np.bincount(index.firsts[common], None, size) - np.bincount(common + 1, None, size)
+        own = offsets_from(index.words.weights * (depth.cumsum()[:-1] == 0))
+        return rare[own[rare + 1] - own[index.firsts[rare]] >= index.least_weight], common
+
+    def _by_file(self, rare: Positions, common: Positions) -> list[dict[str, Any]]:
+        found = np.unique(self._record_of[rare])
+        records = {
+            "records": np.arange(len(self._file_of)),
+            "searched": np.unique(self._record_of[self._runs]),
+            "found": found,
+            "boilerplate": np.setdiff1d(self._record_of[common], found),
+        }
+        files: list[dict[str, Any]] = [{"file": name} for name in self._benchmark.files]
+        for key, own in records.items():
+            counts = np.bincount(self._file_of[own], minlength=len(files)).tolist()
+            for file, number in zip(files, counts, strict=True):
+                file[key] = number
+        return [file | {"share": file["found"] / max(1, file["records"])} for file in files]
+
+    def _first_of_each_record(self, runs: Positions) -> Positions:
+        return runs[np.sort(np.unique(self._record_of[runs], return_index=True)[1])]
+
+    def _shown(self, rare: Positions) -> Positions:
+        """The files take turns, so that each has an example if there is room."""
+        runs = self._first_of_each_record(rare)
+        files = self._file_of[self._record_of[runs]]
+        turns = np.arange(len(runs)) - np.searchsorted(files, files)
+        return np.sort(runs[np.argsort(turns, kind="stable")[:_EXAMPLES]])
+
+    def _examples(self, runs: Positions, found: Found, report: Report) -> list[dict[str, Any]]:
+        same, examples = self._index.same[runs], []
+        entries = entries_of(self._documents, found.first_holder[same].tolist(), report)
+        for run, holders, entry in zip(
+            runs.tolist(), found.holders[same].tolist(), entries, strict=True
+        ):
+            example = example_of(self._searcher, self._texts, entry["document"], run)
+            file, record, line = self._benchmark.records[self._record_of[run]]
+            theirs = {"file": self._benchmark.files[file], "record": record, "line": line}
+            examples.append(
+                {
+                    "words": example.words,
+                    "documents": holders,
+                    "document": entry | {"text": example.in_document._asdict()},
+                    "benchmark": theirs | {"text": example.in_benchmark._asdict()},
+                }
+            )
+        return examples
+
+    def _faults(
+        self, files: list[dict[str, Any]], rare: Positions, found: Found, report: Report
+    ) -> list[Finding]:
+        numbers, firsts = np.unique(self._file_of[self._record_of[rare]], return_index=True)
+        holders = found.first_holder[self._index.same[rare[firsts]]].tolist()
+        entries, faults = list(entries_of(self._documents, holders, report)), []
+        for number, run, entry in zip(
+            numbers.tolist(), rare[firsts].tolist(), entries, strict=True
+        ):
+            own = files[number]
+            message = (
+                f"The {entry['split']} split holds words of {own['found']:,} of this file's "
+                f"{count(own['records'], 'record')} ({percent(own['share'])}). This one is in "
+                f"document {entry['document']}"
+                + (f", from {place_of(entry, '')}." if "file" in entry else ".")
+            )
+            hint = "Write those documents down with --list, and drop them with `convert --exclude`."
+            where = self._benchmark.where(self._record_of[run])
+            faults.append(Finding("benchmark-found", "fault", message, where, hint=hint))
+        return faults
+
+    def _listed(self, matches: Matches, report: Report) -> Iterator[dict[str, Any]]:
+        documents, firsts = np.unique(matches.documents, return_index=True)
+        entries = entries_of(self._documents, documents.tolist(), report)
+        for entry, run in zip(entries, matches.runs[firsts].tolist(), strict=True):
+            words = excerpt(self._texts, self._index.words, self._index.firsts[run], run).shared
+            reason = f"shares words with {self._benchmark.where(self._record_of[run])}"
+            yield entry | {"reason": reason, "excerpt": words}
+
+
+def _warnings(
+    files: list[dict[str, Any]], common: list[dict[str, Any]], boilerplate: int, fewest: int
+) -> Iterator[Finding]:
+    for example in common[:1]:
+        theirs, records = example["benchmark"], sum(each["boilerplate"] for each in files)
+        message = (
+            f"Words that more than {count(boilerplate, 'document')} share were taken for "
+            f"boilerplate, and are no fault. {count(records, 'record')} matched only so. These "
+            f"are in {count(example['documents'], 'document')}: {quoted(theirs['text']['shared'])}."
+        )
+        hint = f"If that is a leak, pass --boilerplate {example['documents']}."
+        line = theirs["line"]
+        where = Where(theirs["file"], line, theirs["record"] if line is None else None)
+        yield Finding("boilerplate", "warning", message, where, hint=hint)
+    for own in files:
+        if (short := own["records"] - own["searched"]) or not own["records"]:
+            message = (
+                f"Of {count(own['records'], 'record')}, {short:,} could not be looked for: they "
+                f"have no text of {fewest} words."
+            )
+            is_most = 2 * own["searched"] <= own["records"]
+            yield Finding(
+                "records-too-short", "warning" if is_most else "note", message, Where(own["file"])
+            )

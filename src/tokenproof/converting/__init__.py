@@ -1,0 +1,1 @@
+"""`convert`: joining datasets, dropping documents and changing layouts, without tokenizing."""

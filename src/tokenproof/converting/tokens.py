@@ -1,0 +1,212 @@
+"""Converting token files. Each document's delimiter moves to where the new layout has it."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenproof.converting.parts import Part, edge_share
+from tokenproof.converting.recipe import ConvertRecipe, Tokenizer
+from tokenproof.core.report import Error, Finding, Report, Where
+from tokenproof.core.wording import count
+from tokenproof.datasets.converted import Lineage
+from tokenproof.datasets.delimiters import Delimiter
+from tokenproof.datasets.token_folder import TokenFolder
+from tokenproof.jobs.manifest import CONVERTED_TOKENS
+from tokenproof.jobs.workspace import Staging
+from tokenproof.layouts.layout import Layout, Target
+from tokenproof.layouts.registry import LAYOUTS
+from tokenproof.layouts.stored import Positions
+from tokenproof.recipes.tokens.document_format import require_fitting_dtype
+from tokenproof.recipes.tokens.settings import SplitCounts
+from tokenproof.recipes.tokens.sources import sources_name
+
+_NO_ENDS: Positions = np.zeros(0, np.int64)
+
+
+class Settings(msgspec.Struct, omit_defaults=True):
+    """The first four mean what they do for `prepare tokens`."""
+
+    layout: str
+    dtype: str
+    eot: int | None
+    no_bos: bool = False
+    # A digest of the excluded documents.
+    exclude: str | None = None
+    # For each part without a manifest: the type of its ids, and its delimiter.
+    input_dtype: list[str] = []
+    input_delimiters: list[tuple[int | None, Delimiter | None]] = []
+
+
+class TokenConversion(ConvertRecipe):
+    name = CONVERTED_TOKENS
+    settings: Settings
+
+    def __init__(
+        self,
+        parts: list[Part],
+        lineage: Lineage,
+        tokenizer: Tokenizer,
+        layout: Layout,
+        dtype: str | None,
+        exclude: str | None,
+    ) -> None:
+        dtype = _chosen_dtype(parts, tokenizer, layout, dtype)
+        super().__init__(parts, lineage, tokenizer, np.dtype(dtype).newbyteorder("<"))
+        filled = [part for part in parts if len(part.documents)]
+        _require_one_framing(filled)
+        if layout.delimiter_first:
+            _require_leading_token(filled, layout)
+        foreign = [part for part in parts if not part.documents.folder]
+        self._end_id = filled[0].end_id
+        self.settings = Settings(
+            layout=layout.name,
+            dtype=dtype,
+            eot=self._end_id if all(part.delimiter for part in filled) else None,
+            no_bos=any(map(_lacks_bos, parts)),
+            exclude=exclude,
+            input_dtype=[part.documents.tokens.dtype.name for part in foreign],
+            input_delimiters=[(part.documents.eot, part.delimiter) for part in foreign],
+        )
+        if (self._end_id or 0) > np.iinfo(dtype).max:
+            cause = f"The delimiter is {self._end_id}, which {dtype} cannot hold."
+            raise Error("id-too-wide", cause, hint="Pass a wider --dtype.")
+
+    @property
+    def _splits(self) -> list[str]:
+        return list(dict.fromkeys(part.split for part in self.parts))
+
+    def holds_ids(self, name: str) -> bool:
+        layout = LAYOUTS[self.settings.layout]
+        return any(
+            name == sources_name(split) or re.fullmatch(layout.names_of(split, False), name)
+            for split in self._splits
+        )
+
+    def copy(
+        self, groups: Iterator[tuple[Part, range]], out: Staging
+    ) -> tuple[dict[str, Any], Report]:
+        layout, artifact = LAYOUTS[self.settings.layout], self.tokenizer
+        name = "bytes" if artifact is None else artifact.name
+        name = name if artifact and artifact.commit else os.path.basename(name)
+        writers = {s: layout.writer(Target(s, self.dtype, name, out.file)) for s in self._splits}
+        sources = {split: out.file(sources_name(split)) for split in self._splits}
+        counts, added = {split: SplitCounts() for split in self._splits}, Counter[str]()
+        for part, documents in groups:
+            writer, own, kept = writers[part.split], counts[part.split], part.kept(documents)
+            starts, stops, lacking = _texts(part, documents, kept)
+            for ids in _framed(part, kept, starts, stops, layout.delimiter_first):
+                writer.write(ids.astype(self.dtype, copy=False).view(np.uint8).data, _NO_ENDS)
+            lengths = stops - starts + bool(part.delimiter)
+            writer.write(b"", own.tokens + np.cumsum(lengths))
+            sources[part.split].write(part.records(kept).astype("<i8").tobytes())
+            own.documents += len(kept)
+            own.tokens += int(lengths.sum())
+            added[part.documents.name] += lacking
+        for writer in writers.values():
+            writer.finish()
+        contents = {"end_id": self._end_id, "splits": msgspec.to_builtins(counts)}
+        return contents, Report([_delimiters_added(*pair) for pair in (+added).items()])
+
+
+def _texts(part: Part, documents: range, kept: Positions) -> tuple[Positions, Positions, int]:
+    """Where each kept document starts and stops without its delimiter, and how many have none."""
+    bounds, places = (
+        part.documents.indexed.bounds(documents.start, documents.stop),
+        kept - documents.start,
+    )
+    starts, stops = bounds[places], bounds[places + 1]
+    if part.delimiter is None:
+        return starts, stops, 0
+    found = part.delimiter.found_at(part.documents.tokens, bounds)[places]
+    lacking = int((~found).sum())
+    return (
+        (starts + found, stops, lacking)
+        if part.delimiter.comes_first
+        else (starts, stops - found, lacking)
+    )
+
+
+def _framed(
+    part: Part, kept: Positions, starts: Positions, stops: Positions, delimiter_first: bool
+) -> Iterator[NDArray[Any]]:
+    """The ids to write. Neighbours with a delimiter between them are copied as one stretch."""
+    delimiter = [np.array([part.delimiter.id])] if part.delimiter else []
+    is_apart = (np.diff(kept) > 1) | (starts[1:] - stops[:-1] != len(delimiter))
+    edges = [0, *(np.flatnonzero(is_apart) + 1).tolist(), len(kept)] if len(kept) else []
+    for first, stop in pairwise(edges):
+        yield from delimiter if delimiter_first else ()
+        for _, ids in part.documents.tokens.slices(int(starts[first]), int(stops[stop - 1])):
+            yield ids
+        yield from () if delimiter_first else delimiter
+
+
+def _chosen_dtype(
+    parts: list[Part], tokenizer: Tokenizer, layout: Layout, given: str | None
+) -> str:
+    """What `prepare tokens` would choose, unless the sources are of this layout and one type."""
+    stored = [part.documents.tokens for part in parts]
+    widest = max((each.dtype for each in stored), key=lambda dtype: dtype.itemsize)
+    if all((each.layout, each.dtype) == (layout.name, widest) for each in stored):
+        usual = widest
+    elif tokenizer.size:
+        usual = layout.dtype_for(tokenizer.size, tokenizer.artifact is None)
+    else:
+        usual = widest
+    if usual.name not in layout.dtypes or (tokenizer.size or 0) > np.iinfo(usual).max + 1:
+        usual = layout.dtype_for(tokenizer.size or (1 if widest.itemsize <= 2 else 1 << 31), False)
+    require_fitting_dtype(given or usual.name, layout, tokenizer.size or 0, usual.name)
+    return given or usual.name
+
+
+def _lacks_bos(part: Part) -> bool:
+    folder = part.documents.folder
+    return isinstance(folder, TokenFolder) and folder.settings.no_bos is True
+
+
+def _require_one_framing(parts: list[Part]) -> None:
+    ours = [part for part in parts if part.documents.folder]
+    for first, other in (*pairwise(parts), *pairwise(ours)):
+        names = " and ".join(f"{p.documents.name} ({p.split})" for p in (first, other))
+        if first.end_id != other.end_id:
+            ids = " and ".join(
+                "none" if p.end_id is None else str(p.end_id) for p in (first, other)
+            )
+            cause = f"{names} have different delimiters: {ids}."
+        elif (
+            first.documents.folder
+            and other.documents.folder
+            and _lacks_bos(first) != _lacks_bos(other)
+        ):
+            cause = f"Of {names}, only one has a BOS token before each document."
+        else:
+            continue
+        raise Error("delimiter-differs", cause, hint="Convert them apart, or prepare them alike.")
+
+
+def _require_leading_token(parts: list[Part], layout: Layout) -> None:
+    """Without a delimiter to move, a BOS token before each document will do."""
+    for part in parts:
+        if part.delimiter is None:
+            leading = Delimiter(int(part.documents.tokens.read(0, 1).sum()), comes_first=True)
+            if part.end_id is not None or edge_share(part.documents, leading) < 1:
+                cause = (
+                    f"The {layout.name} layout puts a delimiter before each document, but these "
+                    "have none that can be moved there."
+                )
+                where = Where(part.documents.name)
+                raise Error("layout-unsuited", cause, where, "Choose another --layout.")
+
+
+def _delimiters_added(dataset: str, documents: int) -> Finding:
+    message = (
+        f"A delimiter was added to {count(documents, 'document')} without one. The files may have "
+        "been cut inside a document."
+    )
+    return Finding("delimiters-added", "warning", message, Where(dataset))
