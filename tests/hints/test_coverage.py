@@ -4,7 +4,7 @@ import ast
 import re
 
 from tests.helpers import ROOT
-from tests.hints import test_chat, test_checking, test_models, test_preparing
+from tests.hints import test_changing, test_chat, test_checking, test_models, test_preparing
 
 ADVICE = re.compile(
     r"\b(pass|give|choose|name|make|leave|prepare|run|log|lower|correct|verify|use|check|see)\b"
@@ -13,6 +13,7 @@ ADVICE = re.compile(
 )
 # Hints that are followed outside the tables of cases, and where.
 ELSEWHERE = {
+    "pass --boilerplate": "hints/test_changing.py",
     "See `": "hints/test_others.py",
     "Verify without --executor": "hints/test_others.py",
     "or pass --precision fp32": "hints/test_others.py",
@@ -47,6 +48,7 @@ def sentences():
 
 def test_no_hint_goes_without_a_test():
     cases = [*test_preparing.CASES, *test_chat.CASES, *test_checking.CASES, *test_models.CASES]
+    cases += test_changing.CASES
     known = [*(case.hint for case in cases), *ELSEWHERE, *NOT_FOLLOWED]
     advice = list(filter(ADVICE.search, sentences()))
     assert len(advice) > 60

@@ -23,7 +23,7 @@ BROWSER_FLAGS += " --disable-component-update --disable-sync --no-proxy-server"
 OUR_TAGS = {"html", "head", "meta", "title", "style", "body", "header", "main", "h1", "h2", "h3"}
 OUR_TAGS |= {"h4", "p", "dl", "dt", "dd", "div", "span", "code", "pre", "bdi", "small", "em", "hr"}
 OUR_TAGS |= {"table", "thead", "tbody", "tr", "th", "td", "svg", "rect", "line", "article"}
-OUR_TAGS |= {"details", "summary"}
+OUR_TAGS |= {"details", "summary", "mark"}
 
 pytestmark = pytest.mark.xdist_group("browser")
 
@@ -107,6 +107,8 @@ PAGES = {
         "tr",
         5,
     ),
+    "convert": (lambda m: [m.folder / "a", "-o", m.folder / "g"], "Converted", "dd", 4),
+    "check overlap": (lambda m: [m.folder / "a", "--against", m.source], "FOUND", "mark", 4),
     "check tokenizer": (
         lambda m: [m.good, m.bad, m.folder, "--against", m.good],
         "FAILED",

@@ -61,6 +61,19 @@ def test_workers_read_and_write_the_bucket_themselves(job, bucket):
     assert not [path for path in logs.rglob("*") if path.is_file() and secret in path.read_bytes()]
 
 
+def test_overlap_and_convert_give_what_they_do_locally(tmp_path, out, bpe):
+    texts, data = prose(1, 400), tmp_path / "data"
+    tokenproof.prepare_tokens(write(tmp_path / "a.jsonl", jsonl(texts + texts[:9])), data, bpe)
+    for against in (None, [{"q": text} for text in texts[::40]]):
+        local, spread = (tokenproof.check_overlap(data, against, **how) for how in ({}, ON_RAY))
+        assert local.stats["documents_found"] and spread == local
+    options = {"layout": "llmc", "exclude": [{"document": 3}]}
+    tokenproof.convert(data, tmp_path / "local", **options)
+    tokenproof.convert(data, out, **options, **ON_RAY)
+    assert snapshot(out) == snapshot(tmp_path / "local")
+    assert codes(tokenproof.verify(out, **ON_RAY)) == []
+
+
 def test_a_bad_record_is_reported_as_it_is_locally(tmp_path, out, chunk_bytes):
     chunk_bytes(5_000)
     source = write(tmp_path / "in.jsonl", jsonl(prose(1, 200)) + b"bad\n" + jsonl(prose(1, 200)))

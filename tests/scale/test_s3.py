@@ -51,6 +51,19 @@ def test_runs_shards_stops_and_edits_in_any_order(kind, bucket, tmp_path, chunk_
     interleave(corpora, bucket / "out", lambda: bucket.snapshot("out"), seed=1, steps=15)
 
 
+@pytest.mark.slow
+def test_checking_and_converting_a_dataset_in_a_bucket(tmp_path, out, bucket):
+    texts, data, drop = prose(1, 50), tmp_path / "data", tmp_path / "drop.jsonl"
+    tokenproof.prepare_tokens([{"text": text} for text in texts + texts[:2]], data)
+    url = bucket.upload(data, "data")
+    assert tokenproof.check_overlap(url, workers=1).stats["documents_found"] == 2
+    assert not tokenproof.check_overlap(url, [{"q": max(texts, key=len)}], list=drop, workers=1).ok
+    for source, output in ((url, bucket / "out"), (data, out)):
+        tokenproof.convert(source, output, layout="megatron", exclude=drop)
+    assert bucket.snapshot("out")["train.bin"] == (out / "train.bin").read_bytes()
+    assert codes(tokenproof.verify(bucket / "out", workers=1)) == []
+
+
 @only_tokens
 def test_reading_a_dataset_in_a_bucket(job, bucket):
     url = bucket.upload(job.local, "data")
