@@ -1,9 +1,12 @@
 import gzip
 import json
+import random
 import shutil
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
+import xxhash
 from pyarrow import parquet
 
 import tokenproof
@@ -11,6 +14,7 @@ from tests.chat.conversations import chat, lines, many, model_folder
 from tests.helpers import codes, jsonl, prose, stored_texts, write
 from tests.layouts import foreign
 from tests.overlap.test_rule import CHINESE
+from tokenproof.checks.overlap import copies
 
 QUESTION = "A ferry carries twelve sheep on each trip, and sixty are waiting. How many trips?"
 OTHER = "Which of the planets has the longest day, if you count from one noon to the next?"
@@ -205,6 +209,20 @@ def test_copies_are_all_but_the_first_in_any_split(tmp_path, monkeypatch):
     ]
     tokenproof.convert(data, tmp_path / "clean", exclude=tmp_path / "list.jsonl")
     assert codes(check(tmp_path / "clean")) == []
+
+
+@pytest.mark.parametrize("digest", [xxhash.xxh3_64_intdigest, lambda *_: 7])
+def test_copies_are_those_that_a_dict_finds_even_if_hashes_collide(tmp_path, monkeypatch, digest):
+    monkeypatch.setattr(copies, "xxhash", SimpleNamespace(xxh3_64_intdigest=digest))
+    monkeypatch.setattr(copies, "_AT_ONCE", 7)
+    draw = random.Random(1)
+    texts = [
+        draw.choice(["", "x" * 200]) + "".join(draw.choices("ab", k=draw.randrange(4)))
+        for _ in range(90)
+    ]
+    check(prepared(tmp_path / "data", texts, eot="none"), list=tmp_path / "list.jsonl")
+    found = [(e["document"], int(e["reason"].split()[5])) for e in listed(tmp_path / "list.jsonl")]
+    assert found == [(n, texts.index(text)) for n, text in enumerate(texts) if text in texts[:n]]
 
 
 @pytest.mark.parametrize("against", [None, [{"q": QUESTION}]])

@@ -88,3 +88,14 @@ def test_a_loader_state_with_shuffled_blocks():
     loader = tokenproof.load(STORED / "sourced", 4, 2)
     loader.load_state_dict(saved["state"])
     assert [next(loader).x.tolist() for _ in saved["next"]] == saved["next"]
+
+
+@pytest.mark.parametrize(
+    ("name", "documents", "file"),
+    [("converted", 5, "train.jsonl"), ("converted-chat", 2, "chats.jsonl")],
+)
+def test_converted_folders(name, documents, file):
+    report = tokenproof.verify(STORED / name, full=True)
+    assert (codes(report), report.stats["documents_recomputed"]) == ([], documents)
+    source = tokenproof.inspect(STORED / name, document=0).stats["document"]["source"]
+    assert (Path(source["file"]).name, source["line"]) == (file, 2)

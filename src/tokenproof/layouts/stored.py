@@ -1,6 +1,6 @@
 """Token ids on disk, seen the same way in every layout."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,7 +13,13 @@ from numpy.typing import NDArray
 from tokenproof.core.arrays import grouped, offsets_from
 from tokenproof.core.files import system_errors
 from tokenproof.core.report import Damaged, Where
-from tokenproof.storage.arrays import RemoteArray, cut_after_opening, has_shrunk, open_array
+from tokenproof.storage.arrays import (
+    RemoteArray,
+    cut_after_opening,
+    has_shrunk,
+    open_array,
+    release_pages,
+)
 from tokenproof.storage.paths import AnyPath, file_info, local_path
 
 Positions = NDArray[np.int64]
@@ -208,7 +214,17 @@ class StoredTokens:
     def slices(self, first: int = 0, stop: int | None = None) -> Iterator[tuple[int, NDArray[Any]]]:
         stop = len(self) if stop is None else stop
         for start in range(first, stop, SLICE_ITEMS):
-            yield start, self.read(start, min(stop, start + SLICE_ITEMS))
+            yield start, self.read(start, end := min(stop, start + SLICE_ITEMS))
+            if end - start == SLICE_ITEMS:
+                self.release(start, end)
+
+    def release(self, start: int, stop: int) -> None:
+        """After a pass over these ids. Mapped pages would otherwise count as our memory."""
+        for file in self.files[
+            bisect_right(self.starts, start) - 1 : bisect_left(self.starts, stop)
+        ]:
+            if file.length and local_path(file.path):
+                release_pages(_mapped(file), file.offset)
 
     def file_at(self, position: int) -> AnyPath:
         return self.files[min(bisect_right(self.starts, position), len(self.files)) - 1].path

@@ -1,6 +1,7 @@
 """A report as plain text."""
 
 import math
+import re
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -76,8 +77,9 @@ def _piece(piece: dict[str, Any], colour: bool) -> str:
 def _side_by_side(pair: SideBySide, colour: bool) -> str:
     lines = [f"{_line(pair.title)}:"]
     for label, text in pair.sides:
-        shared = _painted(f"⟦{_line(text['shared'])}⟧", "warning", colour)
-        lines += [f"  {_line(label)}", f"    {_line(text['before'])}{shared}{_line(text['after'])}"]
+        before, shared, after = (inert(re.sub(r"\s+", " ", part)) for part in text.values())
+        marked = _painted(f"⟦{shared}⟧", "warning", colour)
+        lines += [f"  {_line(label)}", f"    {before}{marked}{after}".rstrip()]
     return "\n".join(lines)
 
 

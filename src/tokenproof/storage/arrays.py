@@ -34,6 +34,11 @@ def open_array(
     return np.frombuffer(mapping, dtype, length, offset)
 
 
+def release_pages(mapped: NDArray[Any], offset: int) -> None:
+    """For a whole array that `open_array` mapped. Its pages stay in the system's cache."""
+    _c_library().madvise(mapped.ctypes.data - offset, offset + mapped.nbytes, mmap.MADV_DONTNEED)
+
+
 def has_shrunk(path: AnyPath, stamp: tuple[int, ...]) -> bool:
     """Whether a mapped file was cut in place. Reading it would then give zeros, or a crash."""
     try:
@@ -75,6 +80,7 @@ def _c_library() -> ctypes.CDLL:
         ctypes.c_int64,
     ]
     library.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    library.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, number]
     return library
 
 

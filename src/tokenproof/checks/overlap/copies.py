@@ -21,7 +21,7 @@ from tokenproof.layouts.stored import Positions, StoredTokens, joined
 from tokenproof.workers.executor import Executor, Shard
 
 _TASK_TOKENS = 1 << 22
-_AT_ONCE = 1 << 16
+_AT_ONCE, _SHORT_TOKENS = 1 << 12, 128
 _EXAMPLES = 5
 # The hash of a document that belongs to another shard.
 _NOT_OURS = 0
@@ -63,7 +63,7 @@ def check_copies(
         for copy, original in zip(copies.documents[:_EXAMPLES], copies.originals, strict=False)
     ]
     slices = (copies.documents[n : n + _AT_ONCE] for n in range(0, len(copies.documents), _AT_ONCE))
-    tokens = sum(int(np.subtract(*_spans(stored, some)[::-1]).sum()) for some in slices)
+    tokens = sum(int(_spans(stored, some)[1].sum()) for some in slices)
     for example in examples[:1]:
         copy, original = example["document"], example["original"]
         message = (
@@ -117,41 +117,58 @@ def _hashes(stored: StoredTokens, shard: Shard, documents: range) -> NDArray[np.
             spans = map(slice, (starts - first).tolist(), (stops - first).tolist())
             digests = map(xxhash.xxh3_64_intdigest, map(ids.__getitem__, spans), lengths.tolist())
             hashes[some] = np.fromiter(digests, np.uint64, len(some)) | np.uint64(1)
+    stored.release(int(bounds[0]), int(bounds[-1]))
     return hashes
 
 
 def _copies(stored: StoredTokens, hashes: NDArray[np.uint64]) -> Copies:
-    """Takes `hashes` as its own scratch space."""
-    order = np.argsort(hashes, kind="stable")
-    hashes.sort()
-    repeats = np.append(False, hashes[1:] == hashes[:-1])[: len(hashes)]
-    repeats &= hashes != _NOT_OURS
-    originals, distinct = hashes.view(np.int64), list[int]()
-    originals[:] = -1
-    for first in range(0, len(order), _AT_ONCE):
-        for place in (first + np.flatnonzero(repeats[first : first + _AT_ONCE])).tolist():
-            distinct = distinct if repeats[place - 1] else [int(order[place - 1])]
-            document = int(order[place])
-            originals[document] = next((n for n in distinct if _are_equal(stored, n, document)), -1)
-            distinct += [document] if originals[document] < 0 else []
-    del order, repeats
+    originals = _first_with_same_hash(hashes)
+    # For a first document with some hash: those that have its hash but other ids.
+    others: dict[int, list[int]] = {}
+    for first in range(0, len(originals), _AT_ONCE):
+        documents = first + np.flatnonzero(originals[first : first + _AT_ONCE] >= 0)
+        for document in documents[~_are_equal(stored, documents, originals[documents])].tolist():
+            distinct = others.setdefault(int(originals[document]), [])
+            is_same = _are_equal(stored, np.array(distinct, int), np.full(len(distinct), document))
+            originals[document] = distinct[is_same.argmax()] if is_same.any() else -1
+            distinct += [] if is_same.any() else [document]
+        stored.release(0, len(stored) if len(documents) else 0)
     documents = np.flatnonzero(originals >= 0)
     return Copies(documents, originals[documents])
 
 
+def _first_with_same_hash(hashes: NDArray[np.uint64]) -> Positions:
+    """For each document an earlier one, or -1. The answer takes the memory of `hashes`."""
+    order = np.argsort(hashes, kind="stable")
+    hashes.sort()
+    repeats = np.append(False, hashes[1:] == hashes[:-1])[: len(hashes)] & (hashes != _NOT_OURS)
+    originals, leaders = hashes.view(np.int64), np.zeros(1, np.int64)
+    for first in range(0, len(order), _AT_ONCE):
+        places = np.arange(first, min(first + _AT_ONCE, len(order)))
+        leaders = np.maximum.accumulate(np.where(repeats[places], leaders[-1], places))
+        originals[order[places]] = np.where(repeats[places], order[leaders], -1)
+    return originals
+
+
 def _spans(stored: StoredTokens, documents: Positions) -> tuple[Positions, Positions]:
+    """Their starts and their lengths."""
     assert stored.ends is not None
-    before = stored.ends.at(np.maximum(documents - 1, 0))
-    return np.where(documents > 0, before, 0), stored.ends.at(documents)
+    starts = np.where(documents > 0, stored.ends.at(np.maximum(documents - 1, 0)), 0)
+    return starts, stored.ends.at(documents) - starts
 
 
-def _are_equal(stored: StoredTokens, one: int, other: int) -> bool:
-    (start, theirs), (stop, their_stop) = (
-        e.tolist() for e in _spans(stored, np.array([one, other]))
-    )
-    return stop - start == their_stop - theirs and all(
-        np.array_equal(ours, others)
-        for (_, ours), (_, others) in zip(
-            stored.slices(start, stop), stored.slices(theirs, their_stop), strict=True
+def _are_equal(stored: StoredTokens, ones: Positions, others: Positions) -> NDArray[np.bool_]:
+    (starts, lengths), (their_starts, their_lengths) = _spans(stored, ones), _spans(stored, others)
+    are_equal: NDArray[np.bool_] = lengths == their_lengths
+    # Short documents are compared all at once, with a position for each of their tokens.
+    short = np.flatnonzero(are_equal & (lengths <= _SHORT_TOKENS))
+    owners = short.repeat(lengths[short])
+    steps = np.arange(len(owners)) - offsets_from(lengths[short])[:-1].repeat(lengths[short])
+    differs = stored.take(starts[owners] + steps) != stored.take(their_starts[owners] + steps)
+    are_equal[owners[differs]] = False
+    for n in np.flatnonzero(are_equal & (lengths > _SHORT_TOKENS)).tolist():
+        ours, theirs = (
+            stored.slices(int(s[n]), int(s[n] + lengths[n])) for s in (starts, their_starts)
         )
-    )
+        are_equal[n] = all(np.array_equal(a[1], b[1]) for a, b in zip(ours, theirs, strict=True))
+    return are_equal

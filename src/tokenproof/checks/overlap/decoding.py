@@ -67,6 +67,7 @@ class Decoder:
             first, last = np.searchsorted(bounds[1:-1], [start, stop], "right").tolist()
             ends = np.append(bounds[first + 1 : last + 1], stop) - start
             texts = self._texts(self._read(stored, start, stop), ends)
+            stored.release(start, stop)
             yield Window(texts, documents.start + first, bool(start > bounds[0]), stop < end)
             if stop == end:
                 return

@@ -83,7 +83,7 @@ def of_check_overlap(report: Report) -> Summary:
     headline = (
         f"FOUND: {hit:,} of {count(records, 'record')}, in {count(found, 'document')}."
         if found
-        else f"OK: none of {count(records, 'record')} was found."
+        else f"OK: none of {count(records, 'record')} was found{', but for boilerplate' * bool(common)}."
     )
     return Summary(headline, rows, tables=[table], pairs=pairs)
 
