@@ -66,6 +66,7 @@ def playground(tmp_path_factory):
     write(folder / "chats.jsonl", conversations.lines(conversations.many(60)))
     write(folder / "cards" / "a.toml", 'model_id = "./my-tokenizer"')
     write(folder / "waivers.toml", "")
+    shutil.copy(ROOT / "examples" / "quiz.jsonl", folder)
     tokenproof.prepare_tokens(corpus, folder / "fineweb", tokenizer, layout="llmc")
     for path in (folder / "fineweb").iterdir():
         path.rename(path.with_name(path.name.replace("tokens", "fineweb")))

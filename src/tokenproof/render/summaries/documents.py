@@ -80,10 +80,11 @@ def of_check_overlap(report: Report) -> Summary:
         for each in stats["boilerplate_examples"]
     )
     records, hit = (sum(each[key] for each in files) for key in ("records", "found"))
+    but = ", but for boilerplate" if common else ""
     headline = (
         f"FOUND: {hit:,} of {count(records, 'record')}, in {count(found, 'document')}."
         if found
-        else f"OK: none of {count(records, 'record')} was found{', but for boilerplate' * bool(common)}."
+        else f"OK: none of {count(records, 'record')} was found{but}."
     )
     return Summary(headline, rows, tables=[table], pairs=pairs)
 
