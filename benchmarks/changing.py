@@ -5,7 +5,7 @@ import random
 from itertools import islice
 from pathlib import Path
 
-from measure import medians, peer, print_peaks, print_ratios, print_table, run, tokenproof
+from measure import medians, peer, print_cpu_ratios, print_peaks, print_ratios, run, tokenproof
 from setting import GPT2, Setting, main, modern
 
 RECORDS, WORDS = 1_000, 60
@@ -42,10 +42,7 @@ def overlap(setting: Setting) -> None:
             "check overlap, for copies": check(data),
         }
         run(commands["check overlap --against"])  # Compiles the kernels.
-        timings = medians(commands, setting.output, setting.rounds)
-        first = timings["prepare tokens"].cpu
-        rows = [[command, *timing, timing.cpu / first] for command, timing in timings.items()]
-        print_table(name, ["Command", "Wall s", "CPU s", "CPU ratio"], rows)
+        print_cpu_ratios(name, medians(commands, setting.output, setting.rounds))
 
 
 def datatrove(setting: Setting) -> None:

@@ -7,7 +7,17 @@ import time
 from itertools import islice
 
 import pyarrow as pa
-from measure import Timing, clear, medians, print_peaks, print_ratios, run, start
+from measure import (
+    Timing,
+    clear,
+    medians,
+    print_cpu_ratios,
+    print_peaks,
+    print_ratios,
+    run,
+    start,
+    tokenproof,
+)
 from pyarrow import csv, ipc, parquet
 from setting import GPT2, Setting, main
 
@@ -61,6 +71,22 @@ def many(setting: Setting) -> None:
     print_ratios("One-line documents, GPT-2", medians(records, setting.output, 3))
 
 
+def verify(setting: Setting) -> None:
+    lines = (line for text in setting.texts() for line in text.splitlines() if line.strip())
+    path, data = (
+        setting.write_jsonl("lines.jsonl", islice(lines, 1_000_000)),
+        setting.scratch / "data",
+    )
+    run(tokenproof("prepare", "tokens", path, "-o", data, "--tokenizer", GPT2))
+    commands = {
+        "prepare tokens": setting.prepare(GPT2, inputs=[path]),
+        "verify --full": tokenproof("verify", data, "--full"),
+    }
+    print_cpu_ratios(
+        "A million one-line documents", medians(commands, setting.output, setting.rounds)
+    )
+
+
 def giant(setting: Setting) -> None:
     with (path := setting.scratch / "giant.txt").open("w", encoding="utf-8") as file:
         file.writelines(setting.enlarged(7))
@@ -88,4 +114,4 @@ def resume(setting: Setting) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, formats, many, giant, resume)
+    main(__doc__, formats, many, verify, giant, resume)

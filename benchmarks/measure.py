@@ -96,6 +96,12 @@ def print_ratios(title: str, timings: dict[str, Timing]) -> None:
     print_table(title, ["Command", "Wall s", "CPU s", "Wall ratio"], rows)
 
 
+def print_cpu_ratios(title: str, timings: dict[str, Timing]) -> None:
+    first = next(iter(timings.values())).cpu
+    rows: list[list[object]] = [[name, *each, each.cpu / first] for name, each in timings.items()]
+    print_table(title, ["Command", "Wall s", "CPU s", "CPU ratio"], rows)
+
+
 def print_peaks(title: str, commands: dict[str, Command], output: Path) -> None:
     rows: list[list[object]] = [
         [name, *map(round, peak_megabytes(command, output))] for name, command in commands.items()

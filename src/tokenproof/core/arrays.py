@@ -27,6 +27,13 @@ def offsets_from(lengths: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:
     return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
 
 
+def spread_ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[np.int64]:
+    """Every position of these ranges, one range after another."""
+    offsets = offsets_from(lengths)
+    positions: NDArray[np.int64] = np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(lengths)
+    return positions
+
+
 def differing(expected: NDArray[Any], actual: NDArray[Any], atol: float = 0.0) -> NDArray[np.bool_]:
     """By value, whatever the types. NaN equals NaN, and `atol` applies only where floats are."""
     differs: NDArray[np.bool_] = expected != actual

@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenproof.checks.overlap.entries import entries_of, place_of
-from tokenproof.core.arrays import offsets_from
+from tokenproof.core.arrays import offsets_from, spread_ranges
 from tokenproof.core.progress import OnProgress, Progress
 from tokenproof.core.report import Finding, Report
 from tokenproof.core.wording import count, percent
@@ -162,10 +162,8 @@ def _are_equal(stored: StoredTokens, ones: Positions, others: Positions) -> NDAr
     are_equal: NDArray[np.bool_] = lengths == their_lengths
     # Short documents are compared all at once, with a position for each of their tokens.
     short = np.flatnonzero(are_equal & (lengths <= _SHORT_TOKENS))
-    owners = short.repeat(lengths[short])
-    steps = np.arange(len(owners)) - offsets_from(lengths[short])[:-1].repeat(lengths[short])
-    differs = stored.take(starts[owners] + steps) != stored.take(their_starts[owners] + steps)
-    are_equal[owners[differs]] = False
+    ids = [stored.take(spread_ranges(s[short], lengths[short])) for s in (starts, their_starts)]
+    are_equal[short.repeat(lengths[short])[ids[0] != ids[1]]] = False
     for n in np.flatnonzero(are_equal & (lengths > _SHORT_TOKENS)).tolist():
         ours, theirs = (
             stored.slices(int(s[n]), int(s[n] + lengths[n])) for s in (starts, their_starts)

@@ -4,19 +4,20 @@ import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenproof.checks.inputs import REBUILD
-from tokenproof.core.arrays import first_difference
+from tokenproof.core.arrays import first_difference, spread_ranges
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Finding, Where
 from tokenproof.core.wording import count
 from tokenproof.encoders import reference
 from tokenproof.encoders.characters import first_recent
+from tokenproof.encoders.engine import Encoded
 from tokenproof.jobs.tasks import (
     Task,
     one_task_per_chunk,
@@ -27,7 +28,7 @@ from tokenproof.layouts.stored import StoredTokens
 from tokenproof.recipes.tokens.document_format import DocumentFormat
 from tokenproof.recipes.tokens.reference import PlainEncoder, is_held_out
 from tokenproof.recipes.tokens.stretches import STRETCH_CHARACTERS, stretches_of
-from tokenproof.records.batch import Unreadable
+from tokenproof.records.batch import Fragment, Unreadable
 from tokenproof.records.chunks import ParsedChunk
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.reader import Reader
@@ -39,12 +40,15 @@ SAMPLE_CHARACTERS = 20_000_000 if reference.IS_COMPILED else 2_000_000
 OTHER_CUTS = 0.9
 # How many ids before a character may change with it.
 _IDS_OF_A_WORD = 16
+# Longer documents are compared more quickly one by one.
+_SHORT_DOCUMENT_IDS = 500
 
 
 class Expected(NamedTuple):
     held_out: list[bool]
-    # By the document's place in its chunk; only those that were sampled.
-    ids: dict[int, NDArray[np.int64]]
+    # The places in the chunk of the documents that were sampled, and their ids.
+    places: list[int]
+    encoded: Encoded
     # Where another version of the reference made the folder: for a document with a recent
     # character, that character and the first of its ids that the character may have changed.
     recent: dict[int, tuple[str, int]]
@@ -71,27 +75,35 @@ class Recomputer:
         elif texts and task.number == task.position == 0 and self.fraction:
             chosen = sorted({0, *chosen})
         try:
-            ids = {n: np.array(self._ids(texts[n], chunk), np.int64) for n in chosen}
+            encoded = self._encoded([texts[n] for n in chosen], chunk.fragment)
         except Unreadable as failure:
-            ids, chunk.failure = {}, (chunk.tallies[-1][0], failure)
+            chosen, encoded = [], Encoded.from_lists([])
+            chunk.failure = chunk.tallies[-1][0], failure
         recent = {}
-        for n in ids if self.other_version else ():
+        for n in chosen if self.other_version else ():
             if (place := first_recent(texts[n])) is not None:
-                before = self._ids(texts[n][:place], chunk)
+                before = self._encoded([texts[n][:place]], chunk.fragment).ids
                 recent[n] = texts[n][place], len(before) - _IDS_OF_A_WORD
-        return chunk.with_records(Expected(held_out, ids, recent))
+        return chunk.with_records(Expected(held_out, chosen, encoded, recent))
 
-    def _ids(self, text: str, chunk: ParsedChunk[list[str]]) -> NDArray[np.int64] | list[int]:
+    def _encoded(self, texts: list[str], fragment: Fragment) -> Encoded:
         stored = self.document_format
         plain = PlainEncoder(stored.file, stored.settings, stored.dropped_prefix)
-        if chunk.fragment is None and len(text) <= STRETCH_CHARACTERS:
-            return plain.document_ids(text)
-        before, after = stored.frame()
-        stretches = stretches_of(text, stored.find_cut, int(STRETCH_CHARACTERS * OTHER_CUTS))
+        if fragment is None and max(map(len, texts), default=0) <= STRETCH_CHARACTERS:
+            return Encoded.from_lists(list(map(plain.document_ids, texts)))
+        arrays = [self._long_ids(plain, text, fragment) for text in texts]
+        return Encoded.from_arrays(arrays) if arrays else Encoded.from_lists([])
+
+    def _long_ids(self, plain: PlainEncoder, text: str, fragment: Fragment) -> NDArray[np.int64]:
+        if fragment is None and len(text) <= STRETCH_CHARACTERS:
+            return np.array(plain.document_ids(text), np.int64)
+        before, after = self.document_format.frame()
+        length = int(STRETCH_CHARACTERS * OTHER_CUTS)
+        stretches = stretches_of(text, self.document_format.find_cut, length)
         lists = chain(
-            [before if chunk.fragment in (None, "first") else []],
+            [before if fragment in (None, "first") else []],
             (plain.text_ids(stretch, template=False) for stretch in stretches),
-            [after if chunk.fragment in (None, "last") else []],
+            [after if fragment in (None, "last") else []],
         )
         return np.concatenate([np.array(ids, np.int64) for ids in lists])
 
@@ -166,11 +178,39 @@ class Comparer:
     _has_parted: bool = False
 
     def run(self, chunks: Iterable[ParsedChunk[Expected]]) -> Recomputed:
-        differences = (finding for chunk in chunks for finding in self._differences(chunk))
+        doubtful = (chunk for chunk in chunks if not self._is_all_equal(chunk))
+        differences = (finding for chunk in doubtful for finding in self._differences(chunk))
         first = list(islice(differences, 1))
         return Recomputed(first, self.documents_compared, self.tokens_compared, self._by_version)
 
+    def _is_all_equal(self, chunk: ParsedChunk[Expected]) -> bool:
+        """Compares a chunk of whole documents at once, and counts them if none differs."""
+        held_out, places, (ids, offsets), _ = chunk.records
+        if chunk.fragment is not None or len(ids) > _SHORT_DOCUMENT_IDS * len(places):
+            return False
+        is_val, lengths, counts = np.array(held_out, bool), np.diff(offsets), {}
+        for split, is_own in (("train", ~is_val), ("val", is_val)):
+            if not (number := int(is_own.sum())):
+                continue
+            stored, first = self.stored[split], self.next_document[split]
+            bounds, sampled = stored.bounds(first, first + number), is_own[places]
+            if len(bounds) <= number or bounds.min() < 0 or bounds.max() > len(stored):
+                return False
+            own = (is_own.cumsum() - 1)[places][sampled]
+            if not np.array_equal(np.diff(bounds)[own], lengths[sampled]):
+                return False
+            actual = stored.take(spread_ranges(bounds[own], lengths[sampled]))
+            if not np.array_equal(actual, ids[sampled.repeat(lengths)]):
+                return False
+            counts[split] = first + number
+        self.next_document |= counts
+        self.documents_compared += len(places)
+        self.tokens_compared += len(ids)
+        return True
+
     def _differences(self, chunk: ParsedChunk[Expected]) -> Iterator[Finding]:
+        encoded = chunk.records.encoded
+        sampled = {place: encoded.of(n) for n, place in enumerate(chunk.records.places)}
         numbers = chain(*(repeat(number, tally.documents) for number, tally in chunk.tallies))
         is_end = chunk.fragment in (None, "last")
         for place, (held_out, number) in enumerate(
@@ -179,13 +219,13 @@ class Comparer:
             if chunk.fragment in (None, "first"):
                 self._split, self._offset = "val" if held_out else "train", 0
                 self._has_parted = False
-            if (expected := chunk.records.ids.get(place)) is not None and not self._has_parted:
+            if (expected := sampled.get(place)) is not None and not self._has_parted:
                 recent = chunk.records.recent.get(place)
                 yield from self._compare(expected, is_end, self.input_names[number], recent)
             self.next_document[self._split] += is_end
 
     def _compare(
-        self, expected: NDArray[np.int64], is_end: bool, name: str, recent: tuple[str, int] | None
+        self, expected: NDArray[Any], is_end: bool, name: str, recent: tuple[str, int] | None
     ) -> Iterator[Finding]:
         stored, document = self.stored[self._split], self.next_document[self._split]
         bounds = stored.bounds(document, document + 1).tolist()

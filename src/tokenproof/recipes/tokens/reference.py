@@ -2,8 +2,9 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 
-from tokenproof.encoders.reference import load_reference
+from tokenproof.encoders.reference import Reference, load_reference
 from tokenproof.encoders.tokenizer_file import TokenizerFile
 from tokenproof.layouts.registry import LAYOUTS
 from tokenproof.recipes.tokens.settings import TokenSettings
@@ -26,10 +27,15 @@ class PlainEncoder:
     settings: TokenSettings
     dropped_prefix: int = 0
 
+    @cached_property
+    def _reference(self) -> Reference:
+        assert self.file
+        return load_reference(self.file, self.settings.parse_special)
+
     def text_ids(self, text: str, template: bool) -> list[int]:
         if self.file is None:
             return list(text.encode())
-        return load_reference(self.file, self.settings.parse_special).ids(text, template)
+        return self._reference.ids(text, template)
 
     def document_ids(self, text: str) -> list[int]:
         ids = self.text_ids(text, template=True)[self.dropped_prefix :]
