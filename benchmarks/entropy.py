@@ -1,12 +1,14 @@
 """Scoring at the released size with random weights, beside dense, filled scoring; and patching."""
 
+import os
+import subprocess
 import time
 from collections.abc import Callable
 from itertools import islice
 
 import numpy as np
 import torch
-from measure import medians, print_table, tokenproof
+from measure import medians, peer, print_table, tokenproof
 from setting import Setting, main
 
 from tokenproof import patch_stats
@@ -77,7 +79,7 @@ def scoring(setting: Setting) -> None:
         score(model, tokens[:600], np.array([0, 600]))
         limit = matmul_rate(dtype)
         ours = seconds(lambda: score(model, tokens, offsets))
-        peer = (
+        dense = (
             seconds(lambda: dense_and_filled(model, tokens[: peer_chunks * CHUNK]))
             * chunks
             / peer_chunks
@@ -87,7 +89,7 @@ def scoring(setting: Setting) -> None:
             ""
         ].wall
         for name, taken in (
-            ("dense, filled", peer),
+            ("dense, filled", dense),
             ("tokenproof", ours),
             ("the whole command", whole),
         ):
@@ -96,7 +98,7 @@ def scoring(setting: Setting) -> None:
                     name,
                     precision,
                     round(len(tokens) / taken),
-                    peer / taken,
+                    dense / taken,
                     f"{flops / taken / limit:.0%}",
                 ]
             )
@@ -105,23 +107,31 @@ def scoring(setting: Setting) -> None:
 
 
 def patching(setting: Setting) -> None:
-    """Real text with drawn entropies, which give patches of about 4.5 bytes."""
+    """Real text with drawn entropies, which give patches of about 4.5 bytes.
+
+    BLT_CHECKOUT may name a clone of facebookresearch/blt, whose Patcher is then timed too.
+    """
     (folder := setting.scratch / "shards").mkdir()
     writer = ShardWriter("a.chunk.00.jsonl.shard_", lambda name: StagedFile(folder / name))
     draw = np.random.default_rng(0)
     for text in map(str.encode, setting.texts()):
         writer.add("", text, draw.exponential(0.888, len(text) + 2).astype(np.float16))
     writer.finish()
-    megabytes = patch_stats(folder).stats["tokens"] / 1e6
-    inside = min(seconds(lambda: patch_stats(folder)) for _ in range(3))
-    whole = medians({"": tokenproof("patch", "stats", folder)}, setting.output, setting.rounds)[
-        ""
-    ].wall
-    rows: list[list[object]] = [
-        ["patch_stats", round(megabytes / inside)],
-        ["the whole command", round(megabytes / whole)],
-    ]
-    print_table("Patching from shards", ["", "MB/s"], rows)
+    stats = patch_stats(folder).stats
+    command = {"": tokenproof("patch", "stats", folder)}
+    times = {
+        "tokenproof patch stats": medians(command, setting.output, setting.rounds)[""].wall,
+        "patch_stats": min(seconds(lambda: patch_stats(folder)) for _ in range(3)),
+    }
+    if checkout := os.environ.get("BLT_CHECKOUT"):
+        script, started = peer("blt_script.py", checkout, *folder.glob("*.arrow")), time.time()
+        patches, alone = subprocess.check_output(list(map(str, script))).split()
+        times |= {"A script on BLT's Patcher": time.time() - started, "Its Patcher": float(alone)}
+        if int(patches) != stats["patches"]:
+            raise SystemExit(f"BLT made {int(patches):,} patches, not {stats['patches']:,}.")
+    first = times["tokenproof patch stats"]
+    rows = [[name, round(stats["tokens"] / 1e6 / t), t / first] for name, t in times.items()]
+    print_table("Patching from shards", ["", "MB/s", "Time ratio"], rows)
 
 
 if __name__ == "__main__":

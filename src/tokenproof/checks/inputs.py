@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from tokenproof.core.report import Error, Finding, Report, Where
+from tokenproof.core.source import Source
 from tokenproof.core.wording import count
 from tokenproof.datasets.documents import Documents
 from tokenproof.datasets.inputs import locate
-from tokenproof.datasets.provenance import Source
 from tokenproof.jobs.manifest import InputEntry
 from tokenproof.records.input import Input, file_input
 from tokenproof.storage.paths import AnyPath

@@ -9,10 +9,11 @@ import numpy as np
 
 from tokenproof.core.files import system_errors
 from tokenproof.core.report import Error, Where
+from tokenproof.core.source import Source
 from tokenproof.datasets.chat import ChatFolder
 from tokenproof.datasets.delimiters import Delimiter, evident_delimiter, with_documents
 from tokenproof.datasets.ids import IdDataset
-from tokenproof.datasets.provenance import Origins, Source
+from tokenproof.datasets.provenance import Origins
 from tokenproof.datasets.reading import Reading
 from tokenproof.datasets.token_folder import TokenFolder
 from tokenproof.layouts.chat import StoredChats

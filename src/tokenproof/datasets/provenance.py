@@ -4,13 +4,12 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from tokenproof.core.arrays import grouped, offsets_from
 from tokenproof.core.report import Error, Where
-from tokenproof.core.wording import quoted
+from tokenproof.core.source import Source
 from tokenproof.datasets.chat import ChatFolder
 from tokenproof.datasets.converted import OriginEntry
 from tokenproof.datasets.inputs import locate
@@ -27,19 +26,6 @@ from tokenproof.records.lookup import RecordLookup
 from tokenproof.records.options import ReadOptions, RecordOptions
 from tokenproof.records.reader import Reader
 from tokenproof.storage.paths import AnyPath
-
-
-class Source(NamedTuple):
-    """What is not known is None."""
-
-    file: str | None = None
-    record: int | None = None
-    line: int | None = None
-    id: str | None = None
-
-    def __str__(self) -> str:
-        where = Where(self.file, self.line, self.record if self.line is None else None)
-        return str(where) + (f", id {quoted(self.id, 60)}" if self.id is not None else "")
 
 
 class Origin:

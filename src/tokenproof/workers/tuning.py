@@ -1,5 +1,6 @@
 """Settings for a process that is ours alone: a worker, or the command line."""
 
+import gc
 import os
 import sys
 
@@ -17,6 +18,7 @@ _KEPT_BYTES = 32 << 20
 
 def tune_process() -> None:
     os.environ.update(ONE_THREAD_EACH)
+    gc.set_threshold(100_000)  # At the usual 700, the collector adds a fifth to large imports.
     if sys.platform != "linux":
         return
     import ctypes

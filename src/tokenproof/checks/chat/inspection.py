@@ -9,10 +9,10 @@ from tokenproof.checks.tokens.lengths import describe_lengths, length_counts
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import Error, Finding, Report
+from tokenproof.core.source import Source
 from tokenproof.core.wording import count
 from tokenproof.datasets.chat import ChatFolder, unpacked
 from tokenproof.datasets.documents import Documents
-from tokenproof.datasets.provenance import Source
 from tokenproof.datasets.tables import Tables
 from tokenproof.encoders.opening import find_tokenizer
 from tokenproof.encoders.reference import load_reference

@@ -2,15 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice, pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenproof.core.arguments import bad_argument, idle_flag, require_integer
 from tokenproof.core.arrays import offsets_from
 from tokenproof.core.files import StrPath
 from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.report import Error, Finding, Report, Where
-from tokenproof.recipes.entropy.patching import RELEASED_THRESHOLD, Offsets, PatchRule
+from tokenproof.recipes.entropy.patching import RELEASED_THRESHOLD, PatchRule
 from tokenproof.recipes.entropy.shard_files import (
     ScoredRows,
     find_shards,
@@ -20,9 +25,11 @@ from tokenproof.recipes.entropy.shard_files import (
 )
 from tokenproof.recipes.entropy.tokens import tokens_of
 from tokenproof.storage.paths import as_path
+from tokenproof.workers.pool import worker_count
 
 _MOST_TOKENS_SHOWN = 20_000
 _CLOSE_ENOUGH = 0.02
+_TOKENS_AT_ONCE, _MOST_THREADS = 1 << 20, 4
 
 
 @hints_name_keywords
@@ -40,10 +47,11 @@ def patch_stats(
     rule = _rule(mode, threshold, threshold_add, monotonicity, max_patch_length, patch_size)
     counts: Counter[int] = Counter()
     documents = 0
-    for rows in _sound_rows(path):
-        tally = np.bincount(_lengths(rule, rows)[0])
-        counts.update({int(length): int(tally[length]) for length in np.flatnonzero(tally)})
-        documents += len(rows)
+    batches = _batches(path)
+    with ThreadPoolExecutor(workers := min(worker_count(None), _MOST_THREADS)) as threads:
+        while some := list(islice(batches, 2 * workers)):
+            counts = sum(threads.map(partial(_length_counts, rule), some), counts)
+            documents += sum(map(len, some))
     tokens = sum(length * number for length, number in counts.items())
     stats = {
         "mode": mode,
@@ -105,7 +113,7 @@ def patch_view(
     for rows in _sound_rows(path):
         if row < len(rows):
             sample_id, text, entropies = rows.row(row)
-            lengths, firsts = _lengths(rule, rows)
+            lengths, firsts = rule.lengths(_tokens(rule, rows), rows.entropies, rows.offsets)
             own = lengths[firsts[row] : firsts[row + 1]]
             stats = {
                 "document": document,
@@ -143,19 +151,37 @@ def _idle_flags(rule: PatchRule) -> list[Finding]:
     ]
 
 
-def _lengths(rule: PatchRule, rows: ScoredRows) -> tuple[Offsets, Offsets]:
-    tokens = tokens_of(rows.texts() if rule.mode == "space" else [])[0]
-    return rule.lengths(tokens, rows.entropies, rows.offsets)
+def _tokens(rule: PatchRule, rows: ScoredRows) -> NDArray[Any]:
+    return tokens_of(rows.texts() if rule.mode == "space" else [])[0]
+
+
+def _length_counts(rule: PatchRule, rows: ScoredRows) -> Counter[int]:
+    """It takes a few rows at a time, which stay in the processor's cache."""
+    rows.require_sound()
+    tokens, counts = _tokens(rule, rows), Counter[int]()
+    firsts = np.searchsorted(rows.offsets, np.arange(0, rows.offsets[-1], _TOKENS_AT_ONCE))
+    for first, stop in pairwise(np.unique([*firsts, len(rows)]).tolist()):
+        offsets = rows.offsets[first : stop + 1]
+        own = slice(offsets[0], offsets[-1])
+        tally = np.bincount(rule.lengths(tokens[own], rows.entropies[own], offsets - offsets[0])[0])
+        lengths = np.flatnonzero(tally)
+        counts.update(dict(zip(lengths.tolist(), tally[lengths].tolist(), strict=True)))
+    return counts
 
 
 def _sound_rows(name: StrPath) -> Iterator[ScoredRows]:
+    for rows in _batches(name):
+        rows.require_sound()
+        yield rows
+
+
+def _batches(name: StrPath) -> Iterator[ScoredRows]:
     if not (shards := find_shards(path := as_path(name))):
         raise no_shards(path)
     is_empty = True
     for shard in shards:
         require_marker(shard)
         for rows in read_shard(shard):
-            rows.require_sound()
             is_empty = False
             yield rows
     if is_empty:

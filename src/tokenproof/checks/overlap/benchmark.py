@@ -14,6 +14,7 @@ from tokenproof.checks.overlap.words import END
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Error, Finding, Where
+from tokenproof.core.source import Source
 from tokenproof.datasets.documents import Documents
 from tokenproof.jobs.manifest import FILENAME, is_manifest
 from tokenproof.records.batch import BadRecord
@@ -51,7 +52,7 @@ class Benchmark:
 
     def where(self, record: int) -> Where:
         file, number, line = self.records[record]
-        return Where(self.files[file], line, number if line is None else None)
+        return Source(self.files[file], number, line).where
 
     def add_texts(self, record: Record, texts: list[str]) -> None:
         self.records.append(record)

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from tokenproof.core.report import Error, Report, Where
+from tokenproof.core.source import Source
 from tokenproof.datasets.documents import Documents
 
 _AT_ONCE = 100_000
@@ -28,6 +29,4 @@ def entries_of(
 
 
 def place_of(entry: dict[str, Any], dataset: str) -> Where:
-    if "file" not in entry:
-        return Where(dataset, record=entry["document"])
-    return Where(entry["file"], entry.get("line"), None if "line" in entry else entry["record"])
+    return Source.of(entry).where if "file" in entry else Where(dataset, record=entry["document"])

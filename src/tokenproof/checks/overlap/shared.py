@@ -14,6 +14,7 @@ from tokenproof.checks.overlap.words import index_of, joined
 from tokenproof.core.arrays import offsets_from
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Error, Finding, Report, Where
+from tokenproof.core.source import Source
 from tokenproof.core.wording import count, percent, quoted
 from tokenproof.datasets.documents import Documents
 from tokenproof.layouts.stored import Positions
@@ -172,9 +173,7 @@ def _warnings(
             f"are in {count(example['documents'], 'document')}: {quoted(theirs['text']['shared'])}."
         )
         hint = f"If that is a leak, pass --boilerplate {example['documents']}."
-        line = theirs["line"]
-        where = Where(theirs["file"], line, theirs["record"] if line is None else None)
-        yield Finding("boilerplate", "warning", message, where, hint=hint)
+        yield Finding("boilerplate", "warning", message, Source.of(theirs).where, hint=hint)
     for own in files:
         if (short := own["records"] - own["searched"]) or not own["records"]:
             message = (

@@ -17,7 +17,7 @@ from tokenproof.records.batch import Unreadable
 from tokenproof.tables import hdf5, pickles, tfrecord
 from tokenproof.tables.rows import Rows
 
-_VALUES_AT_ONCE = 1 << 19
+_VALUES_AT_ONCE = 1 << 18
 
 
 class Run:
@@ -42,11 +42,15 @@ class Run:
         predictions_for = np.array([settings.predictions_for(length) for length in lengths])
         continues_word = np.array([entry.startswith("##") for entry in ids], bool)
         # Each sample uses up a sentence at least. Pages that are never written take no memory.
-        sentences = self.sentences
-        samples = np.empty((sentences, kernels.COLUMNS), np.int32)
-        changes = np.empty((sentences * int(predictions_for[-1]), 2), np.int32)
-        all_samples, all_changes = [], []
-        for _ in range(settings.dupe_factor):
+        samples = np.empty((self.sentences, kernels.COLUMNS), np.int32)
+        most_in_a_pass = self.sentences * int(predictions_for[-1])
+        kind = np.int16 if max(*ids.values(), len(ids), len(lengths)) < 1 << 15 else np.int32
+        changes, all_samples, used = np.empty((most_in_a_pass, 2), kind), [], 0
+        for done in range(settings.dupe_factor):
+            if len(changes) - used < most_in_a_pass:  # Passes are alike, so this is needed once.
+                expected = used * settings.dupe_factor // done
+                earlier, changes = changes, np.empty((expected + most_in_a_pass, 2), kind)
+                changes[:used] = earlier[:used]
             made, changed = kernels.pair_and_mask(
                 generator,
                 tuple(tokenized),  # type: ignore[arg-type]
@@ -58,11 +62,11 @@ class Run:
                 ids["[MASK]"],
                 np.empty((3, len(lengths)), np.int32),
                 samples,
-                changes,
+                changes[used:],
             )
             all_samples.append(samples[:made].copy())
-            all_changes.append(changes[:changed].copy())
-        self._samples, self._changes = np.concatenate(all_samples), np.concatenate(all_changes)
+            used += changed
+        self._samples, self._changes = np.concatenate(all_samples), changes[:used]
         self._change_starts = offsets_from(self._samples[:, kernels.MASKED])
         self.order = _shuffled(generator, len(self._samples))
         if settings.eval_pick:

@@ -157,9 +157,13 @@ class ScoredRows:
 
 
 def first_not_finite(values: NDArray[Any]) -> int | None:
-    # NumPy's float16 arithmetic is slow, so its exponent bits are read instead.
-    is_half = values.dtype == np.float16
-    broken = values.view(np.uint16) & 0x7C00 == 0x7C00 if is_half else ~np.isfinite(values)
+    if values.dtype == np.float16:
+        # NumPy's float16 arithmetic is slow. As bits, infinities and NaNs are the largest values
+        # of either sign.
+        largest = (int(values.view(kind).max(initial=0)) for kind in (np.int16, np.uint16))
+        if next(largest) < 0x7C00 and next(largest) < 0xFC00:
+            return None
+    broken = ~np.isfinite(values)
     return int(broken.argmax()) if broken.any() else None
 
 

@@ -5,8 +5,8 @@ from itertools import islice
 from typing import Any
 
 from tokenproof.core.report import Report
+from tokenproof.core.source import Source
 from tokenproof.core.wording import clip, count, listing, percent
-from tokenproof.datasets.provenance import Source
 from tokenproof.render.summary import Bars, Marked, Summary, amount, verdict
 
 _CHAT_COUNTS = (("token", "token"), ("document", "sequence"), ("row", "row"))

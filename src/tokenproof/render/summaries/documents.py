@@ -3,8 +3,8 @@
 from typing import Any
 
 from tokenproof.core.report import Report
+from tokenproof.core.source import Source
 from tokenproof.core.wording import count, percent, quoted
-from tokenproof.datasets.provenance import Source
 from tokenproof.render.summary import SideBySide, Summary, Table, amount
 
 _MOST_ROWS_SHOWN = 500
@@ -40,7 +40,7 @@ def of_trace(report: Report) -> Summary:
 
 
 def _cells(entry: dict[str, Any]) -> list[str]:
-    source = Source(*(entry.get(name) for name in Source._fields))
+    source = Source.of(entry)
     source = source._replace(file=source.file and source.file.rpartition("/")[2])
     source = source._replace(id=None) if source.line else source
     document = f"{entry['document']}" + (f" of {entry['dataset']}" if "dataset" in entry else "")
@@ -90,11 +90,11 @@ def of_check_overlap(report: Report) -> Summary:
 
 
 def _document(entry: dict[str, Any]) -> str:
-    source = str(Source(*(entry.get(name) for name in Source._fields)))
+    source = str(Source.of(entry))
     return f"document {entry['document']} of {entry['split']}" + (source and f", from {source}")
 
 
 def _pair(example: dict[str, Any], title: str) -> SideBySide:
     ours, theirs = example["document"], example["benchmark"]
-    record = Source(theirs["file"], theirs["record"], theirs["line"])
+    record = Source.of(theirs)
     return SideBySide(title, [(str(record), theirs["text"]), (_document(ours), ours["text"])])
