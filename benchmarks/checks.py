@@ -26,18 +26,20 @@ def print_cpu_times(title: str, calls: dict[str, partial], rounds: int) -> None:
     print_table(title, ["Call", "CPU s", "Ratio"], [[n, t, t / first] for n, t in times.items()])
 
 
-def exos_check(name: str) -> None:
+def passes_exos_check(name: str) -> bool:
     from transformers import AutoProcessor, AutoTokenizer
 
+    text, decoded = "One sentence, decoded whole and token by token.", set()
     for loader in (AutoTokenizer, AutoProcessor):
         tokenizer = loader.from_pretrained(name)
-        ids = tokenizer.encode("One sentence, decoded whole and token by token.")
-        assert tokenizer.decode(ids) == "".join(tokenizer.decode([number]) for number in ids)
+        ids = tokenizer.encode(text)
+        decoded |= {tokenizer.decode(ids), "".join(tokenizer.decode([number]) for number in ids)}
+    return decoded == {text}
 
 
 def tokenizer(setting: Setting) -> None:
     calls = {
-        "One sentence through both loaders": partial(exos_check, GPT2),
+        "One sentence through both loaders": partial(passes_exos_check, GPT2),
         "check_tokenizer": partial(tokenproof.check_tokenizer, GPT2),
     }
     print_cpu_times("GPT-2", calls, setting.rounds)

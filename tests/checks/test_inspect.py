@@ -44,3 +44,13 @@ def test_the_command_keeps_text_inert_and_refuses_damage(out):
     assert "red \\x1b[31m\nsecond line" in result.stdout
     write(out / "train.bin", "cut")
     assert (command("inspect", out).returncode, command("verify", out).returncode) == (2, 1)
+
+
+@pytest.mark.parametrize("has_tokenizer", [False, True])
+def test_the_sample_shows_its_tokens_and_ends_in_a_whole_character(out, bpe, has_tokenizer):
+    text = "the a" + "😀" * 100
+    tokenproof.prepare_tokens([{"text": text}], out, bpe if has_tokenizer else "bytes")
+    shown = tokenproof.inspect(out).stats["document"]
+    assert text.startswith(shown["text"]) and 196 < len(shown["ids"]) < 200
+    pieces = [(piece["text"], len(piece["ids"])) for piece in shown["pieces"][:4]]
+    assert pieces == [("the", 1), (" ", 1), ("a", 1), ("😀", 4)] * has_tokenizer

@@ -162,6 +162,13 @@ def test_a_report_shows_itself_in_a_notebook(made, browser):
         assert page.locator("body > *").count() == 2
 
 
+def test_right_to_left_text_starts_on_the_right(made, browser, tmp_path):
+    tokenproof.prepare_tokens([{"text": "שלום עולם, זהו מבחן."}], tmp_path / "data", made.good)
+    assert main(["inspect", str(tmp_path / "data"), "--html", str(tmp_path / "page.html")]) == 0
+    first, second = opened(browser, tmp_path / "page.html").locator(".sequence span").all()[:2]
+    assert first.bounding_box()["x"] > second.bounding_box()["x"] > 550
+
+
 def test_a_run_that_fails_replaces_the_page_of_one_that_passed(made, tmp_path):
     page = tmp_path / "page.html"
     assert command("verify", made.folder / "a", "--html", page).returncode == 0

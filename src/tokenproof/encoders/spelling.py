@@ -19,3 +19,10 @@ def spelt_tokens(ids: list[int], decode: Callable[[list[int]], str]) -> Iterator
                 stop - done,
             )
             context, done = done, stop
+
+
+def whole_characters(ids: list[int], decode: Callable[[list[int]], str]) -> list[int]:
+    """The start of a longer text, without the tokens of a last character that was cut."""
+    stops = range(len(ids), max(0, len(ids) - 4 * _MOST_TOKENS_OF_A_CHARACTER), -1)
+    whole = (stop for stop in stops if not decode(ids[:stop]).endswith("\ufffd"))
+    return ids[: next(whole, len(ids))]

@@ -48,6 +48,8 @@ class Summary(NamedTuple):
     entropies: dict[str, Any] | None = None
     shows_notes: bool = True
     marked: Marked | None = None
+    # The tokens of `text`, each with its `text` and `ids`.
+    tokens: Sequence[dict[str, Any]] = ()
     pairs: Sequence[SideBySide] = ()
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -14,7 +15,7 @@ from tokenproof.render.summary import Bars, Marked, SideBySide, Table, inert, is
 
 _COLOURS = {"fault": 31, "error": 31, "warning": 33, "note": 36, "ok": 32}
 _BOLD = "1"
-_BAR_WIDTH = 40
+_BAR_WIDTH, _TOKENS_SHOWN = 40, 24
 
 
 def render_report(command: str, report: Report, colour: bool = False) -> str:
@@ -28,6 +29,7 @@ def render_report(command: str, report: Report, colour: bool = False) -> str:
     blocks += map(_table, summary.tables)
     blocks += (_side_by_side(pair, colour) for pair in summary.pairs)
     blocks += [inert(summary.text)] if summary.text is not None else []
+    blocks += [_first_tokens(summary.tokens)] if summary.tokens else []
     blocks += [patches.as_text(summary.entropies)] if summary.entropies else []
     blocks += [_marked(summary.marked, colour)] if summary.marked else []
     return "\n\n".join(["\n".join(lines), *blocks])
@@ -53,6 +55,11 @@ def _bars(bars: Bars) -> str:
         for name, number in bars.counts.items()
     )
     return "\n".join([f"{_line(bars.title)}:", *lines])
+
+
+def _first_tokens(tokens: Sequence[dict[str, Any]]) -> str:
+    shown = "│".join(_line(token["text"]) for token in tokens[:_TOKENS_SHOWN])
+    return f"Its tokens:\n{shown}{'│...' * (len(tokens) > _TOKENS_SHOWN)}"
 
 
 def _marked(marked: Marked, colour: bool) -> str:

@@ -16,7 +16,7 @@ from tokenproof.datasets.documents import Documents
 from tokenproof.datasets.tables import Tables
 from tokenproof.encoders.opening import find_tokenizer
 from tokenproof.encoders.reference import load_reference
-from tokenproof.encoders.spelling import spelt_tokens
+from tokenproof.encoders.spelling import spelt_tokens, whole_characters
 from tokenproof.encoders.tokenizer_file import TokenizerFile
 from tokenproof.encoders.vocabulary import added_tokens
 from tokenproof.layouts.chat import StoredChats
@@ -107,6 +107,7 @@ def _shown(sequence: Rows, most: int, file: TokenizerFile | None) -> dict[str, A
         tokenizer = load_reference(file, True)
         if max(ids) > tokenizer.largest_id():
             raise bad_argument(f"The id {max(ids)} is not in the vocabulary of {file.name}.")
+        ids = whole_characters(ids, tokenizer.decode) if len(sequence.ids) > most else ids
         spelt = list(spelt_tokens(ids, tokenizer.decode))
         added = set(map(tokenizer.token_to_id, added_tokens(file)))
     pieces, start = [], 0
@@ -118,7 +119,7 @@ def _shown(sequence: Rows, most: int, file: TokenizerFile | None) -> dict[str, A
         "tokens": len(sequence.ids),
         "trained_tokens": int(sequence.mask.sum()),
         "ids": ids,
-        "trained": mask,
+        "trained": mask[: len(ids)],
         "text": "".join(text for text, _ in spelt) if file else None,
         "pieces": pieces,
     }

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from tokenproof.checks.chat.inspection import inspect_chat
@@ -19,12 +20,13 @@ from tokenproof.datasets.opening import open_dataset
 from tokenproof.datasets.reading import Reading, reading_of
 from tokenproof.datasets.tables import Tables
 from tokenproof.datasets.tokens import TokenDataset
+from tokenproof.encoders.spelling import spelt_tokens, whole_characters
 from tokenproof.layouts.listing import doubtful_splits
 from tokenproof.layouts.stored import StoredTokens
 from tokenproof.storage.paths import as_path
 
 _PREVIEW_TOKENS = 200
-_MOST_TOKENS_SHOWN = 1_000_000
+_MOST_TOKENS_MARKED, _MOST_TOKENS_SHOWN = 20_000, 1_000_000
 
 
 @hints_name_keywords
@@ -118,9 +120,21 @@ def _document(stored: StoredTokens, number: int | None, reading: Reading) -> dic
     start, stop = stored.bounds(first, first + 1).tolist() if stored.ends else (0, len(stored))
     most = _PREVIEW_TOKENS if number is None else _MOST_TOKENS_SHOWN
     ids = stored.read(start, min(stop, start + most))
+    text, pieces = reading.text(ids), []
+    if text is not None and len(ids) < stop - start:
+        whole = whole_characters(
+            ids.tolist(), lambda some: reading.text(np.array(some, ids.dtype)) or ""
+        )
+        text = reading.text(ids := ids[: len(whole)])
+    if text is not None and reading.tokenizer and len(ids) <= _MOST_TOKENS_MARKED:
+        done = 0
+        for spelt, tokens in spelt_tokens(ids.tolist(), reading.tokenizer.decode):
+            pieces.append({"text": spelt, "ids": ids[done : done + tokens].tolist()})
+            done += tokens
     return {
         "number": first if stored.ends else None,
         "tokens": stop - start,
         "ids": ids.tolist(),
-        "text": reading.text(ids),
+        "text": text,
+        "pieces": pieces,
     }

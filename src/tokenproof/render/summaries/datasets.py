@@ -93,7 +93,7 @@ def of_inspect(report: Report) -> Summary:
     part = f"the first {len(shown['ids']):,} of " if len(shown["ids"]) < shown["tokens"] else ""
     source = str(Source(**shown.get("source", {})))
     place = f"{shown['split']}, from {source}" if source else shown["split"]
-    if "pieces" in shown:
+    if "trained" in shown:
         title = (
             f"Sequence {shown['number']} of {place}: "
             f"{part}{count(shown['tokens'], 'token')}, {shown['trained_tokens']:,} trained"
@@ -105,9 +105,8 @@ def of_inspect(report: Report) -> Summary:
         return Summary(headline, rows, bars=length_bars(stats), marked=marked)
     content = " ".join(map(str, shown["ids"])) if shown["text"] is None else shown["text"]
     body = f"{what} of {place}, {part}{count(shown['tokens'], 'token')}:\n{content}"
-    return Summary(
-        f"{stats['path']}: {stats['layout']}, {stats['dtype']}", rows, body, bars=length_bars(stats)
-    )
+    headline = f"{stats['path']}: {stats['layout']}, {stats['dtype']}"
+    return Summary(headline, rows, body, length_bars(stats), tokens=shown["pieces"])
 
 
 def _trained(split: dict[str, Any]) -> str:
