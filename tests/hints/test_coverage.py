@@ -35,7 +35,8 @@ NOT_FOLLOWED = ["Free the GPU's memory", "hf auth login", "git lfs pull"]
 def sentences():
     """Each string of the source, with {} for what an f-string fills in."""
     for path in sorted(ROOT.glob("src/**/*.py")):
-        nodes = list(ast.walk(ast.parse(path.read_text()))) if path.name != "flags.py" else []
+        is_help = "flags" in (path.stem, path.parent.name)
+        nodes = [] if is_help else list(ast.walk(ast.parse(path.read_text())))
         docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
         joined = [node for node in nodes if isinstance(node, ast.JoinedStr)]
         inner = {value for node in joined for value in node.values}

@@ -16,9 +16,10 @@ def blocks(page):
 
 
 def printed_by(call, *arguments):
-    with redirect_stdout(printed := io.StringIO()), redirect_stderr(printed):
+    """Of stderr only the errors count, since progress lines depend on the machine's speed."""
+    with redirect_stdout(printed := io.StringIO()), redirect_stderr(other := io.StringIO()):
         call(*arguments)
-    return printed.getvalue()
+    return printed.getvalue() + "".join(re.findall(r"(?m)^error \[.*\n", other.getvalue()))
 
 
 def steps_of(page):

@@ -1,4 +1,4 @@
-"""The commands and programs that the manual shows, run on small stand-ins for their inputs."""
+"""The commands and programs that the reference pages show, run on small stand-ins for their inputs."""
 
 import re
 import shlex
@@ -21,7 +21,7 @@ from tokenproof.cli.flags import build_parser
 from tokenproof.cli.main import main
 from tokenproof.compat.mlperf.flags import main as mlperf
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted(ROOT.glob("docs/*.md"))
 STAND_INS = {
     "openai-community/gpt2": "./my-tokenizer",
     "--against HuggingFaceTB/SmolLM2-135M-Instruct": "--against ./my-tokenizer",
@@ -29,8 +29,6 @@ STAND_INS = {
     "google-bert/bert-base-uncased": "vocab.txt",
     "sentence-transformers/all-MiniLM-L6-v2": "./my-model",
     "facebook/blt-entropy": str(HUB),
-    "examples/stories.txt": str(STORIES),
-    "./run ": "tokenproof ",
     "$SLURM_ARRAY_TASK_ID": "0",
 }
 # These need a cluster or a bucket, which tests/scale has. Here they are only parsed.
@@ -92,7 +90,7 @@ def run_line(line, monkeypatch):
         monkeypatch.setenv(*words.pop(0).split("=", 1))
     if words[:3] == ["python", "-m", "tokenproof.compat.mlperf"]:
         return mlperf(words[3:])
-    if words[:1] != ["tokenproof"] or words[1] == "test":
+    if words[:1] != ["tokenproof"]:
         return None
     if ELSEWHERE.search(line):
         return 0 if build_parser().parse_args(words[1:]) else 2
@@ -120,6 +118,7 @@ def test_what_a_page_shows(page, playground, tmp_path, monkeypatch):
             assert run_line(line, monkeypatch) in (0, None), line
 
 
+@pytest.mark.slow
 def test_the_example_goes_the_whole_way(tmp_path):
     words = [sys.executable, ROOT / "examples" / "whole_way.py", "--out", tmp_path, "--steps", "20"]
     shown = subprocess.check_output(words, text=True)

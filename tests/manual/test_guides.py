@@ -5,10 +5,14 @@ import pytest
 from tests.helpers import ROOT
 from tests.manual.guides import matches, steps_of
 
-GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
+# The guide to releases loads and exports a real model.
+GUIDES = [
+    pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "release"))
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/guides/*.md")))
+]
 
 
-@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", GUIDES)
 def test_a_guide_shows_what_is_printed(page, hub, tmp_path, monkeypatch):
     hub("openai-community/gpt2")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from tokenproof.checks.chat.folder import count_faults as chat_count_faults
+from tokenproof.checks.hashes import check_hashes
 from tokenproof.checks.inputs import changed_files, found_inputs
 from tokenproof.checks.options import VerifyOptions
 from tokenproof.core.arrays import first_difference
@@ -23,7 +24,6 @@ from tokenproof.datasets.documents import Documents
 from tokenproof.datasets.ids import open_ids
 from tokenproof.datasets.token_folder import TokenFolder
 from tokenproof.datasets.tokens import TokenDataset
-from tokenproof.jobs.freshness import damaged_outputs
 from tokenproof.jobs.manifest import FILENAME, damaged_manifest
 from tokenproof.layouts.foreign import Widths
 from tokenproof.layouts.stored import Positions, damaged
@@ -45,18 +45,7 @@ class _Batch(NamedTuple):
 
 def verify_converted(folder: TokenFolder | ChatFolder, options: VerifyOptions) -> Report:
     executor = options.executor
-    outputs = executor.own_of(folder.manifest.outputs, lambda entry: entry.bytes)
-    stats = {
-        "layout": folder.settings.layout,
-        "dtype": folder.contents.dtype,
-        "documents": 0,
-        "tokens": sum(split.tokens for split in folder.contents.splits.values()),
-        "files_hashed": len(outputs),
-        "reference": None,
-        "documents_recomputed": 0,
-        "tokens_recomputed": 0,
-    }
-    report = Report(damaged_outputs(folder.path, outputs, executor), stats)
+    report = check_hashes(folder, 0, executor)
     is_whole = report.ok
     try:
         dataset = open_ids(folder.path, None)

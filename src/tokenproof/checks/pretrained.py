@@ -11,7 +11,7 @@ from tokenproof.core.files import raise_if_out_of_memory
 from tokenproof.core.report import Error, Where
 from tokenproof.core.wording import cause_of
 
-# These count positions from the pad id on, so two rows of the table are never used.
+# These model types count positions from the pad id on, so two rows of their table are never used.
 _POSITIONS_AFTER_PAD = ("camembert", "longformer", "mpnet", "roberta", "xlm-roberta")
 _HEADS = ("num_attention_heads", "n_heads", "n_head", "num_heads", "encoder_attention_heads")
 _HIDDEN_SIZE = ("hidden_size", "dim", "n_embd", "d_model", "emb_dim")
@@ -21,7 +21,7 @@ _HIDDEN_SIZE = ("hidden_size", "dim", "n_embd", "d_model", "emb_dim")
 def quiet_transformers(extra: str, needed_by: str) -> Iterator[Any]:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    # Else a model with pickled weights makes it ask the hub's servers to convert them.
+    # Otherwise transformers asks the hub's servers to convert a model that has pickled weights.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     transformers = require("transformers", extra, needed_by)
     logging = transformers.utils.logging

@@ -11,7 +11,8 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import tokenproof
-from tokenproof.cli.flags import UsageError, build_parser, see_help
+from tokenproof.cli.flags import build_parser
+from tokenproof.cli.flags.common import UsageError, see_help
 from tokenproof.workers.tuning import tune_process
 
 if TYPE_CHECKING:

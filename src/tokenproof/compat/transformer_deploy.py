@@ -28,7 +28,7 @@ __all__ = [
 
 
 class _CodeNotFound(AssertionError, ValueError):
-    """The original asserts."""
+    """An AssertionError, since the original raises one."""
 
 
 def to_numpy(tensors: Sequence[Any]) -> NDArray[Any]:

@@ -137,7 +137,10 @@ def _about_input_dtype() -> Iterator[None]:
 def _tokenizer_of(
     datasets: list[IdDataset], named: StrPath | None, eot: str | int | None
 ) -> tuple[Tokenizer, Reading]:
-    """It is loaded only if it was named, or if there are ids that no manifest vouches for."""
+    """The tokenizer to record.
+
+    It is loaded only if it was named, or to check files that record none.
+    """
     folders: list[TokenFolder | ChatFolder] = []
     for each in datasets:
         folders += [each] if isinstance(each, ChatFolder) else each.prepared_folders()

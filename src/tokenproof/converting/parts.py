@@ -32,7 +32,7 @@ class Part:
     """One split of one dataset."""
 
     documents: Documents
-    # What is taken off each document, before the output's delimiter is put on.
+    # The delimiter that these documents have, if it may be moved to suit the new layout.
     delimiter: Delimiter | None
     # The id that ends each document, be it a delimiter or a token of the tokenizer's template.
     end_id: int | None
@@ -56,7 +56,7 @@ class Part:
         return self.first_record + (documents if own is None else own[documents])
 
     def files(self) -> tuple[list[AnyPath], list[AnyPath]]:
-        """Those that open it, and all others that it is read from."""
+        """Its manifest or else its files of ids, and then all its other files."""
         if folder := self.documents.folder:
             names = {entry.name: None for entry in folder.outputs(self.split)}
             names |= {

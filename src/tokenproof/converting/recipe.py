@@ -92,7 +92,7 @@ class ConvertRecipe(Recipe):
         return one_task_per_segment(groups)
 
     def most_workers(self, corpus: Corpus) -> int | None:
-        # A check takes a tenth of the time of the copy, so one process keeps up.
+        # Checking is much quicker than copying, so more workers would gain nothing.
         return 1
 
     def methods(self) -> list[Method]:

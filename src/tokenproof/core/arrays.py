@@ -52,7 +52,7 @@ def differing(expected: NDArray[Any], actual: NDArray[Any], atol: float = 0.0) -
 def first_difference(
     expected: NDArray[Any], actual: NDArray[Any], atol: float = 0.0
 ) -> Difference | None:
-    """Compare flat arrays. If one is a prefix of the other, they part at its end."""
+    """Compare flat arrays. If one is a prefix of the other, they first differ at its end."""
     shared = min(len(expected), len(actual))
     differs = differing(expected[:shared], actual[:shared], atol)
     if differs.any():
@@ -89,7 +89,7 @@ def _norm(values: NDArray[np.float32]) -> float:
 
 
 def _as_float(value: object) -> float:
-    """Infinity is near nothing, which suits whatever is not a float."""
+    """Anything but a float becomes infinity, so that no tolerance applies to it."""
     return value if isinstance(value, float) else np.inf
 
 
@@ -131,6 +131,6 @@ def grouped(keys: NDArray[np.int64]) -> Iterator[tuple[int, NDArray[np.int64]]]:
 
 
 def runs_of(numbers: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
-    """The places from and to which the numbers count up by one."""
+    """The start and stop of each stretch in which the numbers count up by one."""
     edges = [0, *(np.flatnonzero(np.diff(numbers) != 1) + 1).tolist(), len(numbers)]
     return pairwise(edges if len(numbers) else ())

@@ -74,7 +74,7 @@ def serve() -> None:
     _timer_set_at = -1.0
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError, OSError):  # macOS does not take this one.
+    with suppress(ValueError, OSError):  # macOS refuses this limit.
         resource.setrlimit(resource.RLIMIT_AS, (_MOST_MEMORY_BYTES, _MOST_MEMORY_BYTES))
     with suppress(EOFError, pickle.UnpicklingError, BrokenPipeError, MemoryError):
         handler = pickle.load(sys.stdin.buffer)

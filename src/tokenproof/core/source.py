@@ -8,7 +8,7 @@ from tokenproof.core.wording import quoted
 
 
 class Source(NamedTuple):
-    """What is not known is None."""
+    """An input file, a record's number and line in it, and its `id` field. None is unknown."""
 
     file: str | None = None
     record: int | None = None

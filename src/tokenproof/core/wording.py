@@ -1,5 +1,6 @@
 """Small pieces that messages are made of."""
 
+import os
 import unicodedata
 from collections.abc import Iterable
 from itertools import islice
@@ -40,3 +41,8 @@ def size(byte_count: float) -> str:
 def cause_of(error: BaseException, length: int = 300) -> str:
     """Another library's error, as a phrase."""
     return clip(" ".join(str(error).split()), length).rstrip(".") or type(error).__name__
+
+
+def from_here(path: str) -> str:
+    """A path inside the working folder, as people there would type it."""
+    return path.removeprefix(os.path.abspath("") + os.sep) if os.path.isabs(path) else path

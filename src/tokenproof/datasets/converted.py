@@ -31,7 +31,7 @@ class PartEntry(msgspec.Struct):
     dtype: str
     # The id that shows where documents end, in files without an index.
     boundary: int | None
-    # What is taken off each document, before the output's delimiter is put on.
+    # The delimiter that these documents have, if it may be moved to suit the new layout.
     delimiter: Delimiter | None
     # Added to the number of a document's record or, if that is not known, to its own number.
     first_record: Count

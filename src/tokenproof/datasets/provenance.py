@@ -1,6 +1,5 @@
 """From a document of a prepared folder to the input, record, line and id that it came from."""
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,6 +9,7 @@ import numpy as np
 from tokenproof.core.arrays import grouped, offsets_from
 from tokenproof.core.report import Error, Where
 from tokenproof.core.source import Source
+from tokenproof.core.wording import from_here
 from tokenproof.datasets.chat import ChatFolder
 from tokenproof.datasets.converted import OriginEntry
 from tokenproof.datasets.inputs import locate
@@ -52,7 +52,7 @@ class Origin:
             if not 0 <= number < len(self.entries):
                 continue
             entry, file = self.entries[number], self._found(number)
-            name = _from_here(file.name) if file else entry.path or entry.name
+            name = from_here(file.name) if file else entry.path or entry.name
             lookup = self._lookup(number, file) if file and read_inputs else None
             found = lookup.find(own) if lookup else {}
             sources |= {(number, n): Source(name, n, *found.get(n, ())) for n in own}
@@ -135,8 +135,4 @@ class Origins:
         if origin := self.each[number]:
             return origin.sources(records, read_inputs)
         dataset = self._entries[number].inputs[0]
-        return [Source(_from_here(dataset.path or dataset.name), record) for record in records]
-
-
-def _from_here(path: str) -> str:
-    return path.removeprefix(os.path.abspath("") + os.sep) if os.path.isabs(path) else path
+        return [Source(from_here(dataset.path or dataset.name), record) for record in records]

@@ -77,19 +77,22 @@ class FileArray:
 
     @property
     def values(self) -> NDArray[Any]:
-        """A remote one is no real array, and can only be indexed."""
+        """The array. If the file is remote, it supports only indexing."""
         if has_shrunk(self.path, self.stamp):
             raise cut_after_opening(self.path)
         return _mapped(self)
 
     def read(self, start: int, stop: int, exact: bool = True) -> NDArray[Any]:
-        """Unless `exact`, a server is asked for more, which helps whoever reads on from there."""
+        """A slice.
+
+        Unless `exact`, a remote file is read ahead, which speeds up reading in order.
+        """
         values: Any = self.values
         is_own_request = exact and isinstance(values, RemoteArray)
         return np.asarray(values.read(start, stop) if is_own_request else values[start:stop])
 
     def last(self) -> int:
-        """0 if it is empty."""
+        """The last value, or 0 if there is none."""
         return int(self.read(max(0, self.length - 1), self.length).sum())
 
 
@@ -219,7 +222,10 @@ class StoredTokens:
                 self.release(start, end)
 
     def release(self, start: int, stop: int) -> None:
-        """After a pass over these ids. Mapped pages would otherwise count as our memory."""
+        """Unmap the pages of the files that hold these ids.
+
+        They would otherwise count as our memory.
+        """
         for file in self.files[
             bisect_right(self.starts, start) - 1 : bisect_left(self.starts, stop)
         ]:

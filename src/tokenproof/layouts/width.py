@@ -46,7 +46,7 @@ def evident_dtype(path: AnyPath, offset: int = 0) -> np.dtype[Any] | None:
 
 
 def _differ(low: NDArray[np.uint8], high: NDArray[np.uint8]) -> bool:
-    """Whether two lanes are spread differently, by more than chance would give."""
+    """Whether the low and the high bytes have different distributions, by more than chance."""
     if not high.any():
         return bool((low > 0).mean() > 0.5)
     counts = [np.bincount(lane, minlength=256) for lane in (low, high)]

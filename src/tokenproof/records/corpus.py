@@ -165,7 +165,10 @@ class Corpus:
         return [found[number] for number in range(len(self.inputs))]
 
     def _local_segments(self) -> dict[int, LocalSegment]:
-        """Keyed by their first input. A limit counts through all the training inputs."""
+        """The segments that only this process can read, by their first input.
+
+        Under --limit, all training inputs form one.
+        """
         segments, limited, limit = {}, {}, self.reader.options.limit
         for number, each in enumerate(self.inputs):
             if limit is not None and each.split == "train":

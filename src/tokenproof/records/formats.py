@@ -136,7 +136,10 @@ def _sniffed(head: bytes, options: ReadOptions) -> str:
 
 
 def _spans_lines(head: bytes) -> bool:
-    """Whether LF does not part the records, as opposed to JSON Lines with a bad first line."""
+    """Whether records span several lines.
+
+    JSON Lines with a bad first line does not count as that.
+    """
     text = head.decode(errors="replace").lstrip()
     first_line, _, rest = text.partition("\n")
     if has_only_cr(head):
@@ -181,7 +184,7 @@ def _has_controls(head: bytes) -> bool:
 
 
 def _is_utf8(head: bytes) -> bool:
-    """It may end inside a character."""
+    """Whether these bytes are UTF-8. They may end inside a character."""
     try:
         codecs.utf_8_decode(head)
     except UnicodeDecodeError:

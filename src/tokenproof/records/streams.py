@@ -59,7 +59,7 @@ def encoding_of(head: bytes, declared: str | None) -> tuple[str, int]:
 
 
 def as_utf8(buffers: Iterator[bytes], encoding: str, mark: int) -> Iterator[bytes]:
-    """Drop the mark and recode. What cannot be decoded stays invalid, for its record to answer."""
+    """Convert to UTF-8. Undecodable bytes stay invalid, so that the error names their record."""
     head = next(buffers, b"")
     while len(head) < mark:
         head += next(buffers)

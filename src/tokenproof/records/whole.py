@@ -17,7 +17,10 @@ class TableRow(dict[Any, Any]):
 
 
 def of_json(source: bytes) -> str:
-    """It is valid Unicode. Whether it is valid JSON shows when the recipe parses it."""
+    """The record as text that is valid Unicode.
+
+    Invalid JSON shows only when the recipe parses it.
+    """
     text = decoded(source)
     if _ESCAPED_SURROGATE.search(text):
         with suppress(ValueError, RecursionError):

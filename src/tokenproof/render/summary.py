@@ -54,7 +54,7 @@ class Summary(NamedTuple):
 
 
 def inert(text: str) -> str:
-    """Whatever came from users' files cannot act on a terminal, or reorder a page."""
+    """Spell out the characters that could act on a terminal, or reorder a page."""
     return _ACTIVE.sub(lambda found: ascii(found.group())[1:-1], text)
 
 

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from tokenproof.core.report import Finding, Report
-from tokenproof.core.wording import clip, quoted
+from tokenproof.core.wording import clip, from_here, quoted
 from tokenproof.render import patches
 from tokenproof.render.summaries import summary_of
 from tokenproof.render.summary import Bars, Marked, SideBySide, Table, inert, is_tokenized
@@ -37,7 +37,7 @@ def render_report(command: str, report: Report, colour: bool = False) -> str:
 
 def render_finding(finding: Finding, colour: bool, label: str | None = None) -> str:
     label = label or finding.severity
-    place = f"{finding.location}: " if finding.where else ""
+    place = f"{from_here(finding.location)}: " if finding.location else ""
     lines = [f"{_painted(label, label, colour)} [{finding.code}] {_line(place + finding.message)}"]
     for name, value in (("expected", finding.expected), ("actual", finding.actual)):
         if value is not None and not (finding.severity == "note" and is_tokenized(value)):

@@ -57,7 +57,7 @@ class FsspecStore:
                 found = self._files.find(url, detail=True).values()
             else:
                 found = self._files.ls(url, detail=True)
-        # Consoles make an empty object named as the folder, so that it shows.
+        # Web consoles create an empty object with the folder's name, which is no file of ours.
         named = (entry for entry in found if not entry["name"].endswith("/"))
         return {f"{self._scheme}://{entry['name']}": _status_of(entry) for entry in named}
 

@@ -38,7 +38,8 @@ class FileInfo(NamedTuple):
     # None for anything but a regular file.
     size: int | None
     stamp: tuple[int, ...]
-    # With the stamp, it is equal in two processes only for the very same file. None if unsure.
+    # Two processes see the same stamp and identity only for the very same file. None if that is not
+    # certain.
     identity: int | str | None
     # Whether its server can only give it from the start.
     is_sequential: bool = False
@@ -196,6 +197,9 @@ def read_if_there(path: AnyPath) -> bytes | None:
 
 
 def hash_files(paths: Sequence[AnyPath], cancelled: threading.Event | None = None) -> list[str]:
-    """If it is cancelled, the result is of no use."""
+    """The SHA-256 of each file.
+
+    After `cancelled` is set, the result is wrong and must not be used.
+    """
     wanted = takewhile(lambda _: not (cancelled and cancelled.is_set()), paths)
     return list(overlapped(lambda path: sha256_file(path, cancelled), wanted, paths))

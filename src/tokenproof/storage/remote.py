@@ -61,7 +61,7 @@ class RemotePath:
     resolve = absolute
 
     def status(self, patience: float | None = None) -> Status | None:
-        """Asked afresh. None for a folder."""
+        """The file's size and version, from a new request. None for a folder."""
         return self._ask(lambda store: store.status(self.url), patience)
 
     def stat(self) -> Status:

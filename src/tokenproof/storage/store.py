@@ -90,7 +90,9 @@ def with_retries(
             hint = _KEY_HINTS.get(url.partition(":")[0], "Check the login or signature in the URL.")
             raise Error("storage-denied", f"Access was refused ({refusal}).", where, hint) from None
         except Transient as failure:
-            if is_upload and attempt == 1:  # It may have gone well for hours until now.
+            # The time allowed for retries starts at the first failure, not at the start of the
+            # request.
+            if is_upload and attempt == 1:
                 started = time.monotonic()
             waited, wait = time.monotonic() - started, failure.asked_seconds
             asked += wait

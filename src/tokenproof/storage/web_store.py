@@ -60,7 +60,10 @@ class WebStore:
         return b"".join(parts)
 
     def _read_some(self, url: str, start: int, stop: int | None) -> tuple[bytes, int]:
-        """The bytes, and the file's size if the answer was a range."""
+        """One request.
+
+        Returns the bytes, and the file's size if the server answered with a range.
+        """
         url_before, answer, position = vars(self._stream).pop("open", (None, None, 0))
         with _translating(url):
             if url_before != url or position > start:

@@ -160,6 +160,6 @@ def _shape_form(shape: tuple[int, ...]) -> str:
 
 def _joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     filled = [array for array in arrays if len(array)]
-    # NumPy would meet int64 and uint64, or large integers and floats, in float64, and round.
+    # NumPy would join int64 with uint64, or large integers with floats, as rounded float64.
     kinds = {array.dtype.kind for array in filled} - {"b"}
     return np.concatenate(filled or [np.empty(0)], dtype=object if len(kinds) > 1 else None)

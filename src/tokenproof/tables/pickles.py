@@ -124,7 +124,7 @@ def _from_buffer(data: bytes, dtype: _Dtype, shape: tuple[int, ...], order: Any)
 
 
 def _wrapped(array: NDArray[Any]) -> _Array:
-    """A real array on the unpickler's stack could be given any state."""
+    """Hide an array from the unpickler, since a pickle could set any state on a real one."""
     wrapper = _Array()
     wrapper.array = array
     return wrapper

@@ -50,7 +50,7 @@ class Cluster:
         if ray.is_initialized():
             return cls(ray, False)
         address = os.environ.get("RAY_ADDRESS", "")
-        if address in ("", "local"):  # With either, Ray would start a cluster.
+        if address in ("", "local"):  # Given either address, Ray would start a cluster.
             raise Error("cluster-unreachable", "No Ray cluster is named.", hint=_ADDRESS_HINT)
         try:
             _knock(address)

@@ -23,7 +23,7 @@ def look(paths: Sequence[AnyPath]) -> tuple[str, list[int | None]]:
 
 @lru_cache(maxsize=4)
 def _loaded(reference: Any) -> Callable[[Any], Any]:
-    """Once for each worker, and with it the tokenizer or model that the handler loads."""
+    """Fetch the handler once for each worker, so that its tokenizer or model loads once."""
     import ray
 
     environment, pickled = ray.get(reference)

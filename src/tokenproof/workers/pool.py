@@ -174,7 +174,7 @@ def _fork(handler: Callable[[Any], Any], pipes: tuple[int, int, int]) -> int:
     if pid := os.fork():
         return pid
     try:
-        # Left open, the folder's lock and the other workers' lifelines would outlive the parent.
+        # Inherited files would keep the folder locked and other workers alive after the parent.
         # They are pointed at /dev/null, not closed, as inherited objects still own their numbers.
         null = os.open(os.devnull, os.O_RDWR)
         for descriptor in map(int, os.listdir("/proc/self/fd")):

@@ -33,7 +33,7 @@ from tokenproof.workers.executor import Executor
 
 # Without --full, the reference makes about this many samples: a few seconds of its time.
 SAMPLE_SIZE = 12_000
-_PICK_HINT = "A pick from so many samples is recomputed only with --full."
+_PICK_HINT = "With --eval-pick, a file of this size is recomputed only with --full."
 
 
 class _Task(NamedTuple):
@@ -121,7 +121,8 @@ class _Recomputer:
             else:
                 found = []
             return found, min(result.counts)
-        # The last shuffle needs every draw before it, so the first samples are looked for anywhere.
+        # The final order is known only after all samples are made. So each of the first samples is
+        # looked for anywhere in the file.
         if self.settings.eval_pick:
             message = "The samples were checked, but not recomputed."
             return [

@@ -31,7 +31,10 @@ _FEWEST_PREDICTIONS_TO_JUDGE = 50
 
 @dataclass
 class Rules:
-    """Takes one file's batches in order. Without a vocabulary, the first shows the special ids."""
+    """Checks one file's batches in order.
+
+    Without a vocabulary, the ids of [CLS], [SEP] and [MASK] are inferred from the first batch.
+    """
 
     file: str
     ids: dict[str, int] | None
@@ -105,7 +108,8 @@ class Rules:
         is_token = places < length
         bad_mask = mask != (is_token | (places < 5))
         yield "bad-mask", "input_mask", bad_mask
-        # What follows is judged against the mask and the segments, so only where those are sound.
+        # The remaining rules rely on the mask and the segments, so they skip samples where those
+        # are wrong.
         sound = ~bad_mask.any(axis=1, keepdims=True)
         yield "bad-padding", "input_ids", sound & ~is_token & (ids != 0)
         second = np.clip((segments != 0).argmax(axis=1)[:, None], 3, np.maximum(length - 2, 0))
@@ -144,7 +148,8 @@ class Rules:
         if not self._special:
             for name, seen in (("[CLS]", firsts), ("[SEP]", separators), ("[MASK]", shown)):
                 values, counts = np.unique(seen, return_counts=True)
-                # Where nothing was masked, the commonest id there is just a common word.
+                # If nothing was masked, the commonest id at the masked positions is a common word,
+                # not [MASK].
                 is_clear = len(seen) and (name != "[MASK]" or 2 * counts.max() > max(len(seen), 8))
                 evident = int(values[counts.argmax()]) if is_clear else -1
                 self._special[name] = self.ids[name] if self.ids else evident

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from tokenproof.checks.hashes import check_hashes
 from tokenproof.checks.inputs import REBUILD, artifact_unusable, found_inputs, inputs_changed
 from tokenproof.checks.options import VerifyOptions
 from tokenproof.checks.tokens.recompute import SAMPLE_CHARACTERS
@@ -18,7 +19,6 @@ from tokenproof.core.wording import count, quoted
 from tokenproof.datasets.chat import ChatFolder
 from tokenproof.datasets.provenance import Origin
 from tokenproof.encoders.characters import first_recent
-from tokenproof.jobs.freshness import damaged_outputs
 from tokenproof.jobs.manifest import FILENAME
 from tokenproof.jobs.tasks import Task, one_task_per_chunk, start_workers, with_progress
 from tokenproof.layouts.chat import StoredChats
@@ -47,19 +47,9 @@ class Expected(NamedTuple):
 
 
 def verify_chat_folder(folder: ChatFolder, options: VerifyOptions) -> Report:
-    executor, splits = options.executor, folder.contents.splits
-    outputs = executor.own_of(folder.manifest.outputs, lambda entry: entry.bytes)
-    stats = {
-        "layout": folder.settings.layout,
-        "dtype": folder.contents.dtype,
-        "documents": sum(split.conversations for split in splits.values()),
-        "tokens": sum(split.tokens for split in splits.values()),
-        "files_hashed": len(outputs),
-        "reference": None,
-        "documents_recomputed": 0,
-        "tokens_recomputed": 0,
-    }
-    report = Report(damaged_outputs(folder.path, outputs, executor), stats)
+    splits = folder.contents.splits
+    conversations = sum(split.conversations for split in splits.values())
+    report = check_hashes(folder, conversations, options.executor)
     full = options.full or not report.ok  # Only a full pass can say what has changed.
     try:
         stored = {name: folder.split(name) for name in splits}

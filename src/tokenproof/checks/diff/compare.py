@@ -15,7 +15,7 @@ _TEXT_CONTEXT = 30
 
 
 class Mismatch(NamedTuple):
-    """`expected` and `actual` are each side's values around `position`, or else their forms."""
+    """`expected` and `actual` are each side's values around `position`, or else their shapes."""
 
     record: int
     field: str
@@ -125,7 +125,7 @@ def _describe(
 
 
 def _shown(value: object) -> object:
-    """As JSON can hold it."""
+    """The value in a form that JSON can hold."""
     if isinstance(value, bytes):
         return value[:200].decode(errors="backslashreplace")
     return str(value) if isinstance(value, float) and not np.isfinite(value) else value

@@ -25,7 +25,8 @@ def record_hashes(batches: Iterable[Records], skip_floats: bool = False) -> NDAr
             if values.dtype.kind == "f" and skip_floats:
                 values = np.zeros(len(values))
             elif values.dtype != object:
-                values = values.astype(np.float64) + 0.0  # Adding makes -0.0 into 0.0.
+                # Adding zero turns -0.0 into 0.0, so that both hash alike.
+                values = values.astype(np.float64) + 0.0
             for number, (start, stop) in enumerate(pairwise(offsets.tolist())):
                 if column.form(number) != ABSENT:
                     own = values[start:stop]

@@ -53,7 +53,7 @@ class Side:
 
 
 def open_splits(name: StrPath, dtype: DTypeLike | None, eot: int | None) -> dict[str, Side]:
-    """Only token datasets have more than one."""
+    """One side for each split. Only token and chat data have more than one split."""
     path = as_path(name)
     with system_errors(path):
         if isinstance(dataset := open_dataset(path, dtype), Tables):
@@ -76,7 +76,7 @@ def open_splits(name: StrPath, dtype: DTypeLike | None, eot: int | None) -> dict
 
 
 def comparable(a: Side, b: Side) -> tuple[Side, Side, list[Finding]]:
-    """See through what differs by the design of a format, and say so."""
+    """Undo differences that come only from the formats, such as padding. A note names each."""
     if _is_flat(a) or _is_flat(b):
         if a.tokens is not None or b.tokens is not None:
             a, b = (replace(s, read=partial(_ids, s.tokens)) if s.tokens else s for s in (a, b))

@@ -156,7 +156,7 @@ def _tokens(rule: PatchRule, rows: ScoredRows) -> NDArray[Any]:
 
 
 def _length_counts(rule: PatchRule, rows: ScoredRows) -> Counter[int]:
-    """It takes a few rows at a time, which stay in the processor's cache."""
+    """Count the patches of each length. A few rows at a time stay in the processor's cache."""
     rows.require_sound()
     tokens, counts = _tokens(rule, rows), Counter[int]()
     firsts = np.searchsorted(rows.offsets, np.arange(0, rows.offsets[-1], _TOKENS_AT_ONCE))

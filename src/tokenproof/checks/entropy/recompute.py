@@ -32,7 +32,10 @@ _ROWS_IN_A_TASK = 200
 
 
 class Limits(NamedTuple):
-    """For each row, in nats. There is no relative term: it would let a constant pass."""
+    """The errors allowed in each row, in nats.
+
+    They are absolute, since a relative limit would pass a model that always gives the same value.
+    """
 
     max_error: float
     mean_error: float
@@ -43,7 +46,7 @@ class Limits(NamedTuple):
 
 @dataclass
 class Errors:
-    """Over the rows that were compared so far."""
+    """The largest errors of the rows that were compared so far."""
 
     rows: int = 0
     tokens: int = 0
@@ -63,7 +66,10 @@ class Errors:
             self.example, self.example_tokens = later.example, later.example_tokens
 
     def wants_example(self, tokens: int) -> bool:
-        """A row of a few tokens fits too many causes, so a longer one may take its place."""
+        """Whether to keep another failing row as the example.
+
+        A very short row cannot show the cause.
+        """
         return self.example_tokens < min(tokens, _TELLING_TOKENS)
 
     def findings(self) -> list[Finding]:
@@ -102,7 +108,10 @@ def recompute(
 
 
 def _sample(checkpoint: Checkpoint, lengths: NDArray[np.int64]) -> dict[int, int | None]:
-    """Rows and how many of their tokens. The longest comes first: only it may show a cut."""
+    """The rows to recompute, and how many tokens of each.
+
+    The longest row comes first, since it alone may be long enough to have been cut into chunks.
+    """
     shape = checkpoint.shape
     with torch.device("meta"):
         parameters = sum(weight.numel() for weight in EntropyModel(shape).parameters())
@@ -155,8 +164,8 @@ class _Comparer:
             own.example = Finding(
                 "entropies-differ",
                 "fault",
-                f"In {sample_id!r} they part at {place}; its largest error is {errors.max():.3f} "
-                f"and its mean {errors.mean():.3f}.",
+                f"In {sample_id!r} they first differ at {place}; its largest error is "
+                f"{errors.max():.3f} and its mean {errors.mean():.3f}.",
                 rows.where(row, position),
                 expected[around].astype(float).round(3).tolist(),
                 stored[around].astype(float).round(3).tolist(),

@@ -66,7 +66,8 @@ def _verify_folder(dataset: EntropyShards, manifest: Manifest, options: VerifyOp
     _check(
         [each for each in shards if each.exists()], checkpoint, dataset.settings, options, report
     )
-    # The hints about shards are for anyone's. Ours would be found up to date, and left as they are.
+    # The usual hint says to score again. A folder of ours would count as up to date, so it needs
+    # another hint.
     report.findings = [
         msgspec.structs.replace(each, hint=each.hint.replace("Score the text again", REBUILD))
         if each.hint

@@ -43,7 +43,7 @@ def is_cache(port: Port) -> bool:
 
 
 def find_cache(graph: Graph, config: dict[str, Any]) -> Cache | None:
-    """By name, or as the four-dimensional float inputs of a graph that takes ids."""
+    """Find the cache's inputs by name, or else as the float inputs with four dimensions."""
     takes_ids = any(port.dtype.kind in "iu" for port in graph.inputs) and "vocab_size" in config
     past = [port for port in graph.inputs if is_cache(port) and port.shape]
     present = [port.name for port in graph.outputs if is_cache(port)]
@@ -69,5 +69,5 @@ def find_cache(graph: Graph, config: dict[str, Any]) -> Cache | None:
 
 
 def _place(name: str) -> tuple[str, ...]:
-    """past_key_values.3.key and present.3.key have the same."""
+    """The part of a name that past_key_values.3.key and present.3.key have in common."""
     return tuple(re.findall(r"\d+|key|value", name.replace("key_values", "")))

@@ -59,7 +59,7 @@ class Rows:
 
 
 def longest_length(original: Original) -> tuple[int, int | None]:
-    """What is tried by default, and what the model takes if it has a limit."""
+    """The longest length to try by default, and the model's own limit if it has one."""
     limit = position_limit(original.config)
     if not original.config:
         tables = [

@@ -182,7 +182,7 @@ def _default_precision(run: Trial, trials: Trials) -> list[Finding]:
 
 
 def _forms(run: Trial, case: Case, trials: Trials) -> list[Case]:
-    """The ways in which this engine is given a case."""
+    """The variants of a case to run: all at once and, with a cache, token by token."""
     wiring = run.wiring
     if not feeds.has_tokens(case.feed):
         return [case]

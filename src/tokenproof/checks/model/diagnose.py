@@ -12,7 +12,8 @@ from tokenproof.checks.model.judge import Outcome
 from tokenproof.checks.model.wiring import Wiring
 from tokenproof.core.arrays import relative_error
 
-# Below a length, the error must be this share of the limit, or it is a faint fault at any length.
+# To say that a fault starts at some length, shorter inputs must stay within this share of the
+# limit.
 _CLEAN_SHARE = 0.1
 _SAME = 1e-6
 _SHORT_ENOUGH_TO_TRACE = 64
@@ -20,7 +21,7 @@ _SHORT_ENOUGH_TO_TRACE = 64
 
 @dataclass
 class Diagnosis:
-    """`smallest` shows the fault. `traced` does too, and is long enough to tell modules apart."""
+    """Two inputs that show the fault: the smallest, and one long enough to locate it."""
 
     smallest: Case
     traced: Case

@@ -33,7 +33,10 @@ _OPENVINO_EXACT = {"INFERENCE_PRECISION_HINT": "f32", "EXECUTION_MODE_HINT": "AC
 
 @dataclass(frozen=True)
 class Engine:
-    """One with a `graph` takes that graph's inputs; any other takes the original's."""
+    """An engine with a `graph` takes that graph's inputs.
+
+    Any other takes those of the PyTorch model.
+    """
 
     name: str
     function: Callable[[Arrays], Any]
@@ -47,7 +50,7 @@ class Engine:
 
 
 def require_installed(name: object) -> None:
-    """Before the model is loaded and exported, which may take minutes."""
+    """Refuse a missing engine early, since loading and exporting the model may take minutes."""
     if callable(name):
         return
     require_choice("--engine", name, NAMES)
@@ -96,12 +99,13 @@ class Workshop:
         onnxruntime()
         quantization = require("onnxruntime.quantization", "model", "onnxruntime-int8")
         target, level = self.scratch / "int8.onnx", logging.root.manager.disable
-        # From a path, it would write a file beside the user's graph.
+        # The quantizer gets the loaded model. Given a path, it would write a file beside the user's
+        # graph.
         model = require("onnx", "model", "onnxruntime-int8").load(self._graph.path)
         logging.disable(logging.WARNING)
         try:
             quantization.quantize_dynamic(model, target, use_external_data_format=True)
-        except Exception as error:  # Its errors have no common type.
+        except Exception as error:  # The library's errors have no common base class.
             raise_if_out_of_memory(error)
             cause = f"ONNX Runtime cannot quantize the graph ({cause_of(error)})."
             raise Error("export-failed", cause, hint="Leave out this engine.") from None
@@ -119,7 +123,8 @@ class Workshop:
 def onnxruntime() -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     library = require("onnxruntime", "model", "Running an ONNX graph")
-    library.disable_telemetry_events()  # In case the caller had imported it already.
+    # The variable has no effect if the caller has already imported the library.
+    library.disable_telemetry_events()
     return library
 
 
@@ -140,7 +145,7 @@ def open_session(path: Path, changed: Any = None, provider: str = "onnxruntime")
     source = str(path) if changed is None else changed.SerializeToString()
     try:
         session = library.InferenceSession(source, options, [_PROVIDERS[name] for name in names])
-    except Exception as error:  # Its errors have no common type.
+    except Exception as error:  # The library's errors have no common base class.
         raise_if_out_of_memory(error)
         raise bad_graph(path, f"ONNX Runtime cannot load it ({cause_of(error)}).") from None
     if session.get_providers()[0] != _PROVIDERS[provider][0]:
@@ -158,7 +163,8 @@ def _no_provider(name: str) -> Error:
 
 
 def _openvino() -> Any:
-    # Importing it sends an event. Older releases know no variable, but do without the package.
+    # Importing OpenVINO sends a telemetry event. Older releases have no switch for that, but work
+    # if the telemetry package is hidden.
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     return require("openvino", "openvino", "The openvino engine")

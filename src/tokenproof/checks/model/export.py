@@ -64,7 +64,11 @@ def _free_axes(name: str, example: Arrays) -> dict[int, str]:
 
 @contextmanager
 def _plain_attention(original: Original) -> Iterator[None]:
-    """The fused kind chooses its mask by the example's shape, which a trace would bake in."""
+    """Use eager attention.
+
+    Fused attention chooses its mask by the example's shape, and a trace would keep that choice for
+    all inputs.
+    """
     model = original.pretrained
     if not hasattr(model, "set_attn_implementation"):
         yield

@@ -57,7 +57,7 @@ def real_tokens(feed: Arrays) -> NDArray[np.bool_]:
 
 
 def completed(feed: Arrays, wanted: set[str]) -> Arrays:
-    """With those of the `wanted` inputs that follow from the others."""
+    """The feed, plus those `wanted` inputs that can be derived from it, such as positions."""
     if not has_tokens(feed):
         return feed
     real = real_tokens(feed)

@@ -11,7 +11,10 @@ _POSITIONS_AT_ONCE = 64
 
 
 class LogitFigures:
-    """Cosine would mislead here: it can be 0.9999 while half of the next tokens change."""
+    """Top-1 agreement and KL divergence.
+
+    A cosine can be 0.9999 while half of the next tokens change.
+    """
 
     main = "top1_agreement"
 
@@ -63,7 +66,7 @@ class EmbeddingFigures:
 
 
 def figures_for(name: str, values: NDArray[Any]) -> LogitFigures | EmbeddingFigures | None:
-    """A single score has neither a top choice nor a direction."""
+    """The figures that suit this output. There are none for a single score."""
     if values.dtype.kind != "f" or values.ndim < 2 or values.shape[-1] < 2:
         return None
     return LogitFigures() if "logit" in name else EmbeddingFigures()

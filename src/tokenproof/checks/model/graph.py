@@ -42,7 +42,7 @@ class Port(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
-    """It does not keep the weights in memory."""
+    """What is known about an ONNX file, without its weights."""
 
     path: Path
     inputs: list[Port]
@@ -75,7 +75,7 @@ class Graph:
 
 
 def read_model(path: Path) -> Any:
-    """Weights that lie in other files stay there."""
+    """Load an ONNX file, but not the weights that it keeps in other files."""
     onnx = require("onnx", "model", "Reading an ONNX graph")
     from google.protobuf.message import DecodeError
 

@@ -71,7 +71,7 @@ def _run(graph: Graph, model: Any, names: list[str], feed: Arrays) -> list[Any]:
 
 
 def _multiply_unsigned(onnx: Any, graph: Any) -> None:
-    """Without VNNI, x86 saturates on signed weights: a loss of the processor, not of the graph."""
+    """x86 processors without VNNI overflow on signed weights, which is no fault of the graph."""
     kinds, make = onnx.TensorProto, onnx.helper.make_node
     signed = {tensor.name for tensor in graph.initializer if tensor.data_type == kinds.INT8}
     moved = set()

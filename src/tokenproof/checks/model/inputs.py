@@ -47,7 +47,7 @@ class Trials:
 
     @property
     def typical(self) -> Case:
-        """For exporting, matching and timing: it has several rows, padding and token types."""
+        """The case to export, match and time with. It has several rows, padding and token types."""
         by_name = {case.name: case for case in reversed(self.cases)}
         return (
             by_name.get(PAIRS)
@@ -62,7 +62,9 @@ def read_arrays(given: StrPath | Mapping[str, Any]) -> Arrays:
     else:
         arrays, where = _read_npz(os.path.expanduser(given)), Where(os.fspath(given))
     if not arrays or any(a.dtype.kind not in "biuf" or not a.size for a in arrays.values()):
-        raise Error("bad-inputs", "The inputs must be filled arrays of numbers.", where, _NPZ_HINT)
+        raise Error(
+            "bad-inputs", "The inputs must be arrays of numbers, and not empty.", where, _NPZ_HINT
+        )
     return arrays
 
 

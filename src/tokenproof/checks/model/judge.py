@@ -18,7 +18,7 @@ _LEAST_SHARE_OF_USUAL = 0.25
 
 
 class Outcome(NamedTuple):
-    """The worst of a case: its `error` is infinite unless it is about `values`."""
+    """The worst result of a case. Unless its kind is `values`, the `error` is infinite."""
 
     kind: Literal["values", "not-finite", "shape", "rejected"]
     error: float
@@ -57,7 +57,8 @@ class Judge:
             detail = f"has shape {actual.shape}, not {expected.shape}"
             yield Outcome("shape", math.inf, name, detail=detail)
             return
-        # Also under padding, since the next layer or a pooling step would spread it.
+        # NaN is a fault at padded positions too, since the next layer or a pooling step would
+        # spread it.
         if (
             not np.isfinite(actual).all()
             and (bad := ~np.isfinite(actual) & differing(expected, actual)).any()
@@ -84,7 +85,7 @@ def _follows_tokens(name: str, feed: Arrays, outputs: Arrays) -> bool:
 
 
 def _usual_size(values: NDArray[Any]) -> float:
-    """The median of a sample: masked logits of -1e9 would swamp a mean."""
+    """The median size of the values. Masked logits of -1e9 would swamp a mean."""
     finite = np.abs(values.ravel()[:: max(1, values.size // 10_000)].astype(np.float64))
     finite = finite[np.isfinite(finite)]
     return float(np.median(finite)) if finite.size else 0.0

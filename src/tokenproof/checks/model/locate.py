@@ -42,7 +42,8 @@ def first_divergence(
     real = None if real is None else real[:, positions]
     matches = {call: inner.nearest(values, real) for call, values in outputs.items()}
     right = [call for call, match in matches.items() if match.error <= limit]
-    # A module that was fused away has no tensor either, but what takes its result is right.
+    # A module that the exporter fused with the next has no tensor either. Then the next module is
+    # right.
     used = {id(tensor) for call in right for tensor in call.inputs}
     wrong = {c for c, m in matches.items() if m.error > limit and m.values is not None}
     wrong -= {call for call in wrong if id(call.result) in used}
@@ -67,7 +68,10 @@ def _is_per_token(values: Any, real: Any) -> bool:
 
 
 def block_errors(root: Call, errors: dict[Call, float]) -> list[dict[str, Any]]:
-    """The top modules, with a stack of numbered blocks opened up."""
+    """The error of each top-level module.
+
+    A list of numbered layers counts as one module for each.
+    """
     rows = []
     for call in root.children:
         is_stack = not re.search(r"\d$", call.path) and any(

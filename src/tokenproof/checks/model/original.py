@@ -30,7 +30,7 @@ class Original:
     commit: str | None = None
     # The path of `module` within the model that was named, if it is only a part of that.
     prefix: str = ""
-    # Inputs that it would not be given by default, but that the graph takes.
+    # Inputs that the graph takes, and that the model would not get by default.
     also_given: set[str] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)
 
@@ -74,7 +74,7 @@ class Original:
         return self._parameter_for(name) is not None
 
     def token_inputs(self, has_types: bool) -> list[str]:
-        """What it is given when its inputs are made from text."""
+        """The names of the inputs that the model gets when they are made from text."""
         usual = [IDS, MASK, *[TYPES] * has_types]
         if not self.takes(IDS):
             return usual[: len(self.required_parameters) or None]
@@ -187,7 +187,7 @@ def _address(name: str) -> tuple[str, str | None]:
 
 
 def _class_for(config: Any, graph: Graph | None) -> str:
-    """With the head that the checkpoint was saved with, unless the graph stops before that."""
+    """The class to load: with the checkpoint's own head, unless the graph has no head."""
     if graph and not graph.gives("logits"):
         last = graph.outputs[0].shape or ()
         has_states = len(last) == 3 and last[2] == getattr(config, "hidden_size", None)

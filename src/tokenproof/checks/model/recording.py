@@ -20,7 +20,7 @@ class Call:
     module: Any
     parent: "Call | None" = None
     children: list["Call"] = field(default_factory=list)
-    # The tensors themselves, to tell which call takes which one's result.
+    # The tensor objects, whose identity shows which call takes the result of which other.
     inputs: list[Any] = field(default_factory=list)
     result: Any = None
     output: NDArray[Any] | None = None

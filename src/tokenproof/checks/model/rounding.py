@@ -37,7 +37,7 @@ class _Local(NamedTuple):
 
     @property
     def is_lost(self) -> bool:
-        """Whether the nearest tensor is something else altogether."""
+        """Whether no tensor of the graph resembles this module's output."""
         is_unrelated = self.error >= 1 or self.slope < _SLOPE_OF_A_RELATIVE
         return is_unrelated and self.error > _FAR + self.noise
 
@@ -92,7 +92,10 @@ def _has_matrix(call: Call) -> bool:
 
 
 def _on_rounded_input(call: Call) -> list[NDArray[Any]]:
-    """Beside one huge activation, 8 bits round most others to zero. That is loss, not a fault."""
+    """How much 8-bit rounding of the input explains.
+
+    Beside one huge activation, it rounds most others to zero, which is no fault.
+    """
     if call.children or len(call.inputs) != 1 or not _has_matrix(call):
         return []
     [given] = call.inputs
@@ -103,7 +106,10 @@ def _on_rounded_input(call: Call) -> list[NDArray[Any]]:
 
 
 def _is_only_hidden(call: Call, seen: dict[Call, _Local]) -> bool:
-    """A tensor may exist only as integers. Then what comes after it is still right."""
+    """Whether the module's output exists in the graph only as integers.
+
+    Later modules are then right.
+    """
     if not seen[call].is_lost or call.parent is None or not call.parent.path:
         return False
     around = [*call.parent.finished(), call.parent]

@@ -27,7 +27,7 @@ class Trial:
 
     @property
     def precision(self) -> str:
-        """The coarser of the two sides'."""
+        """The lower of the engine's and the PyTorch model's precision."""
         sides = (self.wiring.engine.precision, self.wiring.original.precision)
         return max(sides, key=lambda precision: LIMITS.get(precision, math.inf))
 
@@ -37,7 +37,7 @@ class Trial:
 
     @property
     def limit(self) -> float:
-        """For a lossy engine, only what is not finite is beyond it."""
+        """The largest error that passes. A quantized engine fails only on an infinite one."""
         return LIMITS.get(self.precision, 1e30) if self.tolerance is None else self.tolerance
 
     @property
@@ -78,7 +78,7 @@ class Trial:
         return self._attempt(case, self.wiring.original(case.feed))[0]
 
     def failures(self) -> list[tuple[Case, Outcome]]:
-        """The first of each kind."""
+        """The first failing case for each kind of failure."""
         first: dict[str, tuple[Case, Outcome]] = {}
         for case, outcome in self.results:
             if outcome.error > self.limit:

@@ -24,7 +24,11 @@ _EXAMPLES, _BOILERPLATE_EXAMPLES = 5, 2
 
 
 class SharedWords:
-    """Here a run is a place in the benchmark. Runs of the same words share one in the index."""
+    """One benchmark, indexed for searching one split.
+
+    A run is named by the position of its last word in the benchmark, and `Index.same` maps runs of
+    equal words to the first of them.
+    """
 
     def __init__(
         self, documents: Documents, decoder: Decoder, benchmark: Benchmark, length: int
@@ -169,8 +173,9 @@ def _warnings(
         theirs, records = example["benchmark"], sum(each["boilerplate"] for each in files)
         message = (
             f"Words that more than {count(boilerplate, 'document')} share were taken for "
-            f"boilerplate, and are no fault. {count(records, 'record')} matched only so. These "
-            f"are in {count(example['documents'], 'document')}: {quoted(theirs['text']['shared'])}."
+            f"boilerplate, and are no fault. {count(records, 'record')} matched only in this way. "
+            f"These are in {count(example['documents'], 'document')}: "
+            f"{quoted(theirs['text']['shared'])}."
         )
         hint = f"If that is a leak, pass --boilerplate {example['documents']}."
         yield Finding("boilerplate", "warning", message, Source.of(theirs).where, hint=hint)

@@ -1,4 +1,4 @@
-"""Whether two implementations give the same ids, and in which stage they part."""
+"""Whether two implementations give the same ids, and which stage makes them differ."""
 
 import re
 from collections.abc import Iterator
@@ -63,11 +63,11 @@ class Agreement:
         if cause == _NEW_TOKEN:
             return self._added_tokens(sides)
         code, hint = self._code_and_hint("ids-differ", cause)
-        message = f"{differ}. They part in the {cause}."
+        message = f"{differ}. They first differ in the {cause}."
         return self.subject.finding(code, "fault", cause, message, hint=hint, **sides)
 
     def wrapping(self) -> list[Finding]:
-        """What each puts around one text, and around a pair."""
+        """Compare the tokens that each side puts around one text, and around a pair."""
         for expected, actual in zip(*map(_frames, (self.expected, self.actual)), strict=False):
             if expected.pattern != actual.pattern:
                 code, hint = self._code_and_hint("wrapping-differs", "post_processor")
@@ -153,7 +153,11 @@ class Agreement:
         return sorted(expected) == sorted(actual) and decode(expected) == decode(actual)
 
     def _agrees_by_word(self, text: str, expected: list[int], actual: list[int]) -> bool:
-        """SentencePiece sums a whole text's scores in float32, so far into one, near ties flip."""
+        """Whether both agree on each word alone.
+
+        SentencePiece sums scores in float32, so late in a long text it can break a near tie the
+        other way.
+        """
         words = text.split()
         if len(words) < _LONG_TEXT_WORDS:
             return False
@@ -174,14 +178,14 @@ class Agreement:
 
     @cached_property
     def _new_words(self) -> set[int]:
-        """They get a code of their own, so that waiving them hides no other difference."""
+        """Added words get a finding of their own, so that waiving it hides no other difference."""
         if self._is_loader or self._sentencepiece:
             return set()
         return {self.actual.vocabulary.get(token, -1) for token in self._new_tokens}
 
     @cached_property
     def _mended(self) -> list[tuple[str, Implementation]]:
-        """`actual` with one more of `expected`'s stages each time, in the order that they run."""
+        """Variants of `actual`, each with one more of its stages replaced by that of `expected`."""
         theirs, file = self.expected.file, self.actual.file
         mended: list[tuple[str, Implementation]] = []
         for stage in _STAGES:

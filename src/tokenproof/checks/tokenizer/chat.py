@@ -28,7 +28,7 @@ _OFTEN_PLAIN = re.compile(r"\W+(user|assistant|system|human|bot|INST|SYS|think)\
 
 
 class Chat:
-    """Make it only for a subject that has a template."""
+    """Checks on a chat template. The tokenizer must have one."""
 
     def __init__(self, subject: Subject, round_trip: RoundTrip | None) -> None:
         self._subject = subject

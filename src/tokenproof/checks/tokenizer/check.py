@@ -72,7 +72,9 @@ def check_tokenizer(
         reports = [examine(chosen[0])]
     else:
         if against is not None:
-            open_tokenizer(against, trust_remote_code)  # Its failure is none of the models'.
+            # If the reference cannot be loaded, that is an error of the whole run, not of one
+            # model.
+            open_tokenizer(against, trust_remote_code)
         can_be_sent = all(isinstance(each, str | os.PathLike | None) for each in [*chosen, against])
         with Pool(_GoOn(examine), min(workers, len(chosen)) if can_be_sent else 1) as pool:
             reports = list(pool.map(chosen))

@@ -23,7 +23,7 @@ _DROP_SPACING = ("BertPreTokenizer", "CharDelimiterSplit", "Whitespace", "Whites
 
 
 class Declared:
-    """Stages that a decoder is meant to undo are left out."""
+    """Runs the stages that change a text, except those that a decoder is meant to undo."""
 
     def __init__(self, file: TokenizerFile) -> None:
         self._file = file

@@ -14,7 +14,11 @@ _TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 
 
 def token_by_token(subject: Subject) -> list[dict[str, Any]]:
-    """One sentence as a chat server would send it. Specials go by id: stripping eats letters."""
+    """Decode one sentence as a chat server streams it.
+
+    Special tokens are removed by id, since stripping their characters would also strip letters of
+    the text.
+    """
     tokenizer = subject.tokenizer
     special = {tokenizer.vocabulary.get(token) for token in tokenizer.special}
     return [

@@ -34,7 +34,7 @@ class Examination:
     def __call__(self, given: object) -> Report:
         """Raises if the tokenizer or the reference cannot be loaded."""
         with _without_cycle_collection(), ExitStack() as stack:
-            with suppress(Error):  # Its absence is reported where it matters.
+            with suppress(Error):  # A missing library is reported by the check that needs it.
                 stack.enter_context(quiet_transformers("tokenizer", "AutoTokenizer"))
             return self._examine(given)
 
@@ -115,7 +115,8 @@ class Examination:
         drawn = texts.vocabulary_probes(sides)
         drawn += texts.contest_probes(reference, tokenizer) if reference else []
         survey = Survey(any(side.is_slow_to_start for side in sides))
-        tokenizer.encode_all(fixed)  # Even with nothing to compare, llama.cpp may stop on one.
+        # Run the texts even without a reference, since llama.cpp may crash on one.
+        tokenizer.encode_all(fixed)
         survey.probe(on_ids + on_decoding, fixed)
         survey.probe(on_ids, drawn)
         survey.read(on_ids + on_decoding, self.documents)

@@ -61,7 +61,7 @@ class GgufChecks:
             yield self._finding("stop-token-missing", "eos_token_id", message, hint=hint)
 
     def failure(self, failed: Failed) -> Finding:
-        """With the least text that llama.cpp stops on. None is shown if it stops on any."""
+        """Report a crash of llama.cpp with the shortest text that causes it, unless all do."""
 
         def stops(text: str) -> bool:
             with suppress(Failed):

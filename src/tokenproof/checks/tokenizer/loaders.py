@@ -23,7 +23,7 @@ def load_with(
 
 
 def described(name: str, label: str, tokenizer: Any) -> FromTransformers:
-    """With the pipeline that transformers really built, which may not be the file's."""
+    """Describe the pipeline that transformers really built, which may not be the file's."""
     file = None
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         # Its truncation and padding are only those of the latest call.

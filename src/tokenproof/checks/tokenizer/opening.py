@@ -59,7 +59,7 @@ class Home:
 
     @property
     def address(self) -> tuple[str, str | None]:
-        """As transformers takes it. It picks some classes by the repository's name."""
+        """The name to give to transformers, which picks some classes by the repository's name."""
         return self.repository.name if self.repository else str(self.folder), self.commit
 
 
@@ -96,7 +96,10 @@ def open_tokenizer(given: object, trust_remote_code: bool) -> Opened:
 
 
 def _repository(name: str) -> Repository:
-    """One that answers: some mirrors do not tell a missing file from a missing repository."""
+    """The hub repository, if any of its files can be fetched.
+
+    Some mirrors give the same answer for a missing file and a missing repository.
+    """
     repository, failures = Repository(name), []
     for filename in _FIRST_FILES:
         try:

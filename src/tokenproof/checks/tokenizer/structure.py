@@ -84,7 +84,8 @@ def unbuilt_tokens(subject: Subject, tokenizer: FromFile) -> Iterator[Finding]:
         and (text := tokenizer.spelling(token))
         and not (model.get("ignore_merges") and model["vocab"][token] in tokenizer.encode(text))
     }
-    # A placeholder is never a part of a later merge, so one such token is proof enough.
+    # No later merge uses a placeholder. So one unbuilt token that a merge needs proves that merges
+    # are lost.
     needed = lost.keys() & {part for merge in merges for part in merge}
     if needed or len(lost) >= _MANY_UNBUILT:
         token = min(sorted(needed or lost), key=len)

@@ -101,5 +101,5 @@ def batches(texts: Sequence[tuple[int | None, str]]) -> Iterator[list[tuple[int 
 
 
 def _effort(text: str) -> tuple[int, int]:
-    """Among texts of one length, a person reads plain characters most easily."""
+    """A sort key for examples: shorter first, and then those with plainer characters."""
     return len(text), len(ascii(text))

@@ -32,7 +32,7 @@ def vocabulary_probes(sides: Sequence[Implementation]) -> list[str]:
         return []
     draw = random.Random(0)
     joins = ["".join(draw.choices(spellings, k=3)) for _ in range(_RANDOM_JOINS)]
-    # A line break parts the texts of a group, and would run into their own spacing.
+    # Texts are joined with line breaks, which would merge with white space at their edges.
     alone = [text for text in spellings if text[-1].isspace() or text[0] in "\r\n"]
     grouped = [text for text in spellings if not (text[-1].isspace() or text[0] in "\r\n")] + joins
     starts = range(0, len(grouped), _SPELLINGS_IN_TEXT)

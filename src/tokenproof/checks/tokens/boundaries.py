@@ -51,7 +51,8 @@ def _against_index(stored: StoredTokens, delimiter: Delimiter, found: int) -> li
         marked, unmarked = marked + int(is_marked.sum()), unmarked + int((~is_marked).sum())
     if not unmarked:
         return []
-    # Documents cut to a length lack delimiters too, but leave none stranded inside a document.
+    # Truncated documents also lack their delimiter. Only a shifted index leaves delimiters inside
+    # documents.
     is_shifted = found > marked
     message = f"{unmarked:,} of the index's documents lack the delimiter; this is the first."
     return [

@@ -6,9 +6,10 @@ from functools import partial
 
 import msgspec
 
+from tokenproof.checks.hashes import check_hashes
 from tokenproof.checks.inputs import artifact_unusable, found_inputs, inputs_changed, source_of
 from tokenproof.checks.options import VerifyOptions
-from tokenproof.checks.tokens.overlap import overlap
+from tokenproof.checks.tokens.leaks import overlap
 from tokenproof.checks.tokens.recompute import (
     OTHER_CUTS,
     SAMPLE_CHARACTERS,
@@ -22,7 +23,6 @@ from tokenproof.core.report import Error, Finding, Report, Where
 from tokenproof.datasets.documents import Documents
 from tokenproof.datasets.token_folder import TokenFolder
 from tokenproof.datasets.tokens import TokenDataset
-from tokenproof.jobs.freshness import damaged_outputs
 from tokenproof.jobs.manifest import FILENAME, InputEntry
 from tokenproof.layouts.registry import LAYOUTS
 from tokenproof.layouts.stored import StoredTokens
@@ -34,21 +34,8 @@ from tokenproof.storage.store import is_storage_error
 
 def verify_folder(folder: TokenFolder, options: VerifyOptions) -> Report:
     executor = options.executor
-    outputs = executor.own_of(folder.manifest.outputs, lambda entry: entry.bytes)
-    splits = folder.contents.splits
-    report = Report(
-        damaged_outputs(folder.path, outputs, executor),
-        {
-            "layout": folder.settings.layout,
-            "dtype": folder.contents.dtype,
-            "documents": sum(split.documents for split in splits.values()),
-            "tokens": sum(split.tokens for split in splits.values()),
-            "files_hashed": len(outputs),
-            "reference": None,
-            "documents_recomputed": 0,
-            "tokens_recomputed": 0,
-        },
-    )
+    documents = sum(split.documents for split in folder.contents.splits.values())
+    report = check_hashes(folder, documents, executor)
     stored = _open_splits(folder, report)
     if stored is None:
         return report
@@ -75,7 +62,7 @@ def verify_folder(folder: TokenFolder, options: VerifyOptions) -> Report:
 
 
 def _with_source(finding: Finding, folder: TokenFolder) -> Finding:
-    """A finding about a document has its split's file, and its number as the record."""
+    """Add the document's input and line to a finding that names a stored document."""
     if finding.where is None or (document := finding.where.record) is None:
         return finding
     for split in folder.contents.splits:

@@ -4,8 +4,8 @@ from collections import Counter
 
 from tokenproof.checks.tokens.boundaries import boundary_findings
 from tokenproof.checks.tokens.ids import id_findings, width_faults
+from tokenproof.checks.tokens.leaks import overlap
 from tokenproof.checks.tokens.lengths import truncation
-from tokenproof.checks.tokens.overlap import overlap
 from tokenproof.checks.tokens.repeats import copies, padding
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import Damaged, Finding, Report, Where
@@ -53,7 +53,8 @@ def verify_foreign(
     for name, stored in splits.items():
         if (delimiter := delimiters[name]) and delimiter.id in leading and stored.ends is None:
             delimiter = Delimiter(delimiter.id, comes_first=True)
-        # A header vouches for a file's length, and so does another file of that same length.
+        # A file may end inside a document if it is a shard: it has a header, or another file has
+        # its length.
         may_end_inside = (
             bool(unfit or stored.files[-1].offset) or lengths[stored.files[-1].length] > 1
         )

@@ -46,7 +46,10 @@ def describe_lengths(counts: Counter[int]) -> dict[str, Any] | None:
 
 
 def truncation(stored: StoredTokens) -> list[Finding]:
-    """Natural lengths thin out toward the longest; a limit piles documents up there."""
+    """Find truncation.
+
+    Long documents are normally rare, but a limit leaves many of the greatest length.
+    """
     counts = length_counts(stored)
     longest = max(counts, default=0)
     cut, total = counts[longest], counts.total()

@@ -10,13 +10,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from tokenproof.checks.tokens.recompute import (
-    Comparer,
-    Expected,
-    Recomputed,
-    Recomputer,
-    count_faults,
-)
+from tokenproof.checks.tokens.comparing import Comparer, Expected, Recomputed, count_faults
+from tokenproof.checks.tokens.recompute import Recomputer
 from tokenproof.core.progress import OnProgress, Progress
 from tokenproof.core.report import Error, Finding, Where
 from tokenproof.jobs.manifest import InputEntry

@@ -29,7 +29,10 @@ class BltExample(Strict):
 
 
 class ArrowFileIteratorState(Strict):
-    """`row_num` counts the rows passed by all workers. Above the total, it counts on round."""
+    """`row_num` counts the rows passed by all workers.
+
+    Above the total, it counts modulo the total.
+    """
 
     file_path: str | None
     row_num: int

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import tokenproof
-from tokenproof.cli.flags import Parser
+from tokenproof.cli.flags.common import Parser
 from tokenproof.cli.main import present
 
 _BOOLEANS = ("do_lower_case", "do_whole_word_mask", "preserve_unused_tokens")

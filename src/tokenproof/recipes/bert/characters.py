@@ -44,7 +44,7 @@ class Characters(msgspec.Struct):
 
     @property
     def deleted(self) -> Ranges:
-        """Unless they are separators."""
+        """Characters that are removed. Separators are not among them."""
         return [*self.control, (0xFFFD, 0xFFFD)]
 
     @property

@@ -43,7 +43,7 @@ class PlainRun:
                     yield self._masked(*self._truncated(a, b), is_random_next)
 
     def finished(self, samples: list[Sample]) -> list[Sample]:
-        """Given all that `samples()` made, what the output holds."""
+        """Shuffle and pick from all that `samples()` made, to give what the output holds."""
         self._random.shuffle(samples)
         if wanted := self._settings.eval_pick:
             return [samples[number] for number in picked(len(samples), wanted)]

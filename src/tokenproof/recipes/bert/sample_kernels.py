@@ -180,7 +180,11 @@ def _mask(
     scratch: Array,
     changes: Array,
 ) -> int:
-    """Places count through A and then B; their positions lie past [CLS] and the middle [SEP]."""
+    """Choose the tokens to mask.
+
+    A `place` counts only the tokens of A and B, while a position in the sample also counts [CLS]
+    and the middle [SEP].
+    """
     group_starts, group_order, new_ids = scratch[0], scratch[1], scratch[2]
     places = groups = len(a) + len(b)
     for place in range(places + 1):

@@ -47,7 +47,8 @@ class Run:
         kind = np.int16 if max(*ids.values(), len(ids), len(lengths)) < 1 << 15 else np.int32
         changes, all_samples, used = np.empty((most_in_a_pass, 2), kind), [], 0
         for done in range(settings.dupe_factor):
-            if len(changes) - used < most_in_a_pass:  # Passes are alike, so this is needed once.
+            # Passes are of about equal size, so the array usually grows once.
+            if len(changes) - used < most_in_a_pass:
                 expected = used * settings.dupe_factor // done
                 earlier, changes = changes, np.empty((expected + most_in_a_pass, 2), kind)
                 changes[:used] = earlier[:used]

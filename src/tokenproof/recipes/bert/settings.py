@@ -38,7 +38,7 @@ class BertSettings(msgspec.Struct, frozen=True, kw_only=True):
         if not isinstance(self.random_seed, int):
             raise bad_argument(f"--random-seed must be a whole number; got {self.random_seed!r}.")
         if max(self.max_seq_length, self.max_predictions_per_seq) > _LONGEST_SAMPLE:
-            raise bad_argument(f"A sample may have at most {_LONGEST_SAMPLE:,} places.")
+            raise bad_argument(f"A sample may have at most {_LONGEST_SAMPLE:,} positions.")
         for name in ("masked_lm_prob", "short_seq_prob"):
             if not (isinstance(value := getattr(self, name), int | float) and 0 <= value <= 1):
                 raise bad_argument(
@@ -52,5 +52,8 @@ class BertSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def picked(samples: int, wanted: int) -> list[int]:
-    """The eval pick. Dividing first, in floating point, is part of the recipe."""
+    """The samples that --eval-pick keeps.
+
+    The reference divides first, in floating point, and so must we.
+    """
     return [int(number * (samples / wanted)) for number in range(wanted)]

@@ -22,7 +22,7 @@ class Tokenized(NamedTuple):
 
 
 def tokenize(text: bytes, ids: dict[str, int], settings: BertSettings) -> Tokenized:
-    """`text` is as `read_lines` gives it."""
+    """`text` is valid UTF-8 without CR, and each line ends in LF."""
     data = np.frombuffer(text, np.uint8)
     line_ends = np.flatnonzero(data == 10)
     longest = int(np.diff(line_ends, prepend=-1).max(initial=0))

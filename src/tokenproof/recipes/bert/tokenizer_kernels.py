@@ -24,7 +24,10 @@ MOST_CODES_FOR_ONE = 4
 
 @inlined
 def _slot(trie: Array, node: int, code: int) -> int:
-    """Where that edge is or would be. A row is its key, the next node, and that node's token."""
+    """The row of the hash table for this edge.
+
+    A row holds its key, the next node, and that node's token.
+    """
     key = np.int64(node) << 21 | code
     last = np.uint64(len(trie) - 1)
     slot = np.uint64(key * 0x2545F4914F6CDD1D >> 32) & last

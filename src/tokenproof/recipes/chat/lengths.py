@@ -16,7 +16,7 @@ def within_limit(sequences: list[Sequence], settings: ChatSettings) -> tuple[lis
         raise BadRecord("too-long", cause, remedy=remedy, is_allowed=settings.too_long == "skip")
     cut = [_truncated(each, limit) for each in sequences]
     if not (kept := [each for each in cut if each.replies]):
-        cause += " The prompt alone fills that, so nothing would be trained."
+        cause += " The prompt alone is that long, so nothing would be trained."
         raise BadRecord("too-long", cause, remedy="pass a larger --max-length", is_allowed=True)
     return kept, sum(end > limit for each in sequences for _, end in each.replies)
 

@@ -50,7 +50,8 @@ class Checkpoint:
 
     def weights(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
         """Exactly the tensors of `shapes`, under BLT's own names."""
-        if self.commit and not self.weight_files[0].exists():  # On a node with a cache of its own.
+        # A cluster node has its own cache, so it must fetch the file itself.
+        if self.commit and not self.weight_files[0].exists():
             return find_checkpoint(f"{self.name}@{self.commit}").weights(shapes)
         found = {name: t for path in self.weight_files for name, t in _tensors(path).items()}
         if self.shape.weight_tying and "tok_embeddings.weight" in found:

@@ -106,7 +106,7 @@ class PatchRule:
 
 
 def _above(values: NDArray[Any], threshold: float) -> NDArray[np.bool_]:
-    """Strictly, in float32."""
+    """Which values are strictly above the threshold, compared as float32."""
     limit = np.float32(threshold)
     if values.dtype == np.float16 and 0 <= limit < 60_000:
         # Positive halves are ordered as their bits are, and comparing those is many times faster.

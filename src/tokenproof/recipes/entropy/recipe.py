@@ -134,7 +134,9 @@ class _Scoring:
         encoded = [text.encode() for text in next(chunks).records]
         tokens, offsets = tokens_of(encoded)
         threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # The last bits of a sum depend on how many threads share it.
+        # One thread keeps results reproducible: the rounding of a sum depends on the number of
+        # threads.
+        torch.set_num_threads(1)
         try:
             scores = score(self._model, tokens, offsets, self.settings.carry_context).astype("<f2")
         except torch.OutOfMemoryError:

@@ -104,7 +104,8 @@ def shape_from(config: Any, path: Path) -> ModelShape:
         given = {**given, **_BANDED, "max_seqlen": given.get("max_length", given.get("max_seqlen"))}
     spellings = [*known, *_TRANSFORMERS_NAMES]
     for name in given.keys() - {*known, *_FOR_TRAINING}:
-        # Those two layouts mix in settings of other things; only a near miss is suspect there.
+        # These two formats also hold unrelated settings, so only a name that looks misspelt is
+        # refused.
         near = get_close_matches(name, spellings, 1, 0.9)
         if near or key in keys[:2]:
             guess = f" Is it {near[0]!r}?" if near else ""

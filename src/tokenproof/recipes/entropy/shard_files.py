@@ -174,7 +174,9 @@ def read_shard(path: AnyPath, first_row: int = 0) -> Iterator[ScoredRows]:
         for batch in _batches(path, file):
             if batch.num_rows and done + batch.num_rows > first_row:
                 if not _is_shard_schema(batch.schema) or any(c.null_count for c in batch.columns):
-                    raise damaged("The columns are not sample_id, text and entropies, all filled.")
+                    raise damaged(
+                        "The columns are not sample_id, text and entropies, or have nulls."
+                    )
                 batch.validate(full=True)
                 scores = batch.column("entropies")
                 offsets = numbers_of(scores.offsets).astype(np.int64)

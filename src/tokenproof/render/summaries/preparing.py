@@ -153,11 +153,11 @@ def _proof(stats: dict[str, Any]) -> str:
     if stats["engine"] == reference:
         return f"The reference, {reference}, gave every id itself."
     if stats["engine"] == Fastokens.name:
-        certain = f"It was given only characters that it splits and normalizes as {reference} does"
-    else:
         certain = (
-            f"It applies the merges of {reference}, and cuts only where none could join the text"
+            f"The engine got only characters that it splits and normalizes as {reference} does"
         )
+    else:
+        certain = f"The engine applies the merges of {reference}, and never cuts across one"
     referred = stats["referred_documents"]
     rest = f"; {count(referred, 'document')} went to the reference instead" if referred else ""
     return f"{certain}{rest}, and {percent(stats['compared_share'])} was compared id by id."
