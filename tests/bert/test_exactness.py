@@ -100,6 +100,7 @@ def test_recorded_ids_of_each_hostile_line(vocab_of):
 
 
 @pytest.mark.parametrize("lower", [True, False])
+@pytest.mark.slow
 def test_every_character_in_both_tokenizers(lower):
     every = [chr(code) for code in range(0x30000) if not 0xD800 <= code < 0xE000]
     every += map(chr, [*range(0xE0000, 0xE0200), sys.maxunicode])

@@ -72,6 +72,7 @@ def test_a_name_is_fetched_once_and_its_commit_recorded(hub_server, tmp_path):
     assert hub_server.requests != []
 
 
+@pytest.mark.slow
 def test_a_check_names_the_commit_and_fetches_no_weights(hub_server):
     hub_server.files["model.safetensors"] = b"weights"
     assert hub_server.check(f"org/model@{COMMIT}")["stats"]["commit"] == COMMIT

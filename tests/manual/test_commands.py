@@ -1,4 +1,4 @@
-"""The commands and programs that the reference pages show, run on small stand-ins for their inputs."""
+"""The commands and programs of the reference pages, run on small stand-ins for their inputs."""
 
 import re
 import shlex

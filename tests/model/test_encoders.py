@@ -221,6 +221,7 @@ def test_a_callable_is_an_engine():
     assert [row["verdict"] for row in report.stats["engines"]] == ["matches", "differs"]
 
 
+@pytest.mark.slow
 def test_the_command_on_a_saved_model_with_real_text(tmp_path, path):
     file = tiny_tokenizers.wordpiece(tmp_path / "words")
     names = {"model_input_names": tiny.TOKENS, "unk_token": "[UNK]"}

@@ -137,6 +137,7 @@ def test_a_file_that_is_cut_on_the_server(data, server, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.slow
 def test_forked_workers_read_a_bucket_that_their_parent_has_used(data, bucket):
     next(remote := load(bucket.upload(data / "bin", "data"), epochs=1))
     next(local := load(data / "bin", epochs=1))

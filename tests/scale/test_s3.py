@@ -41,6 +41,7 @@ def test_from_bucket_to_bucket_gives_a_local_runs_bytes(job, bucket):
 
 
 @pytest.mark.parametrize("kind", ["joined", "parts"])
+@pytest.mark.slow
 def test_runs_shards_stops_and_edits_in_any_order(kind, bucket, tmp_path, chunk_bytes, monkeypatch):
     chunk_bytes(600)
     monkeypatch.setattr(paths, "SETTLING_SECONDS", 0.03)
@@ -96,6 +97,7 @@ def test_more_than_a_thousand_objects_in_sorted_order(bucket, out):
 
 
 @pytest.mark.parametrize("flags", [(), ("--part-size", "50kB")])
+@pytest.mark.slow
 def test_shards_and_their_twins_at_once(flags, bucket, tmp_path):
     source = write(tmp_path / "in.jsonl", jsonl(prose(7, 1500)))
     finish(start(source, *flags, "-o", tmp_path / "local"))

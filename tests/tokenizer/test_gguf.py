@@ -110,6 +110,7 @@ def test_texts_get_the_same_ids_together_as_alone(tiny, llama_cpp):
     assert together == [alone.encode(text) for text in texts]
 
 
+@pytest.mark.slow
 def test_smollm2_with_its_own_split_pattern_and_with_another(hub, tmp_path, llama_cpp):
     file = hub(SMOLLM2)
     entries = gguf_files.from_json(file, "smollm")

@@ -34,6 +34,7 @@ def check(name, **options):
         ("facebook/bart-large-cnn", {"id-out-of-range"}),
     ],
 )
+@pytest.mark.slow
 def test_real_tokenizers_have_exactly_their_known_faults(name, expected):
     report = check(name)
     assert set(faults(report)) == expected
@@ -41,6 +42,7 @@ def test_real_tokenizers_have_exactly_their_known_faults(name, expected):
     assert len(report.stats["commit"]) == 40
 
 
+@pytest.mark.slow
 def test_smollm2s_findings_are_ranked_by_the_users_text():
     documents = [{"text": text} for text in ("a\n\n1", "b  2", "plain", "bell\x04")]
     report = check(SMOL, text=documents)

@@ -33,7 +33,7 @@ from tokenproof.workers.executor import Executor
 
 # Without --full, the reference makes about this many samples: a few seconds of its time.
 SAMPLE_SIZE = 12_000
-_PICK_HINT = "With --eval-pick, a file of this size is recomputed only with --full."
+_PICK_HINT = "Samples that were picked from so many are recomputed only with --full."
 
 
 class _Task(NamedTuple):
