@@ -46,6 +46,7 @@ def test_packed_rows_stay_together_without_their_excluded_sequences(prepared, ou
     left = ([each for each in row if each not in gone] for row in rows)
     assert rows_of(out) == list(filter(None, left)) and len(rows_of(out)) < len(rows)
     assert rows_of(out, "val") == rows_of(data, "val") and is_sound(out)
+    assert tokenproof.convert(data, out, exclude=out / "excluded.jsonl").stats["up_to_date"]
     trained = sum((batch.y != -100).sum() for batch in tokenproof.load(out, 400, 1, epochs=1))
     assert trained == sum(sum(mask) for _, mask in stored(out))
 

@@ -102,6 +102,9 @@ def test_another_tools_files_get_an_index_and_a_manifest(tmp_path, out, tool):
     assert {name: stored_ids(out, name) for name in splits} == splits
     assert codes(report) == ["not-checked"] and is_sound(out)
     assert source_of(out, 3, "val")[1] == 4
+    assert tokenproof.convert(folder, out, layout="bin", exclude=out / "excluded.jsonl").stats[
+        "up_to_date"
+    ]
     assert next(tokenproof.load(out, 9, 1, shuffle=False)).x[0].tolist() == splits["train"][0][:9]
 
 
@@ -206,6 +209,8 @@ def test_ids_that_do_not_fit_are_refused(tmp_path, out, bpe):
     )
     assert refused(tmp_path / "data", out, layout="llmc", dtype="int32").code == "layout-unsuited"
     documents = foreign.documents(1, 30)
+    wide = foreign.bare(tmp_path, documents, "<u4")
+    assert refused(wide, out, input_dtype="uint16").code == "wrong-width"
     documents[17][2] = 70_000
     finding = refused(foreign.bare(tmp_path, documents, "<u4"), out, dtype="uint16", eot=50_256)
     assert (finding.code, finding.where.record) == ("id-too-wide", 17)

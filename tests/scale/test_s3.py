@@ -20,6 +20,8 @@ from tokenproof.storage.remote import RemotePath, store_for
 
 pytestmark = pytest.mark.xdist_group("s3")
 
+SLOW_JOBS = ("tokens", "parts", "bert", "entropy")
+
 
 def failure(*arguments, **options):
     with pytest.raises(tokenproof.Error) as caught:
@@ -27,6 +29,11 @@ def failure(*arguments, **options):
     return caught.value.finding
 
 
+@pytest.mark.parametrize(
+    "job",
+    ["toy", "chat", *(pytest.param(kind, marks=pytest.mark.slow) for kind in SLOW_JOBS)],
+    indirect=True,
+)
 def test_from_bucket_to_bucket_gives_a_local_runs_bytes(job, bucket):
     inputs = bucket.upload(job.inputs, "in")
     bucket.put("in/README.md", b"Not data.")

@@ -20,7 +20,7 @@ from tokenproof.core.report import Error, Finding, Report, Severity, Where
 from tokenproof.core.splits import SPLIT_ORDER
 from tokenproof.datasets.chat import ChatFolder
 from tokenproof.datasets.document_lists import DocumentList, listed_in
-from tokenproof.datasets.fit import misfit
+from tokenproof.datasets.fit import misfit, width_faults
 from tokenproof.datasets.ids import IdDataset, open_ids, require_joinable, require_one_tokenizer
 from tokenproof.datasets.reading import Reading
 from tokenproof.datasets.token_folder import TokenFolder
@@ -63,32 +63,19 @@ def convert(
 
     Raises `tokenproof.Error` if the job cannot be done. Calling it again goes on where it broke.
     """
-    started, running, place = (
-        time.perf_counter(),
-        Executor(executor, workers, shard),
-        as_path(output),
-    )
+    started, place = time.perf_counter(), as_path(output)
+    running = Executor(executor, workers, shard)
     names = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not names or not all(isinstance(name, str | os.PathLike) for name in names):
         raise bad_argument("There must be at least one dataset, and each must be a path.")
     chosen = None if dtype is None else as_dtype(dtype).name
+    places = [as_path(name).absolute() if executor == "ray" else as_path(name) for name in names]
     with _about_input_dtype():
-        datasets = [
-            open_ids(as_path(n).absolute() if executor == "ray" else n, input_dtype) for n in names
-        ]
+        datasets = [open_ids(each, input_dtype) for each in places]
         require_one_tokenizer(datasets)
         require_joinable(datasets)
         described, reading = _tokenizer_of(datasets, tokenizer, eot)
-        datasets = [
-            d.suggesting(reading.size) if isinstance(d, TokenDataset) else d for d in datasets
-        ]
-        parts = [part for each in datasets for part in parts_of(each, reading, eot is not None)]
-    parts.sort(key=lambda part: SPLIT_ORDER.index(part.split))
-    for part in parts:
-        if not _is_vouched_for(part.documents.dataset) and (
-            unfit := misfit(part.documents.tokens, reading)
-        ):
-            raise Error("tokenizer-differs", unfit[0].message, unfit[0].where, unfit[0].hint)
+        parts = _checked_parts(datasets, reading, eot is not None)
     digest = _exclude(parts, exclude)
     inputs, lineage = inputs_and_lineage(parts, place)
     _require_elsewhere(place, inputs)
@@ -98,9 +85,8 @@ def convert(
         recipe = ChatConversion(parts, lineage, described, layout or first.settings.layout, digest)
     else:
         own = parts[0].documents.tokens.layout
-        require_choice(
-            "--layout", layout := layout or (own if own in LAYOUTS else "bin"), [*LAYOUTS]
-        )
+        layout = layout or (own if own in LAYOUTS else "bin")
+        require_choice("--layout", layout, list(LAYOUTS))
         recipe = TokenConversion(parts, lineage, described, LAYOUTS[layout], chosen, digest)
     with running:
         running.require_visible([file.path for p in parts for file in p.documents.tokens.files])
@@ -158,6 +144,20 @@ def _tokenizer_of(
     if named is None and all(map(_is_vouched_for, datasets)):
         return described, Reading()
     return described, Reading.of(known.tokenizer(named) or "bytes", eot)
+
+
+def _checked_parts(datasets: list[IdDataset], reading: Reading, is_eot_given: bool) -> list[Part]:
+    """In the output's order. Ids that are misread must not come out under a sound manifest."""
+    parts = []
+    for dataset in datasets:
+        if isinstance(dataset, TokenDataset) and not _is_vouched_for(dataset):
+            dataset = dataset.suggesting(reading.size)
+            for stored in map(dataset.open, dataset.splits):
+                for fault in width_faults(stored) or misfit(stored, reading):
+                    code = "tokenizer-differs" if fault.code == "tokenizer-unfit" else fault.code
+                    raise Error(code, fault.message, fault.where, fault.hint)
+        parts += parts_of(dataset, reading, is_eot_given)
+    return sorted(parts, key=lambda part: SPLIT_ORDER.index(part.split))
 
 
 def _is_vouched_for(dataset: IdDataset) -> bool:

@@ -39,9 +39,9 @@ class Settings(msgspec.Struct, omit_defaults=True):
     no_bos: bool = False
     # A digest of the excluded documents.
     exclude: str | None = None
-    # For each part without a manifest: the type of its ids, and its delimiter.
+    # For each part without a manifest: the type of its ids, and how its documents are told apart.
     input_dtype: list[str] = []
-    input_delimiters: list[tuple[int | None, Delimiter | None]] = []
+    input_delimiters: list[dict[str, Any]] = []
 
 
 class TokenConversion(ConvertRecipe):
@@ -72,7 +72,9 @@ class TokenConversion(ConvertRecipe):
             no_bos=any(map(_lacks_bos, parts)),
             exclude=exclude,
             input_dtype=[part.documents.tokens.dtype.name for part in foreign],
-            input_delimiters=[(part.documents.eot, part.delimiter) for part in foreign],
+            input_delimiters=[
+                {"boundary": p.documents.eot, "delimiter": p.delimiter} for p in foreign
+            ],
         )
         if (self._end_id or 0) > np.iinfo(dtype).max:
             cause = f"The delimiter is {self._end_id}, which {dtype} cannot hold."

@@ -1,6 +1,6 @@
-"""Whether ids were made by the tokenizer that was named.
+"""Whether ids fit the width and the tokenizer that were named.
 
-Its own ids, decoded and encoded again, come back the same. Another tokenizer's ids stand for
+A tokenizer's own ids, decoded and encoded again, come back the same. Another tokenizer's ids stand for
 jumbled word pieces, which it would have cut differently.
 """
 
@@ -10,6 +10,7 @@ from tokenproof.core.report import Finding, Where
 from tokenproof.core.wording import percent, quoted
 from tokenproof.datasets.reading import Reading
 from tokenproof.layouts.stored import StoredTokens
+from tokenproof.layouts.width import evident_dtype
 
 _WINDOWS, _WINDOW_IDS = 16, 256
 _FEWEST_PAIRS = 200
@@ -45,3 +46,16 @@ def misfit(stored: StoredTokens, reading: Reading) -> list[Finding]:
     return [
         Finding("tokenizer-unfit", "warning", message, Where(str(stored.file_at(0))), hint=hint)
     ]
+
+
+def width_faults(stored: StoredTokens) -> list[Finding]:
+    for file in stored.files:
+        evident = evident_dtype(file.path, file.offset)
+        if evident is not None and evident.itemsize != file.dtype.itemsize:
+            message = f"The file is read as {file.dtype.name}, but its bytes have another width."
+            hint = "Correct --dtype or the header; every id read this way is wrong."
+            where = Where(str(file.path))
+            return [
+                Finding("wrong-width", "fault", message, where, file.dtype.name, evident.name, hint)
+            ]
+    return []

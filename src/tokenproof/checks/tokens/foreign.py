@@ -3,14 +3,14 @@
 from collections import Counter
 
 from tokenproof.checks.tokens.boundaries import boundary_findings
-from tokenproof.checks.tokens.ids import id_findings, width_faults
+from tokenproof.checks.tokens.ids import id_findings
 from tokenproof.checks.tokens.leaks import overlap
 from tokenproof.checks.tokens.lengths import truncation
 from tokenproof.checks.tokens.repeats import copies, padding
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import Damaged, Finding, Report, Where
 from tokenproof.datasets.delimiters import Delimiter, with_documents
-from tokenproof.datasets.fit import misfit
+from tokenproof.datasets.fit import misfit, width_faults
 from tokenproof.datasets.reading import Reading
 from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.layouts.listing import doubtful_splits

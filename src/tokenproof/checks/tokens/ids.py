@@ -4,25 +4,11 @@ import numpy as np
 
 from tokenproof.core.report import Finding, Where
 from tokenproof.layouts.stored import StoredTokens
-from tokenproof.layouts.width import evident_dtype
 
 _UINT16 = 1 << 16
 _LARGER_THAN_ANY_VOCABULARY = 1 << 24
 # So many ids in the last quarter below 65,536, and none above, do not happen by chance.
 _HIGH_IDS_AS_EVIDENCE = 100
-
-
-def width_faults(stored: StoredTokens) -> list[Finding]:
-    for file in stored.files:
-        evident = evident_dtype(file.path, file.offset)
-        if evident is not None and evident.itemsize != file.dtype.itemsize:
-            message = f"The file is read as {file.dtype.name}, but its bytes have another width."
-            hint = "Correct --dtype or the header; every id read this way is wrong."
-            where = Where(str(file.path))
-            return [
-                Finding("wrong-width", "fault", message, where, file.dtype.name, evident.name, hint)
-            ]
-    return []
 
 
 def id_findings(stored: StoredTokens, vocabulary_size: int | None) -> list[Finding]:
