@@ -1,7 +1,7 @@
 """Whether ids fit the width and the tokenizer that were named.
 
-A tokenizer's own ids, decoded and encoded again, come back the same. Another tokenizer's ids stand for
-jumbled word pieces, which it would have cut differently.
+A tokenizer's own ids, decoded and encoded again, come back the same. Another tokenizer's ids stand
+for jumbled word pieces, which it would have cut differently.
 """
 
 from itertools import pairwise
