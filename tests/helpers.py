@@ -111,3 +111,9 @@ class Runs:
 
     def __reduce__(self):
         return self.call
+
+
+def slow_except(cases, *quick):
+    """Parameters of a test. Those that are not named in `quick` are left to the slow tests."""
+    rows = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*row, marks=[pytest.mark.slow] * (row[0] not in quick)) for row in rows]

@@ -105,6 +105,7 @@ def test_every_form_diffs_as_the_reference_and_verifies(out, vocab, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_the_same_bytes_for_any_workers_and_after_a_break(tmp_path, vocab, form):
     def interrupt(_):
         raise KeyboardInterrupt

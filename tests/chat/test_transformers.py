@@ -6,7 +6,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 import tokenproof
 from tests.chat import survey
 from tests.chat.conversations import CASES, chat, spans, stored
-from tests.helpers import codes, prose
+from tests.helpers import codes, prose, slow_except
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [text.strip() for text in prose(1, 60)]
@@ -16,13 +16,17 @@ SYSTEM = {"messages": [{"role": "system", "content": "Be brief."}, *CASES["sever
 
 @pytest.mark.parametrize(
     ("name", "more"),
-    [
-        (SMOLLM2, [SYSTEM]),
-        ("llama3", [SYSTEM, CASES["tools"]]),
-        ("qwen", [SYSTEM, CASES["tools"], CASES["reasoning"]]),
-        ("mistral", [SYSTEM]),
-        ("tekken", []),
-    ],
+    slow_except(
+        [
+            (SMOLLM2, [SYSTEM]),
+            ("llama3", [SYSTEM, CASES["tools"]]),
+            ("qwen", [SYSTEM, CASES["tools"], CASES["reasoning"]]),
+            ("mistral", [SYSTEM]),
+            ("tekken", []),
+        ],
+        SMOLLM2,
+        "mistral",
+    ),
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_contexts_are_what_transformers_sends(name, more, real, modern, out):
@@ -72,6 +76,7 @@ KNOWN = {
 
 
 @pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.slow
 def test_templates_of_each_kind(name, modern, tmp_path):
     results = survey.survey(modern / "templates" / f"{name}.jinja", tmp_path)
     assert [result for result, _ in results.values()] == KNOWN[name]

@@ -134,6 +134,7 @@ def test_indexed_documents_without_delimiters_stay_so_unless_one_is_named(tmp_pa
     assert stored_ids(out) == [[*each, 50_256] for each in documents] and is_sound(out)
 
 
+@pytest.mark.slow
 def test_a_leading_bos_is_not_moved_to_the_end(tmp_path, out, real):
     ours = prepared(tmp_path / "ours", TEXTS, real("llama3"), eot="none")
     (bare := tmp_path / "bare").mkdir()

@@ -55,6 +55,7 @@ def test_shards_are_as_blts_and_verify(out, device, precision, carry, error):
     assert tokenproof.diff(out, SHARD, atol=0.25).ok != carry
 
 
+@pytest.mark.slow
 def test_any_workers_resuming_and_a_changed_model(tmp_path, out, chunk_bytes):
     def interrupt(progress):
         if progress.documents > 20:

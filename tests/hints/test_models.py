@@ -115,6 +115,7 @@ CASES = [
 
 
 @each_of(CASES)
+@pytest.mark.slow
 def test_following(case, tmp_path, monkeypatch):
     case.follow(tmp_path, monkeypatch)
 

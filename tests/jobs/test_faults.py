@@ -128,6 +128,7 @@ def test_a_second_run_is_turned_away_and_harms_nothing(job):
     assert snapshot(out) == snapshot(job.whole)
 
 
+@pytest.mark.slow
 def test_a_kill_at_every_step_of_replacing_an_output(tmp_path, out):
     old, new = write(tmp_path / "old.txt", "old"), write(tmp_path / "new.txt", "new")
     for step in itertools.count():

@@ -164,6 +164,7 @@ def test_a_forgotten_rank(variable, path, monkeypatch):
 
 
 @given(st.lists(st.tuples(st.integers(1, 30), st.integers(1, 9)), min_size=2, max_size=4))
+@pytest.mark.slow
 def test_a_validation_pass_over_a_mixture_has_every_sample_once(tmp_path_factory, datasets):
     folder, mixture, expected = tmp_path_factory.mktemp("mixed"), {}, []
     for number, (size, weight) in enumerate(datasets):

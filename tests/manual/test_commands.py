@@ -14,7 +14,7 @@ import tokenproof
 from tests import tiny_tokenizers
 from tests.chat import conversations
 from tests.entropy.recorded_files import HUB
-from tests.helpers import ROOT, STORIES, jsonl, prose, write
+from tests.helpers import ROOT, STORIES, jsonl, prose, slow_except, write
 from tests.model import tiny
 from tests.tokenizer import gguf_files
 from tokenproof.cli.flags import build_parser
@@ -31,6 +31,7 @@ STAND_INS = {
     "facebook/blt-entropy": str(HUB),
     "$SLURM_ARRAY_TASK_ID": "0",
 }
+WITH_MODELS = ("entropy", "models", "reports")
 # These need a cluster or a bucket, which tests/scale has. Here they are only parsed.
 ELSEWHERE = re.compile("://|--executor ray")
 
@@ -101,7 +102,9 @@ def run_line(line, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+    "page",
+    slow_except(filter(blocks, PAGES), *(p for p in PAGES if p.stem not in WITH_MODELS)),
+    ids=lambda page: page.name,
 )
 def test_what_a_page_shows(page, playground, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(playground, tmp_path / "here"))

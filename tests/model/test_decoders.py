@@ -58,6 +58,7 @@ def test_a_fault_that_only_the_cache_shows(fault, module, tmp_path):
 
 
 @pytest.mark.parametrize("make", [tiny.gpt2, tiny.t5])
+@pytest.mark.slow
 def test_a_language_model_is_exported_and_compared(make):
     report = tokenproof.check_model(make(), engine=["onnxruntime", "onnxruntime-int8"])
     assert [row["verdict"] for row in report.stats["engines"]] == ["matches", "lossy"]
@@ -88,6 +89,7 @@ T5_GRAPHS = {
 
 
 @pytest.mark.parametrize("call", T5_GRAPHS)
+@pytest.mark.slow
 def test_t5_whole_and_in_halves(call, tmp_path):
     inputs, output, half = T5_GRAPHS[call]
     examples = [tiny.example(name.replace("encoder_att", "att")) for name in inputs]

@@ -3,7 +3,7 @@ import random
 import pytest
 
 import tokenproof
-from tests.helpers import STORIES, jsonl, library_ids, prose, stored_ids, write
+from tests.helpers import STORIES, jsonl, library_ids, prose, slow_except, stored_ids, write
 from tokenproof.encoders.probes import probe_texts
 
 # Each tokenizer's ids for "Hello world" as stored, and how many of them are our delimiter.
@@ -24,7 +24,7 @@ def random_strings(count):
     return ["".join(draw.choices(alphabet, k=draw.randrange(12))) for _ in range(count)]
 
 
-@pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.parametrize("name", slow_except(KNOWN, "openai-community/gpt2", "google-t5/t5-small"))
 def test_every_id_equals_the_librarys(tmp_path, out, hub, chunk_bytes, name):
     """The long file is cut into fragments, and must still come out as if it were whole."""
     chunk_bytes(20_000)

@@ -13,7 +13,7 @@ from tests import tiny_tokenizers
 from tests.chat.conversations import chat, lines, many, model_folder
 from tests.cli.test_command_line import commands
 from tests.entropy.recorded_files import HUB
-from tests.helpers import command, jsonl, write
+from tests.helpers import command, jsonl, slow_except, write
 from tokenproof.cli.flags import build_parser
 from tokenproof.cli.main import main
 
@@ -133,7 +133,9 @@ def test_every_command_is_tried():
     }
 
 
-@pytest.mark.parametrize("name", PAGES)
+@pytest.mark.parametrize(
+    "name", slow_except(PAGES, "diff", "inspect", "inspect on chat data", "trace")
+)
 def test_the_verdict_comes_first_and_text_stays_text(name, made, browser, tmp_path, capsys):
     arguments, verdict, picture, least = PAGES[name]
     path = tmp_path / "new" / "page.html"

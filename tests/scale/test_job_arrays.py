@@ -37,6 +37,7 @@ def test_shards_in_any_order_and_twice_give_a_local_runs_bytes(job, out):
 
 
 @pytest.mark.parametrize("flags", [(), ("--part-size", "50kB")])
+@pytest.mark.slow
 def test_shards_that_run_at_once(flags, tmp_path, out):
     source = write(tmp_path / "in.jsonl", jsonl(prose(7, 3000)))
     finish(start(source, *flags, "-o", tmp_path / "local"))
@@ -77,6 +78,7 @@ def test_a_shard_with_other_flags_does_not_drop_the_others_work(tmp_path, out):
 
 
 @pytest.mark.parametrize("part_size", [None, 10_000])
+@pytest.mark.slow
 def test_when_one_shards_proof_fails_the_reference_redoes_all(
     part_size, tmp_path, out, bpe, chunk_bytes, monkeypatch
 ):

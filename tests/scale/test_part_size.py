@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tokenproof
-from tests.helpers import codes, jsonl, prose, refusal, snapshot, write
+from tests.helpers import codes, jsonl, prose, refusal, slow_except, snapshot, write
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def source(tmp_path, chunk_bytes):
     return write(tmp_path / "in.jsonl", jsonl(prose(3, 500)))
 
 
-@pytest.mark.parametrize("layout", ["bin", "megatron", "llmc", "datatrove"])
+@pytest.mark.parametrize("layout", slow_except(["bin", "megatron", "llmc", "datatrove"], "llmc"))
 def test_many_files_are_the_same_dataset_as_one(layout, source, tmp_path, out, bpe):
     options = {"tokenizer": bpe, "layout": layout, "val": 0.01}
     tokenproof.prepare_tokens(source, tmp_path / "one", **options)

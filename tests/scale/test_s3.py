@@ -18,9 +18,7 @@ from tests.scale.conftest import only_tokens, outputs
 from tokenproof.storage import paths, store
 from tokenproof.storage.remote import RemotePath, store_for
 
-pytestmark = pytest.mark.xdist_group("s3")
-
-SLOW_JOBS = ("tokens", "parts", "bert", "entropy")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
 
 
 def failure(*arguments, **options):
@@ -29,11 +27,6 @@ def failure(*arguments, **options):
     return caught.value.finding
 
 
-@pytest.mark.parametrize(
-    "job",
-    ["toy", "chat", *(pytest.param(kind, marks=pytest.mark.slow) for kind in SLOW_JOBS)],
-    indirect=True,
-)
 def test_from_bucket_to_bucket_gives_a_local_runs_bytes(job, bucket):
     inputs = bucket.upload(job.inputs, "in")
     bucket.put("in/README.md", b"Not data.")
@@ -48,7 +41,6 @@ def test_from_bucket_to_bucket_gives_a_local_runs_bytes(job, bucket):
 
 
 @pytest.mark.parametrize("kind", ["joined", "parts"])
-@pytest.mark.slow
 def test_runs_shards_stops_and_edits_in_any_order(kind, bucket, tmp_path, chunk_bytes, monkeypatch):
     chunk_bytes(600)
     monkeypatch.setattr(paths, "SETTLING_SECONDS", 0.03)
@@ -59,7 +51,6 @@ def test_runs_shards_stops_and_edits_in_any_order(kind, bucket, tmp_path, chunk_
     interleave(corpora, bucket / "out", lambda: bucket.snapshot("out"), seed=1, steps=15)
 
 
-@pytest.mark.slow
 def test_checking_and_converting_a_dataset_in_a_bucket(tmp_path, out, bucket):
     texts, data, drop = prose(1, 50), tmp_path / "data", tmp_path / "drop.jsonl"
     tokenproof.prepare_tokens([{"text": text} for text in texts + texts[:2]], data)
@@ -94,7 +85,6 @@ def test_other_tools_files_in_a_bucket(bucket, tmp_path, out, bpe):
     assert tokenproof.diff(url, bucket.put("ids.npy", (tmp_path / "ids.npy").read_bytes())).ok
 
 
-@pytest.mark.slow
 def test_more_than_a_thousand_objects_in_sorted_order(bucket, out):
     names = [f"{number:04}" for number in range(1_050)]
     with ThreadPoolExecutor(4) as threads:
@@ -104,7 +94,6 @@ def test_more_than_a_thousand_objects_in_sorted_order(bucket, out):
 
 
 @pytest.mark.parametrize("flags", [(), ("--part-size", "50kB")])
-@pytest.mark.slow
 def test_shards_and_their_twins_at_once(flags, bucket, tmp_path):
     source = write(tmp_path / "in.jsonl", jsonl(prose(7, 1500)))
     finish(start(source, *flags, "-o", tmp_path / "local"))
@@ -167,7 +156,6 @@ def test_a_store_that_does_not_answer(bucket, monkeypatch, out):
 
 
 @pytest.mark.parametrize("job", ["tokens"], indirect=True)
-@pytest.mark.slow
 def test_the_server_is_killed_and_restarted_during_a_run(job, bucket, monkeypatch):
     monkeypatch.setattr(store, "PATIENCE_SECONDS", 90)  # The test machine may be busy.
     restarts = []

@@ -140,6 +140,7 @@ def test_any_web_server_gives_a_local_runs_bytes(kind, job, web, out):
 
 
 @pytest.mark.parametrize("has_ranges", [True, False])
+@pytest.mark.slow
 def test_outages_and_cut_answers_are_retried(has_ranges, job, web, out):
     web.has_ranges, web.faults = has_ranges, iter([None, 503, None, "cut"] * 12)
     job.run(urls(web, job), out)
@@ -163,6 +164,7 @@ def test_a_server_that_asks_us_to_wait_is_given_that_time(job, web, out, monkeyp
 
 
 @pytest.mark.parametrize("hides_missing", [False, True])
+@pytest.mark.slow
 def test_a_prepared_folder_on_the_web(hides_missing, job, web):
     web.hides_missing = hides_missing
     assert tokenproof.verify(f"{web.url}/local/train.bin", workers=1).ok
@@ -182,6 +184,7 @@ def test_a_login_or_a_signature_is_used_and_never_kept(job, web, out):
     assert (result.returncode, "s3cret" in result.stderr) == (2, False)
 
 
+@pytest.mark.slow
 def test_https_needs_a_trusted_certificate(job, secure_web, tmp_path, out, monkeypatch):
     assert "certificate" in refusal(urls(secure_web, job), out).message
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "certificate.pem"))
@@ -189,6 +192,7 @@ def test_https_needs_a_trusted_certificate(job, secure_web, tmp_path, out, monke
     assert outputs(out) == outputs(job.local)
 
 
+@pytest.mark.slow
 def test_a_dataset_on_the_hub(job, web, tmp_path, out, bpe):
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
     environment |= {"HF_ENDPOINT": web.url, "HF_HOME": str(tmp_path / "home")}

@@ -95,6 +95,7 @@ def test_a_waiver_needs_a_reason(models, tmp_path):
         ([], "bad-argument"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_run_is_exit_2(models, words, code):
     result = command("check", "tokenizer", *words, "--json")
     assert (result.returncode, json.loads(result.stdout)["findings"][0]["code"]) == (2, code)

@@ -30,6 +30,7 @@ def test_added_tokens_with_all_else_equal_are_one_finding(tmp_path, special, cod
     assert not any("All other text" in finding.message for finding in alarms())
 
 
+@pytest.mark.slow
 def test_tokens_per_word_and_per_byte(tmp_path):
     texts = prose(0, 30)
     source = write(tmp_path / "in.jsonl", jsonl(texts))

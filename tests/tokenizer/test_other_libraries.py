@@ -54,6 +54,7 @@ def test_smollm2s_findings_are_ranked_by_the_users_text():
     assert loaded.encode(found.actual["text"]) == found.actual["ids"] != found.expected["ids"]
 
 
+@pytest.mark.slow
 def test_t5_agrees_with_its_sentencepiece_model_and_not_with_a_changed_copy(tmp_path, hub):
     model = from_hub(lambda: Repository(T5).file("spiece.model"))
     report = check(T5, against=model)
@@ -64,6 +65,7 @@ def test_t5_agrees_with_its_sentencepiece_model_and_not_with_a_changed_copy(tmp_
     assert "ids-differ" in faults(check(path, against=model))
 
 
+@pytest.mark.slow
 def test_fairseqs_numbering_is_no_fault(tmp_path, hub):
     file = json.loads(hub(T5).read_text())
     vocab = file["model"]["vocab"]
