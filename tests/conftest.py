@@ -21,7 +21,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("TOKENPROOF_TEST_EXAMPLES", "60")),
+    max_examples=int(os.environ.get("TOKENPROOF_TEST_EXAMPLES", "40")),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

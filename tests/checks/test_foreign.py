@@ -196,6 +196,7 @@ def test_an_unclear_width_is_asked_for_and_never_guessed(tmp_path, data):
 
 
 @every_layout
+@pytest.mark.slow
 def test_no_damage_ends_in_a_traceback(tmp_path, layout):
     WRITERS[layout](tmp_path, DOCS[:12])
     draw, healthy = (

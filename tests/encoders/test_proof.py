@@ -84,6 +84,7 @@ def test_after_a_mismatch_the_reference_does_everything_again(
 
 
 @pytest.mark.parametrize("fault", [("\t'sync", "\t 'sync"), ("<|endoftext|>", "")])
+@pytest.mark.slow
 def test_the_probes_also_lead_to_the_reference(out, bpe, plant, fault):
     plant(*fault)
     texts = with_late(RARE)

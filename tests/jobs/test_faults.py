@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import tokenproof
-from tests.helpers import ROOT, jsonl, prose, snapshot, stored_texts, write
+from tests.helpers import ROOT, jsonl, prose, slow_except, snapshot, stored_texts, write
 
 
 def start(*arguments, **options):
@@ -79,7 +79,7 @@ def job(tmp_path_factory, bpe):
     return SimpleNamespace(begin=begin, resume=resume, whole=folder / "whole")
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", slow_except(range(4), 0))
 def test_kill_9_twice_and_no_worker_outlives_its_parent(job, seed):
     out = None
     for count in sorted(random.Random(seed).sample(range(10, 250, 20), 2)):

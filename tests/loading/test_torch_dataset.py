@@ -17,6 +17,7 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize(("workers", "context"), [(0, None), (3, "fork"), (2, "spawn")])
+@pytest.mark.slow
 def test_any_number_of_workers_gives_the_loaders_own_batches(path, workers, context):
     loader = load(path, epochs=2, rank=1, world_size=2, boundaries=True, eot=6)
     options = {"num_workers": workers, "multiprocessing_context": context}

@@ -183,6 +183,7 @@ def relu(model):
 
 
 @pytest.mark.parametrize("edit", [wrong_scale, relu, weight_transposed])
+@pytest.mark.slow
 def test_a_fault_is_found_under_the_noise_of_quantization(edit, path):
     edit(broken := tiny.bert())
     [finding] = faults(tokenproof.check_model(tiny.bert(), quantized(path, broken)))

@@ -115,6 +115,7 @@ def test_shards_that_cannot_be(options, tmp_path, out):
 
 
 @verifiable
+@pytest.mark.slow
 def test_verify_in_shards_covers_what_a_whole_one_does(job):
     whole = tokenproof.verify(job.local, full=True, workers=1).stats
     shards = [tokenproof.verify(job.local, full=True, workers=1, shard=f"{n}/3") for n in range(3)]

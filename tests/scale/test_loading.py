@@ -79,6 +79,7 @@ def assert_same(ours, theirs):
 
 
 @pytest.mark.parametrize("name", ["bin", "megatron", "llmc", "datatrove", "chat"])
+@pytest.mark.slow
 def test_a_pass_gives_the_local_batches_and_fetches_each_byte_about_once(name, data, server):
     options = {"epochs": 1, "boundaries": True, "exclude": [{"document": 5}]}
     load(f"{server.url}/{name}")

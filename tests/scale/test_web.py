@@ -6,6 +6,7 @@ import re
 import ssl
 import subprocess
 import threading
+import time
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -131,6 +132,7 @@ def urls(server, job):
 
 
 @pytest.mark.parametrize("kind", ["ranges", "no ranges", "no lengths"])
+@pytest.mark.slow
 def test_any_web_server_gives_a_local_runs_bytes(kind, job, web, out):
     web.has_ranges, web.has_lengths = kind == "ranges", kind != "no lengths"
     job.run(urls(web, job), out)
@@ -147,6 +149,7 @@ def test_outages_and_cut_answers_are_retried(has_ranges, job, web, out):
     assert outputs(out) == outputs(job.local)
 
 
+@pytest.mark.slow
 def test_short_and_misplaced_ranges(job, web, out):
     web.most_bytes, web.faults = 3000, iter([None, None, "from the start"] * 12)
     job.run(urls(web, job), out)
@@ -154,10 +157,13 @@ def test_short_and_misplaced_ranges(job, web, out):
 
 
 def test_a_server_that_asks_us_to_wait_is_given_that_time(job, web, out, monkeypatch):
-    pauses = []
-    monkeypatch.setattr(
-        store, "time", SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
-    )
+    pauses, earlier = [], set(threading.enumerate()) - {threading.current_thread()}
+
+    def sleep(seconds):
+        """A thread of an earlier test may still be retrying."""
+        (time.sleep if threading.current_thread() in earlier else pauses.append)(seconds)
+
+    monkeypatch.setattr(store, "time", SimpleNamespace(monotonic=lambda: sum(pauses), sleep=sleep))
     web.faults = iter([429] * 20)  # Longer than a server that never answered is otherwise tried.
     job.run(urls(web, job)[0], out)
     assert (len(pauses), min(pauses) >= 1) == (20, True)

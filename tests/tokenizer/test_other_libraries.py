@@ -137,6 +137,7 @@ def test_a_folder_with_a_vocabulary_but_no_tokenizer_json(tmp_path):
     assert check(tmp_path).stats["vocabulary_size"] == 8
 
 
+@pytest.mark.slow
 def test_remote_code_runs_only_with_the_flag(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = folders.chat(tmp_path / "model")

@@ -292,6 +292,7 @@ def test_a_special_token_that_only_the_copy_has_is_a_warning(tmp_path):
         "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
     ],
 )
+@pytest.mark.slow
 def test_a_template_cannot_reach_python_or_exhaust_the_machine(template, tmp_path):
     folder = folders.chat(tmp_path)
     folder.settings["chat_template"] = template.replace("messages[0].PATH", f"'{tmp_path}/ran'")
@@ -327,6 +328,7 @@ def test_an_added_word_with_capitals_in_an_uncased_tokenizer(tmp_path):
 @pytest.mark.parametrize(
     "waived", ['code = "token-added"', 'code = "ids-differ"\nstage = "added_tokens"']
 )
+@pytest.mark.slow
 def test_waiving_an_added_word_hides_no_lost_merge(waived, tmp_path):
     base, mine = folders.chat(tmp_path / "base").save(), folders.chat(tmp_path / "mine")
     add_word(mine, "myocarditis")
