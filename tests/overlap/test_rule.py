@@ -9,12 +9,14 @@ import pytest
 
 import tokenproof
 from tests import tiny_tokenizers
-from tests.helpers import ROOT, jsonl, prose, stored_ids, write
+from tests.helpers import ROOT, jsonl, prose, slow_except, stored_ids, write
 from tokenproof.checks.overlap import decoding, kernels, reference
 from tokenproof.checks.overlap.words import as_strings, index_of, joined, split_words
 from tokenproof.encoders.opening import find_tokenizer
 
 THIRTEEN = "one two three four five six seven eight nine ten eleven twelve thirteen"
+REAL = ["openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small", "llama3"]
+REAL += ["qwen", "tekken", "makers/tekken.json", "mistral", "makers/mistral.model"]
 CHINESE = "春眠不觉晓处处闻啼鸟夜来风雨声花落知多少床前明月光疑是地上霜"
 
 
@@ -104,16 +106,7 @@ def test_the_documents_found_are_those_of_the_plain_rule(seed, tmp_path, bpe, mo
 
 @pytest.mark.parametrize(
     "name",
-    [
-        "openai-community/gpt2",
-        "google-bert/bert-base-uncased",
-        "mistral",
-        "makers/mistral.model",
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in ("llama3", "qwen", "tekken", "makers/tekken.json", "google-t5/t5-small")
-        ),
-    ],
+    slow_except(REAL, "openai-community/gpt2", "google-t5/t5-small"),
 )
 def test_real_tokenizers_are_decoded_by_table_and_to_the_same_words(name, real, tmp_path):
     texts = [(ROOT / "examples" / "stories.txt").read_text(), *prose(1, 20)]

@@ -142,7 +142,8 @@ class Decoder:
             return self._table_of({number: bytes([number]) for number in range(256)})
         tokenizer = load_reference(self.file, False)
         vocabulary, probe = tokenizer.vocabulary(), np.array(tokenizer.ids(_PROBE))
-        spellings: tuple[Callable[[str], bytes], ...] = (bytes_of, _sentencepiece, _wordpiece)
+        # Byte-level comes last, since it also reads SentencePiece's tokens right if they are ASCII.
+        spellings: tuple[Callable[[str], bytes], ...] = (_sentencepiece, _wordpiece, bytes_of)
         for spell in spellings:
             tokens = {n: spell(tokenizer.id_to_token(n) or "") for n in probe.tolist()}
             if self._agrees(self._table_of(tokens), probe):
