@@ -14,6 +14,7 @@ from tokenproof.core.arguments import bad_argument, idle_flag, require_integer
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.report import Error, Finding, Report, Where
+from tokenproof.core.source import Source
 from tokenproof.core.wording import clip, count
 from tokenproof.datasets.document_lists import ListFile
 from tokenproof.datasets.documents import Documents
@@ -179,8 +180,8 @@ def _findings(entries: list[dict[str, Any]], parts: list[Documents]) -> Iterator
             f"Document {entry['document']} {entry['reason']}. It is in step {entry['step']:,}, "
             f"on rank {entry['rank']}, in row {entry['row']}."
         )
-        file, line = entry.get("file") or entry.get("dataset") or parts[0].name, entry.get("line")
-        where = Where(file, line, entry.get("record") if line is None else None)
+        file = entry.get("file") or entry.get("dataset") or parts[0].name
+        where = Source.of(entry)._replace(file=file).where
         yield Finding("document-odd", "warning", message, where, actual=entry["excerpt"])
     if unread := [entry for entry in entries if "file" not in entry]:
         message = (

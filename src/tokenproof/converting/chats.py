@@ -62,7 +62,6 @@ class ChatConversion(ConvertRecipe):
             **msgspec.structs.asdict(folders[0].settings) | changes, exclude=exclude
         )
         self._pad_id = folders[0].contents.pad_id
-        self._splits = list(dict.fromkeys(part.split for part in parts))
 
     def holds_ids(self, name: str) -> bool:
         layout, is_packed = self.settings.layout, self.settings.pack

@@ -21,12 +21,16 @@ from tokenproof.core.splits import SPLIT_ORDER
 from tokenproof.datasets.chat import ChatFolder
 from tokenproof.datasets.document_lists import DocumentList, listed_in
 from tokenproof.datasets.fit import misfit, width_faults
-from tokenproof.datasets.ids import IdDataset, open_ids, require_joinable, require_one_tokenizer
+from tokenproof.datasets.ids import (
+    IdDataset,
+    folders_with_tokenizer,
+    open_ids,
+    require_joinable,
+    require_one_tokenizer,
+)
 from tokenproof.datasets.reading import Reading
-from tokenproof.datasets.token_folder import TokenFolder
 from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.encoders.opening import given_tokenizer
-from tokenproof.encoders.tokenizer_file import FILENAME as TOKENIZER
 from tokenproof.jobs.manifest import UNKNOWN_TOKENIZER, Artifact
 from tokenproof.jobs.run import run
 from tokenproof.jobs.workspace import short_digest
@@ -127,19 +131,14 @@ def _tokenizer_of(
 
     It is loaded only if it was named, or to check files that record none.
     """
-    folders: list[TokenFolder | ChatFolder] = []
-    for each in datasets:
-        folders += [each] if isinstance(each, ChatFolder) else each.prepared_folders()
-    if not (known := next((folder for folder in folders if folder.has_known_tokenizer), None)):
+    if not (known := next(iter(folders_with_tokenizer(datasets)), None)):
         if named is None:
             return Tokenizer(UNKNOWN_TOKENIZER, None), Reading.of(None, eot)
         file = given_tokenizer(named)
         reading = Reading.of(file or "bytes", eot)
         artifact = Artifact(file.name, file.commit, file.sha256) if file else None
         return Tokenizer(artifact, reading.size), reading
-    with system_errors(known.path):
-        has_copy = any(entry.name == TOKENIZER for entry in known.manifest.outputs)
-        copy = (known.path / TOKENIZER).read_bytes() if has_copy else None
+    copy = known.tokenizer_copy()
     described = Tokenizer(known.manifest.tokenizer, known.contents.vocabulary_size, copy)
     if named is None and all(map(_is_vouched_for, datasets)):
         return described, Reading()

@@ -13,8 +13,9 @@ import numpy as np
 import xxhash
 
 from tokenproof.converting.parts import Part
-from tokenproof.core.report import Error, Report, Where
+from tokenproof.core.report import Error, Report
 from tokenproof.datasets.converted import EXCLUDED, Excluded, Lineage
+from tokenproof.datasets.fit import document_at, id_out_of_range
 from tokenproof.encoders.tokenizer_file import FILENAME as TOKENIZER
 from tokenproof.jobs.manifest import Artifact, InputEntry, Manifest
 from tokenproof.jobs.recipe import Method, Output, Recipe
@@ -60,6 +61,7 @@ class ConvertRecipe(Recipe):
     ) -> None:
         self.parts, self.dtype, self.tokenizer = parts, dtype, tokenizer.artifact
         self._lineage, self._size, self._copy = lineage, tokenizer.size, tokenizer.copy
+        self._splits = list(dict.fromkeys(part.split for part in parts))
 
     @abstractmethod
     def holds_ids(self, name: str) -> bool:
@@ -85,7 +87,7 @@ class ConvertRecipe(Recipe):
             # The manifest counts a part's documents under its first file of ids.
             first, stored = entry.inputs[0] + bool(part.documents.folder), part.documents.indexed
             for documents in stored.document_groups(TASK_TOKENS):
-                edges = (int(stored.bounds(n, n)[0]) for n in (documents.start, documents.stop))
+                edges = map(stored.start_of, (documents.start, documents.stop))
                 start, stop = (edge * stored.dtype.itemsize for edge in edges)
                 span = Span(corpus.inputs[first], first, start, stop)
                 groups.append(_Group([span], number, documents))
@@ -150,16 +152,14 @@ class ConvertRecipe(Recipe):
         if checked.smallest >= 0 and checked.largest < limit:
             return
         stored = self.parts[checked.part].documents.indexed
-        start = int(stored.bounds(checked.first, checked.first)[0])
+        start = stored.start_of(checked.first)
         token = checked.smallest if checked.smallest < 0 else checked.largest
         place = next(
             at + int(np.argmax(ids == token)) for at, ids in stored.slices(start) if token in ids
         )
-        document = int(stored.documents_at(np.array([place]))[0])
-        where = Where(str(stored.file_at(place)), record=document)
+        where = document_at(stored, place)
         if token < 0 or self._size:
-            cause = f"This document holds the id {token}, which is not in the vocabulary."
-            raise Error("id-out-of-range", cause, where, "Check the tokenizer and the id width.")
+            raise id_out_of_range(token, where)
         cause = f"This document holds the id {token}, which {self.dtype.name} cannot hold."
         raise Error("id-too-wide", cause, where, "Pass a wider --dtype.")
 
@@ -180,7 +180,7 @@ class _Group(FileSegment):
     def chunks(self, reader: Reader) -> Iterator[Chunk]:
         assert isinstance(reader, _PartReader)
         stored, documents = reader.parts[self.part].documents.indexed, self.documents
-        start, stop = (int(stored.bounds(n, n)[0]) for n in (documents.start, documents.stop))
+        start, stop = stored.start_of(documents.start), stored.start_of(documents.stop)
         smallest, largest, digest = 0, 0, xxhash.xxh3_128()
         for _, ids in stored.slices(start, stop):
             digest.update(ids.data)

@@ -80,10 +80,6 @@ class TokenConversion(ConvertRecipe):
             cause = f"The delimiter is {self._end_id}, which {dtype} cannot hold."
             raise Error("id-too-wide", cause, hint="Pass a wider --dtype.")
 
-    @property
-    def _splits(self) -> list[str]:
-        return list(dict.fromkeys(part.split for part in self.parts))
-
     def holds_ids(self, name: str) -> bool:
         layout = LAYOUTS[self.settings.layout]
         return any(
@@ -155,12 +151,10 @@ def _chosen_dtype(
     """What `prepare tokens` would choose, unless the sources are of this layout and one type."""
     stored = [part.documents.tokens for part in parts]
     widest = max((each.dtype for each in stored), key=lambda dtype: dtype.itemsize)
-    if all((each.layout, each.dtype) == (layout.name, widest) for each in stored):
-        usual = widest
-    elif tokenizer.size:
+    keeps_layout = all((each.layout, each.dtype) == (layout.name, widest) for each in stored)
+    usual = widest
+    if tokenizer.size and not keeps_layout:
         usual = layout.dtype_for(tokenizer.size, tokenizer.artifact is None)
-    else:
-        usual = widest
     if usual.name not in layout.dtypes or (tokenizer.size or 0) > np.iinfo(usual).max + 1:
         usual = layout.dtype_for(tokenizer.size or (1 if widest.itemsize <= 2 else 1 << 31), False)
     require_fitting_dtype(given or usual.name, layout, tokenizer.size or 0, usual.name)

@@ -6,7 +6,9 @@ for jumbled word pieces, which it would have cut differently.
 
 from itertools import pairwise
 
-from tokenproof.core.report import Finding, Where
+import numpy as np
+
+from tokenproof.core.report import Error, Finding, Where
 from tokenproof.core.wording import percent, quoted
 from tokenproof.datasets.reading import Reading
 from tokenproof.layouts.stored import StoredTokens
@@ -59,3 +61,13 @@ def width_faults(stored: StoredTokens) -> list[Finding]:
                 Finding("wrong-width", "fault", message, where, file.dtype.name, evident.name, hint)
             ]
     return []
+
+
+def document_at(stored: StoredTokens, position: int) -> Where:
+    document = int(stored.documents_at(np.array([position]))[0])
+    return Where(str(stored.file_at(position)), record=document)
+
+
+def id_out_of_range(token: int, where: Where) -> Error:
+    cause = f"This document holds the id {token}, which is not in the vocabulary."
+    return Error("id-out-of-range", cause, where, "Check the tokenizer and the id width.")

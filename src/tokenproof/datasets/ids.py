@@ -11,6 +11,7 @@ from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Error
 from tokenproof.datasets.chat import CHAT_RECIPES, ChatFolder
 from tokenproof.datasets.prepared import PreparedFolder
+from tokenproof.datasets.token_folder import TokenFolder
 from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.jobs.manifest import FILENAME, is_manifest, read_manifest
 from tokenproof.storage.paths import AnyPath, as_path
@@ -27,11 +28,16 @@ def open_ids(name: StrPath | AnyPath, dtype: DTypeLike | None) -> IdDataset:
     return TokenDataset.find(path, dtype)
 
 
-def require_one_tokenizer(datasets: list[IdDataset]) -> None:
-    folders: list[PreparedFolder] = []
+def folders_with_tokenizer(datasets: list[IdDataset]) -> list[TokenFolder | ChatFolder]:
+    """The folders of ours that these come from, if they record their tokenizer."""
+    folders: list[TokenFolder | ChatFolder] = []
     for dataset in datasets:
         folders += [dataset] if isinstance(dataset, ChatFolder) else dataset.prepared_folders()
-    folders = [folder for folder in folders if folder.has_known_tokenizer]
+    return [folder for folder in folders if folder.has_known_tokenizer]
+
+
+def require_one_tokenizer(datasets: list[IdDataset]) -> None:
+    folders = folders_with_tokenizer(datasets)
     by_hash = {f.manifest.tokenizer and f.manifest.tokenizer.sha256: f for f in folders}
     for first, other in pairwise(by_hash.values()):
         if not _have_same_tokenizer(first, other):

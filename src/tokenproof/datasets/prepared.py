@@ -36,6 +36,13 @@ class PreparedFolder:
                 raise damaged(path, "size-mismatch", cause)
         return paths
 
+    def tokenizer_copy(self) -> bytes | None:
+        """The tokenizer.json that is kept here if the tokenizer was passed as an object."""
+        if all(entry.name != TOKENIZER for entry in self.manifest.outputs):
+            return None
+        with system_errors(self.path):
+            return (self.path / TOKENIZER).read_bytes()
+
     def tokenizer(self, override: StrPath | None = None) -> TokenizerFile | None:
         """The very file that made the ids, or None for bytes. `override` says where it is now."""
         recorded = self.manifest.tokenizer
@@ -44,9 +51,7 @@ class PreparedFolder:
             if override is None:
                 raise Error("tokenizer-missing", "The folder does not record its tokenizer.")
             return given_tokenizer(override)
-        if override is None and any(entry.name == TOKENIZER for entry in self.manifest.outputs):
-            with system_errors(self.path):
-                copy = (self.path / TOKENIZER).read_bytes()
+        if override is None and (copy := self.tokenizer_copy()) is not None:
             file = replace(tokenizer_from(copy, Path(TOKENIZER)), loaded_config={})
         elif (name := override or (recorded.pinned_name if recorded else "bytes")) != "bytes":
             file = find_tokenizer(name)

@@ -242,6 +242,10 @@ class StoredTokens:
         ends = self.ends.at(np.arange(max(0, min(first, stop) - 1), stop))
         return ends if min(first, stop) else np.concatenate([[0], ends]).astype(np.int64)
 
+    def start_of(self, document: int) -> int:
+        """The number after the last document gives the end of the ids."""
+        return int(self.bounds(document, document)[0])
+
     def documents_at(self, positions: Positions) -> Positions:
         """The document that holds each position: a binary search that reads little of the index."""
         assert self.ends is not None

@@ -17,7 +17,7 @@ from tokenproof.checks.overlap import kernels, reference
 from tokenproof.checks.overlap.kernels import Array
 from tokenproof.checks.overlap.words import END, as_strings, joined, split_words
 from tokenproof.core.arrays import offsets_from
-from tokenproof.core.report import Error, Where
+from tokenproof.datasets.fit import document_at, id_out_of_range
 from tokenproof.encoders.byte_level import bytes_of
 from tokenproof.encoders.reference import load_reference
 from tokenproof.encoders.tokenizer_file import TokenizerFile
@@ -109,10 +109,7 @@ class Decoder:
         ids = stored.read(start, stop)
         if len(ids) and not 0 <= ids.min() <= ids.max() < self._size:
             place = int(((ids < 0) | (ids > np.int64(self._size - 1))).argmax())
-            document = int(stored.documents_at(np.array([start + place]))[0])
-            cause = f"This document holds the id {ids[place]}, which is not in the vocabulary."
-            where = Where(str(stored.file_at(start + place)), record=document)
-            raise Error("id-out-of-range", cause, where, "Check the tokenizer and the id width.")
+            raise id_out_of_range(int(ids[place]), document_at(stored, start + place))
         return ids
 
     @cached_property

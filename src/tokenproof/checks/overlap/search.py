@@ -59,7 +59,7 @@ def search(
     """A run is boilerplate if more than that many documents hold it."""
     stored, size = searcher.stored, len(searcher.index.same)
     groups = stored.document_groups(4 * WINDOW_TOKENS)
-    sizes = np.diff([stored.bounds(n, n)[0] for n in (0, *(g.stop for g in groups))]).tolist()
+    sizes = np.diff([stored.start_of(n) for n in (0, *(g.stop for g in groups))]).tolist()
     own = executor.own(sizes)
     holders, first_holder = np.zeros(size, np.int64), np.full(size, np.iinfo(np.int64).max)
     kept, with_any, searched = [np.zeros((2, 0), np.int64)], 0, 0

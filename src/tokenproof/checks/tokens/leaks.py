@@ -36,9 +36,7 @@ def overlap(train: StoredTokens, held_out: StoredTokens, name: str) -> list[Find
             "fault",
             f"{sum(copies[d] for d in leaked):,} of {len(held_out.ends or ()):,} {name} documents "
             f"are also in train. This one is train's document {leaked[digest]}.",
-            Where(
-                str(held_out.file_at(int(held_out.bounds(document, document)[0]))), record=document
-            ),
+            Where(str(held_out.file_at(held_out.start_of(document))), record=document),
             hint="Remove them from one side, or split by a hash of the text, as --val does.",
         )
     ]
