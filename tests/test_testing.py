@@ -1,7 +1,5 @@
 """The assertions for users' own suites."""
 
-import warnings
-
 import numpy as np
 import pytest
 
@@ -47,14 +45,13 @@ def test_matching_entropies(tmp_path):
         testing.assert_matching_entropies(SHARD)
 
 
-def test_a_quantized_model_that_passes_with_no_floor_warns():
+def test_a_quantized_model_is_held_to_a_floor():
     import torch
 
     def coarse(feed):
         return np.tanh(feed["input"]).round(1)
 
     coarse.precision, inputs = "int8", {"input": np.linspace(-1, 1, 12).reshape(3, 4)}
-    with pytest.warns(UserWarning, match="any loss of accuracy would pass"):
-        testing.assert_matching_model(torch.nn.Tanh(), coarse, inputs=inputs)
-    with warnings.catch_warnings(action="error"):
-        testing.assert_matching_model(torch.nn.Tanh(), coarse, inputs=inputs, floor=0.9)
+    testing.assert_matching_model(torch.nn.Tanh(), coarse, inputs=inputs)
+    with pytest.raises(AssertionError, match="below-floor"):
+        testing.assert_matching_model(torch.nn.ReLU(), coarse, inputs=inputs)

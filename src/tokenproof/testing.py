@@ -4,7 +4,6 @@ They take the keywords of the function that they call. A check that cannot run r
 `tokenproof.Error`, so it is never taken for a pass.
 """
 
-import warnings
 from typing import Any
 
 import tokenproof
@@ -34,14 +33,8 @@ def assert_healthy_tokenizer(tokenizer: Any, against: Any = None, **options: Any
 
 
 def assert_matching_model(model: Any, against: Any = None, **options: Any) -> Report:
-    """See `tokenproof.check_model`. It warns if a quantized model passes with no limit set."""
-    report = _passed("check_model", tokenproof.check_model(model, against, **options))
-    if options.get("floor") is None and options.get("tolerance") is None:
-        for finding in report.findings:
-            if finding.code == "lossy":
-                weak = "This passed with no floor=, so any loss of accuracy would pass too."
-                warnings.warn(f"{weak} {finding.message}", stacklevel=2)
-    return report
+    """See `tokenproof.check_model`."""
+    return _passed("check_model", tokenproof.check_model(model, against, **options))
 
 
 def assert_matching_entropies(

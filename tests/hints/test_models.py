@@ -122,11 +122,10 @@ def test_following(case, tmp_path, monkeypatch):
 
 def test_a_floor_with_nothing_to_apply_to():
     def engine(feed):
-        return feed["input"] > 0
+        return feed["input"]
 
     engine.precision = "int8"
     module = tiny.torch.nn.Identity()
-    module.forward = lambda input: input > 0
     options = {"engine": engine, "inputs": {"input": np.ones(3, np.float32)}}
     [finding] = tiny.faults(tokenproof.check_model(module, floor=0.9, **options))
     assert finding.hint == "Pass `tolerance` instead."

@@ -6,6 +6,7 @@ from itertools import chain, cycle, islice
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenproof.checks.model.feeds import DECODER_IDS, IDS, MASK, TYPES, Arrays, Case
 from tokenproof.checks.model.original import Original
@@ -13,6 +14,7 @@ from tokenproof.checks.pretrained import position_limit
 
 PADDED = "a padded batch"
 PAIRS = "sentence pairs"
+LEFT_PADDED = "a left-padded batch"
 _BATCH = 8
 _LONGEST_ROW = 64
 _LONGEST_BY_DEFAULT = 4_096
@@ -103,20 +105,44 @@ class TextCases:
             ids, types = zip(*self._rows.pairs, strict=True)
             found.append(Case(PAIRS, self._feed(list(ids), list(types))))
         if can_pad and self._original.is_causal:
-            found.append(Case("a left-padded batch", self._feed(unequal[:4], on_left=True)))
+            found.append(Case(LEFT_PADDED, self._feed(unequal[:4], on_left=True)))
         odd = [length for length in _ODD_LENGTHS if length < self._longest] or [self._longest - 1]
-        found += [Case("an odd length", self.of_shape(1, length)) for length in odd if length > 1]
-        return [*found, Case("the longest text", self.of_shape(1, self._longest))]
+        lengths = [("an odd length", length) for length in odd if length > 1]
+        lengths.append(("the longest text", self._longest))
+        found += [Case(name, self.of_shape(1, length)) for name, length in lengths]
+        for name, length in lengths if can_pad else ():
+            third = [self._text_of(length // 3 + 1)]
+            found.append(Case(f"{name}, padded", self._feed(third, length=length)))
+            if self._original.is_causal:
+                feed = self._feed(third, on_left=True, length=length)
+                found.append(Case(f"{name}, padded on the left", feed))
+        return found
+
+    def of_ids(self, ids: NDArray[np.int64]) -> Arrays:
+        """These rows as they are, for the decoder too."""
+        feed = {IDS: ids, MASK: np.ones_like(ids), TYPES: np.zeros_like(ids), DECODER_IDS: ids}
+        return {name: feed[name] for name in self._names}
+
+    @property
+    def row_length(self) -> int:
+        return min(self._longest, _LONGEST_ROW)
+
+    def _text_of(self, length: int) -> list[int]:
+        return list(islice(cycle(chain.from_iterable(self._rows.singles)), length))
 
     def of_shape(self, batch: int, length: int) -> Arrays:
         stream = cycle(chain.from_iterable(self._rows.singles))
         return self._feed([list(islice(stream, length)) for _ in range(batch)])
 
     def _feed(
-        self, rows: list[list[int]], types: list[list[int]] | None = None, on_left: bool = False
+        self,
+        rows: list[list[int]],
+        types: list[list[int]] | None = None,
+        on_left: bool = False,
+        length: int | None = None,
     ) -> Arrays:
         rows = [row[: self._longest] for row in rows]
-        length = max(map(len, rows))
+        length = length or max(map(len, rows))
         feed = {name: np.zeros((len(rows), length), np.int64) for name in (IDS, MASK, TYPES)}
         feed[IDS] += self._rows.pad
         for number, row in enumerate(rows):

@@ -18,8 +18,10 @@ from tokenproof.checks.model.inputs import Trials
 from tokenproof.checks.model.judge import Judge
 from tokenproof.checks.model.latency import latency
 from tokenproof.checks.model.original import Original, open_original
+from tokenproof.checks.model.positions import settle_positions
 from tokenproof.checks.model.trial import Trial
 from tokenproof.checks.model.verdict import Verdict
+from tokenproof.checks.model.vocabulary import try_every_id
 from tokenproof.checks.model.wiring import Rejected, wire
 from tokenproof.checks.pretrained import model_size
 from tokenproof.core.arguments import bad_argument, idle_flag, require_integer, require_number
@@ -99,7 +101,8 @@ def check_model(
                 if value is not None:
                     findings.append(idle_flag(flag, "--inputs is used as it is"))
         workshop = engines.Workshop(original, graph, trials.typical.feed, Path(scratch))
-        report = _compare(original, trials, map(workshop.engine, wanted), tolerance, floor)
+        made = map(workshop.engine, wanted)
+        report = _compare(original, trials, made, tolerance, floor, is_given=graph is not None)
     report.findings += [*original.findings, *trials.findings, *findings]
     report.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     return report
@@ -128,11 +131,16 @@ def _compare(
     made: Iterable[engines.Engine],
     tolerance: float | None,
     floor: float | None,
+    is_given: bool,
 ) -> Report:
+    """`is_given` says that the graph is the user's, and not an export of our own."""
     judge = Judge(original, trials.typical, trials.cases[0])
     runs = [Trial(wire(original, engine, trials.typical), judge, tolerance) for engine in made]
+    findings: list[Finding] = []
     for run in runs:
         run.match(trials.typical)
+        if is_given or run.wiring.engine.graph is None:
+            findings += settle_positions(run, trials.cases)
     # Case by case, since all of a language model's logits would not fit in memory.
     for case in trials.cases:
         expected = original(case.feed)
@@ -140,12 +148,13 @@ def _compare(
             for form in _forms(run, case, trials):
                 run.run(form, expected)
     own_time = latency(partial(original, trials.typical.feed))
-    findings: list[Finding] = []
     rows = []
     for run in runs:
         _try_its_own_shape(run, trials)
         verdict = Verdict(run, trials, floor)
-        found = list(verdict.findings())
+        # It is the slowest part, and a model that has failed already would fail on every id.
+        found = try_every_id(run, trials.text) if trials.text and not verdict.has_failed else []
+        found += verdict.findings()
         rows.append(_row(run, verdict, found, trials.typical, own_time))
         findings += found + _default_precision(run, trials)
     heads, hidden_size = model_size(original.config)

@@ -107,6 +107,10 @@ class Shrinker:
             return feeds.columns_of(case.feed, slice(kept), is_decoder)
 
         passing = bisect_left(range(1, length), True, key=lambda kept: self._fails(case, cut(kept)))
+        if passing and not case.prefill:  # The last token may be to blame, and not its place.
+            last = feeds.columns_of(case.feed, slice(passing, passing + 1), is_decoder)
+            if self._fails(case, last):
+                return case._replace(feed=last)
         if (
             passing
             and self._attempt(case._replace(feed=cut(passing))).error <= _CLEAN_SHARE * self._limit

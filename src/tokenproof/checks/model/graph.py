@@ -14,6 +14,7 @@ from tokenproof.core.extras import require
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Error, Where
 from tokenproof.core.wording import size
+from tokenproof.storage.paths import head_of
 
 QUANTIZED = "quantized"
 _LARGEST_FILE_BYTES = 1 << 31
@@ -80,6 +81,7 @@ def read_model(path: Path) -> Any:
     from google.protobuf.message import DecodeError
 
     with system_errors(path):
+        _require_no_other_format(path)
         if (length := path.stat().st_size) > _LARGEST_FILE_BYTES:
             raise bad_graph(path, f"An ONNX file cannot have {size(length)}.")
         try:
@@ -89,6 +91,18 @@ def read_model(path: Path) -> Any:
     if model is None or not (model.graph.node and model.graph.output):
         raise bad_graph(path, "This is not an ONNX graph, or it is cut short.")
     return model
+
+
+def _require_no_other_format(path: Path) -> None:
+    head, where = head_of(path), Where(str(path))
+    if head.startswith(b"GGUF"):
+        cause = "This is a GGUF model, which only llama.cpp runs, and not an ONNX graph."
+        hint = "`tokenproof check tokenizer` takes it, and compares its tokenizer and template."
+        raise Error("graph-unsupported", cause, where, hint)
+    if head.startswith(b"PK\x03\x04") or head[8:10] == b'{"':
+        cause = "This holds saved weights or an archive, not an ONNX graph."
+        hint = "Load it yourself, and give check_model a callable that runs it."
+        raise Error("graph-unsupported", cause, where, hint)
 
 
 def bad_graph(path: Path, cause: str) -> Error:

@@ -7,7 +7,7 @@ from typing import Any
 from tokenproof.checks.model import feeds, pooling
 from tokenproof.checks.model.cases import PADDED
 from tokenproof.checks.model.feeds import Arrays, Case
-from tokenproof.checks.model.figures import EmbeddingFigures, LogitFigures, figures_for
+from tokenproof.checks.model.figures import Figures, figures_for
 from tokenproof.checks.model.graph import QUANTIZED
 from tokenproof.checks.model.judge import LIMITS, Judge, Outcome
 from tokenproof.checks.model.wiring import Rejected, Wiring, unpartnered
@@ -19,7 +19,7 @@ class Trial:
     judge: Judge
     tolerance: float | None
     results: list[tuple[Case, Outcome]] = field(default_factory=list)
-    figures: dict[str, LogitFigures | EmbeddingFigures | None] = field(default_factory=dict)
+    figures: dict[str, Figures] = field(default_factory=dict)
     # Outputs without a partner: the original's, and the engine's with their shapes.
     only_original: list[str] = field(default_factory=list)
     only_engine: dict[str, Any] = field(default_factory=dict)
@@ -60,19 +60,18 @@ class Trial:
         self.only_engine = {name: actual[name].shape for name in unpartnered(self.wiring, actual)}
         self.is_matched = True
 
-    def run(self, case: Case, expected: Arrays) -> None:
+    def run(self, case: Case, expected: Arrays, figures: dict[str, Figures] | None = None) -> None:
+        """A quantized engine's outputs are added to `figures`, by default the trial's own."""
         self.match(case)
         outcome, actual = self._attempt(case, expected)
         self.results.append((case, outcome))
+        figures = self.figures if figures is None else figures
+        is_distinct = case.name == PADDED or not feeds.has_tokens(case.feed)
         for name in actual if self.is_lossy and outcome.kind == "values" else ():
-            if figures := self.figures.setdefault(name, figures_for(name, expected[name])):
-                sides = (
-                    self.judge.samples(name, side[name], case.feed) for side in (expected, actual)
-                )
-                for ours, theirs in zip(*sides, strict=True):
-                    figures.add(
-                        ours, theirs, case.name == PADDED or not feeds.has_tokens(case.feed)
-                    )
+            own = figures.setdefault(name, figures_for(name, expected[name]))
+            sides = (self.judge.samples(name, side[name], case.feed) for side in (expected, actual))
+            for ours, theirs in zip(*sides, strict=True):
+                own.add(ours, theirs, is_distinct)
 
     def attempt(self, case: Case) -> Outcome:
         return self._attempt(case, self.wiring.original(case.feed))[0]

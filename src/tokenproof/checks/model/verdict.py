@@ -8,6 +8,7 @@ import numpy as np
 from tokenproof.checks.model import feeds, locate
 from tokenproof.checks.model.diagnose import Shrinker
 from tokenproof.checks.model.feeds import IDS, Case
+from tokenproof.checks.model.figures import Figures, Limit, missed
 from tokenproof.checks.model.inputs import Trials
 from tokenproof.checks.model.judge import LIMITS, Outcome
 from tokenproof.checks.model.rounding import beyond_rounding
@@ -60,6 +61,11 @@ class Verdict:
         if trial.only_original:
             message = f"Only PyTorch gives {listing(trial.only_original)}, and not {self._name}."
             yield Finding("output-not-exported", "note", message)
+
+    @property
+    def has_failed(self) -> bool:
+        figures = self._trial.figures.items()
+        return bool(self._trial.failures()) or any(any(self._below_floor(*f)) for f in figures)
 
     @property
     def largest_error(self) -> float:
@@ -130,29 +136,42 @@ class Verdict:
 
     def _lossy(self) -> Iterator[Finding]:
         trial, graph = self._trial, self._wiring.engine.graph
-        results = {name: each.result() for name, each in trial.figures.items() if each}
         if graph and trial.has_quantized_graph:
             yield from self._beyond_rounding()
         for name, figures in trial.figures.items():
-            if figures and self._floor is not None and results[name][figures.main] < self._floor:
-                value = results[name][figures.main]
-                message = f"{name} of {self._name} has {figures.main} {value:.4g}, below the floor."
-                hint = "Quantize fewer layers, or by channel, or lower --floor."
-                yield Finding("below-floor", "fault", message, None, self._floor, value, hint)
-        if self._floor is not None and not results:
-            message = f"No output of {self._name} has a task figure for --floor to apply to."
-            yield Finding("below-floor", "fault", message, hint="Pass --tolerance instead.")
+            yield from self._below_floor(name, figures)
         described = "; ".join(
-            f"{name} has {', '.join(f'{key} {value:.4g}' for key, value in figures.items())}"
-            for name, figures in results.items()
+            f"{name} has {', '.join(f'{key} {value:.4g}' for key, value in own.result().items())}"
+            for name, own in trial.figures.items()
         )
+        is_told = self._floor is not None or trial.tolerance is not None
         yield Finding(
             "lossy",
-            "warning",
-            f"{self._name} is quantized, so it is lossy and no error limit holds. "
-            f"{described or 'It has no task figures'}.",
-            hint="--floor sets the least top1_agreement for logits, or lowest_cosine for others.",
+            "note" if is_told else "warning",
+            f"{self._name} is quantized, so it is judged by its task figures. {described}.",
+            hint=None
+            if is_told
+            else "The default floor only tells a broken model from a sound "
+            "one. --floor sets the least agreement, cosine or correlation that you need.",
         )
+
+    def _below_floor(self, name: str, figures: Figures) -> Iterator[Finding]:
+        if self._floor is None:
+            limits = figures.limits() if self._trial.tolerance is None else []
+        elif figures.main in figures.result():
+            limits = [Limit(figures.main, least=self._floor)]
+        else:
+            message = f"{name} of {self._name} has too few values for --floor to apply to."
+            yield Finding("below-floor", "fault", message, hint="Pass --tolerance instead.")
+            return
+        if miss := missed(figures, limits):
+            limit, value = miss
+            bound = limit.least if value < limit.least else limit.most
+            message = (
+                f"{name} of {self._name} has {limit.figure} {value:.4g}, past the limit {bound:g}."
+            )
+            hint = "Quantize fewer layers, or by channel, or lower --floor."
+            yield Finding("below-floor", "fault", message, None, bound, value, hint)
 
     def _beyond_rounding(self) -> Iterator[Finding]:
         graph, typical = self._wiring.engine.graph, self._trials.typical
