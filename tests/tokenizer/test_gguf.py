@@ -71,7 +71,7 @@ IN_THE_HEADER = {
 def test_without_llama_cpp_a_healthy_file_says_what_was_left_out(tiny, no_llama_cpp):
     report = tiny.check()
     [finding] = report.findings
-    assert (report.ok, finding.code, report.stats["probes"]) == (True, "llama-cpp-missing", 0)
+    assert (report.ok, finding.code, report.stats["probes"]) == (False, "llama-cpp-missing", 0)
     assert "No text was encoded" in finding.message
     with pytest.raises(tokenproof.Error, match="conda-forge"):
         tokenproof.check_tokenizer(tiny.folder.path / "tokenizer.json", against=tiny.path)
@@ -81,6 +81,38 @@ def test_without_llama_cpp_a_healthy_file_says_what_was_left_out(tiny, no_llama_
 def test_the_header_alone_shows(tiny, no_llama_cpp, code):
     IN_THE_HEADER[code](tiny)
     assert set(codes(tiny.check())) == {code, "llama-cpp-missing"}
+
+
+def as_control(tiny, token):
+    tiny.entries["token_list"].append(token)
+    tiny.entries["token_types"].append(TokenType.CONTROL)
+
+
+@pytest.mark.parametrize(
+    ("plant", "expected"),
+    [
+        (lambda t: t.entries.update(tokenizer_pre="default"), ["split-pattern-missing"]),
+        (lambda t: as_control(t, "Zürich"), ["token-type-wrong"]),
+        (lambda t: as_control(t, "C++"), ["token-type-wrong"]),
+        (lambda t: as_control(t, "◁think▷"), []),
+        (lambda t: t.entries.update(eos_token_id=t.folder.vocab["."]), ["special-id-differs"]),
+        (lambda t: t.entries.update(eot_token_id=t.folder.vocab["a"]), ["special-id-differs"]),
+    ],
+)
+def test_the_header_shows_without_a_reference(tiny, no_llama_cpp, plant, expected):
+    plant(tiny)
+    report = tokenproof.check_tokenizer(tiny.save())
+    faults = [finding.code for finding in report.findings if finding.severity == "fault"]
+    assert faults == [*expected, "llama-cpp-missing"]
+
+
+@pytest.mark.parametrize(
+    ("opening", "severity"), [("{# A remark. #}", "warning"), ("Hi.", "fault")]
+)
+def test_another_template_is_a_fault_if_it_renders_otherwise(tiny, llama_cpp, opening, severity):
+    tiny.entries["chat_template"] = opening + TEMPLATE
+    found = [(each.code, each.severity) for each in tiny.check().findings]
+    assert found == [("template-differs", severity)]
 
 
 def test_a_healthy_file_is_quiet(tiny, llama_cpp):

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 
+import tokenproof
 from tests.helpers import codes, write
 from tests.tiny_tokenizers import END
 from tests.tokenizer import folders
@@ -337,3 +338,32 @@ def test_waiving_an_added_word_hides_no_lost_merge(waived, tmp_path):
     assert mine.check(against=base, waivers=waivers).ok
     mine.file["model"]["merges"].pop()
     assert "ids-differ" in faults(mine.check(against=base, waivers=waivers))
+
+
+LOOP = "{% for m in messages %}"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        (LOOP, "Tools:{{ '\\n' }}<tools>{{ '\\n' }}</tools>" + LOOP, []),
+        ("{{ m.content }}", "{{ m.content }} Put your answer in <answer> tags.", []),
+        (LOOP, "Say [DONE] when you are done." + LOOP, []),
+        ("<|im_start|>{{", "<start_of_turn>{{", ["template-marker-split"]),
+        (
+            LOOP,
+            "{% for m in messages if m.role != 'system' or messages | length > 2 %}",
+            ["template-drops-system"],
+        ),
+        (
+            LOOP,
+            "{% for m in (messages[-1:] if add_generation_prompt else messages) %}",
+            ["template-drops-text", "template-drops-system"],
+        ),
+    ],
+)
+def test_a_templates_prose_and_its_prompts(old, new, expected, tmp_path):
+    folder = folders.chat(tmp_path)
+    folder.settings["chat_template"] = folders.TEMPLATE.replace(old, new)
+    findings = tokenproof.check_tokenizer(folder.save()).findings
+    assert [finding.code for finding in findings if finding.severity != "note"] == expected

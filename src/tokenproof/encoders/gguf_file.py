@@ -43,6 +43,8 @@ class GgufTokenizer(msgspec.Struct):
     # The name of the pattern by which llama.cpp splits text into words.
     pre: str | None = None
     bos_token_id: int | None = None
+    eot_token_id: int | None = None
+    eom_token_id: int | None = None
     eos_token_id: int | None = None
     padding_token_id: int | None = None
     add_bos_token: bool | None = None

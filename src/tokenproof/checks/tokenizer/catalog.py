@@ -34,10 +34,8 @@ class Waiver(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     stage: _Filled | None = None
 
     def covers(self, name: str, finding: Finding) -> bool:
-        # Release 0.2 reported added words as ids-differ, and its waivers must go on working.
-        codes = (finding.code, "ids-differ" if finding.code == "token-added" else None)
         in_stage = self.stage in (None, finding.where and finding.where.field)
-        return self.code in codes and in_stage and matches(name, self.model)
+        return self.code == finding.code and in_stage and matches(name, self.model)
 
 
 def matches(name: str, pattern: str) -> bool:

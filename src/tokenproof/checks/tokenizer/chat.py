@@ -23,6 +23,9 @@ _TURNS = [
 ]
 _SYSTEM = {"role": "system", "content": "answer briefly"}
 _MARKER = re.compile(r"<[|｜][^<>\n]{1,60}[|｜]>|<</?\w+>>|</?[\w-]{1,40}>|\[/?[A-Z][A-Z_]+\]")
+_TAG = re.compile(r"</?[\w-]+>|\[/?[A-Z_]+\]")
+_MESSAGE_OR_LINE_END = re.compile("|".join(["\n", *(m["content"] for m in (_SYSTEM, *_TURNS))]))
+_FEWEST_WORDS_OF_PROSE = 3
 # Some models were trained with markers of these kinds as ordinary text.
 _OFTEN_PLAIN = re.compile(r"\W+(user|assistant|system|human|bot|INST|SYS|think)\W+")
 
@@ -37,17 +40,19 @@ class Chat:
         template = subject.templates.get("default") or next(iter(subject.templates.values()))
         roles = {f"{role}_token": token for role in ROLES if (token := subject.role_token(role))}
         shared = {"tools": None, "documents": None, **roles}
-        conversations = [(_TURNS, False), (_TURNS[:-1], True), ([_SYSTEM, *_TURNS], False)]
-        conversations.append(([_SYSTEM, *_TURNS[:-1]], True))
+        conversations = [(_TURNS, False), (_TURNS[:-1], True), (_TURNS[:1], True)]
+        conversations += [([_SYSTEM, *messages], prompt) for messages, prompt in conversations]
         contexts = [
             {"messages": messages, "add_generation_prompt": prompt, **shared}
             for messages, prompt in conversations
         ]
-        self._whole, self._prompt, with_system, prompt = templates.render(template, contexts)
-        self._with_system = with_system.text, prompt.text
+        rendered = templates.render(template, contexts)
+        self.renderings = [each.text for each in rendered]
+        self._with_system = self.renderings[3:]
         # Many templates refuse a system message, and a few demand one.
-        self._whole = self._whole if self._whole.text is not None else with_system
-        self._texts = [each.text for each in (self._whole, self._prompt, with_system) if each.text]
+        usual = rendered[:3] if rendered[0].text is not None else rendered[3:]
+        self._whole, self._prompt, self._first_prompt = usual
+        self._texts = [each.text for each in (*rendered[:2], rendered[3]) if each.text]
 
     def closer(self) -> int | None:
         """The first added token after the last reply."""
@@ -61,9 +66,13 @@ class Chat:
             message = f"The template cannot render a plain conversation ({self._whole.failure})."
             yield self._fault("template-broken", message, "Mend the template.")
             return
-        if lost := [turn for turn in _TURNS if turn["content"] not in whole]:
-            message = f"The template leaves out the text of a message from the {lost[0]['role']}."
-            sides = {"expected": lost[0]["content"], "actual": whole}
+        cases = ((whole, _TURNS), (self._prompt.text, _TURNS[:-1]))
+        lost = [
+            (t, text) for text, turns in cases for t in turns if text and t["content"] not in text
+        ]
+        for turn, text in lost[:1]:
+            message = f"The template leaves out the text of a message from the {turn['role']}."
+            sides = {"expected": turn["content"], "actual": text}
             yield self._fault("template-drops-text", message, "Mend the template.", **sides)
         yield from self._dropped_system()
         yield from self._split_markers()
@@ -74,23 +83,29 @@ class Chat:
 
     def _dropped_system(self) -> Iterator[Finding]:
         """Refusing a system message is fine. Leaving it out in silence is not."""
-        whole, prompt = self._with_system
-        if whole is None or _SYSTEM["content"] in whole:
+        whole, *prompts = self._with_system
+        lacking = [text for text in self._with_system if text and _SYSTEM["content"] not in text]
+        if not lacking:
             return
-        is_in_prompt = prompt is not None and _SYSTEM["content"] in prompt
-        when = " once the conversation ends with a reply, as in training" * is_in_prompt
+        is_served = any(prompts) and not any(prompt in lacking for prompt in prompts)
+        when = ""
+        if is_served:
+            when = " once the conversation ends with a reply, as in training"
+        elif whole not in lacking:
+            when = " when it asks for a reply, as a server does"
         yield self._subject.finding(
             "template-drops-system",
-            "warning" if is_in_prompt else "fault",
+            "warning" if is_served else "fault",
             _STAGE,
             f"The template leaves out the system message{when}.",
             expected=_SYSTEM["content"],
-            actual=whole,
+            actual=lacking[0],
             hint="Make it render that message, or raise an error for it.",
         )
 
     def _split_markers(self) -> Iterator[Finding]:
         markers = {marker: text for text in self._texts for marker in _MARKER.findall(text)}
+        markers = {marker: text for marker, text in markers.items() if not self._is_prose(marker)}
         split = [marker for marker, text in markers.items() if self._splits(marker, text)]
         whole_styles = {marker[:2] for marker in markers if marker not in split}
         for marker in split:
@@ -107,6 +122,19 @@ class Chat:
                 actual=self._tokenizer.example(text),
                 hint="Add it as a special token, or use the marker that the model was trained on.",
             )
+
+    def _is_prose(self, marker: str) -> bool:
+        """A template's own instructions may have tags such as <tools>, which mark no turn."""
+        if marker in self._tokenizer.vocabulary or not _TAG.fullmatch(marker):
+            return False
+        whole, first = self._whole.text or "", self._first_prompt.text or ""
+        tag, system = re.escape(marker), _SYSTEM["content"]
+        marks_system = re.search(rf"{tag}\s*{system}|{system}\s*{tag}", self._with_system[0] or "")
+        if whole.count(marker) == first.count(marker) and not whole.startswith(marker):
+            return not marks_system
+        own_lines = (line for text in self._texts for line in _MESSAGE_OR_LINE_END.split(text))
+        sentences = (_MARKER.sub(" ", line) for line in own_lines if marker in line)
+        return all(len(sentence.split()) >= _FEWEST_WORDS_OF_PROSE for sentence in sentences)
 
     def _splits(self, marker: str, text: str) -> bool:
         number = self._tokenizer.vocabulary.get(marker, -1)

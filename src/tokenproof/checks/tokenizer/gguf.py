@@ -1,5 +1,6 @@
 """What the header of a GGUF file shows, alone and beside the tokenizer that it was made from."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import zip_longest
@@ -16,6 +17,10 @@ from tokenproof.encoders.tokenizer_file import merges_of
 _CONVERT = "Convert the model again from its own tokenizer, with the newest llama.cpp."
 # For other models, the converter respells the vocabulary.
 _KEPT_AS_THEY_ARE = ("gpt2", "llama")
+# Something in brackets of any kind, such as <|im_end|> or [TOOL_CALLS].
+_MARKER = re.compile(r"[^\w\s].*\w.*[^\w\s]", re.DOTALL)
+# The converter makes control tokens of these, whatever the tokenizer says.
+_MADE_CONTROL = re.compile(r"<[|｜].*[|｜]>|<(pad|mask|2mass|unused\d*)>|\[@BOS@\]")
 
 
 class GgufChecks:
@@ -27,13 +32,15 @@ class GgufChecks:
 
     def on_header(self) -> Iterator[Finding]:
         """These need no llama.cpp."""
-        if self._gguf.is_byte_level and not self._header.pre:
+        if self._gguf.is_byte_level and self._header.pre in (None, "", "default"):
             message = (
                 "The file does not say how to split text into words, so llama.cpp uses a default "
                 "that suits few models."
             )
             yield self._finding("split-pattern-missing", "pre", message)
         yield from self._ids_in_range()
+        yield from self._hidden_words()
+        yield from self._ordinary_stops()
         if reference := self._reference:
             if self._header.model in _KEPT_AS_THEY_ARE:
                 yield from self._vocabulary(reference.tokenizer)
@@ -46,7 +53,7 @@ class GgufChecks:
                 "llama.cpp is not installed, so only the file's header was checked. No text was "
                 "encoded: faults in splitting, in the chat template and in stopping cannot show."
             )
-            yield self._subject.finding("llama-cpp-missing", "warning", None, message, hint=INSTALL)
+            yield self._subject.finding("llama-cpp-missing", "fault", None, message, hint=INSTALL)
 
     def on_chat(self) -> Iterator[Finding]:
         if not self._subject.templates:
@@ -85,6 +92,31 @@ class GgufChecks:
         if header.embedding_rows is not None and size > header.embedding_rows:
             message = f"There are {size:,} tokens, but {header.embedding_rows:,} embedding rows."
             yield self._finding("id-out-of-range", "tokens", message)
+
+    def _hidden_words(self) -> Iterator[Finding]:
+        """llama.cpp prints no control token, so one that is text vanishes from every reply."""
+        ends = {self._subject.role_token(role) for role in ("bos", "eos")}
+        control = [token for token in self._gguf.special if token not in ends]
+        words = [token for token in control if not _MARKER.fullmatch(token)]
+        if self._reference:
+            theirs = self._reference.tokenizer
+            printed = set(theirs.added) - set(theirs.special)
+            words = [token for token in words if token not in theirs.special]
+            words += [t for t in control if t in printed and not _MADE_CONTROL.fullmatch(t)]
+        if words:
+            shown = listing(map(quoted, dict.fromkeys(words)))
+            message = f"These are marked as control tokens, which llama.cpp never prints: {shown}."
+            yield self._finding("token-type-wrong", "token_type", message)
+
+    def _ordinary_stops(self) -> Iterator[Finding]:
+        for key in ("eos_token_id", "eot_token_id", "eom_token_id"):
+            token = self._gguf.tokens.get(number := getattr(self._header, key))
+            if token is not None and token not in self._gguf.added and not _MARKER.fullmatch(token):
+                text = quoted(self._gguf.decode([number]))
+                message = (
+                    f"llama.cpp ends every reply at {text}, id {number}, which is ordinary text."
+                )
+                yield self._finding("special-id-differs", key, message)
 
     def _vocabulary(self, reference: Implementation) -> Iterator[Finding]:
         """The converter fills spare rows with placeholders, and writes some marks as spaces."""
@@ -140,13 +172,16 @@ class GgufChecks:
         if theirs := reference.templates.get("default", "").strip():
             ours = (self._header.chat_template or "").strip()
             if ours != theirs:
-                message = (
-                    "The chat template is not the reference's."
-                    if ours
-                    else "The reference has a chat template, and this file has none."
-                )
+                severity: Severity = "fault"
+                if not ours:
+                    message = "The reference has a chat template, and this file has none."
+                elif Chat(self._subject, None).renderings != Chat(reference, None).renderings:
+                    message = "The chat template renders a conversation unlike the reference's."
+                else:
+                    message = "The chat template is not the reference's, but agrees on plain chats."
+                    severity = "warning"
                 yield self._subject.finding(
-                    "template-differs", "warning", "chat_template", message, hint=_CONVERT
+                    "template-differs", severity, "chat_template", message, hint=_CONVERT
                 )
 
     def _bos(self, reference: Implementation) -> Iterator[Finding]:
