@@ -1,7 +1,6 @@
 import gzip
 import hashlib
 import pickle
-import shutil
 
 import h5py
 import numpy as np
@@ -172,10 +171,17 @@ def test_bad_utf8_is_placed_or_skipped_without_ending_its_document(tmp_path, out
 
 
 @pytest.mark.parametrize(
-    ("text", "code"), [("one\rtwo\r", "cr-line-ends"), ('{"text": "a"}\n', "looks-like-records")]
+    ("name", "text", "code"),
+    [
+        ("in", "one\rtwo\r", "cr-line-ends"),
+        ("in", '{"text": "a"}\n', "looks-like-records"),
+        ("in.txt", '[\n {"sentence": "a"}\n]', "looks-like-records"),
+        ("in.tsv", "id\ttext\n1\ta\n", "looks-like-records"),
+        ("in.txt", "One.\nTwo.\n".encode("utf-16-le"), "unsupported-input"),
+    ],
 )
-def test_text_that_is_probably_not_meant_gets_a_warning(tmp_path, out, vocab, text, code):
-    assert codes(tokenproof.prepare_bert(write(tmp_path / "in", text), out, vocab)) == [code]
+def test_text_that_is_not_sentences_is_refused(tmp_path, out, vocab, name, text, code):
+    assert refusal(write(tmp_path / name, text), out, vocab).code == code
 
 
 def test_bad_input(tmp_path, out, vocab, vocab_of):
@@ -183,7 +189,8 @@ def test_bad_input(tmp_path, out, vocab, vocab_of):
     assert refusal(write(tmp_path / "blank", " \n\n"), out, vocab).location == str(
         tmp_path / "blank"
     )
-    assert refusal([SHORT, shutil.copy(SHORT, tmp_path)], out, vocab).code == "name-clash"
+    namesake = write(tmp_path / SHORT.name, "Other text.\n")
+    assert refusal([SHORT, namesake], out, vocab).code == "name-clash"
     assert "at least 5" in refusal(SHORT, out, vocab, max_seq_length=4).message
     no_mask = write(tmp_path / "vocab.txt", vocab.read_bytes().replace(b"[MASK]", b"[HIDE]"))
     assert "[MASK]" in refusal(SHORT, out, no_mask).message
@@ -288,11 +295,13 @@ def test_healthy_foreign_samples_and_faults_of_a_whole_file(tmp_path):
     assert codes(tokenproof.verify(write(tmp_path / "b", pickle.dumps(records)))) == ["bad-masking"]
 
 
-@pytest.mark.parametrize(("per_document", "is_warned"), [(1, True), (6, False), (300, True)])
-def test_text_that_gives_no_useful_pairs(per_document, is_warned, tmp_path, out):
+@pytest.mark.parametrize(("per_document", "is_refused"), [(1, True), (6, False), (300, True)])
+def test_text_that_gives_no_useful_pairs(per_document, is_refused, tmp_path, out):
     vocab = write(tmp_path / "vocab.txt", "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n")
     source = write(
         tmp_path / "in.txt", "\n".join(["a a a\n" * per_document] * (300 // per_document))
     )
-    report = tokenproof.prepare_bert(source, out, vocab, dupe_factor=1)
-    assert codes(report) == ["pairs-useless"] * is_warned
+    if is_refused:
+        assert refusal(source, out, vocab, dupe_factor=1).code == "pairs-useless"
+    else:
+        assert codes(tokenproof.prepare_bert(source, out, vocab, dupe_factor=1)) == []

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from pyarrow import parquet
 import tokenproof
 from tests.chat.conversations import chat, lines, many, stored
 from tests.helpers import codes, manifest, write
+from tests.tokenizer import folders
 from tokenproof.render.terminal import render_report
 
 
@@ -162,9 +164,65 @@ def test_tables_that_are_no_chat_data_raise_no_alarm(original, model, tmp_path):
         return {"input_ids": [7, *ids[1:]], "labels": [ids[0]] + [-100] * (len(ids) - 1)}
 
     for row_of in (masked, lambda ids, _: {"input_ids": ids, "labels": 1}):
-        assert codes(tokenproof.verify(table(original, tmp_path, row_of))) == []
+        report = tokenproof.verify(table(original, tmp_path, row_of))
+        assert {finding.severity for finding in report.findings} <= {"note"}
     plain = table(original, tmp_path, lambda ids, _: labelled(ids[7:12], [1] * 5))
-    assert codes(tokenproof.verify(plain, tokenizer=model)) == ["not-checked"]
+    report = tokenproof.verify(plain, tokenizer=model)
+    assert (codes(report), report.ok) == (["not-checked"], False)
+    assert tokenproof.verify(plain).ok
+
+
+@pytest.mark.parametrize("late", [2, 3])
+def test_a_mask_that_starts_late(late, original, model, tmp_path):
+    def row_of(ids, mask):
+        kept = [n >= late and all(mask[n - late : n + 1]) for n in range(len(mask))]
+        return labelled(ids, kept)
+
+    report = tokenproof.verify(table(original, tmp_path, row_of), tokenizer=model)
+    assert "mask-starts-late" in codes(report)
+
+
+def test_labels_that_are_far_from_their_ids_are_not_taken_for_another_task(original, tmp_path):
+    def row_of(ids, _):
+        return {"input_ids": ids, "labels": [*ids[3:], -100, -100, -100]}
+
+    assert "labels-differ" in codes(tokenproof.verify(table(original, tmp_path, row_of)))
+
+
+def test_a_table_without_the_bos_of_its_template(tmp_path):
+    folder = folders.chat(tmp_path / "model")
+    folder.settings["chat_template"] = "{{ bos_token }}" + folders.TEMPLATE
+    tokenproof.prepare_chat(many(5), tmp_path / "out", model := folder.save())
+    for first, expected in ((0, []), (1, ["bos-missing"])):
+        path = table(tmp_path, tmp_path, lambda ids, mask, n=first: labelled(ids[n:], mask[n:]))
+        assert codes(tokenproof.verify(path, tokenizer=model)) == expected
+
+
+@pytest.mark.parametrize("template", ["{{ messages[0].content }}", None])
+def test_a_model_that_would_serve_another_template(template, folder, tmp_path):
+    used = Path(manifest(folder)["tokenizer"]["name"]).parent
+    checkpoint = shutil.copytree(used, tmp_path / "checkpoint")
+    assert codes(tokenproof.verify(folder, tokenizer=checkpoint)) == []
+    settings = json.loads((checkpoint / "tokenizer_config.json").read_text())
+    write(checkpoint / "tokenizer_config.json", json.dumps(settings | {"chat_template": template}))
+    (checkpoint / "chat_template.jinja").unlink(missing_ok=True)
+    assert codes(tokenproof.verify(folder, tokenizer=checkpoint)) == ["template-differs"]
+    assert codes(tokenproof.verify(folder, tokenizer=checkpoint / "tokenizer.json")) == []
+
+
+@pytest.mark.parametrize("layout", ["bin", "parquet"])
+def test_held_out_conversations_in_train(layout, model, tmp_path):
+    for name, held_out, expected in (
+        ("a", many(12)[9:], []),
+        ("b", many(12)[8:], ["val-in-train"]),
+    ):
+        tokenproof.prepare_chat(
+            many(12)[:9], tmp_path / name, model, val_input=held_out, layout=layout
+        )
+        tokenproof.convert(tmp_path / name, tmp_path / f"{name}-converted")
+        for path in (name, f"{name}-converted"):
+            found = tokenproof.verify(tmp_path / path).findings
+            assert [each.code for each in found if each.severity == "fault"] == expected
 
 
 def test_inspect_reads_another_tools_table(original, model, tmp_path):

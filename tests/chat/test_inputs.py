@@ -141,6 +141,11 @@ def test_records_that_are_no_conversation(record, cause):
     assert cause in caught.value.cause
 
 
+def write_stream(table, sink):
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write(table)
+
+
 def as_table(records, write_with):
     write_with(pa.Table.from_pylist(records), sink := io.BytesIO())
     return sink.getvalue()
@@ -167,9 +172,7 @@ CONTAINERS = {
     "a.jsonl.gz": gzip.compress(lines(UNEVEN).replace("\n", "\r\n\r\n").encode()),
     "a.csv": as_csv(UNEVEN),
     "a.parquet": as_table(UNEVEN, parquet.write_table),
-    "a.arrow": as_table(
-        UNEVEN, lambda table, sink: pa.ipc.new_stream(sink, table.schema).write(table)
-    ),
+    "a.arrow": as_table(UNEVEN, write_stream),
 }
 
 

@@ -1,6 +1,8 @@
 """`verify` on other tools' files: quiet when healthy, and exact about each planted fault."""
 
+import json
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -26,8 +28,11 @@ def large(tmp_path_factory):
 
 
 def found(path, severity="fault", **options):
+    """These ids are random, so no tokenizer fits them."""
     findings = tokenproof.verify(path, **options).findings
-    return [finding for finding in findings if finding.severity == severity]
+    return [
+        each for each in findings if each.severity == severity and each.code != "tokenizer-unfit"
+    ]
 
 
 def faults(path, **options):
@@ -114,8 +119,33 @@ def test_validation_documents_in_the_training_set(tmp_path, layout):
 
 
 def test_overlap_in_a_folder_of_ours(tmp_path, out):
-    tokenproof.prepare_tokens(STORIES, out, val_input=STORIES, documents="blank-line")
+    held_out = write(tmp_path / "held.txt", STORIES.read_text().split("\n\n")[3])
+    tokenproof.prepare_tokens(STORIES, out, val_input=held_out, documents="blank-line")
     assert faults(out) == ["val-in-train"]
+    tokenproof.convert(out, tmp_path / "converted", layout="llmc")
+    assert faults(tmp_path / "converted") == ["val-in-train"]
+
+
+@pytest.mark.parametrize(
+    ("token", "is_sound"), [("<|sep|>", True), ("<pad>", False), ("[UNK]", False)]
+)
+def test_only_some_special_tokens_may_be_the_delimiter(token, is_sound, tmp_path, out):
+    tokenizer = tiny_tokenizers.bpe(tmp_path / "tok", special=(tiny_tokenizers.END, token))
+    write(
+        tokenizer.with_name("tokenizer_config.json"), json.dumps({"eos_token": tiny_tokenizers.END})
+    )
+    tokenproof.prepare_tokens(STORIES, out, tokenizer, documents="blank-line", eot=token)
+    bare = shutil.copy(out / "train.bin", tmp_path)
+    assert faults(bare, tokenizer=tokenizer) == ([] if is_sound else ["no-delimiters"])
+    assert faults(bare, tokenizer=tokenizer, eot=token) == []
+
+
+@pytest.mark.parametrize("first_line", ["gpt2", "my|odd/name|2", "tokenizers/mine.json"])
+def test_datatroves_metadata_with_and_without_a_width(first_line, tmp_path):
+    WRITERS["datatrove"](tmp_path, DOCS)
+    metadata = min(tmp_path.glob("*.metadata"))
+    write(metadata, first_line + "\n" + metadata.read_text().partition("\n")[2])
+    assert faults(tmp_path) == []
 
 
 @pytest.mark.parametrize(

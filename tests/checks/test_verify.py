@@ -7,7 +7,7 @@ import pytest
 
 import tokenproof
 from tests import tiny_tokenizers
-from tests.helpers import codes, jsonl, manifest, prose, stored_ids, write
+from tests.helpers import codes, command, jsonl, manifest, prose, stored_ids, write
 from tokenproof.checks.tokens import folder as verify_folder
 
 TEXTS = prose(14, 300)
@@ -129,10 +129,14 @@ def test_without_its_inputs_the_rest_is_still_checked(prepared):
     assert codes(verify(prepared)) == ["hash-mismatch", "inputs-missing"]
 
 
-def test_a_moved_project_finds_its_inputs_and_is_told_its_tokenizer(prepared, tmp_path):
+def test_a_moved_project_finds_its_inputs_and_its_tokenizer(prepared, tmp_path):
     moved = shutil.move(prepared.parent, tmp_path / "moved")
-    assert (verify(moved / "out").ok, codes(verify(moved / "out"))) == (True, ["tokenizer-missing"])
-    report = verify(moved / "out", tokenizer=moved / "tokenizer")
+    assert codes(verify(moved / "out")) == []
+    shutil.move(moved / "tokenizer", moved / "renamed")
+    assert codes(tokenproof.verify(moved / "out")) == ["tokenizer-missing"]
+    with pytest.raises(tokenproof.Error, match="Nothing was recomputed"):
+        tokenproof.verify(moved / "out", full=True)
+    report = verify(moved / "out", tokenizer=moved / "renamed")
     assert (codes(report), report.stats["documents_recomputed"]) == ([], 300)
 
 
@@ -147,3 +151,38 @@ def test_what_cannot_be_checked_raises(prepared):
 def test_an_unfinished_folder_is_not_ok(tmp_path):
     (tmp_path / ".tokenproof").mkdir()
     assert codes(verify(tmp_path)) == ["manifest-missing"]
+
+
+@pytest.mark.parametrize("kind", ["file", "stream", "converted", "bert"])
+def test_a_full_verify_without_its_inputs_does_not_pass(kind, tmp_path, out):
+    source = write(tmp_path / "a.txt", "a b\nb a\n\nb b\na a\n")
+    if kind == "bert":
+        vocab = write(tmp_path / "vocab.txt", "[UNK]\n[CLS]\n[SEP]\n[MASK]\na\nb\n")
+        tokenproof.prepare_bert(source, out, vocab)
+    elif kind == "converted":
+        tokenproof.prepare_tokens(source, tmp_path / "first")
+        tokenproof.convert(tmp_path / "first", out)
+        shutil.rmtree(tmp_path / "first")
+    else:
+        tokenproof.prepare_tokens(source if kind == "file" else [{"text": "a"}], out)
+    source.unlink()
+    assert "Nothing was recomputed" in command("verify", out).stdout
+    with pytest.raises(tokenproof.Error) as caught:
+        tokenproof.verify(out, full=True)
+    assert caught.value.finding.code == "inputs-missing"
+
+
+def test_a_wrong_tokenizer_for_a_converted_folder(prepared, tmp_path):
+    tokenproof.convert(prepared, converted := tmp_path / "converted")
+    assert codes(tokenproof.verify(converted, tokenizer=prepared.parent / "tokenizer")) == []
+    assert codes(tokenproof.verify(converted, tokenizer="bytes")) == ["tokenizer-differs"]
+
+
+@pytest.mark.parametrize("shard", [None, "0/2", "1/2"])
+@pytest.mark.parametrize("texts", [prose(1, 7), prose(1, 3), prose(2, 5)])
+def test_only_a_changed_input_is_blamed(texts, shard, tmp_path, out):
+    source = write(tmp_path / "a.jsonl", jsonl(prose(1, 5)))
+    tokenproof.prepare_tokens([source, write(tmp_path / "b.jsonl", jsonl(prose(3, 9)))], out)
+    write(source, jsonl(texts))
+    found = codes(tokenproof.verify(out, full=True, shard=shard, workers=1))
+    assert found == ["input-changed"] or (shard and not found)

@@ -117,10 +117,28 @@ def test_megatron_reads_what_was_a_nanogpt_file(tmp_path, out):
     assert [each.tolist() for each in IndexedDataset(str(out / "train"))] == documents
 
 
-def test_a_missing_delimiter_is_added_with_a_warning(tmp_path, out):
+@pytest.mark.parametrize("code", ["documents-truncated", "ids-padded", "file-repeated"])
+def test_a_fault_of_verify_is_not_hidden_under_a_new_manifest(code, tmp_path, out):
+    documents = foreign.documents(1)
+    if code == "documents-truncated":
+        documents = [[*each[:-1][:128], foreign.END] for each in documents]
+    elif code == "ids-padded":
+        documents[9] = [*[0] * 3000, foreign.END]
+    else:
+        foreign.bare(tmp_path, documents, split="train_again")
+    foreign.bare(tmp_path, documents)
+    with pytest.raises(tokenproof.Error) as caught:
+        tokenproof.convert(tmp_path / "*.bin", out)
+    assert (caught.value.finding.code, out.exists()) == (code, False)
+
+
+def test_a_cut_file_is_converted_only_on_request(tmp_path, out):
     documents = foreign.documents(1, 30)
     path = foreign.bare(tmp_path, [*documents[:-1], documents[-1][:-1]])
-    assert codes(tokenproof.convert(path, out)) == ["delimiters-added", "not-checked"]
+    with pytest.raises(tokenproof.Error, match="allow_cut"):
+        tokenproof.convert(path, out)
+    report = tokenproof.convert(path, out, allow_cut=True)
+    assert codes(report) == ["delimiters-added", "not-checked"]
     assert stored_ids(out) == documents and is_sound(out)
 
 

@@ -86,7 +86,7 @@ def test_ids_and_names_from_every_kind_of_input(tmp_path, out, monkeypatch):
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "in/b.parquet")
     csv.write_csv(pa.Table.from_pylist(rows).drop(["url"]), tmp_path / "in/c.csv")
     write(tmp_path / "in/my notes.txt", "plain")
-    prepare(tmp_path / "in", out, on_error="skip")
+    prepare(tmp_path / "in", out, on_error="skip", include="*")
     found = [
         (path.name.replace(".jsonl.shard", ""), *entropies_in(path))
         for path in sorted(out.rglob("*.arrow"))

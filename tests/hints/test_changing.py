@@ -44,6 +44,12 @@ CASES = [
         "check overlap out --against quiz.jsonl",
         ["--words 4"],
     ),
+    Case(
+        "To convert it as it is, pass --allow-cut",
+        [ids([*foreign.documents(1), [7, 8]])],
+        BARE,
+        ["--allow-cut"],
+    ),
     Case("Give -o another folder", [DOCUMENTS, TOKENS], "convert out -o out", ["-o new"]),
     Case(
         "Pass a wider --dtype",

@@ -1,5 +1,6 @@
 """The hints about chat data, each followed."""
 
+import shutil
 from pathlib import Path
 
 import pyarrow as pa
@@ -138,9 +139,15 @@ CASES = [
     ),
     Case(
         "Pass --tokenizer with the model's own",
-        [*given(), table("a.parquet", input_ids=[[1, 2, 3]], labels=[[-100, 2, 3]])],
-        "verify a.parquet",
+        [*given(SHORT), f"{CHAT} --layout parquet", lambda: shutil.copy("out/train.parquet", ".")],
+        "verify train.parquet",
         ["--tokenizer tok"],
+    ),
+    Case(
+        "on purpose, leave out --tokenizer",
+        [*given(), table("a.parquet", input_ids=[[1, 2, 3]], labels=[[-100, 2, 3]])],
+        "verify a.parquet --tokenizer tok",
+        ["verify a.parquet"],
     ),
 ]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tests import tiny_tokenizers
 from tests.entropy.recorded_files import HUB
-from tests.helpers import jsonl, manifest, write
+from tests.helpers import jsonl, manifest, prose, write
 from tests.hints.following import Case, after, each_of, findings_of, take
 from tests.hints.test_preparing import BERT, DOCUMENTS, SENTENCES, TOKENS, bpe
 from tests.layouts import foreign
@@ -20,12 +20,24 @@ ENTROPY = f"prepare entropy a.txt -o out --model {HUB}"
 SCORED = [{"a.txt": "The lamp went out, and the ferry came in."}, ENTROPY]
 MOVED = [DOCUMENTS, bpe, WITH_BPE, lambda: shutil.move("tok", "moved")]
 REBUILD = "Delete manifest.json, then run the prepare command again with --overwrite"
+HELD_OUT = {"b.jsonl": jsonl(prose(1, 3))}
 STEP = "--step 0 --seq-len 8 --batch-size 1"
 WITHOUT_ENDS = foreign.documents(1, size=269, end=None)
 
 
 def ids(documents, dtype="<u2"):
     return lambda: foreign.bare(Path(), documents, dtype)
+
+
+def real_ids(flags="", **options):
+    """A bare file that the tokenizer `tok` has made."""
+
+    def make():
+        tiny_tokenizers.bpe(Path("tok"), **options)
+        take([DOCUMENTS, f"{WITH_BPE} {flags}"])
+        shutil.copy("out/train.bin", ".")
+
+    return make
 
 
 def delete(name):
@@ -141,6 +153,18 @@ CASES = [
         [prepare_again(TOKENS), after(DOCUMENTS)],
         untried=AGAIN,
     ),
+    Case(
+        "To check the rest alone, leave out --full",
+        [DOCUMENTS, TOKENS, delete("a.jsonl")],
+        "verify out --full",
+        ["verify out", after(DOCUMENTS)],
+    ),
+    Case(
+        "or leave out --split",
+        [DOCUMENTS, f"{TOKENS} --val 0.5"],
+        f"trace out/train.bin {STEP} --split val",
+        [f"trace {path} {STEP}" for path in ("out/train.bin", "out --split val")],
+    ),
     Case("with a copy of the one that made the data", MOVED, "verify out", ["--tokenizer moved"]),
     Case("with a copy of the one that made them", MOVED, "inspect out", ["--tokenizer moved"]),
     Case(
@@ -151,9 +175,9 @@ CASES = [
     ),
     Case(
         "A validation split comes from",
-        [DOCUMENTS, TOKENS],
+        [DOCUMENTS, TOKENS, HELD_OUT],
         "inspect out --split val",
-        [after(f"{TOKENS} {flag} --overwrite") for flag in ("--val 0.5", "--val-input a.jsonl")],
+        [after(f"{TOKENS} {flag} --overwrite") for flag in ("--val 0.5", "--val-input b.jsonl")],
         untried=("--val", "--val-input"),
     ),
     Case("Leave out --dtype", [DOCUMENTS, TOKENS], "verify out --dtype uint32", ["verify out"]),
@@ -175,7 +199,7 @@ CASES = [
     ),
     Case(
         "Pass --tokenizer.",
-        [ids(foreign.documents(1, size=269, end=269)), bpe],
+        [real_ids()],
         "verify train.bin",
         ["--tokenizer tok"],
     ),
@@ -188,8 +212,7 @@ CASES = [
     Case(
         "Pass --tokenizer or --eot to check",
         [
-            ids([[*each, 0] for each in WITHOUT_ENDS]),
-            lambda: tiny_tokenizers.bpe(Path("tok")),
+            real_ids("--eot 0"),
             {"tok/config.json": '{"eos_token_id": 0}'},
         ],
         "verify train.bin",
@@ -210,7 +233,7 @@ CASES = [
     ),
     Case(
         "Pass --tokenizer too",
-        [ids(foreign.documents(1, size=269, end=269)), bpe],
+        [real_ids()],
         f"verify train.bin --eot '{tiny_tokenizers.END}'",
         ["--tokenizer tok", "--eot 269"],
     ),
@@ -223,16 +246,13 @@ CASES = [
     Case("if documents were cut on purpose", [cut_documents], "verify . --eot 269", ["--eot none"]),
     Case(
         "Pass --tokenizer to tell",
-        [
-            ids(foreign.documents(1, size=65_500, end=65_500)),
-            lambda: tiny_tokenizers.bpe(Path("tok"), filler=65_231),
-        ],
+        [real_ids(filler=65_231)],
         "verify train.bin",
         ["--tokenizer tok"],
     ),
     Case(
         "as --val does",
-        [DOCUMENTS, f"{TOKENS} --val-input a.jsonl"],
+        [DOCUMENTS, HELD_OUT, f"{TOKENS} --val-input b.jsonl"],
         "verify out",
         [after(f"{TOKENS} --val 0.5 --overwrite")],
         untried=("--val",),

@@ -37,7 +37,7 @@ def wordpiece():
 
 def with_leading_end():
     folder = folders.chat(Path("tok"))
-    folder.lead_with(folders.CLOSE)
+    folder.lead_with(folders.END)
     folder.save()
 
 
@@ -46,6 +46,23 @@ def with_bos(**settings):
     folder.lead_with(folders.BOS)
     folder.settings |= {"eos_token": folders.END, **settings}
     folder.save()
+
+
+def with_end_of_text_as_unknown():
+    folder = folders.chat(Path("tok"))
+    folder.file["model"]["unk_token"] = folders.END
+    folder.save()
+
+
+def cut_stream():
+    table = pa.table({"text": ["a"]})
+    with pa.ipc.new_stream("a.arrow", table.schema) as writer:
+        writer.write(table)
+    Path("a.arrow").write_bytes(Path("a.arrow").read_bytes()[:-8])
+
+
+def shown_flag(hint):
+    return re.search("--ignore '.*?'", hint)[0]
 
 
 def with_line(line):
@@ -57,6 +74,9 @@ def quoted_way(number):
     return lambda hint: f"prepare tokens a.jsonl -o out {re.findall('`(.*?)`', hint)[number]}"
 
 
+FOLDER = "prepare tokens in -o out"
+SPLITS = {"in/train.txt": "a", "in/val.txt": "b"}
+SPLIT_REMEDIES = [shown_flag, "--include 'train*'", "--val-input in/val.txt", "--include '*'"]
 CASES = [
     Case(
         "name its encoding with --encoding",
@@ -113,21 +133,21 @@ CASES = [
     ),
     Case(
         "If it is text, name its encoding",
-        [{"a.txt": ("Zoë " * 9).encode("utf-16-be")[4:]}],
+        [{"a.txt": "Plain text.".encode("utf-16-le")}],
         TEXT,
-        ["--encoding utf-16-be", f"{TEXT} --input-format text --on-error repair"],
+        ["--encoding utf-16-le", "--encoding utf-8"],
     ),
     Case(
-        "If it is, pass --input-format json",
+        "To read the records, pass --input-format json",
         [{"a.txt": jsonl(["a"])}],
         TEXT,
-        ["--input-format json --overwrite"],
+        ["--input-format json", "--input-format text"],
     ),
     Case(
-        "If they end documents",
+        "If it is part of the text, pass --documents file",
         [{"a.txt": "a\n<|endoftext|>\nb"}],
         TEXT,
-        ["--separator '<|endoftext|>' --overwrite"],
+        ["--separator '<|endoftext|>'", "--documents file"],
     ),
     Case(
         "If the file is plain text already",
@@ -168,40 +188,69 @@ CASES = [
         {"layouts.llmc._MOST_TOKENS": 2000},
     ),
     Case(
-        "pass --encoding utf-16-le",
-        [{"a.txt": ("Жили-были " * 9).encode("utf-16-le")}],
-        TEXT,
-        ["--encoding utf-16-le --overwrite"],
-    ),
-    Case(
-        "Leave out --encoding",
-        [{"a.txt": "Zoë"}],
-        f"{TEXT} --encoding cp1252",
-        [f"{TEXT} --overwrite"],
-    ),
-    Case(
-        "If quotes are ordinary text in this",
-        [{"a.csv": 'n\ttext\n1\t"a\n2\tb"\n'}],
+        "If that line is the header, pass --text-field",
+        [{"a.csv": "Made,today\nid,text\n1,a\n"}],
         CSV,
-        ["--input-format tsv-unquoted --overwrite"],
+        ["--text-field text"],
     ),
     Case(
-        "Name only the training files",
-        [{"in/train.txt": "a", "in/val.txt": "b"}],
-        "prepare tokens in -o out",
-        ["prepare tokens in/train.txt -o out --val-input in/val.txt --overwrite"],
+        "or its start will do, pass --allow-cut",
+        [cut_stream],
+        "prepare tokens a.arrow -o out",
+        ["--allow-cut"],
     ),
+    Case(
+        "Choose the files with --include, or leave some out",
+        [{"in/a.jsonl": jsonl(["a"]), "in/urls [1].txt": "b"}],
+        FOLDER,
+        [shown_flag, "--include '*.jsonl'", "--include '*'"],
+    ),
+    Case(
+        "To read both kinds, pass --include",
+        [{"in/a.jsonl": jsonl(["a"]), "in/it's.txt": "b"}],
+        FOLDER,
+        [shown_flag, "--include '*'"],
+    ),
+    Case(
+        "To read both, pass --include",
+        [{"in/a.jsonl": jsonl(["a"]), "in/a.jsonl.1": jsonl(["b"])}],
+        FOLDER,
+        [shown_flag, "--include '*'"],
+    ),
+    Case(
+        "or choose files with --include",
+        [{"in/a.py": "a", "in/doc/logo.gif": "GIF89a"}],
+        FOLDER,
+        [shown_flag, "--include '*.py'"],
+    ),
+    Case(
+        "Check --include and --ignore",
+        [{"in/a.py": "a"}],
+        f"{FOLDER} --include '*.pi'",
+        ["--include '*.py'", f"{FOLDER} --ignore '*.c'"],
+    ),
+    Case("If all are meant, pass --include", [SPLITS], FOLDER, SPLIT_REMEDIES),
+    *(
+        Case(
+            hint,
+            [{"a.csv": 'n\ttext\n1\t"a\n2\tb"\n'}],
+            CSV,
+            ["--input-format tsv-unquoted", "--input-format csv"],
+        )
+        for hint in ("If quotes are ordinary text in this", "If the cell is right as it is")
+    ),
+    Case("Give --val-input those to validate on", [SPLITS], FOLDER, SPLIT_REMEDIES),
     Case(
         "pass --special-tokens parse",
         [bpe, {"a.jsonl": jsonl([f"a{tiny_tokenizers.END}"] * 3)}],
         f"{TOKENS} --tokenizer tok",
-        ["--special-tokens parse --overwrite"],
+        ["--special-tokens parse", "--special-tokens text"],
     ),
     Case(
-        "or keep this one with --eot",
-        [DOCUMENTS, lambda: folders.chat(Path("tok")).save()],
+        "Pass --eot with a token: ",
+        [DOCUMENTS, with_end_of_text_as_unknown],
         f"{TOKENS} --tokenizer tok",
-        [f"--eot '{folders.END}' --overwrite", f"--eot '{folders.CLOSE}'"],
+        [f"--eot '{folders.END}'", f"--eot '{folders.CLOSE}'"],
     ),
     Case(
         "Pass --no-bos.",

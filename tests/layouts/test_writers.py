@@ -90,8 +90,8 @@ def test_datatroves_own_pipeline_gives_the_same_files_and_we_read_them(tmp_path,
     step.run(iter([Document(text, str(number)) for number, text in enumerate(TEXTS)]))
     tokenproof.prepare_tokens([{"text": text} for text in TEXTS], out, path, layout="datatrove")
     ours = {name.partition(".")[2]: data for name, data in snapshot(out).items() if ".ds" in name}
-    # Theirs names the tokenizer by its whole path, which differs from machine to machine.
-    ours["ds.metadata"] = bytes(path.parent) + b"/" + ours["ds.metadata"]
+    # Theirs names the file. We name its folder, which nanotron gives to AutoTokenizer.
+    ours["ds.metadata"] = ours["ds.metadata"].replace(b"|", b"/tokenizer.json|")
     assert {name.partition(".")[2]: data for name, data in snapshot(theirs).items()} == ours
     assert codes(tokenproof.verify(theirs, tokenizer=path)) == []
     shown = tokenproof.inspect(theirs, tokenizer=path, document=3).stats["document"]
@@ -160,7 +160,7 @@ def test_megatron_refuses_a_document_that_its_index_cannot_hold(out, monkeypatch
 def test_an_empty_validation_split_and_a_change_of_layout(tmp_path, out, layout):
     source = write(tmp_path / "in.txt", "a")
     report = tokenproof.prepare_tokens(source, out, layout=layout, val=1e-9)
-    assert codes(report) == ["val-empty", *["val-beside-train"] * (layout == "datatrove")]
+    assert codes(report) == ["val-empty"]
     assert tokenproof.verify(out).ok
     assert tokenproof.inspect(out).stats["splits"]["val"]["documents"] == 0
     tokenproof.prepare_tokens(source, out, overwrite=True)

@@ -5,11 +5,11 @@ import pytest
 
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # A literal like a code, as the first argument of a call or beside a severity, is one.
 CODE = re.compile(r"[a-z]+(-[a-z0-9]+)+")
 MAKERS = {"Error", "Finding", "Damaged", "Unreadable", "BadRecord", "Loss", "finding", "_fault"}
-MAKERS |= {"damaged", "_damage"}
+MAKERS |= {"damaged", "_damage", "doubt"}
 
 
 def anchors(page):

@@ -99,3 +99,33 @@ def test_converted_folders(name, documents, file):
     assert (codes(report), report.stats["documents_recomputed"]) == ([], documents)
     source = tokenproof.inspect(STORED / name, document=0).stats["document"]["source"]
     assert (Path(source["file"]).name, source["line"]) == (file, 2)
+
+
+def test_a_folder_is_verified_by_the_rules_that_read_its_inputs(tmp_path):
+    """Release 0.3 guessed UTF-16, kept a lone CR, and only warned of what is refused today."""
+    report = tokenproof.verify(STORED / "guessed", full=True)
+    assert (codes(report), report.stats["documents_recomputed"]) == ([], 7)
+    tokenproof.convert(STORED / "guessed", tmp_path / "converted")
+    for folder in (STORED / "guessed", tmp_path / "converted"):
+        shown = tokenproof.inspect(folder, document=1).stats["document"]
+        assert (shown["text"], shown["source"]["line"]) == ("Zoë lit it.", 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "options", "cause"),
+    [
+        ("lone-cr", "guessed-in/b.txt", {"documents": "line"}, "0.3.0 made it.*lone CR"),
+        ("guessed", "guessed-in", {"documents": "line", "include": "*"}, "UTF-16"),
+        (
+            "datatrove",
+            "train.jsonl",
+            {"layout": "datatrove", "on_error": "skip", "val_input": STORED / "val.jsonl"},
+            "would train on its val.ds",
+        ),
+    ],
+)
+def test_prepare_says_why_an_older_folder_is_out_of_date(name, inputs, options, cause, tmp_path):
+    copy = shutil.copytree(STORED / name, tmp_path / name)
+    tokenizer = STORED / "tokenizer.json" if name == "datatrove" else "bytes"
+    with pytest.raises(tokenproof.Error, match=cause):
+        tokenproof.prepare_tokens(STORED / inputs, copy, tokenizer, **options)

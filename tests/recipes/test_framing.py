@@ -1,10 +1,13 @@
 """What stands around each document and how wide its ids are, and tokenizers passed as objects."""
 
+import json
+
 import numpy as np
 import pytest
 import tokenizers
 
 import tokenproof
+from tests import tiny_tokenizers
 from tests.helpers import (
     codes,
     command,
@@ -99,20 +102,63 @@ def test_a_bos_that_only_the_config_asks_for(source, out, model):
     assert codes(tokenproof.prepare_tokens(source, out, model.save())) == ["bos-differs"]
 
 
-def test_the_pattern_that_keeps_datatrove_from_training_on_val(source, out):
+@pytest.mark.parametrize("how", ["whole", "parts", "converted"])
+def test_datatrove_does_not_train_on_val(how, source, tmp_path, out):
     from datatrove.utils.dataset import DatatroveFolderDataset
 
-    report = tokenproof.prepare_tokens(source, out, layout="datatrove", val=0.5)
-    pattern = report.findings[0].hint.split('"')[1]
-    read = DatatroveFolderDataset(str(out), seq_len=7, filename_pattern=pattern)
+    if how == "converted":
+        report = tokenproof.prepare_tokens(source, tmp_path / "first", val=0.5)
+        tokenproof.convert(tmp_path / "first", out, layout="datatrove")
+    else:
+        part_size = "1MB" if how == "parts" else None
+        report = tokenproof.prepare_tokens(
+            source, out, layout="datatrove", val=0.5, part_size=part_size
+        )
+    assert codes(tokenproof.verify(out, full=True)) == []
+    assert tokenproof.verify(out / "*", eot=255).stats["files_by_split"].keys() == {"train", "val"}
+    read = DatatroveFolderDataset(str(out), seq_len=7)
     assert len(read) == report.stats["splits"]["train"]["tokens"] // 8
 
 
-@pytest.mark.parametrize(("chats", "is_warned"), [(1, False), (37, True)])
-def test_rendered_chats_are_noticed_and_a_quoted_token_is_not(chats, is_warned, out, model):
-    texts = [f"{OPEN}user\nHello{CLOSE}"] * chats + TEXTS
-    report = tokenproof.prepare_tokens([{"text": text} for text in texts], out, model.save())
-    assert ["37 documents" in finding.message for finding in report.findings] == [True] * is_warned
+@pytest.mark.parametrize(
+    ("marked", "is_refused"),
+    [
+        ([f"The token {OPEN} opens a turn, and {CLOSE} ends it."], False),
+        ([f"{OPEN}user\nHello{CLOSE}"] * 37, True),
+        ([f"{'word ' * 500}{END}{' word' * 500}"] * 2, True),
+        ([f"{OPEN}user\nHello{CLOSE}\n" * 20], True),
+    ],
+    ids=["quoted", "chats", "deep inside", "one long document"],
+)
+def test_rendered_chats_are_refused_and_a_quoted_token_is_not(
+    marked, is_refused, tmp_path, out, model
+):
+    source = write(tmp_path / "a.jsonl", jsonl(marked + TEXTS[1:]))
+    if not is_refused:
+        assert codes(tokenproof.prepare_tokens(source, out, model.save())) == []
+        return
+    assert refusal(source, out, tokenizer=model.save()).code == "special-tokens-as-text"
+    report = tokenproof.prepare_tokens(source, out, model.path, special_tokens="text")
+    assert (codes(report), report.stats["reused_pieces"]) == ([], report.stats["pieces"])
+
+
+@pytest.mark.parametrize(
+    ("special", "template", "delimiter"),
+    [
+        (("<|eot_id|>", "<|end_of_text|>"), None, 1),
+        (("<end_of_turn>", "<eos>"), None, 1),
+        (("<|done|>", "</s>"), "{{ messages[0].content + eos_token }}", 1),
+        (("<|done|>", "</s>"), None, 0),
+        (("</s>", END), "{{ messages[0].content + eos_token }}", 0),
+        ((CLOSE, OPEN), None, 0),
+    ],
+)
+def test_documents_end_with_the_end_of_text(special, template, delimiter, source, tmp_path, out):
+    """The first special token is the declared end token."""
+    path = tiny_tokenizers.bpe(tmp_path / "tok", special=special)
+    settings = {"eos_token": special[0], "chat_template": template}
+    write(path.with_name("tokenizer_config.json"), json.dumps(settings))
+    assert tokenproof.prepare_tokens(source, out, path).stats["after_text"] == [special[delimiter]]
 
 
 def test_the_summary_shows_the_delimiter(source, out, model):

@@ -34,10 +34,10 @@ def test_every_id_equals_the_librarys(tmp_path, out, hub, chunk_bytes, name):
     inputs = [write(tmp_path / "a.jsonl", jsonl(texts)), write(tmp_path / "b.txt", long)]
     expected = library_ids(hub(name), [*texts, long])
 
-    report = tokenproof.prepare_tokens(inputs, out, name, workers=1)
+    report = tokenproof.prepare_tokens(inputs, out, name, workers=1, special_tokens="text")
 
     warnings = {finding.code for finding in report.findings if finding.severity != "note"}
-    assert warnings <= {"text-dropped", "unknown-tokens", "special-tokens-as-text"}
+    assert warnings <= {"text-dropped", "unknown-tokens"}
     assert report.stats["pieces"] > 8
     assert stored_ids(out)[0] == known
     assert stored_ids(out) == [ids + known[len(known) - delimiters :] for ids in expected]

@@ -98,8 +98,9 @@ def test_a_cut_file_is_always_an_error(tmp_path, out, chunk_bytes, form, size):
 def test_an_arrow_stream_that_stops_between_batches_or_goes_on(tmp_path, out):
     stream = FORMS["arrow-stream"]
     assert refusal(write(tmp_path / "two", stream * 2), out).code == "damaged-input"
-    report = tokenproof.prepare_tokens(write(tmp_path / "open", stream[:-8]), out)
-    assert codes(report) == ["arrow-unterminated"]
+    assert refusal(write(tmp_path / "open", stream[:-8]), out).code == "arrow-unterminated"
+    assert codes(tokenproof.prepare_tokens(tmp_path / "open", out, allow_cut=True)) == []
+    assert codes(tokenproof.verify(out, full=True)) == []
 
 
 def test_a_real_dataset_in_memory_and_saved(tmp_path):
@@ -117,8 +118,12 @@ def test_a_real_dataset_in_memory_and_saved(tmp_path):
     splits = datasets.DatasetDict(train=dataset, test=dataset)
     assert "dataset['train']" in refusal(splits, tmp_path / "refused").hint
     splits.save_to_disk(tmp_path / "splits")
-    assert "splits-mixed" in codes(
-        tokenproof.prepare_tokens(tmp_path / "splits", tmp_path / "both")
+    assert refusal(tmp_path / "splits", tmp_path / "both").code == "splits-mixed"
+    datasets.DatasetDict(train=dataset, extra=dataset.select([0])).save_to_disk(tmp_path / "named")
+    assert "extra" in refusal(tmp_path / "named", tmp_path / "both").message
+    datasets.DatasetDict(all=dataset).save_to_disk(tmp_path / "one")
+    assert codes(tokenproof.prepare_tokens(tmp_path / "one", tmp_path / "both")) == (
+        ["passed-over"]
     )
 
 

@@ -46,7 +46,7 @@ def test_what_spreadsheets_add(read, data):
     assert read("in.csv", data) == ["a,b", "c"]
 
 
-def test_a_title_above_the_header_is_passed_over_with_a_warning(tmp_path, out):
+def test_a_title_above_the_header_is_passed_over_with_a_note(tmp_path, out):
     report = tokenproof.prepare_tokens(write(tmp_path / "in.csv", "Export,\nid,text\n1,a\n"), out)
     assert (stored_texts(out), codes(report)) == (["a"], ["title-lines"])
 

@@ -1,4 +1,4 @@
-"""Inputs that are read as they always were, but with a warning; and healthy ones, without."""
+"""Inputs that could be misread: each is read rightly or refused, and its neighbours pass."""
 
 import gzip
 import zlib
@@ -9,78 +9,166 @@ import pytest
 from pyarrow import parquet
 
 import tokenproof
-from tests.helpers import jsonl, manifest, prose, refusal, stored_texts, write
+from tests.helpers import jsonl, prose, refusal, stored_texts, write
 from tokenproof.records import columnar
 from tokenproof.records.compression import decompressed
+from tokenproof.records.doubts import BINARY
 
-A, B, C = (jsonl(prose(seed, 3)) for seed in range(3))
 RUSSIAN = "Жили-были старик со старухой.\n" * 9
 ROWS = 'id{0}text\n1{0}"Come here\n2{0}Second\n3{0}A nail of 2"\n'
-FOLDERS = {
-    "three splits": (
-        {"train-00000-of-00001.jsonl": A, "validation-0.jsonl": B, "test.jsonl": C},
-        {},
-        "splits-mixed",
+RECORDS = '{"body": "one"}\n{"body": "two"}\n'
+# A file's name and content, the code of its refusal, the option that settles it, and the documents.
+MISREAD = {
+    "UTF-16 LE": (
+        "a.txt",
+        RUSSIAN.encode("utf-16-le"),
+        BINARY,
+        {"encoding": "utf-16-le"},
+        [RUSSIAN],
     ),
-    "a held-out folder": ({"a/train/0.jsonl": A, "a/dev/0.jsonl": B}, {}, "splits-mixed"),
-    "a held-out twin": ({"wiki.train.raw": "a", "wiki.valid.raw": "b"}, {}, "splits-mixed"),
-    "only held-out files": ({"val-0.jsonl": A, "val-1.jsonl": B}, {}, None),
-    "topics": ({"blood_test.txt": "a", "dev_notes.txt": "b", "train_ride.txt": "c"}, {}, None),
-    "a log": ({"a.txt": "a", "download.log": "saved"}, {}, "side-files"),
-    "a download": ({"a.jsonl": A, "b.jsonl.part": B}, {}, "side-files"),
-    "a script": ({"a.jsonl": A, "make.py": "pass"}, {}, "side-files"),
-    "Spark's start": ({"a.jsonl": A, "_started_1": ""}, {}, "side-files"),
-    "Spark's commit": ({"a.jsonl": A, "_committed_1": '{"added": []}'}, {}, None),
-    "nothing but logs": ({"a.log": "a", "b.log": "b"}, {}, None),
-    "source code": ({"a.py": "a", "b.c": "b", "c.txt": "c"}, {}, None),
-    "a copy": ({"a.jsonl": A, "a (1).jsonl": A}, {}, "input-repeated"),
-    "a compressed copy": ({"a.jsonl": A, "a.jsonl.gz": gzip.compress(A)}, {}, "input-repeated"),
-    "equal short notes": ({"a.txt": "Yes.", "b.txt": "Yes."}, {}, None),
-    "UTF-16 LE": ({"a.txt": RUSSIAN.encode("utf-16-le")}, {}, "encoding-doubtful"),
-    "UTF-16 BE": ({"a.txt": RUSSIAN.encode("utf-16-be")}, {}, "encoding-doubtful"),
-    "UTF-16, named": ({"a.txt": RUSSIAN.encode("utf-16-be")}, {"encoding": "utf-16-be"}, None),
-    "garbled": ({"a.txt": "Zoë"}, {"encoding": "cp1252"}, "encoding-doubtful"),
-    "ASCII as cp1252": ({"a.txt": "Zoe"}, {"encoding": "cp1252"}, None),
-    "UTF-8, named": ({"a.txt": RUSSIAN}, {"encoding": "utf8"}, None),
-    "a stray quote in TSV": ({"a.tsv": ROWS.format("\t")}, {}, "quote-joins-rows"),
-    "a stray quote in CSV": ({"a.csv": ROWS.format(",")}, {}, "quote-joins-rows"),
-    "quoted prose": ({"a.csv": 'id,text\n1,"One\nthen, two"\n'}, {}, None),
-    "quoted code": ({"a.tsv": 'id\ttext\n1\t"def f():\n\treturn"\n'}, {}, None),
-    "lines of records": ({"a.jsonl": A}, {"documents": "line"}, "flag-unused"),
-    "a separator in records": ({"a.jsonl": A}, {"separator": "the"}, "flag-unused"),
-    "a separator that is not there": ({"a.txt": "a\n\nb"}, {"separator": r"\n\n"}, "flag-unused"),
-    "a field of plain text": ({"a.txt": "a"}, {"text_field": "body"}, "flag-unused"),
-    "each flag for one input": (
-        {"a.txt": "a;b", "b.jsonl": A},
-        {"separator": ";", "text_field": "text"},
-        None,
+    "UTF-16 BE": ("a", "Plain.".encode("utf-16-be"), BINARY, {"encoding": "utf-16-be"}, ["Plain."]),
+    "UTF-32": (
+        "a.txt",
+        "Plain.".encode("utf-32-le"),
+        BINARY,
+        {"encoding": "utf-32-le"},
+        ["Plain."],
     ),
-    "bytes have no BOS": ({"a.txt": "a"}, {"no_bos": True}, "flag-unused"),
-    "bytes have no specials": ({"a.txt": "a"}, {"special_tokens": "parse"}, "flag-unused"),
+    "UTF-16 records": (
+        "a.jsonl",
+        '\n{"text": "a"}\n'.encode("utf-16-le"),
+        BINARY,
+        {"encoding": "utf-16-le"},
+        ["a"],
+    ),
+    "a UTF-16 table": (
+        "a.csv",
+        "text\na\n".encode("utf-16-le"),
+        BINARY,
+        {"encoding": "utf-16-le"},
+        ["a"],
+    ),
+    "zeros at the end": (
+        "a.txt",
+        RUSSIAN * 500 + "\0" * 9,
+        BINARY,
+        {"encoding": "utf-8"},
+        [RUSSIAN * 500 + "\0" * 9],
+    ),
+    "JSON with another field": (
+        "a.txt",
+        RECORDS,
+        "looks-like-json",
+        {"input_format": "text"},
+        [RECORDS],
+    ),
+    "an indented array": (
+        "a.md",
+        '[\n {\n  "text": "a"\n }\n]',
+        "looks-like-json",
+        {"input_format": "json"},
+        ["a"],
+    ),
+    "a marker of Llama's": (
+        "a.txt",
+        "a\n<|end_of_text|>\nb",
+        "separator-unused",
+        {"separator": "<|end_of_text|>"},
+        ["a", "b"],
+    ),
+    "markers after text": (
+        "a.txt",
+        "a<|endoftext|>\nb<|endoftext|>\n",
+        "separator-unused",
+        {"documents": "file"},
+        ["a<|endoftext|>\nb<|endoftext|>\n"],
+    ),
+    "a stray quote in TSV": (
+        "a.tsv",
+        ROWS.format("\t"),
+        "quote-joins-rows",
+        {"input_format": "tsv-unquoted"},
+        ['"Come here', "Second", 'A nail of 2"'],
+    ),
+    "a stray quote before labels": (
+        "a.csv",
+        'text,label\n"Come here,pos\nA nail of 2",neg\n',
+        "quote-joins-rows",
+        {"input_format": "csv"},
+        ["Come here,pos\nA nail of 2"],
+    ),
+    "no header": ("a.tsv", "7\tnews\ta\n8\tContent\tb\n9\tblog\tc\n", "header-unclear", None, None),
+    "a full title": (
+        "a.csv",
+        "Exported,today\nid,text\n1,a\n",
+        "header-unclear",
+        {"text_field": "text"},
+        ["a"],
+    ),
 }
+HEALTHY = {
+    "a terminal's log": ("a.txt", "\x1b[1mdone\x1b[0m\a\f\n\x1a"),
+    "a control character in a cell": ("a.csv", "id,text\n1,a\x01b\n"),
+    "prose that opens with an object": ("a.txt", '{"a": 1} is an object.\nIt has one key.'),
+    "a reference": ("a.txt", "[1] A footnote."),
+    "struck-out HTML": ("a.txt", "<s>old</s>\n<s>older</s>\n"),
+    "one marker at the end of a line": ("a.txt", "The delimiter is <|endoftext|>\n"),
+    "quoted prose": ("a.csv", 'id,text\n1,"Released in\n2020, it sold"\n'),
+    "quoted code": ("a.tsv", 'id\ttext\n1\t"def f():\n\treturn"\n'),
+    "a padded title": ("a.csv", "Exported,today,\nid,text,label\n1,a,b\n"),
+    "a comment": ("a.csv", "# from A, by B\nid,text\n1,a\n"),
+}
+IDLE = [
+    ("a.jsonl", {"documents": "line"}),
+    ("a.jsonl", {"separator": "the"}),
+    ("a.txt", {"separator": r"\n\n"}),
+    ("a.txt", {"text_field": "body"}),
+    ("a.txt", {"no_bos": True}),
+    ("a.txt", {"special_tokens": "parse"}),
+    ("a.txt", {"ignore": "*.png"}),
+]
+A = jsonl(prose(0, 3))
 
 
 def warnings_of(report):
     return [finding.code for finding in report.findings if finding.severity == "warning"]
 
 
-@pytest.mark.parametrize("case", FOLDERS)
-def test_a_folder(case, tmp_path, out):
-    files, options, expected = FOLDERS[case]
-    for name, data in files.items():
-        write(tmp_path / "test" / name, data)
-    report = tokenproof.prepare_tokens(tmp_path / "test", out, **options)
-    assert warnings_of(report) == [expected] * bool(expected)
-    assert len(manifest(out)["inputs"]) == len(files) - (case == "Spark's commit")
+@pytest.mark.parametrize("on_error", ["fail", "repair"])
+@pytest.mark.parametrize("case", MISREAD)
+def test_a_doubt_stops_the_run_until_an_option_settles_it(case, on_error, tmp_path, out):
+    name, data, code, options, documents = MISREAD[case]
+    path = write(tmp_path / name, data)
+    assert refusal(path, out, on_error=on_error).code == code
+    if options:
+        assert warnings_of(tokenproof.prepare_tokens(path, out, **options)) == []
+        assert stored_texts(out) == documents
+        assert tokenproof.verify(out, full=True).findings == []
 
 
-def test_one_file_under_two_names_and_splits_that_were_swapped(tmp_path, out):
-    train, val = write(tmp_path / "train.txt", "a"), write(tmp_path / "val.txt", "b")
-    (link := tmp_path / "link.txt").symlink_to(train)
-    assert warnings_of(tokenproof.prepare_tokens([train, link], out)) == ["input-repeated"]
-    for inputs, expected in (((train, val), []), ((val, train), ["splits-mixed"] * 2)):
-        report = tokenproof.prepare_tokens(inputs[0], out, val_input=inputs[1], overwrite=True)
-        assert warnings_of(report) == expected
+@pytest.mark.parametrize("case", HEALTHY)
+def test_a_healthy_neighbour_passes(case, tmp_path, out):
+    name, data = HEALTHY[case]
+    assert warnings_of(tokenproof.prepare_tokens(write(tmp_path / name, data), out)) == []
+
+
+@pytest.mark.parametrize(
+    ("last", "options"),
+    [("a\n<|endoftext|>\nb", {"documents": "file"}), (RECORDS, {"input_format": "text"})],
+)
+def test_a_late_refusal_keeps_the_finished_work(last, options, tmp_path, out, chunk_bytes):
+    chunk_bytes(300)
+    for number, text in enumerate([*prose(1, 8), last]):
+        write(tmp_path / "in" / f"{number}.txt", text)
+    assert refusal(tmp_path / "in", out, workers=1).where.file.endswith("8.txt")
+    stats = tokenproof.prepare_tokens(tmp_path / "in", out, workers=1, **options).stats
+    assert stats["reused_pieces"] == stats["pieces"] > 5
+
+
+@pytest.mark.parametrize(("name", "options"), IDLE)
+def test_a_flag_that_does_nothing(name, options, tmp_path, out):
+    path = write(tmp_path / name, A if name == "a.jsonl" else "a\n\nb")
+    assert warnings_of(tokenproof.prepare_tokens(path, out, **options)) == ["flag-unused"]
 
 
 def test_a_folder_that_once_read_sparks_commit_file_is_still_up_to_date(tmp_path, out):

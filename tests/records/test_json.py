@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import tokenproof
-from tests.helpers import codes, jsonl, prose, refusal, write
+from tests.helpers import jsonl, prose, refusal, write
 from tokenproof.records import json_lines, json_values
 
 TEXTS = [*prose(1, 30), "", "a\u2028b\x85c", "kept\r\nexactly\r", "\ufeffmark", " pad ", "\0"]
@@ -22,7 +21,6 @@ SAVED_FORMS = {
     "no-last-newline": CLEAN[:-1],
     "utf-16": CLEAN.decode().replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": ("\ufeff" + CLEAN.decode()).encode("utf-16-be"),
-    "utf-16-unmarked": CLEAN.decode().encode("utf-16-le"),
     "utf-32": CLEAN.decode().encode("utf-32"),
     "upper-case-field": jsonl(TEXTS, "TEXT"),
     "content-field": jsonl(TEXTS, "Content"),
@@ -114,9 +112,3 @@ def test_a_record_past_the_limit_is_refused(tmp_path, out, monkeypatch, chunk_by
     data = b"[" + b",\n".join(lines) + b"]" if as_array else b"\n".join(lines)
     finding = refusal(write(tmp_path / "in.json", data), out, workers=1)
     assert (finding.code, finding.where.line) == ("record-too-large", 3)
-
-
-def test_json_lines_named_txt_stay_text_with_a_warning(tmp_path, out, read):
-    report = tokenproof.prepare_tokens(write(tmp_path / "in.txt", CLEAN), out)
-    assert (codes(report), report.stats["documents"]) == (["looks-like-json"], 1)
-    assert read("in.txt", CLEAN, input_format="json") == TEXTS

@@ -25,6 +25,7 @@ def test_what_a_document_is(read, options, expected, encoding, newline):
 
 def plainly_split(text, documents="file", separator=None):
     text = text.replace("\r\n", "\n")
+    text = text if documents == "file" else text.replace("\r", "\n")
     if documents == "blank-line":
         pieces = [""]
         for line in text.split("\n"):
@@ -54,18 +55,15 @@ def test_blocks_and_fragments_never_change_the_documents(read, chunk_bytes, part
 def test_tinystories_needs_its_separator(tmp_path, read):
     stories = "\nOne day.\nThe end.\n<|endoftext|>\n\nAnother.\n<|endoftext|>\n"
     assert read("in.txt", stories, separator="<|endoftext|>") == ["One day.\nThe end.", "Another."]
-    [warning] = tokenproof.prepare_tokens(
-        write(tmp_path / "a.txt", stories), tmp_path / "a"
-    ).findings
-    assert (warning.code, warning.severity) == ("separator-unused", "warning")
-    assert "separator='<|endoftext|>'" in warning.hint
+    finding = refusal(write(tmp_path / "a.txt", stories), tmp_path / "a")
+    assert (finding.code, finding.where.line) == ("separator-unused", 4)
     mention = write(tmp_path / "b.txt", "It ends with <|endoftext|> there.\n")
     assert codes(tokenproof.prepare_tokens(mention, tmp_path / "b")) == []
 
 
-def test_lines_that_end_in_a_lone_cr_get_a_warning(tmp_path, out):
+def test_a_lone_cr_ends_a_line(tmp_path, out):
     report = tokenproof.prepare_tokens(write(tmp_path / "in.txt", "a\rb\r"), out, documents="line")
-    assert (stored_texts(out), codes(report)) == (["a\rb\r"], ["cr-line-ends"])
+    assert (stored_texts(out), codes(report)) == (["a", "b"], ["cr-line-ends"])
 
 
 def test_a_legacy_encoding_is_refused_until_it_is_named(tmp_path, out, read):

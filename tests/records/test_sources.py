@@ -12,8 +12,8 @@ from tests.helpers import codes, command, jsonl, prose, refusal, stored_texts, w
 def tree(tmp_path):
     root = tmp_path / "my corpus [é]"
     write(root / "b.txt", "b")
-    write(root / "a" / "2.jsonl.gz", gzip.compress(jsonl(["a2"])))
-    write(root / "a" / "1.csv", "text\na1\n")
+    write(root / "a" / "2.txt.gz", gzip.compress(b"a2"))
+    write(root / "a" / "1.md", "a1")
     write(root / "readme_stories.txt", "r")
     for name in ("README.md", ".DS_Store", ".git/HEAD", "dataset_info.json", "a/_SUCCESS"):
         write(root / name, "not data")
@@ -33,7 +33,7 @@ def test_a_folder_is_read_in_sorted_order_and_says_what_it_passed_over(tree, out
     [
         (["**/*"], ["a1", "a2", "b", "r"]),
         (["*"], ["a1", "a2", "b", "r"]),
-        (["b.txt", "a/*.gz", "a/?.csv"], ["b", "a2", "a1"]),
+        (["b.txt", "a/*.gz", "a/?.md"], ["b", "a2", "a1"]),
         (["README.md"], ["not data"]),
     ],
 )
@@ -47,7 +47,7 @@ def test_globs_and_named_files(tree, out, monkeypatch, patterns, expected):
 @pytest.mark.parametrize("pattern", [".", "**/*"])
 def test_the_output_is_never_read_as_input(tree, monkeypatch, pattern, output):
     monkeypatch.chdir(tree)
-    write(tree / "c.jsonl", "broken\n")
+    write(tree / "c.txt", b"broken\xff")
     tokenproof.prepare_tokens("b.txt", "earlier output")
     tokenproof.prepare_tokens(pattern, output, on_error="skip")
     assert tokenproof.prepare_tokens(pattern, output, on_error="skip").stats["up_to_date"]
@@ -60,7 +60,7 @@ def test_links_are_followed_but_not_round_a_loop(tree, out):
     (tree / "a" / "up").symlink_to(tree)
     (tree / "c.txt").symlink_to(tree / "b.txt")
     tokenproof.prepare_tokens(tree, out)
-    assert stored_texts(out) == ["a1", "a2", "b", "b", "r"]
+    assert stored_texts(out) == ["a1", "a2", "b", "r"]
 
 
 def test_a_broken_link_is_not_passed_over(tree, out):
@@ -68,8 +68,9 @@ def test_a_broken_link_is_not_passed_over(tree, out):
     assert refusal(tree, out).where.file == str(tree / "c.txt")
 
 
-def test_a_file_named_twice_gets_a_warning(tree, out):
-    assert codes(tokenproof.prepare_tokens([tree / "b.txt"] * 2, out)) == ["input-repeated"]
+def test_a_file_named_twice_is_read_once(tree, out):
+    report = tokenproof.prepare_tokens([tree / "b.txt"] * 2, out)
+    assert (stored_texts(out), codes(report)) == (["b"], ["input-repeated"])
 
 
 @pytest.mark.parametrize("name", ["missing.jsonl", "*.nothing", "empty"])

@@ -92,6 +92,7 @@ def job(request, tmp_path, bpe, monkeypatch):
             tokenproof.prepare_tokens,
             {"tokenizer": bpe, "val": 0.1, "on_error": "skip"},
         )
+        options |= {"include": "*"}
         options |= {"part_size": "40kB"} if request.param == "parts" else {}
 
     def run(source, output, **more):

@@ -183,9 +183,10 @@ def test_a_prepared_folder_on_the_web(hides_missing, job, web):
 def test_a_login_or_a_signature_is_used_and_never_kept(job, web, out):
     web.password, url = True, f"{web.url}/in/a.jsonl"
     assert refusal(url, out).code == "storage-denied"
-    report = job.run([f"{url}?signature=s3cret", url.replace("//", "//me:s3cret@")], out)
-    assert [entry["path"] for entry in manifest(out)["inputs"]] == [url, url]
-    assert "s3cret" not in f"{report}{(out / 'rejected.jsonl').read_text()}"
+    for secret in (f"{url}?signature=s3cret", url.replace("//", "//me:s3cret@")):
+        report = job.run([secret], out, overwrite=True)
+        assert [entry["path"] for entry in manifest(out)["inputs"]] == [url]
+        assert "s3cret" not in f"{report}{(out / 'rejected.jsonl').read_text()}"
     result = command("verify", f"{web.url}/nothing?signature=s3cret")
     assert (result.returncode, "s3cret" in result.stderr) == (2, False)
 

@@ -67,7 +67,7 @@ FILES = {
     "e.parquet": as_parquet(),
     "f.txt": as_paragraphs(),
 }
-OPTIONS = {"on_error": "skip", "documents": "blank-line", "workers": 1}
+OPTIONS = {"on_error": "skip", "documents": "blank-line", "workers": 1, "include": "*"}
 
 
 @pytest.fixture

@@ -12,9 +12,11 @@ import msgspec
 import numpy as np
 
 from tokenproof.checks.chat.folder import count_faults as chat_count_faults
+from tokenproof.checks.chat.serving import serving_faults
 from tokenproof.checks.hashes import check_hashes
-from tokenproof.checks.inputs import changed_files, found_inputs
+from tokenproof.checks.inputs import changed_files, check_named_tokenizer, found_inputs
 from tokenproof.checks.options import VerifyOptions
+from tokenproof.checks.tokens.leaks import held_out_in_train
 from tokenproof.core.arrays import first_difference
 from tokenproof.core.progress import Progress
 from tokenproof.core.report import Damaged, Finding, Report, Where
@@ -51,7 +53,12 @@ def verify_converted(folder: TokenFolder | ChatFolder, options: VerifyOptions) -
         dataset = open_ids(folder.path, None)
         stored = {split: Documents(dataset, split) for split in folder.contents.splits}
         report.stats["documents"] = sum(map(len, stored.values()))
-        report.findings += _count_faults(folder, stored) if is_whole else ()
+        if is_whole:
+            report.findings += _count_faults(folder, stored)
+            report.findings += held_out_in_train({s: d.tokens for s, d in stored.items()}, executor)
+        check_named_tokenizer(folder, options.tokenizer, report)
+        if isinstance(folder, ChatFolder):
+            report.findings += serving_faults(folder, options.tokenizer)
         if inputs := found_inputs(folder.manifest.inputs, folder.path, report):
             found = list(zip(folder.manifest.inputs, (each.file for each in inputs), strict=True))
             changed = changed_files(executor.own_of(found, lambda pair: pair[0].bytes), executor)

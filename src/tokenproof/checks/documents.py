@@ -6,6 +6,7 @@ from tokenproof.core.arguments import idle_flag
 from tokenproof.core.report import Finding
 from tokenproof.core.wording import count
 from tokenproof.encoders.cuts import cut_between_characters
+from tokenproof.records import doubts
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.discovery import Discovery
 from tokenproof.records.input import Inputs
@@ -31,10 +32,14 @@ def read_documents(
     # One more shows whether the corpus goes on.
     options = msgspec.structs.replace(options, limit=limit + 1)
 
-    ledger = Ledger(discovery.inputs, options, missing_flags=("--on-error",))
+    # Any text will do as a sample, however it is cut into documents.
+    settled = frozenset({doubts.SEPARATOR_UNUSED, doubts.STREAM_CUT})
+    reader = Reader(options, cut_between_characters, settled=settled)
+    reader.missing_flags = ("--on-error", "--include")
+    ledger = Ledger(discovery.inputs, reader)
     documents: list[list[str]] = []
     size, is_cut = 0, False
-    with Corpus(discovery.inputs, Reader(options, cut_between_characters)) as corpus:
+    with Corpus(discovery.inputs, reader) as corpus:
         chunks = corpus.read(ledger)
         for text, fragment in ((text, each.fragment) for each in chunks for text in each.records):
             is_new = fragment in (None, "first")

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from tokenproof.core.files import StrPath
 from tokenproof.core.report import Error, Finding, Report, Where
 from tokenproof.core.source import Source
 from tokenproof.core.wording import count
 from tokenproof.datasets.documents import Documents
 from tokenproof.datasets.inputs import locate
+from tokenproof.datasets.prepared import PreparedFolder
 from tokenproof.jobs.manifest import InputEntry
 from tokenproof.records.input import Input, file_input
 from tokenproof.storage.paths import AnyPath
@@ -38,7 +40,7 @@ def changed_files(found: Sequence[tuple[InputEntry, AnyPath]], executor: Executo
 def inputs_missing(gone: list[InputEntry], consequence: str) -> Finding:
     cause = "is gone or out of reach" if gone[0].path else "was a stream"
     others = f" (as with {count(len(gone) - 1, 'other')})" if len(gone) > 1 else ""
-    message = f"This input {cause}{others}, so {consequence}. The rest was checked."
+    message = f"This input {cause}{others}, so {consequence}."
     return Finding("inputs-missing", "warning", message, Where(gone[0].path or gone[0].name))
 
 
@@ -64,6 +66,15 @@ def artifact_unusable(error: Error, was_named: bool, kind: str = "tokenizer") ->
         message=f"{error.finding.message} Nothing was recomputed.",
         hint=f"Pass --{kind} with a copy of the one that made the data.",
     )
+
+
+def check_named_tokenizer(folder: PreparedFolder, named: StrPath | None, report: Report) -> None:
+    """For when nothing will be encoded. A tokenizer that was named must still be the right one."""
+    if named is not None:
+        try:
+            folder.tokenizer(named)
+        except Error as error:
+            report.findings.append(artifact_unusable(error, was_named=True))
 
 
 def source_of(documents: Documents, number: int | None, report: Report) -> Source:

@@ -22,6 +22,7 @@ from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Damaged, Error, Finding, Report
 from tokenproof.datasets.chat import ChatFolder
 from tokenproof.datasets.opening import Dataset, open_dataset
+from tokenproof.datasets.reading import Reading
 from tokenproof.datasets.tables import BertFolder, EntropyShards, Tables
 from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.recipes.bert.vocabulary import find_vocabulary
@@ -68,6 +69,8 @@ def verify(
             if model is not None and not isinstance(dataset, EntropyShards | BertFolder):
                 raise no_shards(place)
             report = _CHECKS[type(dataset)](dataset, options)
+            if full and report.ok:
+                _require_all_recomputed(report)
             report.findings += _idle_flags(dataset, dtype, options)
     except Error as error:
         if isinstance(error, Damaged) or error.finding.code == "not-a-dataset":
@@ -75,6 +78,19 @@ def verify(
         raise
     report.stats |= {"shard": str(running.shard)} if running.shard else {}
     return report
+
+
+def _require_all_recomputed(report: Report) -> None:
+    """With --full, a missing input, tokenizer or model leaves the main work undone."""
+    stats = report.stats
+    counts = [stats[key] for key in stats if key.endswith("_recomputed")]
+    for gap in report.findings:
+        # Entropy shards hold their text, so they are recomputed without their inputs.
+        lacks_input = gap.code == "inputs-missing" and "rows_recomputed" not in stats
+        is_gap = gap.code != "inputs-missing" and counts and not any(counts)
+        if lacks_input or is_gap:
+            hint = f"{gap.hint or 'Restore it.'} To check the rest alone, leave out --full."
+            raise Error(gap.code, gap.message, gap.where, hint)
 
 
 def _idle_flags(dataset: Dataset, dtype: DTypeLike | None, options: VerifyOptions) -> list[Finding]:
@@ -99,8 +115,12 @@ def _verify_tokens(dataset: TokenDataset, options: VerifyOptions) -> Report:
         return (verify_converted if folder.manifest.is_converted else verify_folder)(
             folder, options
         )
-    check = partial(verify_foreign, dataset, options.tokenizer, options.eot)
+    check = partial(_verify_bare, dataset, options.tokenizer, options.eot)
     return _in_one_task(check, options.executor)
+
+
+def _verify_bare(dataset: TokenDataset, tokenizer: StrPath | None, eot: str | int | None) -> Report:
+    return verify_foreign(dataset, Reading.of(tokenizer, eot), eot is not None)
 
 
 def _verify_chats(folder: ChatFolder, options: VerifyOptions) -> Report:

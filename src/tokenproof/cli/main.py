@@ -5,7 +5,7 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout, suppress
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
@@ -23,7 +23,7 @@ _WITH_PROGRESS = (*_RECIPES, "verify", "check_overlap")
 _LISTS = dict.fromkeys(_RECIPES, "inputs")
 _LISTS |= {"check_tokenizer": "name_or_object", "trace": "path", "convert": "paths"}
 # Flags that take one input and may be repeated.
-_INPUT_FLAGS = ("--val-input", "--text", "--exclude")
+_INPUT_FLAGS = ("--val-input", "--text", "--exclude", "--include")
 _INTERRUPTED = 130
 
 
@@ -58,11 +58,15 @@ def main(argv: Sequence[str]) -> int:
         return _fail(_as_error(error), as_json="--json" in argv)
     name, as_json = arguments.pop("function"), arguments.pop("json", False)
     html = arguments.pop("html", None)
-    return present(lambda: _call(name, arguments), name, as_json, html)
+    return present(lambda: _call(name, arguments), name, as_json, html, arguments.values())
 
 
 def present(
-    call: Callable[[], "Report"], command: str, as_json: bool, html: str | None = None
+    call: Callable[[], "Report"],
+    command: str,
+    as_json: bool,
+    html: str | None = None,
+    inputs: Iterable[object] = (),
 ) -> int:
     """Run a command, show its report or its error, and return the exit status."""
     page, status = None, 2
@@ -70,7 +74,7 @@ def present(
         if html is not None:
             from tokenproof.cli.page_file import PageFile
 
-            page = PageFile(html, command)
+            page = PageFile(html, command, inputs)
         report = call()
         if page:
             page.write(report)
@@ -125,8 +129,9 @@ def _refuse_expanded_glob(argv: Sequence[str], positionals: int) -> None:
 
     If the others are the only positional arguments, they are meant as such.
     """
+    flags = [*_INPUT_FLAGS, *(["--ignore"] if argv[0] == "prepare" else [])]
     for place, flag in enumerate(argv):
-        words = list(takewhile(_is_positional, argv[place + 1 :])) if flag in _INPUT_FLAGS else []
+        words = list(takewhile(_is_positional, argv[place + 1 :])) if flag in flags else []
         if 0 < len(words) - 1 < positionals:
             value, *after = map(shlex.quote, words[:3])
             more = " ..." * (len(words) > 3)

@@ -1,12 +1,14 @@
 """The file that --html names."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import tokenproof
 from tokenproof.core.files import system_errors
-from tokenproof.core.report import Error, Report, Where
-from tokenproof.render.page import render_failure, render_page
+from tokenproof.core.report import Error, Report
+from tokenproof.datasets.report_files import require_replaceable
+from tokenproof.render.page import is_our_page, render_failure, render_page
 from tokenproof.render.summaries.datasets import length_bars
 from tokenproof.render.summary import Bars
 from tokenproof.storage.paths import as_path, write_whole
@@ -15,16 +17,10 @@ _MOST_DOCUMENTS_MEASURED = 50_000_000
 
 
 class PageFile:
-    def __init__(self, name: str, command: str) -> None:
+    def __init__(self, name: str, command: str, inputs: Iterable[object]) -> None:
         """Refuses at once what it could tell only after a long run."""
         self._path, self._command = as_path(name), command
-        with system_errors(self._path):
-            is_data = self._path.is_file() and not self._is_a_page()
-            if is_data or self._path.is_dir():
-                cause = "This is there already, and is not a page."
-                raise Error(
-                    "bad-argument", cause, Where(str(self._path)), "Give --html a new name."
-                )
+        require_replaceable(self._path, "--html", is_our_page, inputs)
 
     def write(self, report: Report) -> None:
         self._write(render_page(self._command, report, self._lengths(report)))
@@ -33,13 +29,6 @@ class PageFile:
         """Else the page of an earlier run would still say that all is well."""
         with suppress(Error):
             self._write(render_failure(self._command, Report([error.finding])))
-
-    def _is_a_page(self) -> bool:
-        with self._path.open("rb") as file:
-            return self._path.suffix in (".html", ".htm") or file.read(14) in (
-                b"",
-                b"<!doctype html",
-            )
 
     def _write(self, page: str) -> None:
         path = self._path

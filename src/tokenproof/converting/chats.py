@@ -13,7 +13,7 @@ from tokenproof.converting.recipe import ConvertRecipe, Tokenizer
 from tokenproof.core.report import Error, Report
 from tokenproof.datasets.chat import ChatFolder
 from tokenproof.datasets.converted import Lineage
-from tokenproof.jobs.manifest import CONVERTED_CHAT
+from tokenproof.jobs.manifest import CONVERTED_CHAT, OLD_READING
 from tokenproof.jobs.workspace import Staging
 from tokenproof.layouts.chat import file_names
 from tokenproof.layouts.chat_rows import Rows
@@ -58,6 +58,7 @@ class ChatConversion(ConvertRecipe):
         lengths = [folder.settings.max_length or 0 for folder in folders]
         longest = max(lengths) if all(lengths) else None
         changes: dict[str, Any] = {"layout": layout, "max_length": longest}
+        changes[OLD_READING] = msgspec.UNSET
         self.settings = Settings(
             **msgspec.structs.asdict(folders[0].settings) | changes, exclude=exclude
         )

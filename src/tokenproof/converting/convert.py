@@ -8,8 +8,9 @@ from contextlib import contextmanager
 import msgspec
 from numpy.typing import DTypeLike
 
+from tokenproof.checks.tokens.foreign import verify_foreign
 from tokenproof.converting.chats import ChatConversion
-from tokenproof.converting.parts import Part, inputs_and_lineage, parts_of
+from tokenproof.converting.parts import Part, inputs_and_lineage, moved_path, parts_of
 from tokenproof.converting.recipe import ConvertRecipe, Tokenizer
 from tokenproof.converting.tokens import TokenConversion
 from tokenproof.core.arguments import bad_argument, idle_flag, require_choice
@@ -20,27 +21,30 @@ from tokenproof.core.report import Error, Finding, Report, Severity, Where
 from tokenproof.core.splits import SPLIT_ORDER
 from tokenproof.datasets.chat import ChatFolder
 from tokenproof.datasets.document_lists import DocumentList, listed_in
-from tokenproof.datasets.fit import misfit, width_faults
 from tokenproof.datasets.ids import (
     IdDataset,
     folders_with_tokenizer,
     open_ids,
     require_joinable,
+    require_one_delimiter,
     require_one_tokenizer,
 )
 from tokenproof.datasets.reading import Reading
 from tokenproof.datasets.tokens import TokenDataset
 from tokenproof.encoders.opening import given_tokenizer
 from tokenproof.jobs.manifest import UNKNOWN_TOKENIZER, Artifact
-from tokenproof.jobs.run import run
+from tokenproof.jobs.run import Found, run
 from tokenproof.jobs.workspace import short_digest
-from tokenproof.layouts.listing import doubtful_splits
+from tokenproof.layouts.listing import require_clear_splits
 from tokenproof.layouts.registry import LAYOUTS
 from tokenproof.layouts.width import as_dtype
-from tokenproof.records.discovery import Discovery
 from tokenproof.records.input import Input
 from tokenproof.storage.paths import AnyPath, as_path
 from tokenproof.workers.executor import Executor
+
+_CUTS = ("file-cut", "delimiters-missing", "documents-truncated", "ids-padded")
+# Converting checks the ids and the delimiter itself, and `verify` still finds a leak afterwards.
+_FOUND_ELSEWHERE = ("id-out-of-range", "no-delimiters", "no-tokens", "val-in-train")
 
 
 @hints_name_keywords
@@ -54,6 +58,7 @@ def convert(
     tokenizer: StrPath | None = None,
     input_dtype: DTypeLike | None = None,
     eot: str | int | None = None,
+    allow_cut: bool = False,
     workers: int | None = None,
     executor: str = "local",
     shard: str | tuple[int, int] | None = None,
@@ -73,14 +78,20 @@ def convert(
     if not names or not all(isinstance(name, str | os.PathLike) for name in names):
         raise bad_argument("There must be at least one dataset, and each must be a path.")
     chosen = None if dtype is None else as_dtype(dtype).name
-    places = [as_path(name).absolute() if executor == "ray" else as_path(name) for name in names]
+    typed = list(map(as_path, names))
+    places = [each.absolute() if executor == "ray" else each for each in typed]
     with _about_input_dtype():
         datasets = [open_ids(each, input_dtype) for each in places]
         require_one_tokenizer(datasets)
         require_joinable(datasets)
-        described, reading = _tokenizer_of(datasets, tokenizer, eot)
-        parts = _checked_parts(datasets, reading, eot is not None)
+        require_one_delimiter(datasets)
+        _require_clear_splits(datasets)
+        described, reading = _tokenizer_of(datasets, tokenizer, eot, place)
+        parts = _checked_parts(datasets, reading, eot is not None, allow_cut)
     digest = _exclude(parts, exclude)
+    given = dict(zip(map(str, places), map(str, typed), strict=True))
+    for part in parts:  # The manifest gets the names as they were given.
+        part.documents.name = given[part.documents.name]
     inputs, lineage = inputs_and_lineage(parts, place)
     _require_elsewhere(place, inputs)
 
@@ -94,23 +105,19 @@ def convert(
         recipe = TokenConversion(parts, lineage, described, LAYOUTS[layout], chosen, digest)
     with running:
         running.require_visible([file.path for p in parts for file in p.documents.tokens.files])
-        report = run(recipe, _Named(inputs), place, running, overwrite, progress)
+        report = run(
+            recipe,
+            Found(inputs, also_read=_list_files(exclude)),
+            place,
+            running,
+            overwrite,
+            progress,
+        )
     report.findings += _remarks(datasets, described, dtype, input_dtype, eot)
     if exclude is not None and digest is None:
         report.findings.append(idle_flag("--exclude", "it lists no document of these splits"))
     report.stats["seconds"] = time.perf_counter() - started
     return report
-
-
-class _Named(Discovery):
-    """Files that belong to datasets, so that their names and sizes raise no doubts."""
-
-    def __init__(self, inputs: list[Input]) -> None:
-        super().__init__()
-        self.inputs = inputs
-
-    def findings(self) -> list[Finding]:
-        return []
 
 
 @contextmanager
@@ -124,8 +131,16 @@ def _about_input_dtype() -> Iterator[None]:
         raise
 
 
+def _require_clear_splits(datasets: list[IdDataset]) -> None:
+    files: dict[str, list[AnyPath]] = {}
+    for dataset in datasets:
+        for split, own in dataset.files.items() if isinstance(dataset, TokenDataset) else ():
+            files.setdefault(split, []).extend(own)
+    require_clear_splits(files, "Rename them, or make links to them, so that the names are clear.")
+
+
 def _tokenizer_of(
-    datasets: list[IdDataset], named: StrPath | None, eot: str | int | None
+    datasets: list[IdDataset], named: StrPath | None, eot: str | int | None, output: AnyPath
 ) -> tuple[Tokenizer, Reading]:
     """The tokenizer to record.
 
@@ -139,24 +154,45 @@ def _tokenizer_of(
         artifact = Artifact(file.name, file.commit, file.sha256) if file else None
         return Tokenizer(artifact, reading.size), reading
     copy = known.tokenizer_copy()
-    described = Tokenizer(known.manifest.tokenizer, known.contents.vocabulary_size, copy)
+    if artifact := known.manifest.tokenizer:
+        relative = moved_path(artifact.relative_path, known.path, output)
+        artifact = msgspec.structs.replace(artifact, relative_path=relative)
+    described = Tokenizer(artifact, known.contents.vocabulary_size, copy)
     if named is None and all(map(_is_vouched_for, datasets)):
         return described, Reading()
     return described, Reading.of(known.tokenizer(named) or "bytes", eot)
 
 
-def _checked_parts(datasets: list[IdDataset], reading: Reading, is_eot_given: bool) -> list[Part]:
+def _checked_parts(
+    datasets: list[IdDataset], reading: Reading, is_eot_given: bool, allow_cut: bool
+) -> list[Part]:
     """In the output's order. Ids that are misread must not come out under a sound manifest."""
     parts = []
     for dataset in datasets:
         if isinstance(dataset, TokenDataset) and not _is_vouched_for(dataset):
             dataset = dataset.suggesting(reading.size)
-            for stored in map(dataset.open, dataset.splits):
-                for fault in width_faults(stored) or misfit(stored, reading):
-                    code = "tokenizer-differs" if fault.code == "tokenizer-unfit" else fault.code
-                    raise Error(code, fault.message, fault.where, fault.hint)
+            _require_sound(dataset, reading, is_eot_given, allow_cut)
         parts += parts_of(dataset, reading, is_eot_given)
     return sorted(parts, key=lambda part: SPLIT_ORDER.index(part.split))
+
+
+def _require_sound(
+    dataset: TokenDataset, reading: Reading, is_eot_given: bool, allow_cut: bool
+) -> None:
+    """Raise for each fault of `verify` that a new index and manifest would hide."""
+    for fault in verify_foreign(dataset, reading, is_eot_given).findings:
+        is_told = is_eot_given and fault.code == "delimiters-missing"
+        if fault.severity != "fault" or fault.code in _FOUND_ELSEWHERE or is_told:
+            continue
+        if fault.code not in _CUTS:
+            code = "tokenizer-differs" if fault.code == "tokenizer-unfit" else fault.code
+            raise Error(code, fault.message, fault.where, fault.hint)
+        if not allow_cut:
+            hint = (
+                "Copy or make it again. If it is one shard of several, name them by one quoted "
+                "glob. To convert it as it is, pass --allow-cut."
+            )
+            raise Error(fault.code, fault.message, fault.where, hint)
 
 
 def _is_vouched_for(dataset: IdDataset) -> bool:
@@ -179,6 +215,11 @@ def _exclude(parts: list[Part], exclude: DocumentList | None) -> str | None:
     return short_digest(numbers) if any(numbers) else None
 
 
+def _list_files(exclude: DocumentList | None) -> list[AnyPath]:
+    given = exclude if isinstance(exclude, list | tuple) else [exclude]
+    return [as_path(each) for each in given if isinstance(each, str | os.PathLike)]
+
+
 def _require_elsewhere(output: AnyPath, inputs: list[Input]) -> None:
     with system_errors(output):
         folders = {each.file.parent: None for each in inputs}
@@ -192,8 +233,6 @@ def _remarks(
     datasets: list[IdDataset], tokenizer: Tokenizer, dtype: object, input_dtype: object, eot: object
 ) -> Iterator[Finding]:
     foreign = [each for each in datasets if isinstance(each, TokenDataset) and not each.folder]
-    for each in foreign:
-        yield from doubtful_splits(each.files)
     if tokenizer.size is None:
         message = "The tokenizer is not known, so the ids were not checked against it."
         severity: Severity = "warning" if len(datasets) > 1 else "note"

@@ -22,7 +22,7 @@ from tokenproof.layouts.registry import LAYOUTS
 from tokenproof.layouts.stored import Positions
 from tokenproof.recipes.tokens.sources import sources_name
 from tokenproof.records.input import Input, file_input, printable
-from tokenproof.storage.paths import AnyPath, real_paths
+from tokenproof.storage.paths import AnyPath, local_path, path_from
 
 _DOCUMENTS_SAMPLED = 2_000
 
@@ -141,7 +141,7 @@ def inputs_and_lineage(parts: list[Part], output: AnyPath) -> tuple[list[Input],
                 has_records=part.has_records,
             )
         )
-        inputs += [file_input(path, part.split) for path in (*opening, *others)]
+        inputs += [file_input(_as_given(p, documents), part.split) for p in (*opening, *others)]
     return inputs, lineage
 
 
@@ -164,14 +164,23 @@ def _origins(part: Part, output: AnyPath) -> list[OriginEntry]:
         ]
     files, number = documents.tokens.files, len(documents)
     place = files[0].path if len(files) == 1 and not documents.chats else documents.dataset.path
-    name, path = printable(place.name), printable(place.absolute())
+    name, path = printable(place.name), printable(_as_given(place, documents))
     entry = InputEntry(name, part.split, path, None, None, "", "bytes", number, number, 0, 0)
     return [OriginEntry(None, [entry])]
 
 
+def _as_given(path: AnyPath, documents: Documents) -> AnyPath:
+    """Opening makes a path absolute. If the user gave a relative one, the manifest gets that."""
+    if isinstance(path, Path) and not os.path.isabs(documents.name):
+        return Path(os.path.relpath(path))
+    return path
+
+
 def _seen_from(output: AnyPath, entry: InputEntry, folder: TokenFolder | ChatFolder) -> InputEntry:
-    relative = None
-    if entry.relative_path and isinstance(folder.path, Path):
-        above, name = os.path.split(os.path.normpath(folder.path.resolve() / entry.relative_path))
-        relative = (start := real_paths(above, output)[1]) and printable(os.path.join(start, name))
+    relative = moved_path(entry.relative_path, folder.path, output)
     return msgspec.structs.replace(entry, relative_path=relative)
+
+
+def moved_path(relative: str | None, folder: AnyPath, output: AnyPath) -> str | None:
+    """A path from a source's folder, as a path from the output."""
+    return path_from(output, f"{folder}/{relative}") if relative and local_path(folder) else None

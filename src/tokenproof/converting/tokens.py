@@ -1,6 +1,5 @@
 """Converting token files. Each document's delimiter moves to where the new layout has it."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -18,8 +17,10 @@ from tokenproof.core.wording import count
 from tokenproof.datasets.converted import Lineage
 from tokenproof.datasets.delimiters import Delimiter
 from tokenproof.datasets.token_folder import TokenFolder
-from tokenproof.jobs.manifest import CONVERTED_TOKENS
+from tokenproof.encoders.tokenizer_file import loadable_name
+from tokenproof.jobs.manifest import CONVERTED_TOKENS, Manifest
 from tokenproof.jobs.workspace import Staging
+from tokenproof.layouts.datatrove import outdated_names
 from tokenproof.layouts.layout import Layout, Target
 from tokenproof.layouts.registry import LAYOUTS
 from tokenproof.layouts.stored import Positions
@@ -87,12 +88,14 @@ class TokenConversion(ConvertRecipe):
             for split in self._splits
         )
 
+    def outdated(self, manifest: Manifest) -> list[str]:
+        return outdated_names([entry.name for entry in manifest.outputs])
+
     def copy(
         self, groups: Iterator[tuple[Part, range]], out: Staging
     ) -> tuple[dict[str, Any], Report]:
         layout, artifact = LAYOUTS[self.settings.layout], self.tokenizer
-        name = "bytes" if artifact is None else artifact.name
-        name = name if artifact and artifact.commit else os.path.basename(name)
+        name = "bytes" if artifact is None else loadable_name(artifact.name)
         writers = {s: layout.writer(Target(s, self.dtype, name, out.file)) for s in self._splits}
         sources = {split: out.file(sources_name(split)) for split in self._splits}
         counts, added = {split: SplitCounts() for split in self._splits}, Counter[str]()
@@ -201,8 +204,5 @@ def _require_leading_token(parts: list[Part], layout: Layout) -> None:
 
 
 def _delimiters_added(dataset: str, documents: int) -> Finding:
-    message = (
-        f"A delimiter was added to {count(documents, 'document')} without one. The files may have "
-        "been cut inside a document."
-    )
-    return Finding("delimiters-added", "warning", message, Where(dataset))
+    message = f"A delimiter was added to {count(documents, 'document')} without one."
+    return Finding("delimiters-added", "note", message, Where(dataset))

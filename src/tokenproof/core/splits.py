@@ -1,13 +1,13 @@
 """What a file's name says about its split. `prepare`, `load` and `verify` all ask here."""
 
+import os
 import re
-from itertools import takewhile
 from typing import NamedTuple
 
 _SPLITS = {
     "train": re.compile("train(ing)?(set)?"),
     "val": re.compile("(val|valid|validation|dev|eval|evaluation|heldout|holdout)(set)?"),
-    "test": re.compile("test(set)?"),
+    "test": re.compile("test(ing)?(set)?"),
 }
 _ANY_SPLIT = re.compile("train|val|dev|h[eo]ld|test", re.IGNORECASE)
 SPLIT_ORDER = list(_SPLITS)
@@ -21,6 +21,7 @@ _HASH = re.compile(r"\b(?=[a-f]*\d)[0-9a-f]{8,}\b")
 
 class NamedSplit(NamedTuple):
     split: str
+    word: str
     # The name's other words, such as ("fineweb",) for fineweb_val_000000.bin.
     topic: tuple[str, ...]
     # Whether the split's word comes after all of those, as it does when a tool appends it.
@@ -29,28 +30,29 @@ class NamedSplit(NamedTuple):
 
 def splits_named(paths: list[str]) -> list[NamedSplit | None]:
     """What each path says. Folders that all of them share say nothing about any one."""
-    folders = (
-        zip(*(path.split("/")[:-1] for path in (min(paths), max(paths))), strict=False)
-        if paths
-        else ()
-    )
-    shared = sum(len(ours) + 1 for ours, _ in takewhile(lambda pair: pair[0] == pair[1], folders))
-    return [_split_named(path[shared:]) for path in paths]
+    shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071
+    return [split_named(path[shared:]) for path in paths]
 
 
-def _split_named(path: str) -> NamedSplit | None:
+def split_named(path: str) -> NamedSplit | None:
     """The last split word in the file's name decides, or else in the nearest folder's of `path`."""
     if not _ANY_SPLIT.search(path):  # A corpus may have a million files.
         return None
-    for name in reversed(path.lower().split("/")):
-        name = re.sub("(held|hold)[-_ ]out", r"\1out", _HASH.sub("", name))
-        words = [word for word in re.split("[^a-z]+", name) if not _FILLER.fullmatch(word)]
-        for place in reversed(range(len(words))):
+    for name in reversed(path.split("/")):
+        words = topic_of(name)
+        for place, word in reversed(list(enumerate(words))):
             for split, pattern in _SPLITS.items():
-                if pattern.fullmatch(words[place]):
+                if pattern.fullmatch(word):
                     topic = (*words[:place], *words[place + 1 :])
-                    return NamedSplit(split, topic, place == len(words) - 1)
+                    return NamedSplit(split, word, topic, place == len(words) - 1)
     return None
+
+
+def topic_of(name: str) -> tuple[str, ...]:
+    """The words of a name, without numbers, hashes and filler."""
+    name = _HASH.sub("", name.lower())
+    name = re.sub("(held|hold)[-_ ]out", r"\1out", name)
+    return tuple(word for word in re.split("[^a-z]+", name) if not _FILLER.fullmatch(word))
 
 
 def numeric_order(path: object) -> tuple[list[str], str]:

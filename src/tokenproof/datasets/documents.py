@@ -20,6 +20,9 @@ from tokenproof.layouts.chat import StoredChats
 from tokenproof.layouts.stored import SLICE_ITEMS, FileArray, Positions, StoredTokens
 from tokenproof.recipes.tokens.sources import sources_name
 
+# A larger index takes too long to read for one answer, and is left to `verify`.
+MOST_CHECKED_BYTES = 256_000_000
+
 
 class Documents:
     """The documents of chat data are its sequences. `eot` is for files without an index."""
@@ -28,6 +31,7 @@ class Documents:
         self.dataset, self.name, self.eot = dataset, str(dataset.path), eot
         self.folder: TokenFolder | ChatFolder | None
         self.chats: StoredChats | None = None
+        self._is_index_checked = False
         if isinstance(dataset, ChatFolder):
             self.folder, self.split, self.chats = dataset, split, dataset.split(split)
             self.tokens = self.chats.tokens
@@ -45,6 +49,17 @@ class Documents:
             return self.tokens
         return with_documents(self.tokens, delimiter_of(self.tokens, self.eot, self.name))
 
+    def require_sound_index(self) -> None:
+        """A damaged index, or list of rows or sources, would name the wrong documents and lines."""
+        if self._is_index_checked:
+            return
+        ends = self.tokens.ends
+        if ends is not None and 8 * len(ends) <= MOST_CHECKED_BYTES:
+            ends.check()
+            if self.folder:
+                self.folder.require_index_hashes(self.split)
+        self._is_index_checked = True
+
     def span(self, document: int) -> tuple[int, int]:
         start, stop = self.indexed.bounds(document, document + 1).tolist()
         return start, stop
@@ -59,6 +74,7 @@ class Documents:
 
     def sources(self, documents: Sequence[int], read_inputs: bool = True) -> list[Source]:
         """Raises if an input has changed. Without `read_inputs`, there are no lines or ids."""
+        self.require_sound_index()
         if (records := self.records(read_inputs)) is None:
             return [Source()] * len(documents)
         return self._origins.sources(records[np.array(documents, np.int64)], read_inputs)

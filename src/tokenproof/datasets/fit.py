@@ -45,9 +45,7 @@ def misfit(stored: StoredTokens, reading: Reading) -> list[Finding]:
         + (f" They begin {quoted(start, 60)}." if start else "")
     )
     hint = "Pass --tokenizer with the one that made them."
-    return [
-        Finding("tokenizer-unfit", "warning", message, Where(str(stored.file_at(0))), hint=hint)
-    ]
+    return [Finding("tokenizer-unfit", "fault", message, Where(str(stored.file_at(0))), hint=hint)]
 
 
 def width_faults(stored: StoredTokens) -> list[Finding]:

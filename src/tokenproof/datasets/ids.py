@@ -65,7 +65,7 @@ def _have_same_tokenizer(first: PreparedFolder, other: PreparedFolder) -> bool:
 
 
 def require_joinable(datasets: list[IdDataset]) -> None:
-    """Datasets that are read as one must be of one kind, and end their documents alike."""
+    """Datasets that are read as one must be of one kind."""
     names = Counter(dataset.path.resolve() for dataset in datasets)
     if (most := names.most_common(1)[0])[1] > 1:
         raise bad_argument(f"{most[0]} is named twice, so all its documents would be repeated.")
@@ -73,7 +73,12 @@ def require_joinable(datasets: list[IdDataset]) -> None:
         if type(first) is not type(other):
             cause = f"Of {first.path} and {other.path}, only one is chat data."
             raise Error("files-differ", cause, hint="To train on both, load them with weights.")
-    folders = [d.folder for d in datasets if isinstance(d, TokenDataset) and d.folder]
+
+
+def require_one_delimiter(datasets: list[IdDataset]) -> None:
+    """A model that is trained on several datasets must learn one sign for a document's end."""
+    of_tokens = (dataset for dataset in datasets if isinstance(dataset, TokenDataset))
+    folders = [folder for dataset in of_tokens for folder in dataset.prepared_folders()]
     for ours, theirs in pairwise(folders):
         if (ids := (ours.contents.end_id, theirs.contents.end_id))[0] != ids[1]:
             cause = (

@@ -6,7 +6,13 @@ from pathlib import Path
 
 from tokenproof.core.report import Error
 from tokenproof.jobs.manifest import InputEntry
-from tokenproof.storage.paths import FIRST_CONTACT_SECONDS, AnyPath, is_url, local_path, overlapped
+from tokenproof.storage.paths import (
+    FIRST_CONTACT_SECONDS,
+    AnyPath,
+    is_url,
+    overlapped,
+    recorded_places,
+)
 from tokenproof.storage.remote import RemotePath
 
 
@@ -33,9 +39,10 @@ def locate(entries: Sequence[InputEntry], folder: AnyPath) -> list[AnyPath | Non
 
 def _on_disk(entry: InputEntry, folder: AnyPath) -> Path | None:
     """Look relative to the folder first, since both may have moved, and then at the old path."""
-    places = [entry.path] if entry.path else []
-    if entry.relative_path and (local := local_path(folder)):
-        places.insert(0, os.path.normpath(local.resolve() / entry.relative_path))
+    places = recorded_places(folder, entry.path, entry.relative_path) if entry.path else []
     found = [Path(place) for place in places if os.path.isfile(place)]
+    # From another working folder, a relative path may lead to a stranger of the same name.
+    if len(places) > 1 and not os.path.isabs(entry.path or ""):
+        found = [p for p in found if str(p) == places[0] or p.stat().st_size == entry.bytes]
     same_size = (path for path in found if path.stat().st_size == entry.bytes)
     return next(same_size, found[0] if found else None)

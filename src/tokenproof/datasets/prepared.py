@@ -1,5 +1,6 @@
 """What the folders of `prepare tokens`, `prepare chat` and `convert` have in common."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from tokenproof.encoders.tokenizer_file import FILENAME as TOKENIZER
 from tokenproof.encoders.tokenizer_file import TokenizerFile, tokenizer_from
 from tokenproof.jobs.manifest import UNKNOWN_TOKENIZER, Manifest, OutputEntry, checked
 from tokenproof.layouts.stored import damaged
-from tokenproof.storage.paths import AnyPath, file_stamps
+from tokenproof.storage.paths import AnyPath, file_stamps, hash_files
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,16 @@ class PreparedFolder:
                 raise damaged(path, "size-mismatch", cause)
         return paths
 
+    def require_index_hashes(self, split: str) -> None:
+        """Of the files that say where documents and rows end, and where they came from."""
+        pattern = re.compile(rf"(tokens_)?{split}[._](.*\.)?(index|idx|rows|sources)")
+        entries = [entry for entry in self.manifest.outputs if pattern.fullmatch(entry.name)]
+        paths = [self.path / entry.name for entry in entries]
+        for path, entry, digest in zip(paths, entries, hash_files(paths), strict=True):
+            if digest != entry.sha256:
+                code = "hash-mismatch" if entry.name.endswith(".sources") else "index-mismatch"
+                raise damaged(path, code, "The file's SHA-256 is not the one in the manifest.")
+
     def tokenizer_copy(self) -> bytes | None:
         """The tokenizer.json that is kept here if the tokenizer was passed as an object."""
         if all(entry.name != TOKENIZER for entry in self.manifest.outputs):
@@ -53,7 +64,7 @@ class PreparedFolder:
             return given_tokenizer(override)
         if override is None and (copy := self.tokenizer_copy()) is not None:
             file = replace(tokenizer_from(copy, Path(TOKENIZER)), loaded_config={})
-        elif (name := override or (recorded.pinned_name if recorded else "bytes")) != "bytes":
+        elif (name := override or (recorded.place(self.path) if recorded else "bytes")) != "bytes":
             file = find_tokenizer(name)
         self.manifest.require_artifact(
             file.name if file else "bytes", file.sha256 if file else None

@@ -1,5 +1,6 @@
 """From a document of a prepared folder to the input, record, line and id that it came from."""
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -20,12 +21,13 @@ from tokenproof.layouts.stored import Positions
 from tokenproof.recipes.tokens.reference import is_held_out
 from tokenproof.recipes.tokens.settings import SPLITS
 from tokenproof.recipes.tokens.sources import HeldOutFlags
+from tokenproof.records import doubts
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.input import Input, file_input
 from tokenproof.records.lookup import RecordLookup
 from tokenproof.records.options import ReadOptions, RecordOptions
 from tokenproof.records.reader import Reader
-from tokenproof.storage.paths import AnyPath
+from tokenproof.storage.paths import AnyPath, is_url
 
 
 class Origin:
@@ -52,7 +54,7 @@ class Origin:
             if not 0 <= number < len(self.entries):
                 continue
             entry, file = self.entries[number], self._found(number)
-            name = from_here(file.name) if file else entry.path or entry.name
+            name = _shown(entry, file)
             lookup = self._lookup(number, file) if file and read_inputs else None
             found = lookup.find(own) if lookup else {}
             sources |= {(number, n): Source(name, n, *found.get(n, ())) for n in own}
@@ -106,7 +108,15 @@ class Origin:
                 raise Error("input-changed", cause, Where(file.name), hint)
 
     def _corpus(self, files: list[Input]) -> Corpus:
-        return Corpus(files, Reader(self.options, cut_between_characters))
+        return Corpus(files, Reader(self.options, cut_between_characters, settled=doubts.ALL))
+
+
+def _shown(entry: InputEntry, found: Input | None) -> str:
+    """An input that was given by a relative path is named by one, from the working folder."""
+    if found is None or entry.path is None:
+        return entry.path or entry.name
+    is_relative = not (os.path.isabs(entry.path) or is_url(entry.path))
+    return os.path.relpath(found.name) if is_relative else from_here(found.name)
 
 
 def origins_of(folder: TokenFolder | ChatFolder) -> list[OriginEntry]:

@@ -1,5 +1,6 @@
 """How a dataset's ids are to be understood: their vocabulary, delimiter and documents."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,9 @@ from tokenproof.encoders.vocabulary import (
     tokenizer_vocabulary,
 )
 from tokenproof.layouts.stored import StoredTokens
+
+# A script that looks up a token which is not there gets the unknown one.
+_NO_DELIMITER = re.compile(r"(?i)\W*(unk|unknown|pad|padding|mask)(_token)?\W*")
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,9 @@ class Reading:
             if error.finding.code != "no-end-token":
                 raise
             vocabulary = tokenizer_vocabulary(file, reference, "none")
-        # Tools differ on which special token they use, so any of them may be the delimiter.
+        # Tools differ on which special token they use, so most of them may be the delimiter.
         special = [] if eot is not None else added_tokens(file, special_only=True)
+        special = [token for token in special if not _NO_DELIMITER.fullmatch(token)]
         ids = [vocabulary.end_id, *map(reference.token_to_id, special)]
         found = () if eot == "none" else tuple(token for token in ids if token is not None)
         return cls(vocabulary.size, reference, found or (None if eot is None else ()))

@@ -17,12 +17,12 @@ from tokenproof.recipes.bert.features import is_bert, is_unpadded, with_implied_
 from tokenproof.recipes.bert.settings import BertSettings
 from tokenproof.recipes.entropy.settings import EntropySettings
 from tokenproof.recipes.entropy.shard_files import in_shard_order
-from tokenproof.records.discovery import is_metadata
+from tokenproof.records.side_files import is_side_file
 from tokenproof.storage.paths import AnyPath, members
 from tokenproof.tables.columns import Records
 from tokenproof.tables.files import read_table, table_format
 
-TOKEN_SUFFIXES = (".bin", ".idx", ".ds")
+TOKEN_SUFFIXES = (".bin", ".idx", ".ds", ".heldout")
 
 
 class TableFile(NamedTuple):
@@ -117,5 +117,5 @@ def find_tables(path: AnyPath) -> list[TableFile]:
     files = sorted(members(path), key=numeric_order)
     if any(file.suffix in TOKEN_SUFFIXES for file in files):
         return []
-    data = [file for file in files if file.is_file() and not is_metadata(file.name)]
+    data = [file for file in files if file.is_file() and not is_side_file(file.name)]
     return [TableFile(file, kind) for file in data if (kind := table_format(file))]

@@ -6,6 +6,7 @@ from numpy.typing import DTypeLike
 
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.report import Error, Where
+from tokenproof.core.splits import split_named
 from tokenproof.datasets.token_folder import TokenFolder
 from tokenproof.jobs.manifest import FILENAME, is_manifest
 from tokenproof.jobs.workspace import WORK
@@ -81,11 +82,31 @@ class TokenDataset:
             raise Error("split-missing", message, Where(str(self.path)), hint)
         return wanted
 
+    def require_split(self, wanted: str | None) -> None:
+        """Raise if a file or a glob was named, and its names contradict the split asked for."""
+        if wanted is None or self.path.is_dir() or len(self.splits) > 1:
+            return
+        said = self.splits[0] if self.folder else _plain_split(self.files[self.splits[0]])
+        # A glob stands for a dataset, whose files without a split word are its training data.
+        said = said or (None if data_file(self.path).is_file() else self.splits[0])
+        if said not in (None, wanted):
+            cause = f"The split {wanted!r} was asked for, but this is {said} data."
+            hint = "Name the folder or that split's files, or leave out --split."
+            raise Error("split-missing", cause, Where(str(self.path)), hint)
+
     def open(self, split: str) -> StoredTokens:
         with system_errors(self.path):
             if self.folder:
                 return self.folder.split(split)
             return open_files(self.files[split], self.widths)
+
+
+def _plain_split(files: list[AnyPath]) -> str | None:
+    """The split that the name of the first file or its folder leaves no doubt about."""
+    own, folder = split_named(files[0].name), split_named(files[0].parent.name)
+    if own and (own.split == "train" or own.is_last or not split_named("_".join(own.topic))):
+        return own.split
+    return folder.split if folder and not folder.topic else None
 
 
 def _ours(path: AnyPath) -> tuple[TokenFolder, list[str]] | None:
@@ -105,6 +126,6 @@ def _ours(path: AnyPath) -> tuple[TokenFolder, list[str]] | None:
         for split in folder.contents.splits:
             names = [entry.name for entry in folder.outputs(split)]
             # One shard of several is not the split.
-            if [other for other in names if other.endswith((".bin", ".ds"))] == [name]:
+            if [other for other in names if other.endswith((".bin", ".ds", ".heldout"))] == [name]:
                 return folder, [split]
     return None

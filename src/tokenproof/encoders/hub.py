@@ -22,7 +22,7 @@ def find_file(name: StrPath, filename: str) -> "tuple[Path | None, Repository | 
         repository = Repository(name)
         return repository.file(filename), repository
     path = Path(name, filename) if os.path.isdir(name) else Path(name)
-    return (path.absolute() if path.is_file() else None), None
+    return (path if path.is_file() else None), None
 
 
 class Repository:

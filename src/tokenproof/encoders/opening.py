@@ -56,8 +56,8 @@ def find_tokenizer(name: StrPath) -> TokenizerFile:
         hint = f"Pass the {FILENAME} that it was made from. `check tokenizer` can compare the two."
         raise Error("bad-tokenizer", cause, Where(str(path)), hint)
     data = read_bounded(path)
-    if maker := open_makers_file(str(path), path, data):
-        return described(maker, path, hashlib.sha256(data).hexdigest())
+    if maker := open_makers_file(str(path), path.absolute(), data):
+        return described(maker, path.absolute(), hashlib.sha256(data).hexdigest())
     return tokenizer_from(data, path, repository)
 
 

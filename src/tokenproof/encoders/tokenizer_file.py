@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -101,6 +102,12 @@ def _flattened(stage: object) -> list[dict[str, Any]]:
     return [step for each in inner for step in _flattened(each)]
 
 
+def loadable_name(name: str) -> str:
+    """The name under which AutoTokenizer loads it: for a local tokenizer.json, its folder."""
+    folder, filename = os.path.split(name)
+    return folder if folder and filename == FILENAME else name
+
+
 def merges_of(model: dict[str, Any]) -> list[list[str]]:
     merges = model.get("merges") or []
     return [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
@@ -141,7 +148,7 @@ def tokenizer_from(data: bytes, path: Path, repository: Repository | None = None
     source, switched_off = _exact_source(data, path)
     name = repository.name if repository else str(path)
     digest = hashlib.sha256(data).hexdigest()
-    return TokenizerFile(name, path, digest, source, switched_off, repository)
+    return TokenizerFile(name, path.absolute(), digest, source, switched_off, repository)
 
 
 def read_bounded(path: Path) -> bytes:

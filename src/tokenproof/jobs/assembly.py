@@ -14,11 +14,8 @@ from tokenproof.jobs.recipe import Recipe
 from tokenproof.jobs.results import Result, with_data
 from tokenproof.jobs.workspace import StagedOutput, Staging, Workspace
 from tokenproof.records.corpus import Corpus
-from tokenproof.records.doubts import repeat_among
 from tokenproof.storage.paths import overlapped
 from tokenproof.workers.executor import Executor
-
-_LARGE_BYTES = 100_000
 
 
 def assemble(
@@ -42,6 +39,7 @@ def assemble(
     def accepted() -> Iterator[Result]:
         yield from ledger.accepted(noted())
         ledger.require_documents()
+        ledger.require_no_repeats()
 
     with Staging(workspace) as out:
         ledger = corpus.ledger(lambda line: out.file(REJECTED).write(line))
@@ -54,21 +52,13 @@ def assemble(
     manifest = Manifest(
         recipe=recipe.name,
         settings=msgspec.to_builtins(recipe.settings),
-        tokenizer=recipe.tokenizer,
-        model=recipe.model,
+        tokenizer=recipe.tokenizer and recipe.tokenizer.seen_from(workspace.output),
+        model=recipe.model and recipe.model.seen_from(workspace.output),
         contents=contents,
         inputs=input_entries(corpus, ledger, workspace.output),
         outputs=[OutputEntry(each.name, each.bytes, each.sha256) for each in outputs],
     )
     recipe.check_inputs(manifest.inputs)
-    if all(finding.code != "input-repeated" for finding in report.findings):
-        # Single short documents are often equal by chance.
-        pairs = zip(corpus.inputs, manifest.inputs, strict=True)
-        report.findings += repeat_among(
-            (each, e.sha256)
-            for each, e in pairs
-            if e.documents > 1 or (e.documents and (e.bytes or 0) > _LARGE_BYTES)
-        )
     return manifest, outputs
 
 

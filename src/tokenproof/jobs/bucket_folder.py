@@ -1,13 +1,15 @@
 """An output folder in an object store, which has no locks and cannot rename.
 
-The old manifest goes before anything is written. Each file then appears whole under its own name,
-and the new manifest follows only if the folder is still this job's and every file is still the one
-that it uploaded. Runs of the same job write the same bytes, so they may overlap.
+In an empty folder, each file appears whole under its own name. Beside an older output, files wait
+under temporary names, and are copied into place once all are there. The manifest follows only if
+the folder is still this job's and every file is still the one that it uploaded. Runs of the same
+job write the same bytes, so they may overlap.
 """
 
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -16,8 +18,8 @@ from tokenproof.core.arguments import bad_argument
 from tokenproof.core.report import Error, Where
 from tokenproof.jobs.folder import CLAIMS, OutputFolder
 from tokenproof.jobs.manifest import FILENAME, Manifest
-from tokenproof.jobs.workspace import WORK, StagedOutput, Workspace
-from tokenproof.storage.paths import file_stamps, name_within, read_if_there
+from tokenproof.jobs.workspace import WORK, StagedOutput, Workspace, short_digest
+from tokenproof.storage.paths import file_stamps, name_within, overlapped, read_if_there
 from tokenproof.storage.remote import WEB, RemotePath
 from tokenproof.storage.store import is_storage_error
 
@@ -26,10 +28,13 @@ _OWNER = "owner"
 _NOBODY = b"nobody"
 
 
+@dataclass(frozen=True)
 class BucketWorkspace(Workspace):
-    """Outputs are uploaded straight to their final names, each in one step."""
+    """Each output is uploaded in one step."""
 
     output: RemotePath
+    # Whether the folder holds an older output, which must stay whole until the new one is.
+    replaces: bool
 
     @property
     def owner(self) -> bytes:
@@ -41,16 +46,22 @@ class BucketWorkspace(Workspace):
             yield Path(folder)
 
     def keep(self, name: str, path: Path, sha256: str) -> StagedOutput:
-        size, place = path.stat().st_size, self.output / name
+        staged = StagedOutput(name, path.stat().st_size, sha256, is_waiting=self.replaces)
+        place = self.place_of(staged)
         self.require_ours()
         place.write_bytes(path)
         path.unlink()
-        version = place.stat().st_mtime_ns
+        staged.version = place.stat().st_mtime_ns
         self.require_ours()  # Otherwise that version may be of another job's upload.
-        return StagedOutput(name, size, sha256, version)
+        return staged
+
+    def place_of(self, staged: StagedOutput) -> RemotePath:
+        if not staged.is_waiting:
+            return self.output / staged.name
+        return self.output / WORK / self.job / short_digest([staged.name, staged.sha256])
 
     def holds(self, outputs: list[StagedOutput], rehash: bool = False) -> bool:
-        stamps = file_stamps([self.output / each.name for each in outputs])
+        stamps = file_stamps(list(map(self.place_of, outputs)))
         found = [stamp and stamp[:2] for stamp in stamps]
         return found == [(each.bytes, each.version) for each in outputs]
 
@@ -89,7 +100,7 @@ class BucketFolder(OutputFolder[RemotePath]):
                 (self.work / _OWNER).write_bytes(_NOBODY)
 
     def workspace_for(self, job: str, corpus: str, overwrite: bool) -> Workspace:
-        workspace = BucketWorkspace(self.path, job, corpus)
+        workspace = BucketWorkspace(self.path, job, corpus, self._manifest_at_start is not None)
         owner = read_if_there(self.work / _OWNER) or _NOBODY
         # A run on other inputs may take over, since that is what follows mending an input.
         if owner != _NOBODY and not owner.startswith(job.encode()) and not overwrite:
@@ -100,10 +111,6 @@ class BucketFolder(OutputFolder[RemotePath]):
             self.path.remove([path for path in others if path.name not in (_OWNER, CLAIMS)])
             (self.work / CLAIMS).write_bytes(msgspec.json.encode(sorted(self._owned())))
             (self.work / _OWNER).write_bytes(workspace.owner)
-        # Remove the old manifest, but not one that another shard of this job has just written.
-        if self._manifest_at_start and self._manifest_stamp() == self._manifest_at_start:
-            self.path.remove([self.path / FILENAME])
-            self._manifest_at_start = None
         return workspace
 
     def await_turn_to_finish(self) -> None:
@@ -115,12 +122,22 @@ class BucketFolder(OutputFolder[RemotePath]):
         assert isinstance(workspace, BucketWorkspace)
         kept = {FILENAME, *(entry.name for entry in outputs)}
         workspace.require_ours()
-        # An unfinished run on other inputs may have left files that this one did not write.
-        outdated = {*self._owned(), *filter(self._writes, self._names())} - kept
-        self.path.remove([self.path / name for name in sorted(outdated)])
         if not workspace.holds(outputs):
             cause = "Something else changed an output during the run."
             raise Error("output-busy", cause, Where(str(self.path)), "Run the same command again.")
+        # An unfinished run on other inputs may have left files that this one did not write.
+        outdated = {*self._owned(), *filter(self._writes, self._names())} - kept
+        # Remove the old manifest, but not one that another shard of this job has just written.
+        if self._manifest_at_start and self._manifest_stamp() == self._manifest_at_start:
+            self.path.remove([self.path / FILENAME])
+            self._manifest_at_start = None
+        self.path.remove([self.path / name for name in sorted(outdated)])
+
+        def put_in_place(staged: StagedOutput) -> None:
+            workspace.require_ours()
+            workspace.place_of(staged).copy_to(self.path / staged.name)
+
+        list(overlapped(put_in_place, (each for each in outputs if each.is_waiting), [self.path]))
         workspace.require_ours()
         (self.path / FILENAME).write_bytes(manifest.encode())
         self.mark_whole()

@@ -36,6 +36,11 @@ def is_unfinished(folder: AnyPath) -> bool:
     return (folder / WORK).is_dir() and not (folder / FILENAME).exists()
 
 
+def replaces_input(path: AnyPath) -> Error:
+    cause = "The output would take the place of this input."
+    return Error("input-is-output", cause, Where(str(path)), "Give -o another folder.")
+
+
 class OutputFolder(ABC, Generic[Place]):
     """`owns` says which file names this run may publish."""
 
@@ -75,8 +80,20 @@ class OutputFolder(ABC, Generic[Place]):
         """Whether a path among the inputs is something that this run or an earlier one writes."""
         if path.is_dir():
             return is_manifest(path / FILENAME)
-        is_ours = self._writes(path.name) or path.name in self._owned_at_start
-        return is_ours and path.parent.resolve() == self.path.resolve()
+        was_written = path.name in self._owned_at_start
+        if not (was_written or self._writes(path.name)):
+            return False
+        if path.parent.resolve() != self.path.resolve():
+            return False
+        if not (was_written or path.name == FILENAME or is_unfinished(self.path)):
+            raise replaces_input(path)
+        return True
+
+    def require_kept(self, paths: Iterable[AnyPath]) -> None:
+        """Raise if the run would replace or delete one of these files, which it reads."""
+        for path in paths:
+            if path.is_file() and self.is_output(path.resolve()):
+                raise replaces_input(path)
 
     def manifest(self) -> Manifest | None:
         path = self.path / FILENAME

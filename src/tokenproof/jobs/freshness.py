@@ -9,10 +9,11 @@ from tokenproof.core.files import system_errors
 from tokenproof.core.report import Error, Finding, Report, Where
 from tokenproof.core.wording import listing
 from tokenproof.jobs.folder import OutputFolder
-from tokenproof.jobs.manifest import Manifest, OutputEntry
+from tokenproof.jobs.manifest import OLD_READING, Manifest, OutputEntry
 from tokenproof.jobs.recipe import Recipe
 from tokenproof.records.corpus import Corpus
-from tokenproof.records.discovery import is_metadata
+from tokenproof.records.doubts import LONE_CR
+from tokenproof.records.side_files import is_side_file
 from tokenproof.storage.paths import AnyPath, file_stamps
 from tokenproof.storage.store import is_storage_error
 from tokenproof.workers.executor import Executor
@@ -48,8 +49,10 @@ def up_to_date_manifest(
         must_redo = bool(damage) or not recipe.is_satisfied_by(old)
         if must_redo and not corpus.is_repeatable:
             changes = ["it has to be made again, and a stream cannot be compared first"]
-        elif not (changes := _changed_inputs(old, corpus)) and not must_redo:
-            return old
+        else:
+            changes = _changed_reading(old, corpus) or _changed_inputs(old, corpus)
+            if not (changes or must_redo):
+                return old
         report.findings += [
             Finding("output-rebuilt", "warning", f"{each.message} It was made again.", each.where)
             for each in damage
@@ -80,8 +83,9 @@ def _changed_settings(old: Manifest, recipe: Recipe) -> list[str]:
     changes = [
         _change(name, old.settings.get(name), settings.get(name))
         for name in settings | old.settings
-        if old.settings.get(name) != settings.get(name)
+        if old.settings.get(name) != settings.get(name) and name != OLD_READING
     ]
+    changes += recipe.outdated(old)
     recorded, kind = old.tokenizer or old.model, "model" if old.model else "tokenizer"
     before, now = (each.name if each else "bytes" for each in (recorded, artifact))
     if (recorded and recorded.sha256) != (artifact and artifact.sha256):
@@ -90,11 +94,23 @@ def _changed_settings(old: Manifest, recipe: Recipe) -> list[str]:
     return changes
 
 
+def _changed_reading(old: Manifest, corpus: Corpus) -> list[str]:
+    """Read the inputs of an earlier release's folder by today's rules, which may refuse them."""
+    if not old.settings.get(OLD_READING) or old.is_converted:
+        return []
+    ledger = corpus.ledger()
+    for _ in corpus.read(ledger):
+        pass
+    if any(finding.code == LONE_CR for finding in ledger.findings()):
+        return [f"{old.written_by} made it, which did not take a lone CR for a line break"]
+    return []
+
+
 def _changed_inputs(old: Manifest, corpus: Corpus) -> list[str]:
     """Inputs are known by name and content, so moving or touching one is no change."""
     now = [(each.split, each.base_name) for each in corpus.inputs]
     # An earlier release may have read a side file that gave nothing, and that is now passed over.
-    idle = {e.name for e in old.inputs if not e.documents and is_metadata(e.name)}
+    idle = {e.name for e in old.inputs if not e.documents and is_side_file(e.name)}
     idle -= {name for _, name in now}
     entries = [entry for entry in old.inputs if entry.name not in idle]
     before = [(entry.split, entry.name) for entry in entries]
@@ -102,7 +118,13 @@ def _changed_inputs(old: Manifest, corpus: Corpus) -> list[str]:
         added, removed = set(now) - set(before), set(before) - set(now)
         return [
             f"{verb} {listing(sorted(name for _, name in names))}"
-            for verb, names in (("new inputs:", added), ("inputs no longer given:", removed))
+            for verb, names in (
+                ("new inputs:", added),
+                (
+                    "inputs that are no longer given, or are passed over as side files or copies:",
+                    removed,
+                ),
+            )
             if names
         ] or ["the inputs are in another order or number"]
     resized = [

@@ -4,6 +4,7 @@ It holds no times and nothing about the workers, so the same job always gives th
 """
 
 import os
+import re
 from functools import cache, partial
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -12,9 +13,10 @@ import msgspec
 from tokenproof.core.files import system_errors
 from tokenproof.core.report import Damaged, Error, Where
 from tokenproof.core.version import __version__
+from tokenproof.encoders.makers import TIKTOKEN
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.ledger import Ledger
-from tokenproof.storage.paths import AnyPath, head_of, local_path, real_paths
+from tokenproof.storage.paths import AnyPath, head_of, local_path, path_from, recorded_places
 
 Checked = TypeVar("Checked")
 
@@ -24,6 +26,7 @@ FORMAT = "tokenproof-manifest"
 VERSION = 1
 MAX_BYTES = 1_000_000_000
 CONVERTED_TOKENS, CONVERTED_CHAT = "convert", "convert-chat"
+OLD_READING = "old_reading"
 
 # Outputs get deleted when they are replaced, so a manifest may name nothing outside its folder.
 OutputName = Annotated[
@@ -32,7 +35,7 @@ OutputName = Annotated[
 
 
 class InputEntry(msgspec.Struct):
-    """`path` is absolute or a URL, and `relative_path` starts at the folder."""
+    """`path` is as the user gave it, and `relative_path` starts at the folder."""
 
     name: str
     split: str
@@ -53,16 +56,29 @@ class OutputEntry(msgspec.Struct):
     sha256: str
 
 
-class Artifact(msgspec.Struct):
-    """A tokenizer or model: its hub name and commit, or its path."""
+class Artifact(msgspec.Struct, omit_defaults=True):
+    """A tokenizer or model: its hub name and commit, or its path as the user gave it."""
 
     name: str
     commit: str | None
     sha256: str
+    # For a local one: its path from the folder.
+    relative_path: str | None = None
 
-    @property
-    def pinned_name(self) -> str:
-        return f"{self.name}@{self.commit}" if self.commit else self.name
+    def seen_from(self, folder: AnyPath) -> "Artifact":
+        is_local = self.sha256 and not self.commit and os.path.exists(self.name)
+        if self.relative_path or not is_local:
+            return self
+        return msgspec.structs.replace(self, relative_path=path_from(folder, self.name))
+
+    def place(self, folder: AnyPath) -> str:
+        """Where to load it from. A path is absolute here, so that it is no hub name."""
+        if self.commit:
+            return f"{self.name}@{self.commit}"
+        if self.name.startswith(TIKTOKEN):
+            return self.name
+        places = recorded_places(folder, self.name, self.relative_path)
+        return next(filter(os.path.exists, places), places[-1])
 
 
 # What `convert` records for another tool's ids, if it is not told their tokenizer.
@@ -120,15 +136,13 @@ class _Heading(msgspec.Struct):
 
 
 def input_entries(corpus: Corpus, ledger: Ledger, output: AnyPath) -> list[InputEntry]:
-    paths_to = cache(partial(real_paths, start=output))
+    path_to = cache(partial(path_from, output))
     entries = []
     for each, digest, account in zip(corpus.inputs, corpus.digests(), ledger.accounts, strict=True):
         path, relative_path = None if each.size is None else each.name, None
         if path and local_path(each.file):
-            folder, name = os.path.split(str(each.file))
-            path, relative_path = (
-                place and _storable(os.path.join(place, name)) for place in paths_to(folder)
-            )
+            folder = path_to(os.path.dirname(path))
+            relative_path = folder and os.path.normpath(os.path.join(folder, each.base_name))
         name = each.base_name if path else each.name
         counts = account.records, account.documents, account.rejected, account.repaired
         entries.append(
@@ -162,9 +176,20 @@ def read_manifest(folder: AnyPath) -> Manifest:
                 Where(str(path)),
                 "Upgrade tokenproof.",
             )
-        return msgspec.json.decode(data, type=Manifest)
+        return _upgraded(msgspec.json.decode(data, type=Manifest))
     except (ValueError, RecursionError) as error:
         raise damaged_manifest(folder, str(error)) from None
+
+
+def _upgraded(manifest: Manifest) -> Manifest:
+    """Mark the inputs that a release up to 0.3 read, so that they are read that way again."""
+    if re.match(r"tokenproof 0\.[123]\.", manifest.written_by):
+        manifest.settings[OLD_READING] = True
+        origins = manifest.contents.get("origins")
+        for origin in origins if isinstance(origins, list) else ():
+            if isinstance(origin, dict) and isinstance(origin.get("options"), dict):
+                origin["options"][OLD_READING] = True
+    return manifest
 
 
 def checked(folder: AnyPath, value: object, kind: type[Checked]) -> Checked:
@@ -182,7 +207,3 @@ def damaged_manifest(folder: AnyPath, cause: str) -> Damaged:
         Where(str(folder / FILENAME)),
         "Copy it again, or prepare the data again with --overwrite.",
     )
-
-
-def _storable(path: str) -> str:
-    return os.fsencode(path).decode(errors="replace")

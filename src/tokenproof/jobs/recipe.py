@@ -85,6 +85,10 @@ class Recipe(ABC):
         """The figures for the report on a finished folder."""
         return manifest.contents
 
+    def outdated(self, manifest: Manifest) -> list[str]:
+        """How an earlier release wrote this output otherwise than today's would, as phrases."""
+        return []
+
     def is_satisfied_by(self, manifest: Manifest) -> bool:
         """Whether a whole output of the same inputs and settings can stay as it is."""
         return True

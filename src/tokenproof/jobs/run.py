@@ -1,7 +1,8 @@
 """Running a recipe: compare, plan, do the missing tasks, assemble, publish."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,27 +26,47 @@ from tokenproof.jobs.tasks import start_workers, with_progress
 from tokenproof.jobs.workspace import WORK, short_digest
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.discovery import Discovery
-from tokenproof.records.input import Inputs
+from tokenproof.records.input import Input, Inputs
+from tokenproof.records.screening import require_one_format, screened
+from tokenproof.records.selection import Selection
 from tokenproof.storage.paths import AnyPath, local_path, read_if_there, write_whole
 from tokenproof.storage.store import is_storage_error
 from tokenproof.workers.executor import Executor, Shard
 
 _SETTINGS = "settings.json"
+# These only decide what a chunk holds, and a result's key covers that. So a run that differs in
+# them can reuse each result whose chunk came out the same.
+_READING_SETTINGS = ("input_format", "encoding")
+
+
+@dataclass
+class Found:
+    """The inputs of a run, what is to be said of them, and the doubts that options have settled."""
+
+    inputs: list[Input]
+    findings: Sequence[Finding] = ()
+    settled: frozenset[str] = frozenset()
+    # Other files that the run reads, such as a document list.
+    also_read: Sequence[AnyPath] = ()
 
 
 def run(
     recipe: Recipe,
-    found: Discovery,
+    found: Found,
     output: AnyPath,
     executor: Executor,
     overwrite: bool = False,
     progress: OnProgress | None = None,
 ) -> Report:
     """Make `output` hold what the recipe gives for these inputs. `executor` must be entered."""
-    corpus, shard = Corpus(found.inputs, recipe.reader(), executor.hash_files), executor.shard
+    reader = recipe.reader()
+    reader.settled |= found.settled
+    if reader.options.input_format is None:
+        require_one_format(found.inputs)
+    corpus, shard = Corpus(found.inputs, reader, executor.hash_files), executor.shard
     folder = _folder(output, recipe.owns, corpus.on_error != "fail", shard)
     stats = {"output": str(output), "up_to_date": False, "pieces": 0, "reused_pieces": 0}
-    report = Report(found.findings(), stats | ({"shard": str(shard)} if shard else {}))
+    report = Report(list(found.findings), stats | ({"shard": str(shard)} if shard else {}))
     if shard:
         corpus.require_files("--shard")
 
@@ -58,6 +79,7 @@ def run(
         if manifest := up_to_date_manifest(recipe, corpus, folder, executor, overwrite, report):
             return _up_to_date(recipe, manifest, folder, report)
 
+        folder.require_kept([*found.also_read, *_tokenizer_files(recipe)])
         workspace = folder.workspace_for(*_digests(recipe, corpus), overwrite)
         if recipe.keeps_settings:
             write_whole(workspace.root / _SETTINGS, [msgspec.json.encode(recipe.settings)])
@@ -99,13 +121,20 @@ def find_inputs(
     train: Inputs,
     val: Inputs | None = None,
     owns: Callable[[str], bool] = lambda _: False,
-) -> Discovery:
-    """Expand what the user named, and leave out outputs that lie among it."""
-    found = Discovery(output, _folder(output, owns, True, None).is_output)
-    found.add(train, "train")
+    selection: Selection | None = None,
+    settled: frozenset[str] = frozenset(),
+    has_val_input: bool = False,
+) -> Found:
+    """Expand what the user named, without outputs, side files and copies.
+
+    `has_val_input` says whether the running command has that flag.
+    """
+    discovery = Discovery(output, _folder(output, owns, True, None).is_output, selection)
+    discovery.add(train, "train")
     if val is not None:
-        found.add(val, "val")
-    return found
+        discovery.add(val, "val")
+    inputs, notes = screened(discovery, has_val_input)
+    return Found(inputs, discovery.findings() + notes, settled)
 
 
 def earlier_settings(output: AnyPath, also_finished: bool) -> dict[str, Any]:
@@ -130,13 +159,23 @@ def _folder(
     return BucketFolder(path, writes, shard)
 
 
+def _tokenizer_files(recipe: Recipe) -> list[Path]:
+    """Its local file, unless this run writes a copy of it again."""
+    if recipe.tokenizer is None or recipe.tokenizer.commit:
+        return []
+    path = Path(recipe.tokenizer.name)
+    return [] if recipe.owns(path.name) else [path]
+
+
 def _digests(recipe: Recipe, corpus: Corpus) -> tuple[str, str]:
     """A workspace's `job` and `corpus`."""
     artifact = recipe.tokenizer or recipe.model
-    job = [__version__, recipe.name, recipe.settings, artifact and artifact.sha256]
+    settings = msgspec.to_builtins(recipe.settings)
+    reading = [settings.pop(name, None) for name in _READING_SETTINGS]
+    job = [__version__, recipe.name, settings, artifact and artifact.sha256]
     # Machines may mount the inputs under different paths, so only their base names count.
     inputs = [(each.base_name, each.split, each.stamp[:2]) for each in corpus.inputs]
-    return short_digest(job), short_digest(inputs)
+    return short_digest(job), short_digest([inputs, reading])
 
 
 @contextmanager

@@ -101,4 +101,6 @@ def _merged(tallies: list[tuple[int, Tally]]) -> list[tuple[int, Tally]]:
             last.documents += tally.documents
             last.records += tally.records
             last.lines += tally.lines
+            last.size += tally.size
+            last.first_digest = last.first_digest or tally.first_digest
     return merged

@@ -28,6 +28,8 @@ class StagedOutput(msgspec.Struct):
     bytes: int
     sha256: str
     version: int | None = None
+    # In a bucket: whether it waits under a temporary name, because its own is still in use.
+    is_waiting: bool = False
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ def _open_file(path: AnyPath, widths: Widths) -> StoredTokens:
         raise Error("not-a-dataset", cause, Where(str(path)), hint)
     if head.startswith(b"\x93NUMPY"):
         return _as_given(StoredTokens("npy", [_open_npy(path)], None), widths)
-    if path.suffix == ".ds":
+    if path.suffix in datatrove.SUFFIXES:
         recorded = datatrove.recorded_dtype(path)
         dtype = _bare_dtype(path, widths) if recorded is None else recorded
         return _as_given(datatrove.open_datatrove(path, dtype), widths)

@@ -4,14 +4,22 @@ import re
 from collections.abc import Iterable
 
 from tokenproof.core.report import Error, Finding, Where
-from tokenproof.core.splits import SPLIT_ORDER, NamedSplit, numeric_order, splits_named
+from tokenproof.core.splits import (
+    SPLIT_ORDER,
+    NamedSplit,
+    numeric_order,
+    split_named,
+    splits_named,
+    topic_of,
+)
 from tokenproof.core.wording import listing
 from tokenproof.layouts import megatron
 from tokenproof.storage.paths import AnyPath, head_of, members
 
-_SUFFIXES = (".bin", ".idx", ".ds", ".ds.index", ".npy")
+_SUFFIXES = (".bin", ".idx", ".ds", ".ds.index", ".heldout", ".npy")
 # Megatron and GPT-NeoX cache the order of their samples beside the data.
 _SAMPLE_MAP = re.compile(r"(_indexmap_.*_idx|_(doc|sample|shuffle)_idx|Dataset-.*_index)\.npy$")
+_OFTEN_TOPICS = ("test", "dev", "eval")
 _WORDS_OF_0_2 = {"train": "train", "test": "test"}
 _WORDS_OF_0_2 |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 
@@ -37,17 +45,32 @@ def find_splits(path: AnyPath) -> dict[str, list[AnyPath]]:
 
 def doubtful_splits(splits: dict[str, list[AnyPath]]) -> list[Finding]:
     """A warning about files such as dev_docs.bin, whose split word may be about their topic."""
-    named = _named(file for files in splits.values() for file in files)
-    trained = {each.topic for each in named.values() if each and each.split == "train"}
-    doubtful = [
-        file.name
-        for file, each in named.items()
-        if each and each.split != "train" and not each.is_last and each.topic not in trained
-    ]
-    if not doubtful or "train" not in splits:
+    if "train" not in splits or len(splits) == 1:
         return []
-    message = f"Going by their names, these were left out of train: {listing(doubtful)}."
-    return [Finding("split-guessed", "warning", message, hint="To train on them, rename them.")]
+    named = _named(file for files in splits.values() for file in files)
+    topics = {topic_of(file.name) for file, each in named.items() if each is None}
+    topics |= {each.topic for each in named.values() if each and each.split == "train"}
+    doubtful = [file.name for file, each in named.items() if each and _is_doubtful(each, topics)]
+    if not doubtful:
+        return []
+    message = (
+        f"It is not clear whether these are held out, or only about such a topic: "
+        f"{listing(doubtful)}."
+    )
+    hint = "They were taken as held out. If they are training data, rename them."
+    return [Finding("split-guessed", "warning", message, hint=hint)]
+
+
+def require_clear_splits(splits: dict[str, list[AnyPath]], hint: str) -> None:
+    for doubt in doubtful_splits(splits):
+        raise Error(doubt.code, doubt.message, hint=hint)
+
+
+def _is_doubtful(named: NamedSplit, training_topics: set[tuple[str, ...]]) -> bool:
+    if named.split == "train" or not named.topic or named.topic in training_topics:
+        return False
+    also_trained = split_named("_".join(named.topic))
+    return bool(also_trained) or not named.is_last or named.word.startswith(_OFTEN_TOPICS)
 
 
 def files_as_in_0_2(path: AnyPath, split: str) -> list[AnyPath]:

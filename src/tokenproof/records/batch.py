@@ -92,6 +92,9 @@ class Tally(msgspec.Struct):
     ids: dict[int, str] = {}
     # If they were asked for, in a text file: the line of each document, until it is converted.
     document_lines: list[int] = []
+    # The length of its documents and a digest of the first, which show a file that comes twice.
+    size: int = 0
+    first_digest: int = 0
 
     def document_records(self) -> list[int]:
         """The number of each document among the block's records."""

@@ -1,5 +1,6 @@
 """Chunks: about 2 MB of records, made of consecutive blocks of one or more inputs."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenproof.core.files import system_errors
-from tokenproof.records.batch import BadRecord, Block, Fragment, Tally, Unreadable
+from tokenproof.records.batch import BadRecord, Batch, Block, Fragment, Tally, Unreadable
 from tokenproof.records.options import ReadOptions
 from tokenproof.records.reader import Reader, Span
 
@@ -93,6 +94,10 @@ class Chunk:
 
     def parse(self, options: ReadOptions) -> ParsedChunk[list[Any]]:
         batches = [(number, block.parse(options)) for number, block in self.blocks]
+        for _, batch in batches:
+            if isinstance(batch, Batch) and batch.records:
+                batch.tally.size = batch.size
+                batch.tally.first_digest = zlib.crc32(batch.records[0].encode())
         return ParsedChunk(
             self.split,
             [record for _, batch in batches for record in batch.records],

@@ -9,8 +9,7 @@ from typing import IO, Any
 import msgspec
 
 from tokenproof.core.files import raise_if_out_of_memory
-from tokenproof.core.report import Finding
-from tokenproof.records import whole
+from tokenproof.records import doubts, whole
 from tokenproof.records.batch import (
     BadRecord,
     Batch,
@@ -147,9 +146,9 @@ def _check_stream_end(file: IO[bytes]) -> Iterator[Batch]:
         raise ValueError("more data follows the end of the stream")
     if tail != _END_OF_STREAM:
         batch = Batch()
-        message = "The Arrow stream has no end marker, so it may have been cut between batches."
-        hint = "Compare the number of documents with its source."
-        batch.tally.findings.append(Finding("arrow-unterminated", "warning", message, hint=hint))
+        cause = "The Arrow stream has no end marker, so it may have been cut between batches."
+        hint = "Copy the file again. If it is whole, or its start will do, pass --allow-cut."
+        batch.tally.findings.append(doubts.doubt(doubts.STREAM_CUT, cause, hint))
         yield batch
 
 

@@ -37,6 +37,11 @@ def compression_of(head: bytes) -> str | None:
     return next((name for name, magic in _MAGIC.items() if magic.match(head)), None)
 
 
+def without_compression(name: str) -> str:
+    """a.jsonl for a.jsonl.gz."""
+    return name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
+
+
 def decompressed(buffers: Iterator[bytes], compression: str) -> Iterator[bytes]:
     """Every member or frame of the stream, in buffers of bounded size."""
     member: _Decompressor | None = None

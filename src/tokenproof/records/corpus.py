@@ -81,7 +81,7 @@ class Corpus:
             segment.keep_copy_in(folder)
 
     def ledger(self, on_rejection: Callable[[bytes], None] = lambda _: None) -> Ledger:
-        return Ledger(self.inputs, self.reader.options, self.reader.missing_flags, on_rejection)
+        return Ledger(self.inputs, self.reader, on_rejection)
 
     def read(self, ledger: Ledger) -> Iterator[ParsedChunk[list[Any]]]:
         """Every chunk, parsed in this process. A bad record raises, or is counted in `ledger`."""

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from tokenproof.core.report import Finding
 from tokenproof.core.wording import count, quoted
-from tokenproof.records import whole
+from tokenproof.records import doubts, whole
 from tokenproof.records.batch import (
     BadRecord,
     Batch,
@@ -24,6 +24,7 @@ from tokenproof.records.streams import as_file, peek
 _SEPARATORS = ",\t;|"
 _EXCEL_DECLARATION = re.compile(r'"?sep=(.)"?\s*')
 _LONGEST_NAME = 30
+_ID_OR_LABEL = re.compile(r"[\w./:-]{1,100}")
 _HEADER_SEARCH_LINES = 10
 _QUOTE_HINT = (
     "Put the cell in quotes and double the quotes inside it. For tab-separated text in which "
@@ -90,7 +91,7 @@ def blocks(
     lines = _Lines(buffers)
     above = [next(lines) for _ in range(header.lines_above + 1)][:-1]
     batch, wants_lines = Batch(), options.wants_lines
-    batch.tally.findings += _title_warning(above, header.separator)
+    batch.tally.findings += _title_findings(above, header)
     quoting: Literal[0, 3] = csv.QUOTE_NONE if kind == "tsv-unquoted" else csv.QUOTE_MINIMAL
     rows = csv.reader(
         lines,
@@ -112,8 +113,8 @@ def blocks(
                         batch.add(_record(row, header), lines.row_start)
                     else:
                         batch.add(_text(row, header), lines.row_start if wants_lines else None)
-                    if lines.number > lines.row_start and len(batch.tally.findings) < 3:
-                        batch.tally.findings += _swallowed_rows(row, header)
+                    if lines.number > lines.row_start and len(batch.tally.findings) < 4:
+                        batch.tally.findings += _swallowed_rows(row, header, lines.row_start)
                     if not (batch.records[-1] or _EMPTY_CELLS in batch.tally.findings):
                         batch.tally.findings.append(_EMPTY_CELLS)
             except csv.Error as error:
@@ -179,33 +180,60 @@ def _require_width(row: list[str], header: Header) -> None:
         raise BadRecord("bad-csv", cause)
 
 
-def _swallowed_rows(row: list[str], header: Header) -> list[Finding]:
+def _swallowed_rows(row: list[str], header: Header, line: int) -> list[Finding]:
     """A stray quote, closed by a later one, joins the rows between them into a valid cell."""
-    lines = [line.split(header.separator) for line in header.separator.join(row).splitlines()]
-    if len(header.names) == 1 or any(
-        len(cells) != len(header.names) or not cells[0] for cells in lines
-    ):
+    separator, width = header.separator, len(header.names)
+    rows = [text.split(separator) for text in re.split("[\r\n]+", separator.join(row))]
+    if width == 1 or len(rows) == 1 or any(len(cells) != width for cells in rows):
         return []
-    # Prose has commas, so there the first cells must also look like row numbers.
-    if header.separator != "\t" and not all(cells[0].isdigit() for cells in lines):
+    if separator == "\t":
+        are_rows = all(cells[0] for cells in rows)
+    else:
+        # Prose has commas too, but with a space after each, and without a column of ids or labels.
+        has_spaces = any(cell.startswith(" ") for cells in rows for cell in cells[1:])
+        is_prose = has_spaces and not header.is_spaced
+        columns = zip(*rows, strict=True)
+        are_rows = not is_prose and any(all(map(_ID_OR_LABEL.fullmatch, c)) for c in columns)
+    if not are_rows:
         return []
-    start = header.separator.join(lines[0])
-    message = f"A quoted cell joins {len(lines)} lines that look like rows: {quoted(start, 40)}."
-    hint = "If quotes are ordinary text in this file, pass --input-format tsv-unquoted."
-    hint = hint if header.separator == "\t" else "If that quote is ordinary text, double it."
-    return [Finding("quote-joins-rows", "warning", message, hint=hint)]
+    start = quoted(separator.join(rows[0]), 40)
+    cause = f"A quote joins {len(rows)} lines that look like rows into one cell: {start}."
+    if separator == "\t":
+        hint = "If quotes are ordinary text in this file, pass --input-format tsv-unquoted."
+    else:
+        hint = "If that quote is ordinary text, put its cell in quotes and double it."
+    hint += " If the cell is right as it is, pass --input-format csv."
+    return [doubts.doubt(doubts.QUOTE_JOINS_ROWS, cause, hint, line)]
 
 
-def _title_warning(above: list[str], separator: str) -> list[Finding]:
-    titles = [
-        line
-        for line in above
-        if line.strip(separator + " \r\n") and not _EXCEL_DECLARATION.fullmatch(line)
-    ]
+def _title_findings(above: list[str], header: Header) -> list[Finding]:
+    """A line that is as full as the header is no title. The file then has no header at all."""
+    titles = {
+        number: line
+        for number, line in enumerate(above, 1)
+        if line.strip(header.separator + " \r\n") and not _EXCEL_DECLARATION.fullmatch(line)
+    }
     if not titles:
         return []
+    findings = []
+    for number, line in titles.items():
+        cells = next(csv.reader([line], delimiter=header.separator))
+        if _filled(cells) >= max(2, _filled(header.names)) and not line.startswith("#"):
+            name = header.names[header.column].strip()
+            cause = (
+                f"This looks like a row of data, yet line {len(above) + 1} below it would be taken "
+                f"for the header, since it has a cell {name!r}."
+            )
+            hint = f"Add a header row. If that line is the header, pass --text-field {name!r}."
+            findings.append(doubts.doubt(doubts.ROWS_ABOVE_HEADER, cause, hint, number))
+            break
     message = f"Passed over {count(len(titles), 'line')} above the header row."
-    return [Finding("title-lines", "warning", message, actual=titles[0].strip()[:200])]
+    first = next(iter(titles.values())).strip()[:200]
+    return [*findings, Finding("title-lines", "note", message, actual=first)]
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 class _Lines:

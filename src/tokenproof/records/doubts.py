@@ -1,83 +1,90 @@
-"""Warnings about inputs that are read, but that were probably not meant as training data."""
+"""Doubts: input that can be read, but probably not as its owner means it.
 
-import re
-from collections.abc import Hashable, Iterable, Iterator
+A reader reports each as a fault in its tally, whatever the options. The ledger then stops the run,
+unless an option has settled that doubt. So a run that adds the option can reuse all results.
+"""
 
-from tokenproof.core.report import Finding, Where
-from tokenproof.core.splits import splits_named
-from tokenproof.core.wording import count, listing
-from tokenproof.records.compression import SUFFIXES
-from tokenproof.records.formats import format_by_name
+import glob
+from collections.abc import Iterator
+
+from tokenproof.core.report import Error, Finding, Where
 from tokenproof.records.input import Input
+from tokenproof.records.options import ReadOptions
 
-_SIDE_FILE = re.compile(
-    r"_started_.*|nohup\.out|slurm-.*\.out|.*~"
-    r"|.*\.(log|part|partial|crdownload|incomplete|aria2|tmp|temp|lock|bak|orig|swp)",
-    re.IGNORECASE | re.DOTALL,
+BINARY = "unsupported-input"
+JSON_AS_TEXT = "looks-like-json"
+SEPARATOR_UNUSED = "separator-unused"
+QUOTE_JOINS_ROWS = "quote-joins-rows"
+ROWS_ABOVE_HEADER = "header-unclear"
+STREAM_CUT = "arrow-unterminated"
+RECORDS_AS_SENTENCES = "looks-like-records"
+LONE_CR = "cr-line-ends"
+# For reading the inputs of a finished folder again: its doubts were settled when it was made.
+ALL = frozenset(
+    {
+        BINARY,
+        JSON_AS_TEXT,
+        SEPARATOR_UNUSED,
+        QUOTE_JOINS_ROWS,
+        ROWS_ABOVE_HEADER,
+        STREAM_CUT,
+        RECORDS_AS_SENTENCES,
+        LONE_CR,
+    }
 )
 
 
-def held_out_names(inputs: list[Input]) -> Iterator[Finding]:
-    for split in ("train", "val"):
-        own = [each.name for each in inputs if each.split == split]
-        named = splits_named(own)
-        topics = {each.topic for each in named if each and each.split == "train"}
-        # A name such as blood_test.txt counts only beside a blood_train.txt.
-        other = [
-            name
-            for name, each in zip(own, named, strict=True)
-            if each
-            and (not each.topic or each.topic in topics)
-            and (each.split == "train") != (split == "train")
-        ]
-        # Preparing nothing but held-out files is a way to make a validation set.
-        if other and (len(other) < len(own) or any(each.split != split for each in inputs)):
-            message = (
-                f"{count(len(other), 'input')} went into {split}, but the name says otherwise: "
-                f"{listing(other)}."
-            )
-            hint = "Name only the training files, and pass --val-input for the others."
-            yield Finding("splits-mixed", "warning", message, hint=hint)
+def doubt(code: str, cause: str, hint: str, line: int | None = None) -> Finding:
+    """`line` counts from the start of the block."""
+    return Finding(code, "fault", cause, Where(line=line), hint=hint)
 
 
-def side_files(found_in_folders: list[Input]) -> Iterator[Finding]:
-    """Logs, unfinished downloads, and files of no known format among files of records."""
-    names = [each.base_name for each in found_in_folders]
-    formats = list(map(format_by_name, names))
-    has_records = any(kind not in (None, "text") for kind in formats)
-    odd = [
-        name
-        for name, kind in zip(names, formats, strict=True)
-        if _SIDE_FILE.fullmatch(name) or (has_records and kind is None)
-    ]
-    if 0 < len(odd) < len(names):
-        message = f"These were read as data, but look like side files: {listing(odd)}."
-        hint = "Move them away, or name the data with a glob such as 'corpus/*.jsonl'."
-        yield Finding("side-files", "warning", message, hint=hint)
+def settled_by(documents: str | None = None, allow_cut: bool = False) -> frozenset[str]:
+    """For the options that change no byte, and so are no part of `ReadOptions`."""
+    answers = {SEPARATOR_UNUSED: documents is not None, STREAM_CUT: allow_cut}
+    return frozenset(code for code, is_given in answers.items() if is_given)
 
 
-def repeated_files(inputs: list[Input]) -> Iterator[Finding]:
-    """One file under two names, or a file beside its compressed form."""
-    files = [each for each in inputs if each.size is not None]
-    # The third number of a stamp is the inode, which remote files lack.
-    same = repeat_among((each, each.stamp if each.stamp[2] else each.path) for each in files)
-    yield from same or repeat_among((each, _unpacked_name(each.name)) for each in files)
+def settled_by_options(options: ReadOptions) -> Iterator[str]:
+    if options.input_format:
+        yield from (BINARY, JSON_AS_TEXT, QUOTE_JOINS_ROWS)
+    # Binary data is rarely valid in a Unicode encoding, but always in one such as Latin-1.
+    if options.encoding and options.encoding.lower().startswith("utf"):
+        yield BINARY
+    if options.text_field:
+        yield ROWS_ABOVE_HEADER
 
 
-def repeat_among(keyed: Iterable[tuple[Input, Hashable]]) -> list[Finding]:
-    first_with: dict[Hashable, Input] = {}
-    repeats = [
-        (each, first)
-        for each, key in keyed
-        if (first := first_with.setdefault(key, each)) is not each
-    ]
-    if not repeats:
-        return []
-    (again, first), others = repeats[0], len(repeats) - 1
-    message = f"This input repeats {first.name}, and both were read."
-    message += f" Likewise {count(others, 'other input')}." if others else ""
-    return [Finding("input-repeated", "warning", message, Where(again.name), hint="Leave one out.")]
+def ignoring(file: Input) -> str:
+    """The flag that leaves out a file of a folder."""
+    pattern = glob.escape(file.inner_path or "").replace("'", "?")
+    return f"--ignore '{pattern}'"
 
 
-def _unpacked_name(name: str) -> str:
-    return name.rpartition(".")[0] if name.endswith(SUFFIXES) else name
+def repeated_input(file: Input, cause: str) -> Error:
+    hint = f"Leave one out, as {ignoring(file)} does. To read both, pass --include '*'."
+    return Error("input-repeated", cause, Where(file.name), hint)
+
+
+class FolderFormats:
+    """Refuses a folder that gives both plain text and records, since one kind is rarely data."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[str, bool], Input] = {}
+
+    def add(self, file: Input, is_text: bool) -> None:
+        if file.found_by is None or not file.size:
+            return
+        self._first.setdefault((file.found_by, is_text), file)
+        if (other := self._first.get((file.found_by, not is_text))) is None:
+            return
+        text, records = (file, other) if is_text else (other, file)
+        cause = (
+            f"This folder holds both plain text, such as {text.inner_path}, and records, such as "
+            f"{records.inner_path}. One kind is probably not data."
+        )
+        hint = (
+            f"Choose the files with --include, or leave some out, as {ignoring(text)} does. "
+            "To read both kinds, pass --include '*'."
+        )
+        raise Error("formats-mixed", cause, Where(file.found_by), hint)

@@ -1,17 +1,17 @@
 """Telling what an input holds, from its first bytes and its name."""
 
-import codecs
 import json
 import os
 import re
 
 from tokenproof.core.report import Finding
-from tokenproof.records import compression
+from tokenproof.records import compression, doubts
 from tokenproof.records.batch import BadRecord, Unreadable, damaged
 from tokenproof.records.delimited import find_header
-from tokenproof.records.json_lines import LENIENT_DECODER, text_of
+from tokenproof.records.doubts import doubt
+from tokenproof.records.json_lines import LENIENT_DECODER
 from tokenproof.records.options import EVERY_FIELD, ReadOptions
-from tokenproof.records.streams import encoding_of
+from tokenproof.records.streams import BUFFER_BYTES
 
 COLUMNAR = {
     "parquet": re.compile(rb"PAR1(\x15|\x00)"),
@@ -40,10 +40,14 @@ _BY_SUFFIX = {
     **dict.fromkeys((".tsv", ".tab"), "tsv"),
     ".csv": "csv",
 }
-_TOKEN_SUFFIXES = (".bin", ".idx", ".ds", ".index")
-# All but spacing, and the backspace and escape of terminal output. Random bytes are 10% these.
-_CONTROLS = bytes([*range(8), *range(14, 27), *range(28, 32)])
-_FEWEST_CONTROLS, _CONTROLS_IN_BINARY = 4, 0.05
+_TOKEN_SUFFIXES = (".bin", ".idx", ".ds", ".heldout", ".index")
+# The bytes that zlib takes as a sign of binary data. Spacing and a terminal's codes are not.
+_CONTROLS = bytes([*range(7), *range(14, 26), *range(28, 32)])
+_CONTROL = re.compile(b"[%s]" % re.escape(_CONTROLS))
+_BINARY_HINT = (
+    "If it is text, name its encoding, as with --encoding utf-16-le. If these characters belong "
+    "in it, pass --encoding utf-8."
+)
 _JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"|\s*\[\s*\]\s*\Z')
 
 
@@ -60,29 +64,64 @@ def columnar_format(head: bytes, name: str, compressed: bool) -> str | None:
     if claimed := _COLUMNAR_SUFFIXES.get(_suffix(name)):
         raise damaged(f"The file does not begin as {claimed} does.")
     # Browsers unpack a download and keep its name; anything else under such a name is damage.
-    if not compressed and name.lower().endswith(compression.SUFFIXES) and not _is_text(head):
+    is_damaged = len(head) < 10 or _CONTROL.search(head, 0, 16)
+    if not compressed and name.lower().endswith(compression.SUFFIXES) and is_damaged:
         raise damaged("The name says that the file is compressed, but its start is cut or corrupt.")
     return None
 
 
-def require_text(head: bytes, raw_head: bytes, name: str, hint: str) -> None:
-    """Refuse binary data, which --encoding or --on-error would otherwise turn into documents.
+def binary_doubt(data: bytes, hint: str = _BINARY_HINT) -> Finding | None:
+    """Binary data and UTF-16 can both be valid UTF-8. Their control characters give them away."""
+    # Deleting bytes is several times quicker than searching for them.
+    if len(data.translate(None, _CONTROLS)) == len(data):
+        return None
+    found = _CONTROL.search(data)
+    assert found
+    cause = (
+        f"The control character 0x{found[0][0]:02X} shows that this is binary data, not text, or "
+        "that it is in another encoding, such as UTF-16."
+    )
+    return doubt(doubts.BINARY, cause, hint, line=data.count(b"\n", 0, found.start()) + 1)
 
-    `head` is `raw_head` recoded to UTF-8. Real text can show any one of the signs, but not two.
-    """
-    has_token_name = _suffix(name) in _TOKEN_SUFFIXES
-    has_controls = _has_controls(head)
-    if (has_token_name and has_controls) or (
-        (has_token_name or has_controls)
-        and not (_is_utf8(raw_head) or encoding_of(raw_head, None)[1])
-    ):
-        raise _refusal(
-            f"This is {'a token file or other ' * has_token_name}binary data, not text.", hint
-        )
+
+def first_line_of(head: bytes) -> bytes:
+    """With the blank lines above it."""
+    end = head.find(b"\n", len(head) - len(head.lstrip()))
+    return head if end < 0 else head[:end]
+
+
+def token_file_doubt(raw_head: bytes, name: str, hint: str = _BINARY_HINT) -> Finding | None:
+    """A token file of bytes is text but for its delimiters, which no UTF-8 holds."""
+    if _suffix(name) in _TOKEN_SUFFIXES and b"\xff" in raw_head[2:]:
+        return doubt(doubts.BINARY, "This is a token file or other binary data, not text.", hint)
+    return None
+
+
+def json_doubt(head: bytes) -> Finding | None:
+    """For a file that its name or a flag has made plain text."""
+    if not _JSON_START.match(head) or b"{" not in head:
+        return None
+    text = head.decode(errors="replace").lstrip().removeprefix("[").lstrip()
+    try:
+        end = LENIENT_DECODER.raw_decode(text)[1]
+    except (json.JSONDecodeError, RecursionError):
+        # The first record may be longer than the head.
+        end = len(text) if len(head) >= BUFFER_BYTES and "\n" not in text else 0
+    # Prose may open by quoting an object. In JSON, only another record can follow.
+    if not end or text[end:].lstrip()[:1] not in ("", "{", ",", "]"):
+        return None
+    cause = "This would be read as plain text, but it holds JSON records."
+    hint = "To read the records, pass --input-format json. To keep the syntax, --input-format text."
+    return doubt(doubts.JSON_AS_TEXT, cause, hint)
 
 
 def format_by_name(name: str) -> str | None:
-    return _BY_SUFFIX.get(suffix := _suffix(name)) or _COLUMNAR_SUFFIXES.get(suffix)
+    suffix = _suffix(name)
+    return _BY_SUFFIX.get(suffix) or _COLUMNAR_SUFFIXES.get(suffix)
+
+
+def holds_records(name: str) -> bool:
+    return format_by_name(name) not in (None, "text")
 
 
 def text_format(head: bytes, name: str, options: ReadOptions) -> str:
@@ -93,29 +132,12 @@ def text_format(head: bytes, name: str, options: ReadOptions) -> str:
     return "json-values" if _spans_lines(head) else "jsonl"
 
 
-def plain_text_warnings(head: bytes, options: ReadOptions) -> list[Finding]:
-    """Say so when plain text will probably not be cut as its owner expects."""
-    if options.documents != "file" and has_only_cr(head):
-        message = "Lines end in a lone CR here, which is kept as text and ends no document."
-        return [Finding("cr-line-ends", "warning", message, hint="Save it with LF or CRLF.")]
-    if options.input_format or not _JSON_START.match(head):
-        return []
-    try:
-        text_of(head.lstrip().partition(b"\n")[0], options.text_field)
-    except BadRecord:
-        return []
-    message = "This was read as plain text, but it looks like JSON Lines."
-    hint = "If it is, pass --input-format json."
-    return [Finding("looks-like-json", "warning", message, hint=hint)]
-
-
 def has_only_cr(head: bytes) -> bool:
     return b"\r" in head[:-1] and b"\n" not in head
 
 
 def _suffix(name: str) -> str:
-    stem, suffix = os.path.splitext(name.lower())
-    return os.path.splitext(stem)[1] if suffix in compression.SUFFIXES else suffix
+    return os.path.splitext(compression.without_compression(name).lower())[1]
 
 
 def _sniffed(head: bytes, options: ReadOptions) -> str:
@@ -155,46 +177,6 @@ def _is_json(text: str) -> bool:
     except (json.JSONDecodeError, RecursionError):
         return False
     return True
-
-
-def encoding_warnings(head: bytes, raw_head: bytes, options: ReadOptions) -> list[Finding]:
-    """Text that decodes without an error can still have been read in the wrong encoding."""
-    if options.encoding is None and options.input_format is None and _has_controls(head):
-        message = "This was read as UTF-8, but is full of control characters, as UTF-16 would be."
-        hint = "If that is what it is, pass --encoding utf-16-le or --encoding utf-16-be."
-    elif (
-        options.encoding
-        and not head.startswith(raw_head)
-        and not raw_head.isascii()
-        and _is_utf8(raw_head)
-        and not _has_controls(raw_head)
-    ):
-        if encoding_of(raw_head, None)[1]:  # Its byte order mark has overruled the flag.
-            return []
-        message = f"This is valid UTF-8, so reading it as {options.encoding} probably garbled it."
-        hint = "Leave out --encoding, and start again with --overwrite."
-    else:
-        return []
-    return [Finding("encoding-doubtful", "warning", message, hint=hint)]
-
-
-def _has_controls(head: bytes) -> bool:
-    controls = len(head) - len(head.translate(None, _CONTROLS))
-    return controls >= max(_FEWEST_CONTROLS, _CONTROLS_IN_BINARY * len(head))
-
-
-def _is_utf8(head: bytes) -> bool:
-    """Whether these bytes are UTF-8. They may end inside a character."""
-    try:
-        codecs.utf_8_decode(head)
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
-def _is_text(head: bytes) -> bool:
-    start = head[:64].decode(errors="replace")[:16]
-    return len(head) >= 10 and not re.search("[\0-\x08\x0e-\x1f\ufffd]", start)
 
 
 def _refusal(cause: str, hint: str) -> Unreadable:

@@ -31,6 +31,10 @@ class Input:
     identity: int | str | None = None
     is_sequential: bool = False
     records: Iterable[object] | None = field(default=None, compare=False)
+    # Its path inside the folder or glob that gave it, if one did.
+    inner_path: str | None = None
+    # That folder or glob. None if the user has said that this very file is meant.
+    found_by: str | None = None
 
     @property
     def file(self) -> AnyPath:

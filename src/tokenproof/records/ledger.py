@@ -15,8 +15,9 @@ from tokenproof.core.report import Error, Finding, Where
 from tokenproof.core.wording import count
 from tokenproof.records.batch import Rejection, Tally
 from tokenproof.records.chunks import Tallied
+from tokenproof.records.doubts import FolderFormats, ignoring, repeated_input
 from tokenproof.records.input import Input
-from tokenproof.records.options import ReadOptions
+from tokenproof.records.reader import Reader
 
 Counted = TypeVar("Counted", bound=Tallied)
 
@@ -45,19 +46,17 @@ class Account:
     rejected: int = 0
     repaired: int = 0
     lines: int = 0
+    size: int = 0
+    first_digest: int = 0
 
 
 class Ledger:
-    """Takes every block's tally in order. `on_rejection` gets each line of rejected.jsonl.
-
-    `missing_flags` are those that the running command lacks, and that no hint may name.
-    """
+    """Takes every block's tally in order. `on_rejection` gets each line of rejected.jsonl."""
 
     def __init__(
         self,
         inputs: list[Input],
-        options: ReadOptions,
-        missing_flags: tuple[str, ...] = (),
+        reader: Reader,
         on_rejection: Callable[[bytes], None] = lambda _: None,
     ) -> None:
         self.accounts = [Account() for _ in inputs]
@@ -65,9 +64,11 @@ class Ledger:
         # Whether the long document that the last fragment belongs to is being left out.
         self._is_dropping = False
         self._inputs = inputs
-        self._options, self._on_error = options, options.on_error
+        self._options, self._on_error = reader.options, reader.options.on_error
+        self._settled = reader.settled
+        self._formats = FolderFormats()
         self._forms: set[str] = set()
-        self._missing_flags = missing_flags
+        self._missing_flags = reader.missing_flags
         self._on_rejection = on_rejection
         self._first_rejection: Finding | None = None
         self._long_document_is_bad = False
@@ -90,10 +91,11 @@ class Ledger:
                 None if failure.record is None else self.accounts[number].records + failure.record
             )
             where = Where(self._inputs[number].name, line, record)
-            raise Error(failure.code, failure.cause, where, failure.hint)
+            raise self._refusal(number, failure.code, failure.cause, where, failure.hint)
         return item
 
     def _add_tally(self, number: int, tally: Tally) -> None:
+        self._require_no_doubt(number, tally)
         if tally.fragment in (None, "first"):
             self._is_dropping = self._long_document_is_bad = False
         if tally.records or tally.lines:
@@ -106,6 +108,8 @@ class Ledger:
                 self._is_dropping = not rejection.repaired
         for account in (self.accounts[number], self.total):
             account.lines += tally.lines
+            account.size += tally.size
+            account.first_digest = account.first_digest or tally.first_digest
             if tally.fragment is None:
                 account.records += tally.records
                 account.documents += tally.documents
@@ -113,10 +117,42 @@ class Ledger:
                 account.records += 1
                 account.documents += not self._is_dropping
         for finding in tally.findings:
+            if finding.severity == "fault":  # A doubt that an option has settled.
+                continue
             self._files_with.setdefault(finding.code, set()).add(number)
             if finding.code not in self._findings:
                 where = Where(self._inputs[number].name)
                 self._findings[finding.code] = msgspec.structs.replace(finding, where=where)
+
+    def _require_no_doubt(self, number: int, tally: Tally) -> None:
+        file = self._inputs[number]
+        for doubt in tally.findings:
+            if doubt.severity == "fault" and doubt.code not in self._settled:
+                line = doubt.where.line if doubt.where else None
+                where = Where(file.name, line and self.accounts[number].lines + line)
+                raise self._refusal(number, doubt.code, doubt.message, where, doubt.hint)
+        if tally.records and "--include" not in self._missing_flags:
+            self._formats.add(file, is_text=tally.form in ("plain", "separated"))
+
+    def _refusal(self, number: int, code: str, cause: str, where: Where, hint: str | None) -> Error:
+        """A file that fails from its start may be no data at all, if a folder gave it."""
+        file = self._inputs[number]
+        is_at_start = not self.accounts[number].records and (where.line or 1) == 1
+        if file.inner_path and is_at_start and "--include" not in self._missing_flags:
+            hint = (
+                f"{hint} If it is no data, pass {ignoring(file)}, or choose files with --include."
+            )
+        return Error(code, cause, where, hint)
+
+    def require_no_repeats(self) -> None:
+        """A folder may hold one table twice, as CSV and as Parquet. Only its documents tell."""
+        first_with: dict[object, Input] = {}
+        for file, own in zip(self._inputs, self.accounts, strict=True):
+            if file.found_by and own.documents > 1 and own.size:
+                key = own.documents, own.size, own.first_digest
+                if (first := first_with.setdefault(key, file)) is not file:
+                    cause = f"This file seems to hold the same documents as {first.name}."
+                    raise repeated_input(file, cause)
 
     def require_documents(self) -> None:
         for split in dict.fromkeys(each.split for each in self._inputs):
@@ -183,7 +219,9 @@ class Ledger:
         record = account.records + rejection.record
         where = Where(name, line, record if line is None else None)
         if self._on_error == "fail" and not rejection.is_allowed:
-            raise Error(rejection.code, rejection.cause, where, self._hint(rejection))
+            raise self._refusal(
+                number, rejection.code, rejection.cause, where, self._hint(rejection)
+            )
         if self._first_rejection is None:
             hint = rejection.remedy and f"To keep it, {rejection.remedy}."
             self._first_rejection = Finding(

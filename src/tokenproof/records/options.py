@@ -38,6 +38,8 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
     separator: str | None = None
     limit: int | None = None
     on_error: str = "fail"
+    # Set for a folder of release 0.3 or earlier, whose inputs are read as they were then.
+    old_reading: bool | msgspec.UnsetType = msgspec.UNSET
 
     @property
     def record_fields(self) -> tuple[str, ...]:

@@ -6,13 +6,17 @@ from dataclasses import dataclass
 
 from tokenproof.core.report import Finding
 from tokenproof.core.wording import size
+from tokenproof.records import doubts
 from tokenproof.records.batch import BadRecord, Batch, Fragment, Unreadable, decoded
+from tokenproof.records.formats import binary_doubt
 from tokenproof.records.options import MAX_UNCUT_BYTES, FindCut, ReadOptions
 
 _BLANK_LINE = re.compile(rb"\n[ \t]*(?=\n)")
 _BLANK_START = re.compile(rb"[ \t]*(?=\n|\Z)")
-_MARKER = b"<|endoftext|>"
-_MARKER_LINE = re.compile(rb"(?m)^[ \t]*<\|endoftext\|>[ \t]*$")
+# The tokens that corpora put between documents, at the end of a line.
+_MARKER = re.compile(
+    rb"(<(?:\|(?:end_?of_?(?:text|doc|document)|eo[sd])\||/s|eo[sd]|EO[SD])>)[ \t]*$", re.MULTILINE
+)
 _NEAR_END_BYTES = 16_384
 
 
@@ -22,6 +26,7 @@ class TextBlock:
 
     data: bytes
     fragment: Fragment = None
+    had_lone_cr: bool = False
 
     @property
     def size(self) -> int:
@@ -43,8 +48,12 @@ class TextBlock:
             batch = self._parse_one_by_one(documents, options)
         batch.tally.form = "separated" if boundaries.is_in(self.data) else "plain"
         batch.tally.lines = self.data.count(b"\n")
-        if options.separator is None and _MARKER in self.data and _MARKER_LINE.search(self.data):
-            batch.tally.findings.append(_unused_marker())
+        batch.tally.findings += filter(None, [binary_doubt(self.data)])
+        if self.had_lone_cr:
+            message = "Some lines end in a lone CR, which was read as a line break."
+            batch.tally.findings.append(Finding(doubts.LONE_CR, "note", message))
+        if options.separator is None:
+            batch.tally.findings += _marker_doubts(self.data)
         return batch
 
     def _parse_one_by_one(self, documents: list[bytes], options: ReadOptions) -> Batch:
@@ -65,10 +74,18 @@ def blocks(
     buffers: Iterator[bytes], options: ReadOptions, block_bytes: int, find_cut: FindCut
 ) -> Iterator[TextBlock]:
     """Cut at document boundaries, and inside a document only when it outgrows a block."""
-    boundaries = _Boundaries(options)
+    line_ends = _LineEnds(lone_cr=options.documents != "file" and not options.old_reading)
+    for block in _blocks(line_ends.as_lf(buffers), _Boundaries(options), block_bytes, find_cut):
+        block.had_lone_cr = line_ends.has_met_lone_cr
+        yield block
+
+
+def _blocks(
+    buffers: Iterator[bytes], boundaries: "_Boundaries", block_bytes: int, find_cut: FindCut
+) -> Iterator[TextBlock]:
     held, inside_document = b"", False
     arrived = bytearray()
-    for buffer, is_last in _marking_last(_with_lf(buffers)):
+    for buffer, is_last in _marking_last(buffers):
         arrived += buffer
         # A document that cannot be cut is looked at ever more rarely, to keep the time linear.
         if len(arrived) < len(held) // 8 and not is_last:
@@ -155,17 +172,25 @@ def _cut_inside(data: bytes, fresh: int, margin: int, find_cut: FindCut) -> int 
     return None
 
 
-def _with_lf(buffers: Iterator[bytes]) -> Iterator[bytes]:
-    carried = b""
-    for buffer in buffers:
-        data = carried + buffer
-        if b"\r" not in data:
+@dataclass
+class _LineEnds:
+    """CRLF always becomes LF. With `lone_cr`, so does a CR by itself."""
+
+    lone_cr: bool
+    has_met_lone_cr: bool = False
+
+    def as_lf(self, buffers: Iterator[bytes]) -> Iterator[bytes]:
+        carried = b""
+        for buffer, is_last in _marking_last(buffers):
+            data, carried = carried + buffer, b""
+            if b"\r" in data:
+                if data.endswith(b"\r") and not is_last:  # Its LF may be in the next buffer.
+                    data, carried = data[:-1], b"\r"
+                data = data.replace(b"\r\n", b"\n")
+                if self.lone_cr and b"\r" in data:
+                    data = data.replace(b"\r", b"\n")
+                    self.has_met_lone_cr = True
             yield data
-            continue
-        data, carried = (data[:-1], b"\r") if data.endswith(b"\r") else (data, b"")
-        yield data.replace(b"\r\n", b"\n")
-    if carried:
-        yield carried
 
 
 def _marking_last(buffers: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
@@ -176,10 +201,16 @@ def _marking_last(buffers: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
     yield current, True
 
 
-def _unused_marker() -> Finding:
-    return Finding(
-        "separator-unused",
-        "warning",
-        "Some lines hold only <|endoftext|>. They were kept as text.",
-        hint="If they end documents, pass --separator '<|endoftext|>'.",
-    )
+def _marker_doubts(data: bytes) -> list[Finding]:
+    """One marker on a line of its own is a sign, and so is the second that ends a line of text."""
+    closing = 0
+    for found in _MARKER.finditer(data):
+        before = data[data.rfind(b"\n", 0, found.start()) + 1 : found.start()]
+        marker = found[1].decode()
+        closing += marker.startswith("<|")  # The others may be tags of HTML or XML.
+        if closing > 1 or not before.strip():
+            cause = f"{marker} seems to stand between documents, but would be stored as text."
+            hint = f"Pass --separator '{marker}'. If it is part of the text, pass --documents file."
+            line = data.count(b"\n", 0, found.start()) + 1
+            return [doubts.doubt(doubts.SEPARATOR_UNUSED, cause, hint, line)]
+    return []

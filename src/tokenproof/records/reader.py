@@ -9,14 +9,17 @@ from typing import IO
 from tokenproof.records import columnar, delimited, json_lines, json_values, plain_text
 from tokenproof.records.batch import Batch, Block, Unreadable
 from tokenproof.records.compression import compression_of, decompressed
+from tokenproof.records.doubts import settled_by_options
 from tokenproof.records.formats import (
+    binary_doubt,
     columnar_format,
-    encoding_warnings,
-    plain_text_warnings,
-    require_text,
+    first_line_of,
+    json_doubt,
     text_format,
+    token_file_doubt,
 )
 from tokenproof.records.input import Input
+from tokenproof.records.older import guessed_encoding
 from tokenproof.records.options import EVERY_FIELD, FindCut, ReadOptions, no_cut
 from tokenproof.records.streams import (
     BUFFER_BYTES,
@@ -31,10 +34,6 @@ from tokenproof.records.streams import (
 CHUNK_BYTES = 2_000_000
 # A row group up to this many blocks is read by one worker; a larger one is read as a stream.
 _BLOCKS_IN_ROW_GROUP = 4
-_BINARY_HINT = (
-    "Give the text that it was made from. If it is text, name its encoding with --encoding, or "
-    "pass --input-format text."
-)
 
 
 @dataclass(frozen=True)
@@ -56,12 +55,22 @@ class Span:
 
 
 class Reader:
-    """Cuts inputs into blocks of text records. `scale` makes them smaller than a usual chunk."""
+    """Cuts inputs into blocks of text records. `scale` makes them smaller than a usual chunk.
+
+    `settled` are the codes of the doubts that must not stop the run. See `doubts`.
+    """
 
     # Flags for reading that the command which uses this reader does not have.
     missing_flags: tuple[str, ...] = ()
 
-    def __init__(self, options: ReadOptions, find_cut: FindCut = no_cut, scale: float = 1) -> None:
+    def __init__(
+        self,
+        options: ReadOptions,
+        find_cut: FindCut = no_cut,
+        scale: float = 1,
+        settled: frozenset[str] = frozenset(),
+    ) -> None:
+        self.settled = settled.union(settled_by_options(options))
         self.options = options
         self.find_cut = find_cut
         self.block_bytes = int(CHUNK_BYTES * scale)
@@ -79,7 +88,7 @@ class Reader:
                 )
         except Unreadable:
             return stream  # Reading it reports the fault, in its turn.
-        encoding, mark = encoding_of(head, self.options.encoding)
+        encoding, mark = self._encoding_of(head)
         if encoding != "utf-8" or text_format(head[mark:], name, self.options) != "jsonl":
             return stream
         return [
@@ -119,19 +128,19 @@ class Reader:
     def _text_blocks(self, head: bytes, buffers: Iterator[bytes], name: str) -> Iterator[Block]:
         options, block_bytes = self.options, self.block_bytes
         raw_head = head
-        head, buffers = peek(as_utf8(buffers, *encoding_of(head, options.encoding)))
-        if options.input_format is None:
-            require_text(head, raw_head, name, _BINARY_HINT)
+        head, buffers = peek(as_utf8(buffers, *self._encoding_of(head)))
         kind = text_format(head, name, options)
+        # Fields may hold any character, so only the first line of records can show binary data.
+        found = [token_file_doubt(raw_head, name), binary_doubt(first_line_of(head))]
+        found += [json_doubt(head)] if kind == "text" else []
+        if any(found):
+            notice = Batch()
+            notice.tally.findings += filter(None, found)
+            yield notice
         needs_fields = options.record_fields not in ((), (EVERY_FIELD,))
         if kind == "text" and needs_fields and head.strip():
             hint = "If it is JSON or CSV, name that with --input-format."
             raise Unreadable("unsupported-input", "This is plain text, not records.", hint, None)
-        warnings = encoding_warnings(head, raw_head, options)
-        if warnings := warnings + (plain_text_warnings(head, options) if kind == "text" else []):
-            notice = Batch()
-            notice.tally.findings += warnings
-            yield notice
         if kind == "jsonl":
             yield from json_lines.blocks(as_file(buffers), block_bytes)
         elif kind == "json-values":
@@ -144,6 +153,12 @@ class Reader:
             yield from plain_text.blocks(buffers, options, block_bytes, self.find_cut)
         elif kind != "text":
             yield from delimited.blocks(buffers, kind, options, block_bytes)
+
+    def _encoding_of(self, head: bytes) -> tuple[str, int]:
+        declared = self.options.encoding
+        if self.options.old_reading:
+            declared = declared or guessed_encoding(head)
+        return encoding_of(head, declared)
 
     def _columnar_blocks(self, file: IO[bytes], kind: str) -> Iterator[Block]:
         file.seek(0)

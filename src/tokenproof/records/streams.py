@@ -19,11 +19,6 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-# Without a mark, UTF-16 of Latin text is valid UTF-8 full of NULs, and would pass unnoticed.
-_UNMARKED = {
-    "utf-16-le": re.compile(rb"(?:[\t\n\r -~]\x00){4}"),
-    "utf-16-be": re.compile(rb"(?:\x00[\t\n\r -~]){4}"),
-}
 
 
 def buffers_of(file: IO[bytes], size: int = BUFFER_BYTES) -> Iterator[bytes]:
@@ -53,9 +48,7 @@ def encoding_of(head: bytes, declared: str | None) -> tuple[str, int]:
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding, len(mark)
-    if declared:
-        return codecs.lookup(declared).name, 0
-    return next((name for name, start in _UNMARKED.items() if start.match(head)), "utf-8"), 0
+    return codecs.lookup(declared or "utf-8").name, 0
 
 
 def as_utf8(buffers: Iterator[bytes], encoding: str, mark: int) -> Iterator[bytes]:

@@ -1,16 +1,24 @@
 """A report as one HTML file that opens offline and runs no script."""
 
+import re
 from importlib import resources
 
 import jinja2
+import msgspec
 from markupsafe import Markup, escape
 
-from tokenproof.core.report import SEVERITIES, Report
+from tokenproof.core.report import SEVERITIES, Finding, Report
 from tokenproof.core.version import __version__
-from tokenproof.core.wording import clip, quoted
+from tokenproof.core.wording import clip, from_here, quoted
 from tokenproof.render import patches, pictures
 from tokenproof.render.summaries import summary_of
 from tokenproof.render.summary import Bars, Summary, inert, is_tokenized, verdict
+
+_SIGNATURE = re.compile(rb'<!doctype html>.*<p class="quiet">tokenproof [a-z ]+ \S+ version ', re.S)
+
+
+def is_our_page(head: bytes) -> bool:
+    return bool(_SIGNATURE.match(head))
 
 
 def render_page(command: str, report: Report, lengths: Bars | None = None) -> str:
@@ -51,17 +59,24 @@ def _filled(command: str, summary: Summary, report: Report, **shown: object) -> 
     )
     environment.filters.update(clip=clip, quoted=quoted, visible=patches.visible)
     environment.tests.update(tokenized=is_tokenized)
+    # Pages get published, and must not show the folders above the working one.
+    findings = list(map(_from_here, report.findings))
     source = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return environment.from_string(source).render(
         command=command.replace("_", " "),
         version=__version__,
         summary=summary,
         ok=report.ok,
-        findings={
-            level: [f for f in report.findings if f.severity == level] for level in SEVERITIES
-        },
+        findings={level: [f for f in findings if f.severity == level] for level in SEVERITIES},
         side_by_side=pictures.side_by_side,
         characters=summary.entropies and patches.characters(summary.entropies),
         largest_nats=patches.LARGEST_NATS,
         **shown,
     )
+
+
+def _from_here(finding: Finding) -> Finding:
+    where = finding.where
+    if where and where.file:
+        where = msgspec.structs.replace(where, file=from_here(where.file))
+    return msgspec.structs.replace(finding, where=where)

@@ -59,7 +59,9 @@ class FsspecStore:
                 found = self._files.ls(url, detail=True)
         # Web consoles create an empty object with the folder's name, which is no file of ours.
         named = (entry for entry in found if not entry["name"].endswith("/"))
-        return {f"{self._scheme}://{entry['name']}": _status_of(entry) for entry in named}
+        # Some file systems start their names with a slash, whether or not the URL has one.
+        root = url[: len(url) - len(url.partition(":")[2].lstrip("/"))]
+        return {root + entry["name"].lstrip("/"): _status_of(entry) for entry in named}
 
     def read(self, url: str, start: int, stop: int | None) -> bytes:
         with self._translating(url):
@@ -76,6 +78,13 @@ class FsspecStore:
             else:
                 part = max(_UPLOAD_PART_BYTES, content.stat().st_size // _MOST_UPLOAD_PARTS)
                 self._files.put_file(str(content), url, chunksize=part, max_concurrency=4)
+
+    def copy(self, source: str, target: str) -> None:
+        with self._translating(target):
+            # S3 copies a large object in parts, of which it allows 10,000.
+            part = max(_UPLOAD_PART_BYTES, self._files.size(source) // _MOST_UPLOAD_PARTS)
+            is_large = self._scheme == "s3" and part > _UPLOAD_PART_BYTES
+            self._files.cp_file(source, target, **({"block": part} if is_large else {}))
 
     def remove(self, urls: list[str]) -> None:
         for start in range(0, len(urls), _OBJECTS_REMOVED_AT_ONCE):

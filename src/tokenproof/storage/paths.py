@@ -105,10 +105,27 @@ def file_info(path: AnyPath) -> FileInfo:
     return FileInfo(path.absolute(), size, stamp_of(status), identity)
 
 
-def real_paths(folder: str, start: AnyPath) -> tuple[str, str | None]:
-    """A local folder's real path, and the path to it from `start` if that is local too."""
-    real = os.path.realpath(folder)
-    return real, os.path.relpath(real, start.resolve()) if isinstance(start, Path) else None
+def path_from(folder: AnyPath, given: str) -> str | None:
+    """The way from an output folder to a local path, for finding it after both have moved.
+
+    None if the way would lead through the root, and so spell out a path that the user did not give.
+    """
+    if not isinstance(folder, Path):
+        return None
+    # After a link, `..` does not lead back to where the link lies.
+    target = os.path.realpath(given) if ".." in Path(given).parts else os.path.abspath(given)
+    start = folder.resolve()
+    if not os.path.isabs(given) and os.path.commonpath([target, start]) == os.sep:
+        return None
+    return os.fsencode(os.path.relpath(target, start)).decode(errors="replace")
+
+
+def recorded_places(folder: AnyPath, given: str, relative: str | None) -> list[str]:
+    """The absolute paths at which a file that a manifest names may be now, most likely first."""
+    places = [os.path.abspath(given)]
+    if relative and isinstance(folder, Path):
+        places.insert(0, os.path.normpath(folder.resolve() / relative))
+    return places
 
 
 def local_path(path: AnyPath) -> Path | None:

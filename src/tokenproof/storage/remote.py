@@ -112,6 +112,11 @@ class RemotePath:
         write = partial(store_for(self.scheme).write, self.url, content)
         with_retries(self.url, write, is_upload=True)
 
+    def copy_to(self, target: "RemotePath") -> None:
+        """Within one store, without a download."""
+        copy = partial(store_for(self.scheme).copy, self.url, target.url)
+        with_retries(target.url, copy, is_upload=True)
+
     def remove(self, paths: list["RemotePath"]) -> None:
         """Files of this path's store. Those that are missing are no error."""
         if paths:

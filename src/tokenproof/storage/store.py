@@ -60,6 +60,9 @@ class Store(Protocol):
     def write(self, url: str, content: bytes | Path) -> None:
         """The object appears whole or not at all."""
 
+    def copy(self, source: str, target: str) -> None:
+        """Inside the store. The target appears whole or not at all."""
+
     def remove(self, urls: list[str]) -> None: ...
 
 

@@ -91,6 +91,9 @@ class WebStore:
     def write(self, url: str, content: bytes | Path) -> None:
         raise PermissionError("the web is read-only")
 
+    def copy(self, source: str, target: str) -> None:
+        raise PermissionError("the web is read-only")
+
     def remove(self, urls: list[str]) -> None:
         raise PermissionError("the web is read-only")
 

@@ -59,7 +59,7 @@ def verify_bert_folder(folder: BertFolder, options: VerifyOptions) -> Report:
     }
     report = Report(damaged_outputs(path, outputs, executor), stats)
     damaged = {finding.where.file for finding in report.findings if finding.where}
-    ids = _vocabulary(manifest, options.tokenizer, report)
+    ids = _vocabulary(path, manifest, options.tokenizer, report)
     sources = _sources(entries, path, executor, report)
 
     tasks, budget = [], SAMPLE_SIZE
@@ -140,11 +140,11 @@ class _Recomputer:
 
 
 def _vocabulary(
-    manifest: Manifest, override: StrPath | None, report: Report
+    folder: AnyPath, manifest: Manifest, override: StrPath | None, report: Report
 ) -> dict[str, int] | None:
     recorded = manifest.tokenizer
     try:
-        vocabulary = find_vocabulary(override or (recorded.pinned_name if recorded else ""))
+        vocabulary = find_vocabulary(override or (recorded.place(folder) if recorded else ""))
         manifest.require_artifact(vocabulary.artifact.name, vocabulary.artifact.sha256)
     except Error as error:
         report.findings.append(artifact_unusable(error, was_named=override is not None))

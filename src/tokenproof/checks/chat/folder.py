@@ -9,9 +9,17 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from tokenproof.checks.chat.serving import serving_faults
 from tokenproof.checks.hashes import check_hashes
-from tokenproof.checks.inputs import REBUILD, artifact_unusable, found_inputs, inputs_changed
+from tokenproof.checks.inputs import (
+    REBUILD,
+    artifact_unusable,
+    check_named_tokenizer,
+    found_inputs,
+    inputs_changed,
+)
 from tokenproof.checks.options import VerifyOptions
+from tokenproof.checks.tokens.leaks import held_out_in_train
 from tokenproof.checks.tokens.recompute import SAMPLE_CHARACTERS
 from tokenproof.core.arrays import first_difference
 from tokenproof.core.report import Damaged, Error, Finding, Report, Where
@@ -27,6 +35,7 @@ from tokenproof.recipes.chat.chat_format import ChatFormat
 from tokenproof.recipes.chat.encode import ChatEncoder, Prepared
 from tokenproof.recipes.chat.reference import rows_of
 from tokenproof.recipes.chat.settings import SplitCounts
+from tokenproof.records import doubts
 from tokenproof.records.chunks import ParsedChunk
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.reader import Reader
@@ -55,7 +64,11 @@ def verify_chat_folder(folder: ChatFolder, options: VerifyOptions) -> Report:
         stored = {name: folder.split(name) for name in splits}
         if report.ok:
             report.findings += count_faults(folder, stored)
+            if folder.settings.val is None:
+                splits_ids = {name: own.tokens for name, own in stored.items()}
+                report.findings += held_out_in_train(splits_ids, options.executor)
         _recompute(folder, stored, full, options, report)
+        report.findings += serving_faults(folder, options.tokenizer)
     except Damaged as damage:
         report.findings += [damage.finding] if report.ok else []
     return report
@@ -83,6 +96,7 @@ def _recompute(
 ) -> None:
     entries, executor = folder.manifest.inputs, options.executor
     if not (inputs := found_inputs(entries, folder.path, report)):
+        check_named_tokenizer(folder, options.tokenizer, report)
         return
     try:
         file = folder.tokenizer(options.tokenizer)
@@ -91,7 +105,7 @@ def _recompute(
         return
     assert file
     executor.require_visible([each.file for each in inputs])
-    chat, reader = ChatFormat(file, folder.settings), Reader(folder.settings)
+    chat, reader = ChatFormat(file, folder.settings), Reader(folder.settings, settled=doubts.ALL)
     size = _ENCODINGS_OF_A_TEXT * 4 * report.stats["tokens"]  # A token has about four characters.
     share = 1 if full else SAMPLE_CHARACTERS / max(1, size)
     recomputer = _Recomputer(ChatEncoder(chat, is_fast=False), reader, share, executor.shard)
@@ -114,20 +128,18 @@ def _recompute(
     if share >= 1 and not (executor.shard or faults or changed):
         faults = comparer.unmatched()
     origin = Origin(folder.path, entries, folder.settings)
-    report.findings += changed
-    report.findings += (
-        _placed(f, origin, not changed) for f in faults + comparer.version_warning()
-    )
+    # A changed input explains every difference.
+    report.findings += changed or [_placed(f, origin) for f in faults + comparer.version_warning()]
     report.stats["reference"] = chat.tokenizer.name
     report.stats["documents_recomputed"] = comparer.conversations
     report.stats["tokens_recomputed"] = comparer.tokens
 
 
-def _placed(finding: Finding, origin: Origin, read_inputs: bool) -> Finding:
+def _placed(finding: Finding, origin: Origin) -> Finding:
     """From the number of a record among those of all inputs, to its file and line."""
     if finding.where is None or finding.where.record is None:
         return finding
-    [source] = origin.sources([finding.where.record], read_inputs)
+    [source] = origin.sources([finding.where.record])
     own_id = "" if source.id is None else f" The record's id is {quoted(source.id, 60)}."
     where = Where(source.file, source.line, source.record)
     return msgspec.structs.replace(finding, where=where, message=finding.message + own_id)

@@ -35,7 +35,12 @@ _FAULTS = {
         "begin with BOS twice",
         "Encode the rendered text with add_special_tokens=False.",
     ),
+    "bos-missing": (
+        "lack the BOS token that the template puts first, and that a server will send",
+        "Encode the whole text that the template renders.",
+    ),
     "mask-off-by-one": ("have a mask that is off by one token", _MASK_IT),
+    "mask-starts-late": ("leave the start of a reply untrained", _MASK_IT),
     "prompt-trained": ("train a user's turn or a role marker", _MASK_IT),
     "stop-not-trained": (
         "train a reply but not its stop token, so the model does not learn to stop",
@@ -47,6 +52,7 @@ _FAULTS = {
     ),
 }
 _AROUND = 6
+_MOST_CLASSES = 200
 
 
 def verify_chat_tables(tables: Tables, tokenizer: StrPath | None, eot: str | int | None) -> Report:
@@ -77,6 +83,8 @@ class _MaskCheck:
         # The sequences that end inside a trained reply, by their length.
         self._open_ends: Counter[int] = Counter()
         self._sequences = self._longest = self._labels = self._own_labels = self.replies = 0
+        self._largest_label = 0
+        self._ids_under_other_labels: Counter[int] = Counter()
         tokens = marks.chat.settings.template_tokens if marks else {}
         self._bos, self._pad = (
             marks.chat.tokenizer.token_to_id(tokens[key]) if marks and key in tokens else None
@@ -86,8 +94,11 @@ class _MaskCheck:
 
     @property
     def is_causal(self) -> bool:
-        """Labels for a masked language model are neither the ids nor the next ids."""
-        return self._own_labels >= self._labels / 2
+        """False for the labels of a masked language model, and for classes such as a tagger's."""
+        if self._own_labels >= self._labels / 2:
+            return True
+        is_masked = max(self._ids_under_other_labels.values()) >= self._labels / 2
+        return not is_masked and self._largest_label >= _MOST_CLASSES
 
     def add(self, path: Any, records: Records, first: int) -> None:
         rows, columns = rows_of_table(path, records, first), records.columns
@@ -109,6 +120,8 @@ class _MaskCheck:
 
     def findings(self) -> Iterator[Finding]:
         if not self.is_causal:
+            message = "The labels are not next tokens, so only the table's structure was checked."
+            yield Finding("not-checked", "note", message)
             return
         counts, examples = self._counts, self._examples
         if open_ends := counts.pop("open-end", 0):
@@ -126,10 +139,15 @@ class _MaskCheck:
             message = "Without a tokenizer, the mask was not compared with the replies."
             hint = "Pass --tokenizer with the model's own."
             yield Finding("not-checked", "note", message, hint=hint)
-        elif not self.replies:
-            cause = "in no row" if self._marks.opening else "not known, for lack of a chat template"
-            message = f"The marker of a reply is {cause}, so the mask was not compared with it."
+        elif not self._marks.opening:
+            message = "The tokenizer has no chat template, so the mask was not compared with one."
             yield Finding("not-checked", "warning", message, Where(self._marks.chat.file.name))
+        elif not (self.replies or any(counts[code] for code in _FAULTS)):
+            message = "No row has this model's marker of a reply, so no mask could be checked."
+            hint = "If the rows have another format on purpose, leave out --tokenizer."
+            yield Finding(
+                "not-checked", "fault", message, Where(self._marks.chat.file.name), hint=hint
+            )
 
     def _faults(
         self,
@@ -148,6 +166,8 @@ class _MaskCheck:
             self._labels += int(mask.sum())
             self._own_labels += int(mask.sum() - min(other.sum(), other_than_next.sum()))
             if other.any():
+                self._largest_label = max(self._largest_label, int(labels.max()))
+                self._ids_under_other_labels.update(ids[other].tolist())
                 yield (
                     "labels-differ" if other_than_next.any() else "labels-shifted",
                     int(other.argmax()),
@@ -165,6 +185,8 @@ class _MaskCheck:
             yield "double-bos", first
         if self._marks and self._marks.opening and (replies := self._marks.replies(ids)):
             self.replies += len(replies)
+            if self._bos is not None and self._marks.first_id == self._bos != ids[0]:
+                yield "bos-missing", first
             yield from ((code, first + n) for code, n in self._turn_faults(ids, mask, replies))
 
     def _without_padding(self, ids: NDArray[Any]) -> NDArray[np.bool_]:
@@ -204,17 +226,20 @@ class _MaskCheck:
                 yield "mask-off-by-one" if is_early else "stop-not-trained", stop
             else:
                 yield "stops", stop
-            is_late = not mask[start] and mask[start + 1 : start + 2].any()
-            # A prompt may end with a token such as <think>, which is then rightly not trained.
-            if (
-                is_late
-                and int(ids[start]) not in self._marks.added
-                and decode([int(ids[start])]).strip()
-            ):
-                stray[end : end + 1] = False
-                yield "mask-off-by-one", start
+            if late := self._untrained_start(ids[start:end], mask[start:end]):
+                stray[end : end + late] = False
+                yield "mask-off-by-one" if late == 1 else "mask-starts-late", start
         if stray.any():
             yield "prompt-trained", int(stray[1:].argmax()) + 1 if stray[1:].any() else 0
+
+    def _untrained_start(self, reply: NDArray[Any], mask: NDArray[np.bool_]) -> int:
+        """How many tokens of a reply come before its first trained one, unless that is right."""
+        assert self._marks
+        untrained = reply[: int(mask.argmax())].tolist()
+        text = self._marks.chat.tokenizer.decode(untrained).strip()
+        # A prompt may end with <think>, an empty block of reasoning, or a channel's header.
+        is_prompt = not self._marks.added.isdisjoint(untrained) or text in self._marks.prompt_end
+        return 0 if is_prompt else len(untrained)
 
     def _shown(self, ids: list[int], mask: list[bool]) -> str:
         """The tokens, with the trained ones in brackets."""

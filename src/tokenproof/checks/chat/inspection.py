@@ -10,7 +10,7 @@ from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import StrPath
 from tokenproof.core.report import Error, Finding, Report
 from tokenproof.core.source import Source
-from tokenproof.core.wording import count
+from tokenproof.core.wording import count, from_here
 from tokenproof.datasets.chat import ChatFolder, unpacked
 from tokenproof.datasets.documents import Documents
 from tokenproof.datasets.tables import Tables
@@ -51,7 +51,7 @@ def inspect_chat(
         "path": str(dataset.path),
         "layout": layout,
         "dtype": folder.contents.dtype if folder else None,
-        "tokenizer": file and file.name,
+        "tokenizer": file and from_here(file.name),
         **{
             key: sum(each[key] for each in figures.values())
             for key in ("tokens", "trained_tokens", "documents")

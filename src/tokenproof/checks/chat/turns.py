@@ -40,6 +40,9 @@ class TurnMarks:
     opening: list[int]
     spacing: list[int]
     added: frozenset[int | None] = frozenset()
+    # The first id of a rendered conversation, and the text that a prompt has after `opening`.
+    first_id: int | None = None
+    prompt_end: str = ""
 
     @classmethod
     def of(cls, file: TokenizerFile, eot: str | int | None) -> "TurnMarks":
@@ -64,7 +67,9 @@ class TurnMarks:
         after = ids(whole.partition(_REPLY)[2].partition(_TURNS[2]["content"])[0])
         closers = [number for number in after if number in added and decode([number]).strip()]
         edge = len(marker) - spaces
-        return cls(chat, [*chat.settings.eot, *closers[:1]], marker[:edge], marker[edge:], added)
+        stops = [*chat.settings.eot, *closers[:1]]
+        prompt_end = decode(ids(prompt)[start + edge :])
+        return cls(chat, stops, marker[:edge], marker[edge:], added, ids(whole)[0], prompt_end)
 
     def replies(self, ids: NDArray[Any]) -> list[Reply]:
         markers = np.flatnonzero(ids[: max(0, len(ids) - len(self.opening) + 1)] == self.opening[0])

@@ -56,7 +56,7 @@ def _verify_folder(dataset: EntropyShards, manifest: Manifest, options: VerifyOp
         report.findings.append(inputs_missing(gone, "only the stored text was scored"))
     checkpoint: Checkpoint | None = None
     try:
-        recorded = manifest.model.pinned_name if manifest.model else ""
+        recorded = manifest.model.place(path) if manifest.model else ""
         found = find_checkpoint(options.model or recorded)
         manifest.require_artifact(found.name, found.artifact().sha256)
         checkpoint = found

@@ -24,12 +24,11 @@ from tokenproof.records.discovery import Discovery
 from tokenproof.records.fields import field_value
 from tokenproof.records.input import Inputs
 from tokenproof.records.json_lines import LENIENT_DECODER, describe, too_deep
-from tokenproof.records.options import ReadOptions
 from tokenproof.records.reader import Reader
 from tokenproof.storage.paths import AnyPath, as_path, members
 
 MOST_CHARACTERS = 200_000_000
-_TOKEN_FILES = (".bin", ".idx", ".ds", ".npy")
+_TOKEN_FILES = (".bin", ".idx", ".ds", ".heldout", ".npy")
 
 
 class Record(NamedTuple):
@@ -70,7 +69,7 @@ def _too_large(name: str) -> Error:
 
 
 def read_benchmark(
-    against: Inputs, options: ReadOptions, opener: Callable[[AnyPath], Opened], searched: Documents
+    against: Inputs, reader: Reader, opener: Callable[[AnyPath], Opened], searched: Documents
 ) -> Benchmark:
     benchmark, found = Benchmark(), Discovery()
     given = [against] if isinstance(against, str | os.PathLike) else against
@@ -83,7 +82,7 @@ def read_benchmark(
     else:
         found.add(given, "train")
     if found.inputs:
-        _add_records(benchmark, found, options)
+        _add_records(benchmark, found, reader)
     if not benchmark.files:
         raise bad_argument("--against names nothing but the split that is searched.")
     return benchmark
@@ -120,10 +119,10 @@ def _identity(documents: Documents) -> object:
     return [file.path.resolve() for file in documents.tokens.files]
 
 
-def _add_records(benchmark: Benchmark, found: Discovery, options: ReadOptions) -> None:
-    first_file, reader = len(benchmark.files), Reader(options)
+def _add_records(benchmark: Benchmark, found: Discovery, reader: Reader) -> None:
+    first_file, options = len(benchmark.files), reader.options
     benchmark.files += [each.name for each in found.inputs]
-    reader.missing_flags = ("--on-error",)
+    reader.missing_flags = ("--on-error", "--include")
     with Corpus(found.inputs, reader) as corpus:
         ledger = corpus.ledger()
         for chunk in (chunk for segment in corpus.segments() for chunk in segment.chunks(reader)):
@@ -139,8 +138,7 @@ def _add_records(benchmark: Benchmark, found: Discovery, options: ReadOptions) -
                         Record(first_file + number, before.records + place, line), own
                     )
             ledger.add(Tallied(failure=chunk.failure))
-    passed_over = [finding for finding in found.findings() if finding.code == "passed-over"]
-    benchmark.findings += passed_over + ledger.findings()
+    benchmark.findings += found.findings() + ledger.findings()
 
 
 def _texts_of(form: str, text_field: str | None, source: str) -> list[str]:

@@ -1,6 +1,7 @@
 """`check overlap`: its arguments, and which of its two checks they ask for."""
 
 from functools import partial
+from typing import Any
 
 from numpy.typing import DTypeLike
 
@@ -12,8 +13,10 @@ from tokenproof.core.keywords import hints_name_keywords
 from tokenproof.core.progress import OnProgress
 from tokenproof.core.report import Report
 from tokenproof.datasets.document_lists import ListFile
+from tokenproof.records.doubts import settled_by
 from tokenproof.records.input import Inputs
 from tokenproof.records.options import EVERY_FIELD, RecordOptions
+from tokenproof.records.reader import Reader
 from tokenproof.storage.paths import as_path
 from tokenproof.workers.executor import Executor
 
@@ -35,10 +38,11 @@ def check_overlap(
     dtype: DTypeLike | None = None,
     eot: str | int | None = None,
     text_field: str | None = None,
-    documents: str = "file",
+    documents: str | None = None,
     separator: str | None = None,
     input_format: str | None = None,
     encoding: str | None = None,
+    allow_cut: bool = False,
     workers: int | None = None,
     executor: str = "local",
     shard: str | tuple[int, int] | None = None,
@@ -50,18 +54,21 @@ def check_overlap(
     Without it, exact copies of earlier documents are found: a warning. `list` names a file for the
     documents, which `convert` and `load` take as `exclude`.
     """
-    running, target = Executor(executor, workers, shard), list and ListFile(list)
+    running, target = Executor(executor, workers, shard), list and ListFile(list, against)
     length = WORDS if words is None else require_integer("--words", words, 1)
     if length > MOST_WORDS:
         raise bad_argument(f"--words must be at most {MOST_WORDS}; got {length}.")
     most = BOILERPLATE if boilerplate is None else require_integer("--boilerplate", boilerplate, 1)
-    reading = {
+    reading: dict[str, Any] = {
         "text_field": text_field,
         "separator": separator,
         "input_format": input_format,
         "encoding": encoding,
     }
-    options = RecordOptions(fields=(text_field or EVERY_FIELD,), documents=documents, **reading)  # type: ignore[arg-type]
+    options = RecordOptions(
+        fields=(text_field or EVERY_FIELD,), documents=documents or "file", **reading
+    )
+    reader = Reader(options, settled=settled_by(documents, allow_cut))
     place = as_path(path).absolute() if executor == "ray" else as_path(path)
     with running, system_errors(place):
         opened = (opener := partial(Opened, tokenizer=tokenizer, dtype=dtype, eot=eot))(place)
@@ -79,7 +86,7 @@ def check_overlap(
             from tokenproof.checks.overlap.shared import SharedWords
 
             decoder = opened.decoder(splits[0])
-            benchmark = read_benchmark(against, options, opener, splits[0])
+            benchmark = read_benchmark(against, reader, opener, splits[0])
             shared = SharedWords(splits[0], decoder, benchmark, length)
             report, entries = shared.check(most, running, progress)
         if target:

@@ -12,6 +12,7 @@ from tokenproof.datasets.fit import misfit
 from tokenproof.datasets.ids import open_ids
 from tokenproof.datasets.reading import Reading
 from tokenproof.encoders.opening import given_tokenizer
+from tokenproof.layouts.listing import require_clear_splits
 from tokenproof.storage.paths import AnyPath
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Opened:
         if isinstance(dataset, ChatFolder):
             self.splits = list(dataset.contents.splits)
         else:
+            require_clear_splits(dataset.files, "Name the files by a glob that leaves no doubt.")
             self._reading = Reading() if dataset.folder else Reading.of(tokenizer, eot)
             dataset, self.splits = dataset.suggesting(self._reading.size), dataset.splits
         self._dataset = dataset

@@ -4,7 +4,7 @@ import numpy as np
 
 from tokenproof.checks.tokens.ids import place_of
 from tokenproof.core.report import Finding, Where
-from tokenproof.datasets.delimiters import Delimiter
+from tokenproof.datasets.delimiters import Delimiter, evident_delimiter
 from tokenproof.layouts.stored import StoredTokens
 
 
@@ -14,11 +14,14 @@ def boundary_findings(
     """`stored` has ends only if its files have an index. A piece of a stream may end anywhere."""
     found = sum(int(np.count_nonzero(ids == delimiter.id)) for _, ids in stored.slices())
     if not found:
+        other = evident_delimiter(stored)
+        instead = "" if other in (None, delimiter.id) else f" The id {other} stands in its place."
         return [
             Finding(
                 "no-delimiters",
                 "fault",
-                f"The delimiter {delimiter.id} never occurs, so documents run into each other.",
+                f"The delimiter {delimiter.id} never occurs, so documents run into each other."
+                + instead,
                 Where(str(stored.file_at(0))),
                 hint="Name another delimiter with --eot, or pass --eot none if that is intended.",
             )
@@ -58,7 +61,7 @@ def _against_index(stored: StoredTokens, delimiter: Delimiter, found: int) -> li
     return [
         Finding(
             "index-mismatch" if is_shifted else "delimiters-missing",
-            "fault" if is_shifted or unmarked > marked else "warning",
+            "fault",
             message + (" Delimiters stand inside documents instead." if is_shifted else ""),
             place_of(stored, first_unmarked),
             delimiter.id,

@@ -2,14 +2,19 @@
 
 import os
 from contextlib import suppress
-from functools import partial
 
 import msgspec
 
 from tokenproof.checks.hashes import check_hashes
-from tokenproof.checks.inputs import artifact_unusable, found_inputs, inputs_changed, source_of
+from tokenproof.checks.inputs import (
+    artifact_unusable,
+    check_named_tokenizer,
+    found_inputs,
+    inputs_changed,
+    source_of,
+)
 from tokenproof.checks.options import VerifyOptions
-from tokenproof.checks.tokens.leaks import overlap
+from tokenproof.checks.tokens.leaks import held_out_in_train
 from tokenproof.checks.tokens.recompute import (
     OTHER_CUTS,
     SAMPLE_CHARACTERS,
@@ -27,6 +32,7 @@ from tokenproof.jobs.manifest import FILENAME, InputEntry
 from tokenproof.layouts.registry import LAYOUTS
 from tokenproof.layouts.stored import StoredTokens
 from tokenproof.recipes.tokens.document_format import DocumentFormat
+from tokenproof.records import doubts
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.reader import Reader
 from tokenproof.storage.store import is_storage_error
@@ -39,18 +45,18 @@ def verify_folder(folder: TokenFolder, options: VerifyOptions) -> Report:
     stored = _open_splits(folder, report)
     if stored is None:
         return report
-    is_first_shard = executor.shard is None or executor.shard.number == 0
-    if report.ok and "val" in stored and folder.settings.val is None and is_first_shard:
-        overlaps = executor.call(partial(overlap, stored["train"], stored["val"], "val"))
-    else:
-        overlaps = []
+    # --val splits by a hash of the text, which cannot put one document in both.
+    may_leak = report.ok and folder.settings.val is None
+    overlaps = held_out_in_train(stored, executor) if may_leak else []
     # A wrong hash says that something changed; only a full pass can say what.
     full = options.full or not report.ok
     report.findings += _count_faults(folder, stored, is_whole=report.ok) + overlaps
     inputs = found_inputs(folder.manifest.inputs, folder.path, report)
-    if inputs and (document_format := _document_format(folder, options.tokenizer, report)):
+    if not inputs:
+        check_named_tokenizer(folder, options.tokenizer, report)
+    elif document_format := _document_format(folder, options.tokenizer, report):
         executor.require_visible([each.file for each in inputs])
-        reader = Reader(document_format.settings, document_format.find_cut, OTHER_CUTS)
+        reader = Reader(document_format.settings, document_format.find_cut, OTHER_CUTS, doubts.ALL)
         fraction = 1 if full else SAMPLE_CHARACTERS / max(1, folder.contents.text_bytes)
         with Corpus(inputs, reader, executor.hash_files) as corpus:
             made_by = folder.contents.made_by
@@ -138,8 +144,8 @@ def _recompute(
     # Under --limit the inputs are read in one run, so every shard does all of this.
     is_spread = executor.is_spread and corpus.reader.options.limit is None
 
-    def changed_inputs() -> list[Finding]:
-        if is_spread:
+    def changed_inputs(only_own: bool = False) -> list[Finding]:
+        if only_own:
             digests = corpus.file_digests(executor.own([entry.bytes or 0 for entry in entries]))
         else:
             digests = {number: digest.sha256 for number, digest in enumerate(corpus.digests())}
@@ -157,7 +163,9 @@ def _recompute(
             raise
         report.findings += changed
         return
-    report.findings += changed_inputs() + found.findings + version_warning(recomputer, found)
+    # A changed input explains every difference, even if it is another shard's to hash.
+    changed = changed_inputs(only_own=is_spread and not found.findings)
+    report.findings += changed or found.findings + version_warning(recomputer, found)
     report.stats["reference"] = recomputer.document_format.reference_name
     report.stats["documents_recomputed"] = found.documents
     report.stats["tokens_recomputed"] = found.tokens

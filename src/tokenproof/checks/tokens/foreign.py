@@ -7,7 +7,6 @@ from tokenproof.checks.tokens.ids import id_findings
 from tokenproof.checks.tokens.leaks import overlap
 from tokenproof.checks.tokens.lengths import truncation
 from tokenproof.checks.tokens.repeats import copies, padding
-from tokenproof.core.files import StrPath
 from tokenproof.core.report import Damaged, Finding, Report, Where
 from tokenproof.datasets.delimiters import Delimiter, with_documents
 from tokenproof.datasets.fit import misfit, width_faults
@@ -17,10 +16,7 @@ from tokenproof.layouts.listing import doubtful_splits
 from tokenproof.layouts.stored import StoredTokens
 
 
-def verify_foreign(
-    dataset: TokenDataset, tokenizer: StrPath | None, eot: str | int | None
-) -> Report:
-    reading = Reading.of(tokenizer, eot)
+def verify_foreign(dataset: TokenDataset, reading: Reading, is_eot_given: bool) -> Report:
     dataset, report = dataset.suggesting(reading.size), Report()
     checked = ["structure", "width", "padding", "copies"]
     splits: dict[str, StoredTokens] = {}
@@ -41,7 +37,9 @@ def verify_foreign(
             splits[name] = stored
     unfit = [finding for stored in list(splits.values())[:1] for finding in misfit(stored, reading)]
     delimiters = {name: reading.delimiter(stored) for name, stored in splits.items()}
-    if unfit and eot is None:  # That tokenizer's special tokens would make a sound file look cut.
+    if (
+        unfit and not is_eot_given
+    ):  # That tokenizer's special tokens would make a sound file look cut.
         delimiters = {
             name: Reading().delimiter(splits[name]) or own for name, own in delimiters.items()
         }

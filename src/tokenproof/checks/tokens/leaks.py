@@ -1,16 +1,27 @@
 """Validation documents that are also in the training set."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 import numpy as np
 import xxhash
 
 from tokenproof.core.report import Finding, Where
 from tokenproof.layouts.stored import SLICE_ITEMS, Positions, StoredTokens
+from tokenproof.workers.executor import Executor
 
 # Shorter documents, such as an empty one or "Yes.", recur by chance.
 SHORTEST_TOKENS = 8
+
+
+def held_out_in_train(splits: Mapping[str, StoredTokens], executor: Executor) -> list[Finding]:
+    """Of a job array, the first shard does all of this."""
+    if "train" not in splits or (executor.shard and executor.shard.number):
+        return []
+    others = (name for name in splits if name != "train")
+    checks = (partial(overlap, splits["train"], splits[name], name) for name in others)
+    return [finding for check in checks for finding in executor.call(check)]
 
 
 def overlap(train: StoredTokens, held_out: StoredTokens, name: str) -> list[Finding]:

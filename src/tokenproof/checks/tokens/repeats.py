@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 
 from tokenproof.checks.tokens.ids import place_of
-from tokenproof.core.report import Finding, Where
+from tokenproof.core.report import Finding, Severity, Where
 from tokenproof.layouts.stored import SLICE_ITEMS, FileArray, StoredTokens
 
 # Text has long runs of spaces or dashes, but hardly at a file's very end, or of these ids.
@@ -20,12 +20,12 @@ def padding(stored: StoredTokens, delimiter: int | None) -> list[Finding]:
     for stop in ends:
         tail = stored.read(max(0, stop - _RUN_AT_END - 1), stop)
         if len(tail) > _RUN_AT_END and (tail[:-1] == tail[0]).all():
-            return [_run_at(stored, stop - 2)]
+            return [_run_at(stored, stop - 2, delimiter)]
     for start, ids in stored.slices():
         rows = ids[: len(ids) // _RUN_INSIDE * _RUN_INSIDE].reshape(-1, _RUN_INSIDE)
         for row in np.flatnonzero(np.isin(rows[:, 0], [0, delimiter or 0])).tolist():
             if (rows[row] == rows[row, 0]).all():
-                return [_run_at(stored, start + row * _RUN_INSIDE)]
+                return [_run_at(stored, start + row * _RUN_INSIDE, delimiter)]
     return []
 
 
@@ -54,7 +54,7 @@ def _digest(file: FileArray) -> bytes:
     return digest.digest()
 
 
-def _run_at(stored: StoredTokens, inside: int) -> Finding:
+def _run_at(stored: StoredTokens, inside: int, delimiter: int | None) -> Finding:
     first = max(0, inside - SLICE_ITEMS)
     ids, token = stored.read(first, inside + SLICE_ITEMS), int(stored.read(inside, inside + 1)[0])
     others = first + np.flatnonzero(ids != token)
@@ -62,4 +62,7 @@ def _run_at(stored: StoredTokens, inside: int) -> Finding:
     stop = int(others[others > inside].min(initial=first + len(ids)))
     message = f"The id {token} comes {stop - start:,} times in a row or more, as padding would."
     hint = "A model would be trained on these. Cut them off, or make the file again."
-    return Finding("ids-padded", "warning", message, place_of(stored, start), hint=hint)
+    # Text may end in a long run of another id, and lit-gpt fills up its last file on purpose.
+    is_filler = token in (0, delimiter) and stored.layout != "litgpt"
+    severity: Severity = "fault" if is_filler else "warning"
+    return Finding("ids-padded", severity, message, place_of(stored, start), hint=hint)

@@ -2,6 +2,7 @@
 
 from tokenproof.cli.flags.common import (
     Parser,
+    add_allow_cut,
     add_reading,
     add_spreading,
     add_token_files,
@@ -51,7 +52,10 @@ def add_check_model(parser: Parser) -> None:
     )
     add("--tolerance", type=float, metavar="X", help="relative L2 error; default: by precision")
     add(
-        "--floor", type=float, metavar="X", help="the least top-1 agreement or cosine, if quantized"
+        "--floor",
+        type=float,
+        metavar="X",
+        help="if quantized: the least top-1 agreement, cosine or correlation",
     )
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
 
@@ -82,5 +86,6 @@ def add_check_overlap(parser: Parser) -> None:
     )
     add("--split", metavar="NAME", help="the split to search; default: train, or all for copies")
     add("--list", metavar="FILE", help="write the documents found, for convert --exclude")
+    add_allow_cut(add)
     add_reading(parser, None, "all fields of --against")
     add_spreading(parser.add_argument_group("running"))

@@ -89,6 +89,10 @@ def add_formats(add: Any, limit: str | None, *more: str) -> None:
         add("--limit", type=int, metavar="N", help=limit)
 
 
+def add_allow_cut(add: Any) -> None:
+    add("--allow-cut", action="store_true", help="go on with a file that may have been cut short")
+
+
 def add_token_files(parser: Parser) -> None:
     add = parser.add_argument
     add("path", metavar="PATH", help="a prepared folder, or another tool's file, folder or glob")

@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenproof.cli.flags.common import (
     Parser,
+    add_allow_cut,
     add_command,
     add_job,
     add_spreading,
@@ -128,6 +129,7 @@ def add_convert(parser: Parser) -> None:
         help="the type of the ids in a bare file, such as uint16; default: inferred",
     )
     add("--eot", metavar="TOKEN|ID|none", help="their delimiter; default: inferred")
+    add_allow_cut(add)
     add_job(parser.add_argument_group("running"))
 
 

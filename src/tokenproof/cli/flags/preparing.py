@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenproof.cli.flags.common import (
     Parser,
+    add_allow_cut,
     add_formats,
     add_job,
     add_reading,
@@ -85,6 +86,7 @@ def add_prepare_bert(parser: Parser) -> None:
         help="text with a sentence on each line and a blank line between documents",
     )
     add("-o", "--output", required=True, metavar="DIR", help="the folder or s3:// URL to write")
+    _choosing(add)
     add("--vocab", required=True, metavar="NAME", help="a hub name, or a vocab.txt")
     add("--preset", choices=["mlperf"], help="mlperf: length 512 and 76 predictions")
     add("--format", choices=["tfrecord", "pickle", "hdf5"], help="default: tfrecord")
@@ -134,6 +136,18 @@ def _inputs_and_output(parser: Parser, last_formats: str) -> None:
         f"Arrow, {last_formats}, compressed or not",
     )
     add("-o", "--output", required=True, metavar="DIR", help="the folder or s3:// URL to write")
+    _choosing(add)
+    add_allow_cut(add)
+
+
+def _choosing(add: Any) -> None:
+    add(
+        "--include",
+        action="append",
+        metavar="GLOB",
+        help="of a folder's files, read only these, such as '*.py'; may be repeated",
+    )
+    add("--ignore", action="append", metavar="GLOB", help="leave these out; may be repeated")
 
 
 def _encoding(add: Any, text: str) -> None:

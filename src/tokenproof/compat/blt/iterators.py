@@ -15,7 +15,6 @@ from tokenproof.recipes.entropy.model import torch
 from tokenproof.recipes.entropy.settings import EntropySettings
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.input import file_input
-from tokenproof.records.ledger import Ledger
 from tokenproof.records.reader import Reader
 
 
@@ -199,7 +198,8 @@ def _json_examples(path: Path, wanted: range) -> Iterator[tuple[int, BltExample]
 
 def _json_rows(path: Path) -> Iterator[tuple[str | None, str]]:
     reader = Reader(EntropySettings(input_format="json"))
+    reader.missing_flags = ("--",)
     with Corpus([file_input(path, "train")], reader) as corpus:
-        for chunk in corpus.read(Ledger(corpus.inputs, reader.options, ("--",))):
+        for chunk in corpus.read(corpus.ledger()):
             ids = (tally.ids.get(n) for _, tally in chunk.tallies for n in range(tally.documents))
             yield from zip(ids, chunk.records, strict=True)

@@ -48,6 +48,7 @@ def create_pretraining_data(
             )
         inputs += map(Path, matches)
     outputs = [Path(name) for name in output_file.split(",")]
+    _require_apart([*inputs, Path(vocab_file)], outputs)
     samples = _write(find_vocabulary(vocab_file).ids, settings, (inputs, outputs))
     return _written(outputs, samples)
 
@@ -59,6 +60,7 @@ def pick_eval_samples(
     **lengths: int,
 ) -> Report:
     source, output = Path(input_tfrecord), Path(output_tfrecord)
+    _require_apart([source], [output])
     wanted = require_integer("--num_examples_to_pick", num_examples_to_pick, 1)
     if not (count := _count_of_shape(source, lengths)):
         raise Error("no-records", "There are no records to pick from.", Where(input_tfrecord))
@@ -110,6 +112,12 @@ def check_part(
     """As in the original, `is_eval` changes nothing."""
     _count_of_shape(Path(tf_records), lengths)
     return diff(tf_records, preprocessed_part)
+
+
+def _require_apart(inputs: list[Path], outputs: list[Path]) -> None:
+    for path in {each.resolve() for each in inputs} & {each.resolve() for each in outputs}:
+        cause = "The output would take the place of this input."
+        raise Error("input-is-output", cause, Where(str(path)), "Give the output another name.")
 
 
 def _write(

@@ -17,6 +17,7 @@ from tokenproof.recipes.bert.recipe import BertRecipe
 from tokenproof.recipes.bert.settings import PRESETS, BertSettings
 from tokenproof.recipes.bert.vocabulary import find_vocabulary
 from tokenproof.records.input import Input, Inputs, file_input
+from tokenproof.records.selection import Globs, Selection
 from tokenproof.storage.paths import as_path
 from tokenproof.workers.executor import Executor
 
@@ -27,6 +28,8 @@ def prepare_bert(
     output: StrPath,
     vocab: StrPath,
     *,
+    include: Globs = None,
+    ignore: Globs = None,
     preset: str | None = None,
     format: str = "tfrecord",
     variable_length: bool = False,
@@ -75,7 +78,7 @@ def prepare_bert(
     )
     vocabulary = find_vocabulary(vocab)
     place = as_path(output)
-    found = find_inputs(place, inputs)
+    found = find_inputs(place, inputs, selection=Selection(include, ignore))
     with running, system_errors(place), ExitStack() as copies:
         found.inputs = [_on_disk(each, running, copies) for each in found.inputs]
         recipe = BertRecipe(settings, vocabulary, found.inputs)

@@ -15,6 +15,7 @@ from tokenproof.recipes.bert.text import WholeFileReader, whole_file
 from tokenproof.recipes.bert.vocabulary import Vocabulary
 from tokenproof.records.chunks import ParsedChunk
 from tokenproof.records.corpus import Corpus
+from tokenproof.records.doubts import doubt
 from tokenproof.records.input import Input
 from tokenproof.records.options import ReadOptions
 from tokenproof.records.reader import Reader
@@ -77,14 +78,14 @@ class _Sampling:
 
         run, name = Run(text, self.ids, self.settings), _output_name(input_name, self.settings)
         out.write_with(name, run.write)
-        chunk.tallies[0][1].findings += _pair_warnings(
+        chunk.tallies[0][1].findings += _pair_faults(
             run.documents, run.sentences, run.lone_sentences
         )
         counts = {"samples": len(run.order), "documents": run.documents, "tokens": run.tokens}
         return Output({"name": name, **counts})
 
 
-def _pair_warnings(documents: int, sentences: int, lone_sentences: int) -> list[Finding]:
+def _pair_faults(documents: int, sentences: int, lone_sentences: int) -> list[Finding]:
     """The next-sentence task needs documents of several sentences, and more than one document."""
     if documents == 1:
         cause = "There is no blank line, so each random sentence comes from the same document."
@@ -95,7 +96,7 @@ def _pair_warnings(documents: int, sentences: int, lone_sentences: int) -> list[
     else:
         return []
     hint = "Put each sentence on a line of its own, and a blank line between documents."
-    found = Finding("pairs-useless", "warning", cause, hint=hint)
+    found = doubt("pairs-useless", cause, hint)
     return [found] if sentences >= _FEWEST_SENTENCES else []
 
 

@@ -8,10 +8,19 @@ import msgspec
 
 from tokenproof.core.report import Finding
 from tokenproof.core.wording import size
+from tokenproof.records import doubts
 from tokenproof.records.batch import BadRecord, Batch, Block, Tally, Unreadable, decoded
 from tokenproof.records.chunks import FileSegment
 from tokenproof.records.compression import compression_of, decompressed
-from tokenproof.records.formats import columnar_format, has_only_cr, require_text, text_format
+from tokenproof.records.formats import (
+    binary_doubt,
+    columnar_format,
+    first_line_of,
+    has_only_cr,
+    json_doubt,
+    text_format,
+    token_file_doubt,
+)
 from tokenproof.records.input import Input, printable
 from tokenproof.records.ledger import Ledger
 from tokenproof.records.options import ReadOptions
@@ -22,6 +31,7 @@ from tokenproof.storage.paths import AnyPath
 # The final shuffle needs every sample of a file, so memory grows with it.
 MAX_FILE_BYTES = 500_000_000
 _LINE_WITHOUT_TOKENS = b"\0"
+_UTF8_HINT = "If it is text, save it as UTF-8."
 _SHAPE_HINT = "Give plain text with a sentence on each line and a blank line between documents."
 
 
@@ -55,7 +65,7 @@ class _FileBlock:
 
 
 class WholeFileReader(Reader):
-    missing_flags = ("--encoding",)
+    missing_flags: tuple[str, ...] = ("--encoding",)
 
     def span_blocks(self, file: IO[bytes], span: Span) -> Iterator[Block]:
         name = span.input.base_name
@@ -67,17 +77,21 @@ class WholeFileReader(Reader):
         encoding, mark = encoding_of(head, "utf-8")
         # In UTF-8 the reference takes the mark as an ordinary character, and so do we.
         buffers = buffers if encoding == "utf-8" else as_utf8(buffers, encoding, mark)
-        if encoding == "utf-8":
-            require_text(head, head, name, _SHAPE_HINT)
-        findings = []
-        if text_format(head, name, ReadOptions()) != "text":
-            message = "This looks like JSON or a table, but was read as plain text."
-            findings.append(Finding("looks-like-records", "warning", message, hint=_SHAPE_HINT))
-        if encoding == "utf-8" and has_only_cr(head):
-            message = "Lines end in a lone CR. As in the reference, it is deleted and they join."
-            hint = "Save it with LF or CRLF."
-            findings.append(Finding("cr-line-ends", "warning", message, hint=hint))
+        start, buffers = peek(buffers)
+        # The reference drops control characters, so only the first line can show binary data.
+        first_line = first_line_of(start)
+        found = [token_file_doubt(head, name, _UTF8_HINT), binary_doubt(first_line, _UTF8_HINT)]
+        findings = [*filter(None, found), *_shape_doubts(start, name)]
         yield _FileBlock(name, _whole_lines(buffers), findings)
+
+
+def _shape_doubts(head: bytes, name: str) -> Iterator[Finding]:
+    if json_doubt(head) or text_format(head, name, ReadOptions()) != "text":
+        cause = "This is JSON or a table, whose syntax would be stored as text."
+        yield doubts.doubt(doubts.RECORDS_AS_SENTENCES, cause, _SHAPE_HINT)
+    if has_only_cr(head):
+        cause = "Lines end in a lone CR. The reference deletes it, so they would all join."
+        yield doubts.doubt(doubts.LONE_CR, cause, "Save the file with LF or CRLF.")
 
 
 def whole_file(file: Input, number: int = 0) -> FileSegment:
@@ -85,13 +99,12 @@ def whole_file(file: Input, number: int = 0) -> FileSegment:
 
 
 def read_text(path: AnyPath, on_error: str = "fail") -> bytes:
-    """One file outside a job, as valid UTF-8. A fault is raised with its line."""
-    file, reader = (
-        Input(printable(path), "train", path),
-        WholeFileReader(ReadOptions(on_error=on_error)),
-    )
+    """One file as valid UTF-8, whatever its shape. A bad line is raised with its number."""
+    file = Input(printable(path), "train", path)
+    reader = WholeFileReader(ReadOptions(on_error=on_error), settled=doubts.ALL)
+    reader.missing_flags = ("--encoding", "--on-error")
     [chunk] = whole_file(file).chunks(reader)
-    ledger = Ledger([file], reader.options, ("--encoding", "--on-error"))
+    ledger = Ledger([file], reader)
     text: bytes = ledger.add(chunk.parse(reader.options)).records[0][1]
     return text
 

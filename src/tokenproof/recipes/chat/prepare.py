@@ -13,7 +13,9 @@ from tokenproof.encoders.choice import loading_fast_engine
 from tokenproof.encoders.opening import given_tokenizer
 from tokenproof.recipes.chat.settings import ChatSettings, parsed_options
 from tokenproof.recipes.tokens.settings import splits_for
+from tokenproof.records.doubts import settled_by
 from tokenproof.records.input import Inputs
+from tokenproof.records.selection import Globs, Selection
 from tokenproof.storage.paths import as_path
 from tokenproof.workers.executor import Executor
 from tokenproof.workers.pool import can_fork
@@ -34,8 +36,11 @@ def prepare_chat(
     pack: bool = False,
     prompt_field: str | None = None,
     reply_field: str | None = None,
+    include: Globs = None,
+    ignore: Globs = None,
     input_format: str | None = None,
     encoding: str | None = None,
+    allow_cut: bool = False,
     limit: int | None = None,
     val: float | None = None,
     val_input: Inputs | None = None,
@@ -93,7 +98,8 @@ def prepare_chat(
         if "strftime_now" in names:
             settings = with_date(settings, place, overwrite)
         recipe = ChatRecipe(ChatFormat(file, settings), splits, prove)
-        found = find_inputs(place, inputs, val_input, recipe.owns)
+        selection, settled = Selection(include, ignore), settled_by(allow_cut=allow_cut)
+        found = find_inputs(place, inputs, val_input, recipe.owns, selection, settled, True)
     with running:
         report = run(recipe, found, place, running, overwrite, progress)
     report.findings += idle

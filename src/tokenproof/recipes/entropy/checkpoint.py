@@ -105,8 +105,9 @@ def find_checkpoint(name: StrPath, weights: StrPath | None = None) -> Checkpoint
         raise Error(
             "model-missing", "The weights were not found.", Where(os.fspath(weights or name)), hint
         )
-    source = (repository.name, repository.commit) if repository else (str(path), None)
-    return Checkpoint(*source, shape, tuple(files))
+    if repository:
+        return Checkpoint(repository.name, repository.commit, shape, tuple(files))
+    return Checkpoint(os.path.expanduser(name), None, shape, tuple(files))
 
 
 def save_checkpoint(model: Any, folder: StrPath) -> None:

@@ -12,7 +12,9 @@ from tokenproof.recipes.entropy.checkpoint import find_checkpoint
 from tokenproof.recipes.entropy.model import device_for
 from tokenproof.recipes.entropy.recipe import EntropyRecipe
 from tokenproof.recipes.entropy.settings import EntropySettings
+from tokenproof.records.doubts import settled_by
 from tokenproof.records.input import Inputs
+from tokenproof.records.selection import Globs, Selection
 from tokenproof.storage.paths import as_path
 from tokenproof.workers.executor import Executor
 
@@ -27,11 +29,14 @@ def prepare_entropy(
     precision: str | None = None,
     device: str | None = None,
     carry_context: bool = False,
+    include: Globs = None,
+    ignore: Globs = None,
     text_field: str | None = None,
-    documents: str = "file",
+    documents: str | None = None,
     separator: str | None = None,
     input_format: str | None = None,
     encoding: str | None = None,
+    allow_cut: bool = False,
     limit: int | None = None,
     on_error: str = "fail",
     workers: int | None = None,
@@ -55,7 +60,7 @@ def prepare_entropy(
             precision=precision or ("bf16" if device == "cuda" else "fp32"),
             carry_context=bool(carry_context),
             text_field=text_field,
-            documents=documents,
+            documents=documents or "file",
             separator=separator,
             input_format=input_format,
             encoding=encoding,
@@ -63,7 +68,8 @@ def prepare_entropy(
             on_error=on_error,
         )
         checkpoint, place = find_checkpoint(model), as_path(output)
-        found = find_inputs(place, inputs)
+        selection, settled = Selection(include, ignore), settled_by(documents, allow_cut)
+        found = find_inputs(place, inputs, selection=selection, settled=settled)
         recipe = EntropyRecipe(settings, checkpoint, device, found.inputs)
         report = run(recipe, found, place, running, overwrite, progress)
     report.stats["seconds"] = time.perf_counter() - started

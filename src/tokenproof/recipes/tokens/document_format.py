@@ -9,8 +9,9 @@ import numpy as np
 from tokenproof.core.files import Stage
 from tokenproof.core.report import Error
 from tokenproof.encoders.cuts import TokenizerCuts, cut_between_characters
+from tokenproof.encoders.end_of_text import end_of_text_instead
 from tokenproof.encoders.reference import load_reference
-from tokenproof.encoders.tokenizer_file import TokenizerFile
+from tokenproof.encoders.tokenizer_file import TokenizerFile, loadable_name
 from tokenproof.encoders.utf8_engine import Utf8Engine
 from tokenproof.encoders.vocabulary import Vocabulary, byte_vocabulary, tokenizer_vocabulary
 from tokenproof.layouts.layout import Layout, Target, Writer
@@ -28,16 +29,24 @@ class DocumentFormat:
     vocabulary: Vocabulary
     # The tokens that the template puts first, and that --no-bos leaves out.
     dropped_prefix: int = 0
+    # The tokenizer's end token, if it was passed over as the delimiter because it ends a chat turn.
+    end_of_turn: str | None = None
 
     @classmethod
     def resolve(
         cls, file: TokenizerFile | None, settings: TokenSettings, eot: str | int | None
     ) -> "DocumentFormat":
+        end_of_turn = None
         if file is None:
             vocabulary = byte_vocabulary(eot)
         else:
             tokenizer = load_reference(file, settings.parse_special)
             vocabulary = tokenizer_vocabulary(file, tokenizer, eot)
+            if eot is None and vocabulary.delimiter is not None:
+                declared = tokenizer.id_to_token(vocabulary.delimiter) or ""
+                if better := end_of_text_instead(file, tokenizer, declared):
+                    vocabulary = tokenizer_vocabulary(file, tokenizer, better)
+                    end_of_turn = declared
         dropped = len(vocabulary.prefix) if settings.no_bos else 0
         vocabulary = replace(vocabulary, prefix=vocabulary.prefix[dropped:])
         if LAYOUTS[settings.layout].delimiter_first:
@@ -51,7 +60,7 @@ class DocumentFormat:
         )
         if settings.dtype:
             require_fitting_dtype(settings.dtype, LAYOUTS[settings.layout], vocabulary.size, usual)
-        return cls(file, settings, vocabulary, dropped)
+        return cls(file, settings, vocabulary, dropped, end_of_turn)
 
     @property
     def layout(self) -> Layout:
@@ -76,9 +85,7 @@ class DocumentFormat:
         return TokenizerCuts(self.file, self.settings.parse_special)
 
     def writer(self, split: str, stage: Stage, part: int | None) -> Writer:
-        # The folders of a local tokenizer would make the output's bytes depend on the machine.
-        file = self.file
-        name = "bytes" if file is None else file.name if file.repository else file.path.name
+        name = "bytes" if self.file is None else loadable_name(self.file.name)
         return self.layout.writer(Target(split, self.dtype, name, stage, part))
 
     def token(self, number: int | None) -> str | None:

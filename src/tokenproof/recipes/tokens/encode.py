@@ -63,7 +63,7 @@ class ChunkEncoder:
         if self._losses:
             totals.losses = self._losses.count(texts, encoded)
         if self._markers:
-            totals.marked, totals.marker = self._markers.count(texts)
+            totals.markers = self._markers.count(texts)
         return Output(msgspec.to_builtins(totals), [*data, held_out.tobytes()])
 
     @cached_property

@@ -1,38 +1,61 @@
 """Noticing documents that hold special tokens as text, as rendered conversations do."""
 
 import re
+from collections import defaultdict
 
-from tokenproof.core.report import Finding
+import msgspec
+
+from tokenproof.core.report import Error
 from tokenproof.core.wording import count
 from tokenproof.encoders.tokenizer_file import TokenizerFile
 from tokenproof.encoders.vocabulary import added_tokens
 
-_DOCUMENTS_TRIED, _CHARACTERS_TRIED = 32, 1000
 # Web pages quote such tokens now and then, and must not be able to forge a boundary.
 _LEAST_SHARE = 0.05
+# One document alone is a sign only if it holds this many, as a whole file of chats does.
+_LEAST_IN_ONE_DOCUMENT = 10
+
+
+class Markers(msgspec.Struct):
+    """The documents that hold a special token as text, how often they do, and one such token."""
+
+    documents: int = 0
+    occurrences: int = 0
+    example: str = ""
+
+    def add(self, other: "Markers") -> None:
+        self.documents += other.documents
+        self.occurrences += other.occurrences
+        self.example = self.example or other.example
+
+    def require_few(self, documents: int) -> None:
+        is_repeated = self.documents > 1 or self.occurrences >= _LEAST_IN_ONE_DOCUMENT
+        if is_repeated and self.documents >= _LEAST_SHARE * documents:
+            share = f"{min(self.documents, documents):,} of {count(documents, 'document')}"
+            raise Error(
+                "special-tokens-as-text",
+                f"Special tokens such as {self.example} stand in {share}, and would be spelt out "
+                "as ordinary text.",
+                hint="If they are meant as tokens, as in rendered chats, pass --special-tokens "
+                "parse. If they are text, pass --special-tokens text: finished work is kept.",
+            )
 
 
 class MarkerWatch:
     def __init__(self, file: TokenizerFile) -> None:
-        tokens = [token for token in added_tokens(file, special_only=True) if token.strip()]
-        self._pattern = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+        by_start = defaultdict(list)
+        for token in added_tokens(file, special_only=True):
+            if token.strip():
+                by_start[token[0]].append(re.escape(token))
+        # Looking for one character is far quicker than any pattern, and rules out most texts.
+        self._patterns = {start: re.compile("|".join(own)) for start, own in by_start.items()}
 
-    def count(self, texts: list[str]) -> tuple[int, str]:
-        """The documents with a marker, and one marker. It is 0 unless a quick look finds one."""
-        tried, search = texts[:: max(1, len(texts) // _DOCUMENTS_TRIED)], self._pattern.search
-        edges = (
-            edge for text in tried for edge in (text[:_CHARACTERS_TRIED], text[-_CHARACTERS_TRIED:])
-        )
-        found = next(filter(None, map(search, edges)), None)
-        return (sum(map(bool, map(search, texts))), found[0]) if found else (0, "")
-
-
-def marker_findings(marked: int, example: str, documents: int) -> list[Finding]:
-    if marked < max(2, _LEAST_SHARE * documents):
-        return []
-    message = (
-        f"{count(marked, 'document')} or more hold special tokens such as {example}, which were "
-        "encoded as ordinary text."
-    )
-    hint = "If they are meant as tokens, as in rendered chats, pass --special-tokens parse."
-    return [Finding("special-tokens-as-text", "warning", message, hint=hint)]
+    def count(self, texts: list[str]) -> Markers:
+        markers, marked = Markers(), set()
+        for start, pattern in self._patterns.items():
+            for number, text in enumerate(texts):
+                if start in text and (found := pattern.findall(text)):
+                    marked.add(number)
+                    markers.add(Markers(0, len(found), found[0]))
+        markers.documents = len(marked)
+        return markers

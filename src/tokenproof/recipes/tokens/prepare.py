@@ -14,7 +14,9 @@ from tokenproof.core.report import Report
 from tokenproof.encoders.choice import loading_fast_engine
 from tokenproof.encoders.opening import given_tokenizer
 from tokenproof.recipes.tokens.settings import TokenSettings, splits_for
+from tokenproof.records.doubts import settled_by
 from tokenproof.records.input import Inputs
+from tokenproof.records.selection import Globs, Selection
 from tokenproof.storage.paths import AnyPath, as_path
 from tokenproof.workers.executor import Executor
 from tokenproof.workers.pool import can_fork
@@ -27,18 +29,21 @@ def prepare_tokens(
     tokenizer: Any = "bytes",
     *,
     layout: str = "bin",
+    include: Globs = None,
+    ignore: Globs = None,
     text_field: str | None = None,
-    documents: str = "file",
+    documents: str | None = None,
     separator: str | None = None,
     input_format: str | None = None,
     encoding: str | None = None,
+    allow_cut: bool = False,
     limit: int | None = None,
     val: float | None = None,
     val_input: Inputs | None = None,
     eot: str | int | None = None,
     no_bos: bool = False,
     dtype: Any = None,
-    special_tokens: str = "text",
+    special_tokens: str | None = None,
     prove: str = "sample",
     on_error: str = "fail",
     part_size: int | str | None = None,
@@ -64,14 +69,14 @@ def prepare_tokens(
     settings = TokenSettings(
         layout=layout,
         text_field=text_field,
-        documents=documents,
+        documents=documents or "file",
         separator=separator,
         input_format=input_format,
         encoding=encoding,
         limit=limit,
         val=val or None,
         no_bos=bool(no_bos),
-        special_tokens=special_tokens,
+        special_tokens=special_tokens or "text",
         on_error=on_error,
         part_size=None if part_size is None else require_size("--part-size", part_size),
     )
@@ -91,8 +96,9 @@ def prepare_tokens(
         if dtype is not None:
             settings = msgspec.structs.replace(settings, dtype=as_dtype(dtype).name)
         stored = DocumentFormat.resolve(file, settings, eot)
-        recipe = TokenRecipe(stored, splits, prove, is_eot_given=eot is not None)
-        found = find_inputs(place, inputs, val_input, recipe.owns)
+        recipe = TokenRecipe(stored, splits, prove, refuses_markers=special_tokens is None)
+        selection, settled = Selection(include, ignore), settled_by(documents, allow_cut)
+        found = find_inputs(place, inputs, val_input, recipe.owns, selection, settled, True)
     with running:
         report = run(recipe, found, place, running, overwrite, progress)
     if no_bos and not stored.dropped_prefix:

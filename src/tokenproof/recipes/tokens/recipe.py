@@ -16,10 +16,10 @@ from tokenproof.jobs.recipe import Method, Output, Recipe
 from tokenproof.jobs.results import Counts, Result
 from tokenproof.jobs.tasks import Plan, one_task_per_segment
 from tokenproof.jobs.workspace import Staging
+from tokenproof.layouts.datatrove import outdated_names
 from tokenproof.recipes.tokens.document_format import DocumentFormat
 from tokenproof.recipes.tokens.encode import ChunkEncoder
-from tokenproof.recipes.tokens.habits import habit_findings
-from tokenproof.recipes.tokens.markers import marker_findings
+from tokenproof.recipes.tokens.framing import framing_findings
 from tokenproof.recipes.tokens.settings import RECIPE, Contents, SplitCounts, TokenSettings
 from tokenproof.recipes.tokens.sources import HeldOutFlags, sources_name
 from tokenproof.recipes.tokens.writing import Totals, write_chunks
@@ -44,12 +44,12 @@ class TokenRecipe(Recipe):
         document_format: DocumentFormat,
         splits: tuple[str, ...],
         prove: str,
-        is_eot_given: bool,
+        refuses_markers: bool,
     ) -> None:
         self.settings, file = document_format.settings, document_format.file
         self.tokenizer = Artifact(file.name, file.commit, file.sha256) if file else None
         self._format, self._splits, self._prove = document_format, splits, prove
-        self._is_eot_given = is_eot_given
+        self._refuses_markers = refuses_markers
         self._reference = document_format.reference_name
         # A tokenizer that was passed as an object has no file, so `verify` needs a copy.
         self._copy = file.source if file and file.is_object else None
@@ -97,6 +97,8 @@ class TokenRecipe(Recipe):
                 totals.add(result.counts)
             if "val" in self._splits and not totals.documents.get("val"):
                 write_chunks([], self._format, out.file, ["val"], part=0)
+        if self._refuses_markers:
+            totals.markers.require_few(sum(totals.documents.values()))
         if self._copy:
             out.file(TOKENIZER).write(self._copy.encode())
         stats = {
@@ -118,6 +120,9 @@ class TokenRecipe(Recipe):
             "tokens": tokens,
             "bytes_per_token": contents.text_bytes / tokens if tokens else None,
         }
+
+    def outdated(self, manifest: Manifest) -> list[str]:
+        return outdated_names([entry.name for entry in manifest.outputs])
 
     def is_satisfied_by(self, manifest: Manifest) -> bool:
         return self._prove == "sample" or manifest.contents.get("prove") == "all"
@@ -160,8 +165,7 @@ class TokenRecipe(Recipe):
         if file and file.switched_off:
             message = f"The tokenizer's stored {' and '.join(file.switched_off)} was not applied."
             found.append(Finding("stored-setting-ignored", "note", message, Where(file.name)))
-        found += habit_findings(self._format, "val" in self._splits, self._is_eot_given)
-        found += marker_findings(totals.marked, totals.marker, sum(totals.documents.values()))
+        found += framing_findings(self._format)
         return found + totals.losses.findings(file)
 
 

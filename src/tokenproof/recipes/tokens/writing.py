@@ -10,6 +10,7 @@ from tokenproof.core.files import Bytes, Stage
 from tokenproof.jobs.results import Counts
 from tokenproof.recipes.tokens.document_format import DocumentFormat
 from tokenproof.recipes.tokens.losses import Losses
+from tokenproof.recipes.tokens.markers import Markers
 from tokenproof.recipes.tokens.settings import SPLITS
 from tokenproof.records.batch import Fragment
 
@@ -24,9 +25,7 @@ class Totals(msgspec.Struct):
     # The documents that a fast engine left to the reference.
     referred: int = 0
     losses: Losses = msgspec.field(default_factory=Losses)
-    # The documents that hold a special token as text, and one such token.
-    marked: int = 0
-    marker: str = ""
+    markers: Markers = msgspec.field(default_factory=Markers)
     # By split. They are known only once the chunks have been written.
     documents: dict[str, int] = {}
     tokens: dict[str, int] = {}
@@ -38,7 +37,7 @@ class Totals(msgspec.Struct):
         self.compared_bytes += other.compared_bytes
         self.referred += other.referred
         self.losses.add(other.losses)
-        self.marked, self.marker = self.marked + other.marked, self.marker or other.marker
+        self.markers.add(other.markers)
         self.documents = dict(Counter(self.documents) + Counter(other.documents))
         self.tokens = dict(Counter(self.tokens) + Counter(other.tokens))
 

@@ -39,6 +39,9 @@ def of_verify(report: Report) -> Summary:
         rows.append(("checked", ", ".join(stats["checked"])))
     if "shard" in stats:
         rows.append(("shard", f"only {stats['shard']} was checked"))
+    counts = [stats[key] for key in stats if key.endswith("_recomputed")]
+    if report.ok and counts and not any(counts):
+        return Summary("OK: the files are whole. Nothing was recomputed.", rows)
     return Summary(verdict(report), rows)
 
 

@@ -1,46 +1,29 @@
-"""Where what we store differs from what the model or the layout's own tool expects."""
+"""Where the tokens around a document differ from what the model or the layout's tool expects."""
 
-import re
 from collections.abc import Iterator
 
 from tokenproof.core.report import Finding, Where
 from tokenproof.encoders.tokenizer_file import TokenizerFile
-from tokenproof.encoders.vocabulary import added_tokens, declared_token
 from tokenproof.recipes.tokens.document_format import DocumentFormat
 
-_END_OF_TURN = re.compile(r"<\|(eot_id|eot|im_end|end|return|END_OF_TURN_TOKEN)\|>|<end_of_turn>")
-_END_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>", "<eos>", "</s>", "<EOS_TOKEN>")
 
-
-def habit_findings(stored: DocumentFormat, has_val: bool, is_eot_given: bool) -> Iterator[Finding]:
-    if has_val and stored.layout.name == "datatrove":
-        message = "datatrove's folder reader takes every .ds file, so it would train on val too."
-        hint = 'Give DatatroveFolderDataset filename_pattern="train*.ds".'
-        yield Finding("val-beside-train", "warning", message, hint=hint)
+def framing_findings(stored: DocumentFormat) -> Iterator[Finding]:
     if stored.file is None:
         return
-    if not is_eot_given:
-        yield from _end_of_turn(stored, stored.file)
-    yield from _start_token(stored, stored.file)
-
-
-def _end_of_turn(stored: DocumentFormat, file: TokenizerFile) -> Iterator[Finding]:
-    token, special = (
-        stored.token(stored.vocabulary.delimiter),
-        added_tokens(file, special_only=True),
-    )
-    better = next((each for each in _END_OF_TEXT if each in special), None)
-    if token and better and _END_OF_TURN.fullmatch(token):
-        # Where the tokenizer has given that token another role, it is less surely the right one.
-        is_free = better != declared_token(file, "unk_token")
-        yield Finding(
-            "delimiter-ends-turn",
-            "warning" if is_free else "note",
-            f"The delimiter is {token}, which ends a chat turn. Between documents, this family of "
-            f"models usually has {better}.",
-            Where(file.name),
-            hint=f"Pass --eot '{better}', or keep this one with --eot '{token}'.",
+    if stored.end_of_turn:
+        delimiter = stored.token(stored.vocabulary.delimiter)
+        message = (
+            f"Documents end with {delimiter}, since the tokenizer's own end token, "
+            f"{stored.end_of_turn}, ends a chat turn."
         )
+        yield Finding("delimiter-ends-turn", "note", message, Where(stored.file.name))
+    yield from _start_token(stored, stored.file)
+    if stored.layout.name == "llmc" and stored.dtype.itemsize > 2:
+        message = (
+            "These shards hold uint32 ids. llm.c's Llama script in Python reads them, but its "
+            "loader in C takes only uint16."
+        )
+        yield Finding("reader-unsuited", "warning", message)
 
 
 def _start_token(stored: DocumentFormat, file: TokenizerFile) -> Iterator[Finding]:
