@@ -30,7 +30,9 @@ def load(path, batch_size=3, **options):
 
 
 def starts(batches):
-    return [int(row[0]) for batch in batches for row in batch.x]
+    """The first id of each row that trains something."""
+    rows = (row for batch in batches for row in zip(batch.x, batch.y, strict=True))
+    return [int(x[0]) for x, y in rows if (y != -100).any()]
 
 
 def taken_by_all_ranks(loaders, steps):

@@ -4,7 +4,7 @@ import copy
 import json
 import os
 import shutil
-import warnings
+from contextlib import nullcontext
 from itertools import islice
 
 import numpy as np
@@ -84,18 +84,44 @@ def test_loops_that_stop_at_the_length_are_whole_on_every_rank(path, epochs, siz
     for epoch in epochs[:3]:
         taken = [starts(islice(batches, len(batches))) for batches in ranks]
         assert sorted(start for own in taken for start in own) == sorted(epoch)
-        assert taken[0][:size] == epoch[:size]
+        assert taken[0][:1] == epoch[:1]
 
 
-@given(st.integers(1, 4), st.integers(1, 5), st.sampled_from([None, 0]))
-def test_loops_that_leave_out_the_uneven_last_step_stay_together(
-    path, epochs, size, world, workers
-):
+@given(st.integers(1, 9), st.integers(1, 30), st.sampled_from([None, 0]))
+def test_every_rank_has_every_step(path, epochs, size, world, workers):
     ranks = [load(path, size, epochs=1, rank=rank, world_size=world) for rank in range(world)]
-    steps, ranks = min(map(len, ranks)), [batches_of(loader, workers) for loader in ranks]
-    for epoch in epochs[:3]:
-        taken = [start for batches in ranks for start in starts(islice(batches, steps))]
-        assert sorted(taken) == sorted(epoch[: steps * size * world])
+    taken = [list(batches_of(loader, workers)) for loader in ranks]
+    assert {len(batches) for batches in taken} == {len(ranks[0])} == {-(-SAMPLES // (size * world))}
+    assert starts(batch for step in zip(*taken, strict=True) for batch in step) == epochs[0]
+    rows = [(len(batch.x), len(starts([batch]))) for batches in taken for batch in batches]
+    assert all(1 <= held <= size for held, _ in rows)
+    # A row that trains nothing is the last resort.
+    assert all(held == trained for held, trained in rows) or size == 1 or world > SAMPLES
+
+
+@given(st.integers(2, 5), st.integers(2, 5), st.integers(1, 5))
+def test_a_state_from_the_last_steps_goes_on_under_other_ranks(path, epochs, size, world, other):
+    ranks = [load(path, size, epochs=1, rank=rank, world_size=world) for rank in range(world)]
+    before = [start for _ in range(len(ranks[0]) - 1) for start in starts(map(next, ranks))]
+    rest = []
+    for rank in range(other):
+        resumed = load(path, 2, epochs=1, rank=rank, world_size=other)
+        resumed.load_state_dict(ranks[-1].state_dict())
+        rest += starts(resumed)
+    assert sorted(before + rest) == sorted(epochs[0])
+
+
+def test_trace_knows_the_ranks_of_the_last_steps(out):
+    tokenproof.prepare_tokens([{"text": "abc"}] * 26, out)
+    order = {"seq_len": 4, "batch_size": 3, "world_size": 4, "epochs": 1}
+    traced = tokenproof.trace(out, "1:3", **order).stats["documents"]
+    expected = [
+        (step, rank, entry["row"], entry["document"])
+        for step in (1, 2)
+        for rank in range(4)
+        for entry in tokenproof.load(out, rank=rank, **order).sources(step)
+    ]
+    assert [(e["step"], e["rank"], e["row"], e["document"]) for e in traced] == expected
 
 
 def test_a_state_at_the_end_of_a_pass_goes_on_as_its_loader_would_have(path, epochs):
@@ -139,28 +165,74 @@ def test_stateful_dataloader_across_passes(workers, taken, path, epochs):
 def test_state_after_counts_in_the_latest_loop_and_state_dict_says_so(path, epochs):
     loader, resumed = load(path, epochs=1), load(path, epochs=1)
     batches = batches_of(loader, 2)
-    with warnings.catch_warnings(action="error"):
-        loader.state_dict()
+    assert loader.state_dict()["position"] == 0
     starts(batches), starts(islice(batches, 2))
     resumed.load_state_dict(state := batches.dataset.state_after(2))
     assert starts(resumed) == epochs[1][6:]
-    with pytest.warns(UserWarning, match="state_after"):
+    with pytest.raises(tokenproof.Error, match="state_after"):
         loader.state_dict()
-    with pytest.warns(UserWarning, match="latest loop"):
+    with pytest.raises(tokenproof.Error, match="latest loop"):
         batches.dataset.state_after(10)
-    with pytest.warns(UserWarning, match="Call it again"):
-        loader.load_state_dict(state)
+    for change in (lambda: loader.load_state_dict(state), lambda: loader.seek(1)):
+        with pytest.raises(tokenproof.Error, match="Call load"):
+            change()
 
 
-@pytest.mark.parametrize("variable", ["WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
-def test_a_forgotten_rank(variable, path, monkeypatch):
-    with warnings.catch_warnings(action="error"):
-        load(path)
-        monkeypatch.setenv(variable, "4")
-        load(path, rank=0)
-    with pytest.warns(UserWarning, match="one of 4 processes") as caught:
-        load(path)
-    assert caught[0].filename.endswith("test_loader.py")
+def test_state_after_a_count_of_several_short_loops(path):
+    batches = batches_of(load(path), 0)
+    starts(islice(batches, 2)), starts(islice(batches, 2))
+    assert batches.dataset.state_after(2)["position"] == SAMPLES + 6
+    with pytest.raises(tokenproof.Error, match="latest loop"):
+        batches.dataset.state_after(4)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_state_after_counts_from_where_a_stateful_dataloader_was_restored(workers, path, epochs):
+    saving, restored = (
+        StatefulDataLoader(load(path, epochs=1).torch_dataset(), None, num_workers=workers)
+        for _ in range(2)
+    )
+    used = starts(islice(saving, 3))
+    restored.load_state_dict(copy.deepcopy(saving.state_dict()))
+    used += starts(islice(restored, 2))
+    (last := load(path, epochs=1)).load_state_dict(restored.dataset.state_after(2))
+    assert used + starts(last) == epochs[0]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_dataset_that_has_not_begun_follows_its_loader(workers, path, epochs):
+    loader = load(path, epochs=1)
+    batches = batches_of(loader, workers)
+    loader.seek(2)
+    assert starts(batches) == epochs[0][6:]
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "WORLD_SIZE=4",
+        "RANK=0 WORLD_SIZE=4",
+        "SLURM_PROCID=1 SLURM_NTASKS=4",
+        "PMI_RANK=0 PMI_SIZE=4",
+    ],
+)
+@pytest.mark.parametrize("workers", [None, 0])
+def test_a_forgotten_rank(variables, workers, path, monkeypatch):
+    early = load(path, rank="env")  # The processes are not yet set up.
+    for pair in variables.split():
+        monkeypatch.setenv(*pair.split("="))
+    for loader in (early, load(path)):
+        with pytest.raises(tokenproof.Error, match="one of 4 processes"):
+            next(iter(batches_of(loader, workers)))
+    assert starts(islice(batches_of(load(path, rank=0), workers), 1))
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"seq_len": 2**31}, {"batch_size": 10**12}, {"world_size": 10**30}]
+)
+def test_absurd_sizes_are_refused(sizes, path):
+    with pytest.raises(tokenproof.Error):
+        next(tokenproof.load(path, **{"seq_len": 4, "dtype": "uint32", "rank": 0} | sizes))
 
 
 @given(st.lists(st.tuples(st.integers(1, 30), st.integers(1, 9)), min_size=2, max_size=4))
@@ -188,15 +260,43 @@ def test_numbers_in_names_sort_as_numbers(tmp_path):
     assert starts(load(tmp_path, epochs=1, shuffle=False)) == list(range(8, 100, 4))
 
 
-def test_a_state_from_before_goes_on_with_the_files_of_its_time(tmp_path):
+def test_a_state_that_counts_a_held_out_file_goes_on_only_with_a_list(tmp_path):
     numbered(tmp_path)
     counting(tmp_path, 3, 1000, "eval.bin")
-    state = OLD_STATE
-    for _ in range(2):  # A state that is saved afterwards must go on in the same way.
-        with pytest.warns(UserWarning, match="files of that time"):
-            (loader := load(tmp_path, epochs=1)).load_state_dict(state)
-        state = loader.state_dict()
+    with pytest.raises(tokenproof.Error, match=r"eval\.bin"):
+        load(tmp_path, epochs=1).load_state_dict(OLD_STATE)
+    (loader := load(sorted(map(str, tmp_path.iterdir())), epochs=1)).load_state_dict(OLD_STATE)
     assert starts(loader) == OLD_REST
+
+
+def test_a_state_from_when_names_sorted_as_text_goes_on_in_that_order(tmp_path):
+    numbered(tmp_path)
+    old = load(sorted(map(str, tmp_path.iterdir())), epochs=1)
+    next(old)
+    (loader := load(tmp_path, epochs=1)).load_state_dict(old.state_dict())
+    assert starts(loader) == starts(old)
+
+
+@pytest.mark.parametrize(
+    ("name", "split", "is_refused"),
+    [
+        ("train.bin", "val", True),
+        ("owt_val.bin", "train", True),
+        ("test.bin", "val", True),
+        ("train/0.bin", "val", True),
+        ("shard_*.bin", "val", True),
+        ("val.bin", None, False),
+        ("val.bin", "val", False),
+        ("ids.bin", "val", False),
+        ("valid/shard_*.bin", "val", False),
+        ("train_dev_docs.bin", "train", False),
+    ],
+)
+def test_a_name_that_contradicts_the_split(name, split, is_refused, tmp_path):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    counting(tmp_path, 5, 0, name.replace("*", "1"))
+    with pytest.raises(tokenproof.Error, match="asked for") if is_refused else nullcontext():
+        assert len(starts(load(tmp_path / name, epochs=1, split=split))) == 5
 
 
 @pytest.mark.parametrize(
@@ -206,6 +306,9 @@ def test_a_state_from_before_goes_on_with_the_files_of_its_time(tmp_path):
         ("web_held-out_00.bin", False, False),
         ("val_web.bin", False, False),
         ("dev_docs.bin", False, True),
+        ("blood_test.bin", False, True),
+        ("train_val.bin", False, True),
+        ("books_validation.bin", False, False),
         ("testament.bin", True, False),
         ("test_corpus_train.bin", True, False),
         ("web_train_indexmap_9ns_4sl_1s_doc_idx.npy", False, False),
@@ -214,9 +317,10 @@ def test_a_state_from_before_goes_on_with_the_files_of_its_time(tmp_path):
 def test_what_a_name_says(name, is_trained_on, is_doubted, tmp_path):
     counting(tmp_path, 5, 0, "train_web.bin")
     counting(tmp_path, 5, 1000, name)
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with pytest.raises(tokenproof.Error, match=name) if is_doubted else nullcontext():
         assert (max(starts(load(tmp_path, epochs=1))) >= 1000) == is_trained_on
-    assert any(name in str(warning.message) for warning in caught) == is_doubted
+    if is_doubted:
+        assert max(starts(load([tmp_path / "train_web.bin", tmp_path / name], epochs=1))) >= 1000
 
 
 def test_a_glob_over_folders_that_name_the_splits(tmp_path):
@@ -265,3 +369,12 @@ def test_a_damaged_index_under_the_loader(entry, absurd, out):
     index.tofile(out / "train.bin.index")
     with pytest.raises(tokenproof.Error, match="index of documents is damaged"):
         list(tokenproof.load(out, 8, 4, epochs=1, boundaries=True))
+
+
+def test_a_mixture_must_end_its_documents_alike(tmp_path):
+    for name, eot in {"a": 0, "b": 0, "c": "none"}.items():
+        tokenproof.prepare_tokens([{"text": "the end " * 9}], tmp_path / name, eot=eot)
+    assert len(next(tokenproof.load({tmp_path / "a": 1, tmp_path / "b": 1}, 4, 2)).x) == 2
+    for paths in ({tmp_path / "a": 1, tmp_path / "c": 1}, tmp_path / "*" / "train.bin"):
+        with pytest.raises(tokenproof.Error, match="different delimiters"):
+            tokenproof.load(paths, 4)

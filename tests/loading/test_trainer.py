@@ -8,10 +8,12 @@ from itertools import islice
 
 import pytest
 import torch
+import transformers
 
 import tokenproof
 from tests.chat.conversations import many, model_folder
 from tests.helpers import ROOT, prose
+from tests.loading.test_loader import counting, load, starts
 from tests.loading.trainer_run import SEQ_LEN, STEPS, tiny_llama, train
 from tests.scale.seaweed import free_ports
 
@@ -69,8 +71,41 @@ def test_rows_in_any_order(data):
         dataset[len(batches)]
 
 
-@pytest.mark.slow
-def test_two_processes_under_torchrun(data, tmp_path):
+def test_the_rows_of_an_endless_mixture_cover_its_largest_dataset(tmp_path):
+    large, small = counting(tmp_path, 90, 0, "a.bin"), counting(tmp_path, 7, 1000, "b.bin")
+    firsts = [int(row["input_ids"][0]) for row in load({large: 3, small: 1}).trainer_dataset()]
+    assert sorted(first for first in firsts if first < 1000) == list(range(0, 360, 4))
+    assert sum(first >= 1000 for first in firsts) == pytest.approx(30, abs=1)
+
+
+def test_the_rows_begin_at_a_loaded_state_and_not_after_a_peek(tmp_path):
+    stopped, resumed = (load(counting(tmp_path, 20), epochs=1) for _ in "ab")
+    next(stopped)
+    assert len(stopped.trainer_dataset()) == 20
+    rows = resumed.trainer_dataset()
+    resumed.load_state_dict(stopped.state_dict())
+    assert [int(row["input_ids"][0]) for row in rows] == starts(stopped)
+    with pytest.raises(tokenproof.Error, match="resume_from_checkpoint"):
+        resumed.state_dict()
+
+
+def test_a_collator_that_would_join_packed_documents_is_refused(data):
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(data / "model" / "tokenizer.json"), pad_token="<|endoftext|>"
+    )
+    padding = transformers.DataCollatorWithPadding(tokenizer)
+    assert "labels" in padding([tokenproof.load(data / "text", 20).trainer_dataset()[0]])
+    packed = [tokenproof.load(data / "chat", SEQ_LEN).trainer_dataset()[0]]
+    with pytest.raises(tokenproof.Error, match="default_data_collator"):
+        padding(packed)
+    positions = transformers.default_data_collator(packed)["position_ids"]
+    assert (type(positions), positions.tolist()) == (
+        torch.Tensor,
+        [packed[0]["position_ids"].tolist()],
+    )
+
+
+def under_torchrun(script, *arguments):
     flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
     words = [sys.executable, "-m", "torch.distributed.run", *flags, "-m"]
     # torch's store listens on every interface, so the run gets a network of its own.
@@ -78,12 +113,25 @@ def test_two_processes_under_torchrun(data, tmp_path):
     if subprocess.run([*alone, "true"], capture_output=True).returncode:
         pytest.skip("needs root, ip and unshare")
     subprocess.run(
-        [*alone, *words, "tests.loading.trainer_run", data / "text", tmp_path],
+        [*alone, *words, script, *arguments],
         cwd=ROOT,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         timeout=240,
         check=True,
     )
+
+
+def test_two_processes_end_together_and_resume_without_a_gap(tmp_path):
+    under_torchrun("tests.loading.distributed_run", counting(tmp_path, 25), tmp_path)
+    results = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
+    assert len(results[0]) == 8
+    for loop in results[0]:
+        assert sorted(results[0][loop] + results[1][loop]) == list(range(0, 100, 4)), loop
+
+
+@pytest.mark.slow
+def test_trainer_on_two_processes(data, tmp_path):
+    under_torchrun("tests.loading.trainer_run", data / "text", tmp_path)
     for rank in (0, 1):
         result = json.loads((tmp_path / f"{rank}.json").read_text())
         loader = tokenproof.load(data / "text", SEQ_LEN, 2, rank=rank, world_size=2)
@@ -105,6 +153,10 @@ SLURM = "SLURM_JOB_ID=7 SLURM_NTASKS=4"
         (f"{SLURM} SLURM_PROCID=0", (0, 1)),
         (f"{SLURM} SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2", (0, 2)),
         (f"{SLURM} SLURM_PROCID=1 SLURM_STEP_ID=0 RANK=5 WORLD_SIZE=8", (5, 8)),
+        ("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 SLURM_PROCID=0 SLURM_NTASKS=8", (1, 2)),
+        ("MV2_COMM_WORLD_RANK=2 MV2_COMM_WORLD_SIZE=3", (2, 3)),
+        ("PMI_RANK=1 PMI_SIZE=2 WORLD_SIZE=2", (1, 2)),
+        ("SLURM_PROCID=1 SLURM_NTASKS=2 WORLD_SIZE=16", None),
         ("RANK=3 WORLD_SIZE=3", None),
         ("WORLD_SIZE=3", None),
     ],

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import random
+import shutil
 from itertools import islice
 
 import numpy as np
@@ -175,7 +176,7 @@ def test_from_a_spike_to_going_on_without_its_documents(data, tmp_path):
         ("a", '{"document": -1}', "no entry"),
         ("a", '{"line": 3}', "no entry"),
         ("a", "12", "no entry"),
-        ("a", '{"document": 3, "split": "training"}', "split must be"),
+        ("a", '{"document": 3, "split": "extra"}', "split must be"),
         ("a", '{"document": 3, "dataset": "elsewhere"}', "must name one"),
         ("a b", '{"document": 3}', "must name one"),
     ],
@@ -222,3 +223,39 @@ def test_the_block_shuffle_mixes_far_and_near():
     samples = order.Order((10**6,), (order.PERIOD,), 0, "block", 1024).at(np.arange(256))[1]
     assert len(set(samples // 256)) > 28 and np.ptp(samples) > 800_000
     assert np.mean(np.abs(np.diff(samples)) < 256) < 0.1
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [{"document": 3.0}, {"document": "3", "split": " Train "}, {"document": 3, "split": ""}],
+)
+def test_a_list_as_a_spreadsheet_saves_it(entry, data, tmp_path):
+    listed = write(tmp_path / "drop.jsonl", json.dumps(entry))
+    report = tokenproof.convert(data[0] / "a", tmp_path / "out", exclude=listed)
+    assert report.stats["excluded"] == 1
+
+
+def test_a_mixtures_list_applies_to_one_of_its_datasets_after_a_move(data, tmp_path):
+    listed = tmp_path / "drop.jsonl"
+    tokenproof.trace(paths(data[0], "a b"), "0:9", 16, 4, list=listed)
+    entries = map(json.loads, listed.read_text().splitlines())
+    own = [entry for entry in entries if entry["dataset"].endswith("b")]
+    moved = shutil.copytree(data[0] / "b", tmp_path / "moved")
+    assert tokenproof.convert(moved, tmp_path / "out", exclude=listed).stats["excluded"] == len(own)
+    tokenproof.prepare_tokens([{"text": "other " * 9}] * 99, tmp_path / "other")
+    with pytest.raises(tokenproof.Error, match="of other data"):
+        tokenproof.load(tmp_path / "other", 16, exclude=listed)
+
+
+@pytest.mark.parametrize("name", ["train.sources", "train.bin.index"])
+def test_a_side_file_that_is_off_by_one_names_no_wrong_line(name, tmp_path, out):
+    tokenproof.prepare_tokens(write(tmp_path / "a.jsonl", jsonl(["some words"] * 50)), out)
+    values = np.fromfile(out / name, "<i8")
+    values[:-1] += 1
+    values.tofile(out / name)
+    for ask in (
+        lambda: tokenproof.trace(out, 0, 8, 2),
+        lambda: tokenproof.inspect(out, document=3),
+    ):
+        with pytest.raises(tokenproof.Error, match=f"{name}: .*SHA-256"):
+            ask()

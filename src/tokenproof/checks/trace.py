@@ -19,7 +19,7 @@ from tokenproof.core.wording import clip, count
 from tokenproof.datasets.document_lists import ListFile
 from tokenproof.datasets.documents import Documents
 from tokenproof.datasets.reading import Reading, reading_of
-from tokenproof.loading.opening import Paths, checked_shuffle, guessed_splits, open_mixture
+from tokenproof.loading.opening import Paths, checked_shuffle, open_mixture
 from tokenproof.loading.order import Shuffle
 from tokenproof.loading.samples import Stretch
 from tokenproof.loading.steps import Place, Steps
@@ -42,7 +42,7 @@ def trace(
     world_size: int = 1,
     seed: int | None = None,
     shuffle: Shuffle | None = None,
-    split: str = "train",
+    split: str | None = None,
     epochs: int | None = None,
     weights: Sequence[float] | None = None,
     state: StrPath | Mapping[str, Any] | None = None,
@@ -56,7 +56,7 @@ def trace(
     `step` counts from 0, or from `state` if one is given; "A:B" and `range(A, B)` are without B.
     `stats["documents"]` has the entries of a document list, which `list` names a file for.
     """
-    wanted, report, target = _steps_of(step), Report(), list and ListFile(list)
+    wanted, report, target = _steps_of(step), Report(), list and ListFile(list, state)
     sizes = {"--seq-len": seq_len, "--batch-size": batch_size, "--world-size": world_size}
     seq_len, batch_size, world_size = (require_integer(*pair, 1) for pair in sizes.items())
     if (wanted.stop - wanted.start) * batch_size * world_size > MOST_ROWS:
@@ -64,7 +64,9 @@ def trace(
     sources, slots = open_mixture(_weighted(path, weights), split, seq_len, dtype, eot)
     order = require_integer("--seed", seed or 0, 0), checked_shuffle(shuffle is None or shuffle)
     epochs = None if epochs is None else require_integer("--epochs", epochs, 1)
-    steps = Steps(sources, slots, *order, split, epochs, seq_len, batch_size, 0, world_size, False)
+    steps = Steps(
+        sources, slots, *order, split or "train", epochs, seq_len, batch_size, 0, world_size, False
+    )
     start = Place(0, 0)
     if state is not None:
         steps, start = steps.resumed(_saved(state))
@@ -75,10 +77,14 @@ def trace(
     first, last = (steps.after(start, n).position for n in (wanted.start, wanted.stop))
     stretches = steps.stretches(np.arange(first, last))
     documents = steps.entries(stretches)
+    places = [
+        {"row": row, "step": number, "rank": rank}
+        for number in wanted
+        for rank in range(world_size)
+        for row in range(len(steps.positions(steps.after(start, number), rank)))
+    ]
     for entry in documents:
-        turn, entry["row"] = divmod(entry["row"], batch_size)
-        entry["step"], entry["rank"] = wanted.start + turn // world_size, turn % world_size
-    report.findings += [finding for _, finding in guessed_splits(sources) if split == "train"]
+        entry |= places[entry["row"]]
     _describe(documents, [stretch for _, stretch in stretches], tokenizer, report)
     distinct = _distinct(documents)
     report.findings += _findings(distinct, [part for each in sources for part in each.parts])

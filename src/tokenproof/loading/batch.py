@@ -40,6 +40,9 @@ class Drawn(NamedTuple):
     is_start: NDArray[np.bool_] | None
     is_trained: NDArray[np.bool_] | None = None
 
+    def untrained(self) -> "Drawn":
+        return self._replace(is_trained=np.zeros(self.ids.shape, bool))
+
     def part(self, rows: slice | NDArray[np.int64]) -> "Drawn":
         ids, is_start, is_trained = self
         return Drawn(

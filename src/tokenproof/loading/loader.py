@@ -8,12 +8,13 @@ from numpy.typing import DTypeLike
 
 from tokenproof.core.arguments import bad_argument, require_integer
 from tokenproof.core.keywords import hints_name_keywords
+from tokenproof.core.report import Error
 from tokenproof.datasets.chat import ChatFolder
 from tokenproof.datasets.document_lists import DocumentList, listed_in
 from tokenproof.loading.batch import Batch
-from tokenproof.loading.opening import Paths, checked_shuffle, guessed_splits, open_mixture
+from tokenproof.loading.opening import Paths, checked_shuffle, open_mixture
 from tokenproof.loading.order import Shuffle
-from tokenproof.loading.ranks import rank_from_environment, warn_if_one_of_several
+from tokenproof.loading.ranks import rank_from_environment, require_alone
 from tokenproof.loading.samples import Samples
 from tokenproof.loading.steps import Place, Steps
 
@@ -24,18 +25,6 @@ if TYPE_CHECKING:
 _SHUFFLE_IS_SLOW = (
     'With the plain shuffle, each sample from a URL is a request of its own. Pass shuffle="block".'
 )
-_STATE_IS_BEHIND = (
-    "This state leaves out the batches that were taken through torch_dataset(). Save "
-    "dataset.state_after(batches), or use torchdata's StatefulDataLoader."
-)
-_DATASET_IS_BEHIND = "An earlier torch_dataset() does not see this change. Call it again."
-
-
-class _DefaultRank(int):
-    """Zero, but not a zero that the caller passed."""
-
-
-_NO_RANK = _DefaultRank(0)
 
 
 @hints_name_keywords
@@ -45,9 +34,9 @@ def load(
     batch_size: int = 8,
     *,
     seed: int = 0,
-    rank: int | Literal["env"] = _NO_RANK,
+    rank: int | Literal["env"] | None = None,
     world_size: int = 1,
-    split: str = "train",
+    split: str | None = None,
     shuffle: Shuffle = True,
     epochs: int | None = None,
     dtype: DTypeLike | None = None,
@@ -64,22 +53,11 @@ def load(
     """
     seq_len = require_integer("seq_len", seq_len, 1)
     batch_size = require_integer("batch_size", batch_size, 1)
-    world_size = require_integer("world_size", world_size, 1)
-    if rank is _NO_RANK:
-        warn_if_one_of_several(world_size)
-    if rank == "env":
-        given, (rank, world_size) = world_size, rank_from_environment()
-        if given not in (1, world_size):
-            cause = f"world_size is {given}, but the environment says {world_size}."
-            raise bad_argument(cause, "Leave it out.")
-    if (rank := require_integer("rank", rank, 0)) >= world_size:
-        hint = "Ranks count from 0; pass world_size too."
-        raise bad_argument(f"Rank {rank} is outside a world of size {world_size}.", hint)
+    is_alone_by_default = rank is None or (rank == "env" and rank_from_environment()[1] == 1)
+    rank, world_size = _place_among_ranks(rank, require_integer("world_size", world_size, 1))
     epochs = None if epochs is None else require_integer("epochs", epochs, 1)
     seed, shuffle = require_integer("seed", seed, 0), checked_shuffle(shuffle)
     sources, slots = open_mixture(path, split, seq_len, dtype, eot)
-    for name, finding in guessed_splits(sources) if split == "train" else ():
-        warnings.warn(f"{name}: {finding}", stacklevel=3)
     if shuffle is True and any(source.is_remote for source in sources):
         warnings.warn(_SHUFFLE_IS_SLOW, stacklevel=3)
     folders = [part.folder for source in sources for part in source.parts]
@@ -91,8 +69,26 @@ def load(
         source.require_boundaries()
     if exclude is not None:
         _exclude(exclude, sources)
-    order = slots, seed, shuffle, split, epochs
-    return Loader(Steps(sources, *order, seq_len, batch_size, rank, world_size, boundaries))
+    order = slots, seed, shuffle, split or "train", epochs
+    steps = Steps(sources, *order, seq_len, batch_size, rank, world_size, boundaries)
+    return Loader(steps, is_alone_by_default)
+
+
+def _place_among_ranks(rank: int | str | None, world_size: int) -> tuple[int, int]:
+    if rank is None:
+        if world_size > 1:
+            cause = f"world_size is {world_size}, but there is no rank, so all would read rank 0's."
+            raise Error("rank-missing", cause, hint='Pass rank= too, or rank="env" alone.')
+        return 0, 1
+    if rank == "env":
+        given, (rank, world_size) = world_size, rank_from_environment()
+        if given not in (1, world_size):
+            cause = f"world_size is {given}, but the environment says {world_size}."
+            raise bad_argument(cause, "Leave it out.")
+    if (rank := require_integer("rank", rank, 0)) >= world_size:
+        hint = "Ranks count from 0; pass world_size too."
+        raise bad_argument(f"Rank {rank} is outside a world of size {world_size}.", hint)
+    return rank, world_size
 
 
 class Loader:
@@ -102,20 +98,25 @@ class Loader:
     that was taken to the end of its pass, and once a pass is over, the next loop has the next one.
     """
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: Steps, is_alone_by_default: bool = False) -> None:
         self._steps = steps
-        self._place = Place(0, 0)
+        # A rank is needed only for batches, so it is missed only when the first one is taken.
+        self._is_alone_by_default = self._must_check_rank = is_alone_by_default
+        self._place = self._restored_place = Place(0, 0)
         self._was_just_restored = False
-        self._torch_dataset: TorchDataset | None = None
+        self._datasets: list[TorchDataset | TrainerDataset] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_torch_dataset": None}
+        return {**self.__dict__, "_datasets": []}
 
     def __iter__(self) -> Iterator[Batch]:
         self._place, self._was_just_restored = self._start_of_loop(), False
         return self._batches()
 
     def __next__(self) -> Batch:
+        if self._must_check_rank:
+            require_alone()
+            self._must_check_rank = False
         batch = self._steps.batch_at(self._place)
         self._place, self._was_just_restored = self._steps.after(self._place, 1), False
         if batch is None:
@@ -123,7 +124,7 @@ class Loader:
         return batch
 
     def __len__(self) -> int:
-        """This rank's batches in a whole pass. An endless loader has no length."""
+        """The batches in a whole pass, the same on every rank. An endless loader has none."""
         return self._steps.count()
 
     def __bool__(self) -> bool:
@@ -131,18 +132,19 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON, and the same on every rank after the same number of steps."""
-        if self._torch_dataset is not None and self._torch_dataset.has_begun:
-            warnings.warn(_STATE_IS_BEHIND, stacklevel=2)
+        for dataset in self._datasets:
+            if dataset.has_begun:
+                cause = f"This state would leave out all that was read through {dataset.MADE_BY}."
+                raise Error("state-mismatch", cause, hint=dataset.HOW_TO_SAVE)
         return self._steps.state_at(self._place)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on with the next sample, in the saved order, under any batch size or world size."""
-        self._steps, place = self._steps.resumed(state)
-        self._go_to(place)
+        self._go_to(*self._steps.resumed(state))
 
     def seek(self, step: int) -> None:
         """Make the next batch that step's. Steps count from 0, at the start of the stream."""
-        self._go_to(self._steps.place_of(step, Place(0, 0)))
+        self._go_to(self._steps, self._steps.place_of(step, Place(0, 0)))
 
     def sources(self, step: int) -> list[dict[str, Any]]:
         """The documents in this rank's batch of that step, as entries of a document list.
@@ -154,32 +156,37 @@ class Loader:
         return steps.entries(steps.stretches(positions))
 
     def trainer_dataset(self) -> "TrainerDataset":
-        """The rows of the first pass or epoch, of all ranks, for transformers' `Trainer`."""
+        """The rows of all ranks for transformers' `Trainer`, from the start or a loaded state."""
         from tokenproof.loading.trainer_dataset import TrainerDataset
 
-        return TrainerDataset(self._steps)
+        self._datasets.append(dataset := TrainerDataset(self._steps, self._restored_place))
+        return dataset
 
     def torch_dataset(self) -> "TorchDataset":
         """The batches from here on as tensors, for `DataLoader(dataset, batch_size=None)`."""
         from tokenproof.loading.torch_dataset import TorchDataset
 
-        self._torch_dataset = TorchDataset(self._steps, self._start_of_loop())
-        return self._torch_dataset
+        dataset = TorchDataset(self._steps, self._start_of_loop(), self._is_alone_by_default)
+        self._datasets.append(dataset)
+        return dataset
 
-    def _go_to(self, place: Place) -> None:
-        self._place, self._was_just_restored = place, True
-        if self._torch_dataset is not None:
-            warnings.warn(_DATASET_IS_BEHIND, stacklevel=3)
-            self._torch_dataset = None
+    def _go_to(self, steps: Steps, place: Place) -> None:
+        for dataset in self._datasets:
+            if dataset.has_begun:
+                cause = f"{dataset.MADE_BY} is in use, and its workers cannot follow this change."
+                hint = f"Call load() again, and make the change before {dataset.MADE_BY}."
+                raise Error("state-mismatch", cause, hint=hint)
+        for dataset in self._datasets:
+            dataset.begin_at(steps, place)
+        self._steps, self._place, self._restored_place = steps, place, place
+        self._was_just_restored = True
 
     def _start_of_loop(self) -> Place:
         # A state that was saved at a pass's last batch goes on as its own loop would have: it ends.
         place = self._place
         if self._was_just_restored or place.position == place.pass_start:
             return place
-        # Every rank asks about the last one, so that all begin the next pass together.
-        has_batches = self._steps.samples_left(place, self._steps.world_size - 1) > 0
-        return place if has_batches else self._steps.next_pass(place)
+        return place if self._steps.steps_left(place) else self._steps.next_pass(place)
 
     def _batches(self) -> Iterator[Batch]:
         while (batch := next(self, None)) is not None:

@@ -10,11 +10,15 @@ from numpy.typing import DTypeLike
 
 from tokenproof.core.arguments import bad_argument, require_integer
 from tokenproof.core.files import StrPath
-from tokenproof.core.report import Finding
 from tokenproof.datasets.documents import Documents
-from tokenproof.datasets.ids import open_ids, require_joinable, require_one_tokenizer
+from tokenproof.datasets.ids import (
+    open_ids,
+    require_joinable,
+    require_one_delimiter,
+    require_one_tokenizer,
+)
 from tokenproof.datasets.tokens import TokenDataset
-from tokenproof.layouts.listing import doubtful_splits
+from tokenproof.layouts.listing import require_clear_splits
 from tokenproof.loading.chat_samples import ChatSamples
 from tokenproof.loading.order import SMALLEST_SHARE, Shuffle, slots_for
 from tokenproof.loading.samples import Samples
@@ -25,29 +29,29 @@ Paths: TypeAlias = StrPath | Iterable[StrPath] | Mapping[Any, float] | Iterable[
 
 
 def open_mixture(
-    path: Paths, split: str, seq_len: int, dtype: DTypeLike | None, eot: int | None
+    path: Paths, split: str | None, seq_len: int, dtype: DTypeLike | None, eot: int | None
 ) -> tuple[list[Samples], tuple[int, ...]]:
-    """The datasets, and the places that each has in a period."""
+    """The datasets, and the places that each has in a period.
+
+    Without `split`, a file is itself and anything else gives its training data.
+    """
     eot = None if eot is None else require_integer("eot", eot, 0)
     groups, weights = _mixture(path)
     opened = [[open_ids(each, dtype) for each in group] for group in groups]
-    require_one_tokenizer([dataset for group in opened for dataset in group])
+    datasets = [dataset for group in opened for dataset in group]
+    require_one_tokenizer(datasets)
+    require_one_delimiter(datasets)
+    for dataset in datasets:
+        if isinstance(dataset, TokenDataset):
+            require_clear_splits(dataset.files, "Pass a list of the files that are meant.")
+            dataset.require_split(split)
+    split = split or "train"
     sources: list[Samples] = []
     for group in opened:
         require_joinable(group)
         parts = [Documents(dataset, split, eot) for dataset in group]
         sources.append((ChatSamples if parts[0].chats else TokenSamples)(parts, split, seq_len))
     return sources, slots_for(weights)
-
-
-def guessed_splits(sources: list[Samples]) -> list[tuple[str, Finding]]:
-    return [
-        (part.name, finding)
-        for source in sources
-        for part in source.parts
-        if isinstance(part.dataset, TokenDataset)
-        for finding in doubtful_splits(part.dataset.files)
-    ]
 
 
 def checked_shuffle(shuffle: object) -> Shuffle:

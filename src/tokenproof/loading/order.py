@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from tokenproof.core.arrays import grouped
 from tokenproof.layouts.stored import Positions
 from tokenproof.loading.permutation import permuted
 
@@ -43,14 +44,17 @@ class Order:
             return np.zeros(len(positions), np.int64), self._samples(0, positions)
         owners, draws = self._covering(positions) if self.covers_all else self._mixed(positions)
         samples = np.empty(len(positions), np.int64)
-        for owner in range(len(self.sizes)):
-            ours = owners == owner
+        for owner, ours in grouped(owners):
             samples[ours] = self._samples(owner, draws[ours])
         return owners, samples
 
     def length(self, epochs: int) -> int:
         """The samples in a pass of that many epochs."""
-        return epochs * sum(self.sizes) if self.covers_all else self._first_end(epochs)
+        return epochs * sum(self.sizes) if self.covers_all else min(self._ends(epochs))
+
+    def covering_length(self) -> int:
+        """The samples from the start that it takes for every dataset to be read once."""
+        return sum(self.sizes) if self.covers_all else max(self._ends(1))
 
     def _mixed(self, positions: Positions) -> tuple[Positions, Positions]:
         """Each position's dataset, and how many samples were drawn from that one before."""
@@ -62,7 +66,7 @@ class Order:
         """Mix by weight until a dataset runs out, then take the rest of each in turn."""
         passes, places = np.divmod(positions, sum(self.sizes))
         owners, draws = self._mixed(places)
-        sizes, mixed = np.array(self.sizes), self._first_end(1)
+        sizes, mixed = np.array(self.sizes), min(self._ends(1))
         periods, rest = divmod(mixed, PERIOD)
         drawn = periods * np.array(self.slots)
         drawn += np.bincount(self._pattern[0][:rest], minlength=len(sizes))
@@ -71,15 +75,15 @@ class Order:
         draws[is_late] = sizes[late] - (stops[late] - places[is_late])
         return owners, passes * sizes[owners] + draws
 
-    def _first_end(self, epochs: int) -> int:
-        """The position at which some dataset, read `epochs` times, is due for another sample."""
+    def _ends(self, epochs: int) -> list[int]:
+        """The position at which each dataset, read `epochs` times, is due for another sample."""
         if len(self.sizes) == 1:
-            return epochs * self.sizes[0]
+            return [epochs * self.sizes[0]]
         ends = []
         for owner, (size, slots) in enumerate(zip(self.sizes, self.slots, strict=True)):
             periods, turn = divmod(epochs * size, slots)
             ends.append(periods * PERIOD + int(np.flatnonzero(self._pattern[0] == owner)[turn]))
-        return min(ends)
+        return ends
 
     def _samples(self, owner: int, draws: Positions) -> Positions:
         epochs, places = np.divmod(draws, self.sizes[owner])

@@ -2,45 +2,67 @@
 
 import os
 import sys
-import warnings
 
 from tokenproof.core.arguments import bad_argument
+from tokenproof.core.report import Error
+
+# The variables with the rank and the world size. Where launchers nest, the inner one comes first.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
 
 
 def rank_from_environment() -> tuple[int, int]:
-    """The rank and the world size: torch's, else torchrun's, else Slurm's, else 0 and 1."""
-    if known := _of_torch():
-        return known
-    given = os.environ
-    names = ("RANK", "WORLD_SIZE")
-    # A batch script without srun is one process, however many tasks it has asked for.
-    is_script = "SLURM_JOB_ID" in given and not {"SLURM_STEP_ID", "SLURM_STEPID"} & given.keys()
-    if not given.keys() & names and "SLURM_PROCID" in given:
-        tasks = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in given else "SLURM_NTASKS"
-        if not (is_script and tasks == "SLURM_NTASKS" and given["SLURM_PROCID"] == "0"):
-            names = "SLURM_PROCID", tasks
-    if not given.keys() & names:
-        return 0, 1
-    rank, size = (given.get(name, "") for name in names)
-    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
-        cause = f"{names[0]}={rank!r} and {names[1]}={size!r} are no rank and world size."
-        raise bad_argument(cause, "Set both, or pass rank= and world_size= as numbers.")
-    return int(rank), int(size)
-
-
-def warn_if_one_of_several(world_size: int) -> None:
-    counts = [os.environ.get(name, "") for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")]
-    size = max(world_size, *map(int, filter(str.isdecimal, counts)), (_of_torch() or (0, 1))[1])
-    if size > 1:
-        message = (
-            f"This is one of {size} processes, but load() was given no rank, so all get the same "
-            'batches. Pass rank="env", or rank= and world_size=, or rank=0 if that is meant.'
-        )
-        warnings.warn(message, stacklevel=4)
-
-
-def _of_torch() -> tuple[int, int] | None:
+    """The rank and the world size: torch's, else the launcher's, else 0 and 1."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
-    return None
+    given = os.environ
+    rank_name, size_name = _launcher()
+    rank, size = given.get(rank_name), given.get(size_name)
+    if rank is None and size is None:
+        return 0, 1
+    rank, size = rank or "", size or ""
+    # Scripts often export WORLD_SIZE for torch, and leave the rank to the launcher.
+    is_agreed = given.get("WORLD_SIZE", size) == size
+    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size) and is_agreed):
+        names = dict.fromkeys([rank_name, size_name, "WORLD_SIZE"])
+        values = " and ".join(f"{name}={given.get(name, '')!r}" for name in names)
+        hint = "Set RANK and WORLD_SIZE, or pass rank= and world_size= as numbers."
+        raise bad_argument(f"{values} are no rank and world size.", hint)
+    return int(rank), int(size)
+
+
+def _launcher() -> tuple[str, str]:
+    given = os.environ
+    # A batch script without srun is one process, however many tasks it has asked for.
+    is_in_step = "SLURM_STEP_ID" in given or "SLURM_STEPID" in given
+    is_script = "SLURM_JOB_ID" in given and not is_in_step and given.get("SLURM_PROCID") == "0"
+    for rank_name, size_name in _LAUNCHERS:
+        if size_name == "SLURM_NTASKS" and is_script:
+            continue
+        if rank_name in given and (size_name in given or rank_name == "RANK"):
+            return rank_name, size_name
+    return _LAUNCHERS[0]
+
+
+def require_alone() -> None:
+    """For a loader that was given no rank. Each of several processes would get the same batches."""
+    try:
+        size = rank_from_environment()[1]
+    except Error:  # Half of a launcher's variables may still show that there are several.
+        counts = (os.environ.get(name, "") for _, name in _LAUNCHERS[:-1])
+        size = max(map(int, filter(str.isdecimal, counts)), default=1)
+    if size > 1:
+        raise Error(
+            "rank-missing",
+            f"This is one of {size} processes, but load() knew no rank, so all would get the same "
+            "batches.",
+            hint='Pass rank="env" once the processes are set up, or rank= and world_size=. If '
+            "equal batches are meant, as under tensor parallelism, pass rank=0.",
+        )

@@ -69,8 +69,12 @@ class RowReader:
     def take(self, positions: Positions) -> Drawn:
         """For a reader whose next positions cannot be foreseen."""
         owners, samples = self._order.at(positions)
-        draw = [source.draw for source in self._sources]
-        return merged([(n, draw[o](samples[n], self._boundaries)) for o, n in grouped(owners)])
+        return merged(
+            [
+                (rows, self._sources[owner].draw(samples[rows], self._boundaries))
+                for owner, rows in grouped(owners)
+            ]
+        )
 
     def _next_lot(self, wanted: Turns) -> tuple[Turns, Drawn]:
         is_foreseen = self._coming and self._coming[0][:4] == wanted[:4]
@@ -98,7 +102,7 @@ class RowReader:
         return is_dense and self._order.shuffle is not True
 
     def _most_steps(self, turns: Turns) -> int:
-        seq_len, files = self._order.seq_len, sum(each.file_count for each in self._sources)
+        seq_len, files = self._order.seq_len, sum(len(each.files) for each in self._sources)
         if not any(source.is_remote for source in self._sources):
             rows = max(_TOKENS_AT_ONCE // seq_len, _ROWS_OF_A_FILE * files)
             rows = min(rows, _MOST_TOKENS_AT_ONCE // seq_len, _MOST_ROWS_AT_ONCE)

@@ -31,9 +31,8 @@ class Samples(ABC):
     def __init__(self, parts: list[Documents], seq_len: int) -> None:
         self.parts, self.seq_len = parts, seq_len
         self.name = " + ".join(part.name for part in parts)
-        files = [file for part in parts for file in part.tokens.files]
-        self.file_count = len(files)
-        self.is_remote = not all(local_path(file.path) for file in files)
+        self.files = [file.path for part in parts for file in part.tokens.files]
+        self.is_remote = not all(map(local_path, self.files))
 
     @abstractmethod
     def __len__(self) -> int: ...
