@@ -19,11 +19,8 @@ MODELS = [
     "cross-encoder/ms-marco-MiniLM-L6-v2",
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "dslim/bert-base-NER",
-    "FacebookAI/roberta-base",
     "google-t5/t5-small",
     "distilbert/distilgpt2",
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "openai-community/gpt2",
 ]
 FAULTS = {
     "sound": lambda values: values,
