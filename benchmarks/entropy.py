@@ -14,10 +14,10 @@ from setting import Setting, main
 from tokenproof import patch_stats
 from tokenproof.compat.blt import entropy, new_entropy_model, save_entropy_model
 from tokenproof.core.files import StagedFile
-from tokenproof.recipes.entropy import model as entropy_model
-from tokenproof.recipes.entropy.scoring import score
-from tokenproof.recipes.entropy.shard_files import ShardWriter
-from tokenproof.recipes.entropy.tokens import tokens_of
+from tokenproof.kinds.entropy import model as entropy_model
+from tokenproof.kinds.entropy.scoring import score
+from tokenproof.kinds.entropy.shard_files import ShardWriter
+from tokenproof.kinds.entropy.tokens import tokens_of
 
 CHUNK, WINDOW = 8192, 512
 RELEASED = {

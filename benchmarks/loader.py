@@ -12,7 +12,7 @@ from measure import print_table
 from setting import GPT2, Setting, main
 
 import tokenproof
-from tokenproof.layouts import llmc
+from tokenproof.dataset.layouts import llmc
 
 BATCH_SIZE, SEQ_LEN, BATCHES = 32, 1024, 10_000
 Step = Callable[[], object]

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, settings
 import tokenproof
 from tests import tiny_tokenizers
 from tests.helpers import ROOT, stored_texts, write
-from tokenproof.encoders.opening import find_tokenizer
 from tokenproof.records import reader
+from tokenproof.tokenizer.opening import find_tokenizer
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 # The models are tiny, and idle threads would spin on the cores that other tests need.

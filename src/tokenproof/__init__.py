@@ -10,22 +10,24 @@ from typing import TYPE_CHECKING
 from tokenproof.core.version import __version__
 
 if TYPE_CHECKING:
-    from tokenproof.checks.diff.diff import diff
-    from tokenproof.checks.entropy.patches import patch_calibrate, patch_stats, patch_view
-    from tokenproof.checks.model.check import check_model
-    from tokenproof.checks.overlap.check import check_overlap
-    from tokenproof.checks.tokenizer.check import check_tokenizer
-    from tokenproof.checks.tokens.inspection import inspect
-    from tokenproof.checks.trace import trace
-    from tokenproof.checks.verify import verify
-    from tokenproof.converting.convert import convert
-    from tokenproof.core.report import CheckFailed, Error, Finding, Report
-    from tokenproof.loading.batch import Batch
-    from tokenproof.loading.loader import Loader, load
-    from tokenproof.recipes.bert.prepare import prepare_bert
-    from tokenproof.recipes.chat.prepare import prepare_chat
-    from tokenproof.recipes.entropy.prepare import prepare_entropy
-    from tokenproof.recipes.tokens.prepare import prepare_tokens
+    from tokenproof.commands.convert import convert
+    from tokenproof.commands.diff import diff
+    from tokenproof.commands.inspect import inspect
+    from tokenproof.commands.overlap.check import check_overlap
+    from tokenproof.commands.patch import patch_calibrate, patch_stats, patch_view
+    from tokenproof.commands.trace import trace
+    from tokenproof.commands.verify import verify
+    from tokenproof.core.findings import Error, Finding
+    from tokenproof.kinds.bert.prepare import prepare_bert
+    from tokenproof.kinds.chat.prepare import prepare_chat
+    from tokenproof.kinds.entropy.prepare import prepare_entropy
+    from tokenproof.kinds.opening import open_dataset
+    from tokenproof.kinds.tokens.prepare import prepare_tokens
+    from tokenproof.loader.batch import Batch
+    from tokenproof.loader.loader import Loader, load
+    from tokenproof.model_check.check import check_model
+    from tokenproof.report.report import CheckFailed, Report
+    from tokenproof.tokenizer_check.check import check_tokenizer
 
 __all__ = [
     "Batch",
@@ -42,6 +44,7 @@ __all__ = [
     "diff",
     "inspect",
     "load",
+    "open_dataset",
     "patch_calibrate",
     "patch_stats",
     "patch_view",
@@ -53,37 +56,25 @@ __all__ = [
     "verify",
 ]
 
+# The commands' functions are in the table of commands.
 _HOMES = {
-    "Batch": "loading.batch",
-    "CheckFailed": "core.report",
-    "Error": "core.report",
-    "Finding": "core.report",
-    "Loader": "loading.loader",
-    "Report": "core.report",
-    "check_model": "checks.model.check",
-    "check_overlap": "checks.overlap.check",
-    "check_tokenizer": "checks.tokenizer.check",
-    "convert": "converting.convert",
-    "diff": "checks.diff.diff",
-    "inspect": "checks.tokens.inspection",
-    "load": "loading.loader",
-    "prepare_bert": "recipes.bert.prepare",
-    "prepare_chat": "recipes.chat.prepare",
-    "patch_calibrate": "checks.entropy.patches",
-    "patch_stats": "checks.entropy.patches",
-    "patch_view": "checks.entropy.patches",
-    "prepare_entropy": "recipes.entropy.prepare",
-    "prepare_tokens": "recipes.tokens.prepare",
-    "trace": "checks.trace",
-    "verify": "checks.verify",
+    "Batch": "loader.batch",
+    "CheckFailed": "report.report",
+    "Error": "core.findings",
+    "Finding": "core.findings",
+    "Loader": "loader.loader",
+    "Report": "report.report",
+    "load": "loader.loader",
+    "open_dataset": "kinds.opening",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in __all__:
             raise AttributeError(f"module 'tokenproof' has no attribute {name!r}")
-        return getattr(import_module(f"tokenproof.{_HOMES[name]}"), name)
+        home = _HOMES.get(name) or import_module("tokenproof.cli.commands").COMMANDS[name].home
+        return getattr(import_module(f"tokenproof.{home}"), name)
 
 
 def __dir__() -> list[str]:

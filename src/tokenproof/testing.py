@@ -8,8 +8,7 @@ from typing import Any
 
 import tokenproof
 from tokenproof.core.files import StrPath
-from tokenproof.core.report import Report
-from tokenproof.render.terminal import render_report
+from tokenproof.report.report import Report
 
 __all__ = [
     "assert_healthy_tokenizer",
@@ -24,30 +23,30 @@ __tracebackhide__ = True
 
 def assert_same_dataset(a: StrPath, b: StrPath, **options: Any) -> Report:
     """See `tokenproof.diff`."""
-    return _passed("diff", tokenproof.diff(a, b, **options))
+    return _passed(tokenproof.diff(a, b, **options))
 
 
 def assert_healthy_tokenizer(tokenizer: Any, against: Any = None, **options: Any) -> Report:
     """See `tokenproof.check_tokenizer`."""
-    return _passed("check_tokenizer", tokenproof.check_tokenizer(tokenizer, against, **options))
+    return _passed(tokenproof.check_tokenizer(tokenizer, against, **options))
 
 
 def assert_matching_model(model: Any, against: Any = None, **options: Any) -> Report:
     """See `tokenproof.check_model`."""
-    return _passed("check_model", tokenproof.check_model(model, against, **options))
+    return _passed(tokenproof.check_model(model, against, **options))
 
 
 def assert_matching_entropies(
     path: StrPath, model: StrPath | None = None, **options: Any
 ) -> Report:
     """See `tokenproof.verify`. It also fails if no entropy was recomputed."""
-    report = _passed("verify", tokenproof.verify(path, model=model, **options))
+    report = _passed(tokenproof.verify(path, model=model, **options))
     if not report.stats.get("rows_recomputed"):
-        raise AssertionError(f"No entropy was recomputed.\n{render_report('verify', report)}")
+        raise AssertionError(f"No entropy was recomputed.\n{report.as_text()}")
     return report
 
 
-def _passed(command: str, report: Report) -> Report:
+def _passed(report: Report) -> Report:
     if not report.ok:
-        raise AssertionError(render_report(command, report))
+        raise AssertionError(report.as_text())
     return report

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenproof.recipes.bert.features import FEATURES
+from tokenproof.kinds.bert.features import FEATURES
 
 RECORDED = Path(__file__).parent / "recorded"
 _ALL = json.loads((RECORDED / "cases.json").read_text())

@@ -2,7 +2,7 @@ import pytest
 
 from tests.bert.cases import UNCASED
 from tests.conftest import from_hub
-from tokenproof.encoders.hub import find_file
+from tokenproof.tokenizer.hub import find_file
 
 
 @pytest.fixture(scope="session")

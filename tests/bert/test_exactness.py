@@ -12,14 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.bert.cases import CASES, RECORDED, digest, text_of
-from tokenproof.recipes.bert import reference_tokenizer
-from tokenproof.recipes.bert.features import row_shape
-from tokenproof.recipes.bert.reference import PlainRun
-from tokenproof.recipes.bert.reference_tokenizer import PlainTokenizer
-from tokenproof.recipes.bert.samples import Run
-from tokenproof.recipes.bert.settings import BertSettings
-from tokenproof.recipes.bert.tokenizer import tokenize
-from tokenproof.recipes.bert.vocabulary import find_vocabulary
+from tokenproof.kinds.bert import reference_tokenizer
+from tokenproof.kinds.bert.features import row_shape
+from tokenproof.kinds.bert.reference import PlainRun
+from tokenproof.kinds.bert.reference_tokenizer import PlainTokenizer
+from tokenproof.kinds.bert.samples import Run
+from tokenproof.kinds.bert.settings import BertSettings
+from tokenproof.kinds.bert.tokenizer import tokenize
+from tokenproof.kinds.bert.vocabulary import find_vocabulary
 
 AWKWARD = [
     *"abAΣσ.'#[ \n\t\0\x1c\x85\xa0\u2028\ufeff\ufffdİǅ≠中豈한",

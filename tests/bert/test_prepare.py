@@ -11,8 +11,8 @@ from tests.bert.cases import CASES, RECORDED, digest
 from tests.checks.test_verify import rehash
 from tests.helpers import codes, command, rejected, snapshot, write
 from tests.tables.examples import framed, parsed, serialized
-from tokenproof.checks.bert import folder
-from tokenproof.recipes.bert.features import FEATURES
+from tokenproof.kinds.bert import verify as folder
+from tokenproof.kinds.bert.features import FEATURES
 
 KJV, HOSTILE, SHORT = (
     RECORDED / "inputs" / f"{name}.txt" for name in ("kjv_a", "hostile", "kjv_b")

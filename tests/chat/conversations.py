@@ -9,7 +9,7 @@ import pytest
 
 import tokenproof
 from tests.helpers import manifest, write
-from tokenproof.encoders.byte_level import SYMBOLS
+from tokenproof.tokenizer.byte_level import SYMBOLS
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"

@@ -14,7 +14,6 @@ import tokenproof
 from tests.chat.conversations import chat, lines, many, stored
 from tests.helpers import codes, manifest, write
 from tests.tokenizer import folders
-from tokenproof.render.terminal import render_report
 
 
 @pytest.fixture(scope="module")
@@ -83,9 +82,9 @@ def test_inspect_marks_what_is_trained(model, out):
     ]
     assert report.stats["trained_tokens"] == 9
     assert document["source"] == {"file": "<records>", "record": 1, "line": None, "id": None}
-    text = render_report("inspect", report)
+    text = report.as_text()
     assert text.endswith("user\nZoë\\x1b[2J<|im_end|>\n<|im_start|>assistant\n⟦東京<|im_end|>⟧")
-    with pytest.raises(tokenproof.Error, match="no sequence 2"):
+    with pytest.raises(tokenproof.Error, match="no document 2"):
         tokenproof.inspect(out, document=2)
 
 

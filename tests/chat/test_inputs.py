@@ -22,8 +22,8 @@ from tests.chat.conversations import (
     user,
 )
 from tests.helpers import codes, rejected, write
-from tokenproof.recipes.chat.conversation import read_conversation
-from tokenproof.recipes.chat.settings import ChatSettings
+from tokenproof.kinds.chat.conversation import read_conversation
+from tokenproof.kinds.chat.settings import ChatSettings
 from tokenproof.records.batch import BadRecord
 
 SYSTEM = {"role": "system", "content": "s"}

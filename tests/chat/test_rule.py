@@ -24,11 +24,12 @@ from tests.chat.conversations import (
 )
 from tests.helpers import codes, manifest, write
 from tokenproof.core import confined
-from tokenproof.encoders.opening import find_tokenizer
-from tokenproof.recipes.chat import splicing, variables
-from tokenproof.recipes.chat.chat_format import ChatFormat, with_model_settings
-from tokenproof.recipes.chat.encode import ChatEncoder
-from tokenproof.recipes.chat.settings import ChatSettings
+from tokenproof.kinds.chat import splicing, variables
+from tokenproof.kinds.chat.chat_format import ChatFormat, with_model_settings
+from tokenproof.kinds.chat.encode import ChatEncoder
+from tokenproof.kinds.chat.settings import ChatSettings
+from tokenproof.kinds.chat.transcripts import Transcriber
+from tokenproof.tokenizer.opening import find_tokenizer
 
 TWO = chat("a", "b", "c", "d")
 USER, REPLY, END = "<|im_start|>user\n", "<|im_start|>assistant\n", "<|im_end|>"
@@ -41,12 +42,15 @@ THINKING = {"messages": [user("a"), reply("b", thinking="x"), user("c"), reply("
 OPENS_REASONING = CHATML + "{% if add_generation_prompt and thinks is not false %}<r>{% endif %}"
 
 
-def prepared(tmp_path, records, template=CHATML, eos=END, **options):
+def prepared(tmp_path, records, template=CHATML, eos=END, is_spliced=True, **options):
     """The fast path's report and sequences. The reference must store the same."""
     model = model_folder(tmp_path / "model", template, eos) if template else tmp_path / "model"
     source, out = write(tmp_path / "in.jsonl", lines(records)), tmp_path / "out"
     report = tokenproof.prepare_chat(source, out, model, overwrite=True, **options)
     assert codes(tokenproof.verify(out, full=True)) == []
+    # Only conversations that the fast path has done are proven one by one.
+    has_run = "engine-mismatch" not in codes(report) and report.stats["conversations_proven"] > 0
+    assert has_run == is_spliced
     return report, shown(out)
 
 
@@ -120,7 +124,7 @@ def test_stop_ids_come_from_the_generation_config_too_and_may_be_the_pad_token(t
 
 
 def test_a_token_across_the_end_of_the_prompt_leaves_the_prompt_as_it_is(tmp_path):
-    report, texts = prepared(tmp_path, [chat("a", "\nb", "c", "d")])
+    report, texts = prepared(tmp_path, [chat("a", "\nb", "c", "d")], is_spliced=False)
     assert codes(report) == ["token-straddles"]
     # A server encodes the history anew, with the two line breaks as one token.
     assert texts == [
@@ -257,13 +261,26 @@ def test_a_template_that_is_missing_or_broken(tmp_path, out):
     assert "`template`" in refused([TWO], out, model).hint
 
 
+def test_a_wrong_boundary_in_the_text_is_caught_too(tmp_path, monkeypatch):
+    def one_early(transcriber, conversation):
+        [found] = by_turn(transcriber, conversation)
+        return [found._replace(replies=[(start - 1, end) for start, end in found.replies])]
+
+    by_turn = Transcriber.by_turn
+    monkeypatch.setattr(Transcriber, "by_turn", one_early)
+    monkeypatch.setattr("tokenproof.kinds.chat.encode.Confined", lambda renderer: renderer)
+    monkeypatch.setattr("tokenproof.kinds.chat.rendering.allow_more_time", lambda: None)
+    report, texts = prepared(tmp_path, [TWO], is_spliced=False, workers=1)
+    assert codes(report) == ["engine-mismatch"] and texts[0].endswith(f"{REPLY}[d{END}]")
+
+
 def test_a_wrong_join_is_caught_and_the_reference_takes_over(tmp_path, monkeypatch):
     def off_by_one(ids, replies, text):
         return sequence(ids, [(start - 1, end) for start, end in replies], text)
 
     sequence = splicing.Sequence
     monkeypatch.setattr(splicing, "Sequence", off_by_one)
-    report, texts = prepared(tmp_path, [TWO])
+    report, texts = prepared(tmp_path, [TWO], is_spliced=False)
     assert codes(report) == ["engine-mismatch"] and texts[0].endswith(f"{REPLY}[d{END}]")
     assert manifest(tmp_path / "out")["contents"]["engine"].startswith("tokenizers")
 

@@ -8,7 +8,7 @@ import pytest
 import tokenproof
 from tests import tiny_tokenizers
 from tests.helpers import codes, command, jsonl, manifest, prose, stored_ids, write
-from tokenproof.checks.tokens import folder as verify_folder
+from tokenproof.kinds import recomputing
 
 TEXTS = prose(14, 300)
 
@@ -50,7 +50,7 @@ def rehash(folder):
 
 
 def test_a_healthy_folder_and_how_much_was_covered(prepared, monkeypatch):
-    monkeypatch.setattr(verify_folder, "SAMPLE_CHARACTERS", 5000)
+    monkeypatch.setattr(recomputing, "SAMPLE_CHARACTERS", 5000)
     sample, full = verify(prepared), verify(prepared, full=True, workers=2)
     assert sample.findings == full.findings == []
     assert 0 < sample.stats["documents_recomputed"] < 100
@@ -63,12 +63,12 @@ def test_a_healthy_folder_and_how_much_was_covered(prepared, monkeypatch):
 def test_one_changed_token_is_placed_even_outside_the_sample(
     prepared, monkeypatch, split, document
 ):
-    monkeypatch.setattr(verify_folder, "SAMPLE_CHARACTERS", 1)
+    monkeypatch.setattr(recomputing, "SAMPLE_CHARACTERS", 1)
     change_token(prepared, split, document, 5)
     report = verify(prepared)
     assert codes(report) == ["hash-mismatch", "ids-differ"]
     assert report.findings[1].location == f"{prepared / split}.bin, record {document}, position 5"
-    with pytest.raises(tokenproof.Error, match=f"Document {document} of {split}"):
+    with pytest.raises(tokenproof.Error, match=f"document {document} of {split}"):
         report.raise_if_failed()
 
 

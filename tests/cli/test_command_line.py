@@ -10,9 +10,9 @@ import pytest
 import tokenproof
 from tests.helpers import STORIES, command, stored_texts, write
 from tests.hints.following import findings_of
-from tokenproof.cli.flags import build_parser
+from tokenproof.cli.commands import build_parser
 from tokenproof.core.progress import Progress
-from tokenproof.render.progress import ProgressLine
+from tokenproof.report.progress import ProgressLine
 
 FINDING_KEYS = {"code", "severity", "message", "location", "where", "expected", "actual", "hint"}
 

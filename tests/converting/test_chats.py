@@ -12,7 +12,7 @@ CHATS = many(60)
 
 @pytest.fixture
 def prepared(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenproof.converting.recipe.TASK_TOKENS", 700)
+    monkeypatch.setattr("tokenproof.kinds.converted.recipe.GROUP_TOKENS", 700)
     model = model_folder(tmp_path / "model")
 
     def prepare(name, records=CHATS, **options):

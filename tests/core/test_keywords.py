@@ -1,7 +1,10 @@
+import pickle
+
 import pytest
 
-from tokenproof.core.keywords import hints_name_keywords
-from tokenproof.core.report import Error
+from tokenproof.core.findings import Error
+from tokenproof.core.hints import Hint, Option, subject
+from tokenproof.report.keywords import hints_name_keywords
 
 
 @hints_name_keywords
@@ -10,17 +13,35 @@ def failing(hint, output=None, on_error="fail", overwrite=False, separator=None,
 
 
 @pytest.mark.parametrize(
-    ("flags", "keywords"),
+    ("hint", "in_shell", "in_python"),
     [
-        ("Pass --on-error skip to go on.", "Pass on_error='skip' to go on."),
-        ("Pass --overwrite to replace it.", "Pass overwrite=True to replace it."),
-        ("It's --separator '--atol', or -o.", "It's separator='--atol', or `output`."),
-        ("So --atol 0.13 allows that, or --atol 2.", "So atol=0.13 allows that, or atol=2."),
-        ("Run `prepare --overwrite`, with --val.", None),
-        ("It stands after '--overwrite' in a/--atol.", None),
+        (Hint("Pass {--on-error skip}."), "Pass --on-error skip.", "Pass on_error='skip'."),
+        (
+            Hint("Pass {--overwrite} or {-o}."),
+            "Pass --overwrite or -o.",
+            "Pass overwrite=True or `output`.",
+        ),
+        (
+            Hint("{} was {:,}.", subject("--overwrite"), 1000),
+            "--overwrite was 1,000.",
+            "`overwrite` was 1,000.",
+        ),
+        (
+            "Use " + Hint("{} {!r}", Option("--atol", "0.1"), "a"),
+            "Use --atol 0.1 'a'",
+            "Use atol=0.1 'a'",
+        ),
+        (Hint("Prepare with {--val}."), "Prepare with --val.", "Prepare with --val."),
+        (
+            Hint("In {}.", "{--atol} --overwrite"),
+            "In {--atol} --overwrite.",
+            "In {--atol} --overwrite.",
+        ),
     ],
 )
-def test_flags_become_keywords_and_other_text_stays(flags, keywords):
+def test_options_become_keywords_and_users_text_stays(hint, in_shell, in_python):
+    assert hint == in_shell
     with pytest.raises(Error) as caught:
-        failing(flags)
-    assert caught.value.finding.hint == (keywords or flags)
+        failing(pickle.loads(pickle.dumps(hint)))
+    assert caught.value.finding.hint == in_python
+    assert type(caught.value.finding.hint) is str

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from tokenproof.encoders.fastokens_engine import Fastokens
+from tokenproof.tokenizer.fastokens_engine import Fastokens
 
 RARE = "\U00010348"
 

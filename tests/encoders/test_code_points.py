@@ -7,10 +7,10 @@ import unicodedata
 
 import pytest
 
-from tokenproof.encoders.choice import fast_engine_for
-from tokenproof.encoders.opening import find_tokenizer
-from tokenproof.encoders.proof import Proof, proven_engine
-from tokenproof.encoders.reference import load_reference
+from tokenproof.tokenizer.choice import fast_engine_for
+from tokenproof.tokenizer.opening import find_tokenizer
+from tokenproof.tokenizer.proof import Proof, proven_engine
+from tokenproof.tokenizer.reference import load_reference
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUICK = [SMOLLM2, "qwen", "mistral"]

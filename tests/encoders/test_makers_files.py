@@ -11,8 +11,8 @@ import tiktoken
 
 import tokenproof
 from tests.helpers import codes, command, jsonl, manifest, prose, refusal, stored_ids, write
-from tokenproof.encoders.byte_level import bytes_of
-from tokenproof.encoders.hub import Repository
+from tokenproof.tokenizer.byte_level import bytes_of
+from tokenproof.tokenizer.hub import Repository
 from tokenproof.workers import pool
 
 TEXTS = [*prose(3, 300), "", " two  spaces ", "a </s> b [INST] <|endoftext|>"]

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 import tokenproof
 from tests.encoders.faulty import RARE, Faulty
 from tests.helpers import codes, jsonl, library_ids, manifest, prose, stored_ids, write
-from tokenproof.encoders import reference
-from tokenproof.encoders.shrink import shrink
-from tokenproof.recipes.tokens import recipe
+from tokenproof.kinds.tokens import recipe
+from tokenproof.tokenizer import reference
+from tokenproof.tokenizer.shrink import shrink
 
 TEXTS = prose(6, 4000)
 

@@ -9,9 +9,9 @@ from sentencepiece import sentencepiece_model_pb2
 
 import tokenproof
 from tests.helpers import codes, library_ids, prose, stored_ids, write
-from tokenproof.encoders import word_engine
-from tokenproof.encoders.opening import find_tokenizer
-from tokenproof.encoders.probes import probe_texts
+from tokenproof.tokenizer import word_engine
+from tokenproof.tokenizer.opening import find_tokenizer
+from tokenproof.tokenizer.probes import probe_texts
 
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 PREPEND = {"type": "Prepend", "prepend": "▁"}

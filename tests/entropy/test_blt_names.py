@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tokenproof
 from tests.entropy.recorded_files import FP32, HUB, RECORDED, SAMPLE, SHARD, TEXTS, entropies_in
 from tokenproof.compat import blt
-from tokenproof.recipes.entropy.patching import PatchRule
+from tokenproof.kinds.entropy.patching import PatchRule
 
 PATCHES, ITERATOR = (
     json.loads((RECORDED / f"{name}.json").read_text()) for name in ("patches", "iterator")

@@ -13,9 +13,9 @@ import tokenproof
 from tests.entropy.recorded_files import FP32, HUB, RECORDED, TEXTS, UNCHUNKED
 from tests.helpers import Runs, write
 from tokenproof.compat.blt import entropy, load_entropy_model, new_entropy_model
-from tokenproof.recipes.entropy import scoring
-from tokenproof.recipes.entropy.reference import plain_entropies
-from tokenproof.recipes.entropy.tokens import tokens_of
+from tokenproof.kinds.entropy import scoring
+from tokenproof.kinds.entropy.reference import plain_entropies
+from tokenproof.kinds.entropy.tokens import tokens_of
 
 WEIGHTS = load_file(HUB / "model.safetensors")
 ARGS = json.loads((HUB / "config.json").read_text())["args"]

@@ -21,11 +21,10 @@ from tests.entropy.recorded_files import (
 )
 from tests.entropy.test_model import DEVICES
 from tests.helpers import codes, command, jsonl, manifest, write
-from tokenproof.checks.entropy import recompute
 from tokenproof.compat.blt import load_entropy_model
-from tokenproof.recipes.entropy import shard_files
-from tokenproof.recipes.entropy.reference import plain_entropies
-from tokenproof.recipes.entropy.tokens import tokens_of
+from tokenproof.kinds.entropy import recompute, shard_files
+from tokenproof.kinds.entropy.reference import plain_entropies
+from tokenproof.kinds.entropy.tokens import tokens_of
 
 OURS = "sample/tiny_a/sample.chunk.00.jsonl.shard_00.arrow"
 

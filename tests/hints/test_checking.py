@@ -116,7 +116,7 @@ CASES = [
         [SENTENCES, *forge(BERT, OTHER_SAMPLES)],
         "verify out",
         [full_names_the_first],
-        {"checks.bert.folder.SAMPLE_SIZE": 5},
+        {"kinds.bert.verify.SAMPLE_SIZE": 5},
         AGAIN,
     ),
     Case(
@@ -166,7 +166,7 @@ CASES = [
         [f"trace {path} {STEP}" for path in ("out/train.bin", "out --split val")],
     ),
     Case("with a copy of the one that made the data", MOVED, "verify out", ["--tokenizer moved"]),
-    Case("with a copy of the one that made them", MOVED, "inspect out", ["--tokenizer moved"]),
+    Case("with the one that made them", MOVED, "inspect out", ["--tokenizer moved"]),
     Case(
         "with a copy of it",
         [*MOVED, lambda: tiny_tokenizers.wordpiece(Path("wrong"))],
@@ -262,7 +262,7 @@ CASES = [
         [SENTENCES, f"{BERT} --eval-pick 3"],
         "verify out",
         ["--full"],
-        {"checks.bert.folder.SAMPLE_SIZE": 5},
+        {"kinds.bert.verify.SAMPLE_SIZE": 5},
     ),
     Case("Pass --model", [*SCORED, shard_of_blt], "verify shards", [f"--model {HUB}"]),
     Case(

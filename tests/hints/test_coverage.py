@@ -44,7 +44,7 @@ def sentences():
             yield "".join(v.value if isinstance(v, ast.Constant) else "{}" for v in node.values)
         for node in nodes:
             if isinstance(node, ast.Constant) and node not in inner and node not in docstrings:
-                yield str(node.value)
+                yield re.sub(r"\{(-[^{}]*)\}", r"\1", str(node.value))
 
 
 def test_no_hint_goes_without_a_test():

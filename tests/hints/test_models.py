@@ -109,7 +109,7 @@ CASES = [
         [model(), graph()],
         CHECK,
         ["--against m.onnx"],
-        {"checks.model.export._plain_attention": None},
+        {"model_check.export._plain_attention": None},
     ),
 ]
 

@@ -12,7 +12,7 @@ from tests.hints.following import findings_of
 from tests.layouts import foreign
 from tokenproof.compat.mlperf import scripts
 from tokenproof.jobs import assembly
-from tokenproof.recipes.entropy import recipe as entropy
+from tokenproof.kinds.entropy import recipe as entropy
 
 
 def test_the_help_that_a_usage_error_points_to():
@@ -47,7 +47,9 @@ def test_an_input_that_no_longer_reads(tmp_path, out, monkeypatch):
     source = write(tmp_path / "in.jsonl", jsonl(["a", "b"]))
     tokenproof.prepare_tokens(source, out)
     write(source, jsonl(["a"]) + b"bad\n")
-    monkeypatch.setattr("tokenproof.checks.tokens.folder.inputs_changed", lambda _: [])
+    monkeypatch.setattr(
+        "tokenproof.kinds.verification.Verification.changed_inputs", lambda *_, **__: []
+    )
     with pytest.raises(tokenproof.Error, match="without `executor` and `shard` to see the line"):
         tokenproof.verify(out, shard="0/1", workers=1)
     with pytest.raises(tokenproof.Error, match="line 2"):

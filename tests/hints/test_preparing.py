@@ -169,8 +169,8 @@ CASES = [
         f"{TEXT} --tokenizer tok",
         WAYS_TO_CUT,
         {
-            "recipes.tokens.stretches.MAX_UNCUT_BYTES": 2000,
-            "recipes.tokens.encode.STRETCH_CHARACTERS": 1000,
+            "kinds.tokens.stretches.MAX_UNCUT_BYTES": 2000,
+            "kinds.tokens.encode.STRETCH_CHARACTERS": 1000,
         },
     ),
     Case(
@@ -178,14 +178,14 @@ CASES = [
         [PARAGRAPHS],
         f"{TEXT} --layout megatron",
         WAYS_TO_CUT,
-        {"layouts.megatron.LONGEST_SEQUENCE": 100},
+        {"dataset.layouts.megatron.LONGEST_SEQUENCE": 100},
     ),
     Case(
         "Pass a smaller --part-size",
         [DOCUMENTS],
         f"{TOKENS} --layout llmc --part-size 1MB",
         ["--part-size 1kB"],
-        {"layouts.llmc._MOST_TOKENS": 2000},
+        {"dataset.layouts.llmc._MOST_TOKENS": 2000},
     ),
     Case(
         "If that line is the header, pass --text-field",
@@ -359,7 +359,7 @@ CASES = [
         [{"a.txt": "a"}],
         f"prepare entropy a.txt -o out --model {HUB} --device cuda",
         ["--device cpu"],
-        {"recipes.entropy.model.torch.cuda.is_available": lambda: False},
+        {"kinds.entropy.model.torch.cuda.is_available": lambda: False},
     ),
 ]
 

@@ -1,7 +1,7 @@
 """A whole recipe, as small as one can be: each document in capitals, on a line of one file."""
 
-from tokenproof.core.report import Report
-from tokenproof.jobs.recipe import Output, Recipe
+from tokenproof.jobs.figures import OutputFigures
+from tokenproof.jobs.recipe import Assembled, Output, Recipe
 from tokenproof.jobs.run import find_inputs, run
 from tokenproof.records.batch import BadRecord
 from tokenproof.records.options import ReadOptions
@@ -30,8 +30,13 @@ class Shouting:
         return " ".join(text.upper().split()) + self.ending + "\n"
 
 
+class Figures(OutputFigures, kw_only=True):
+    lines: int
+
+
 class ShoutRecipe(Recipe):
     name = "shout"
+    figures_type = Figures
 
     def __init__(self, settings):
         self.settings = settings
@@ -50,7 +55,7 @@ class ShoutRecipe(Recipe):
         for result in results:
             file.write(result.data[0])
             lines += result.counts["lines"]
-        return {"lines": lines}, Report()
+        return Assembled({"lines": lines})
 
 
 def prepare_shout(inputs, output, on_error="fail", executor="local", workers=1, shard=None, **more):

@@ -11,7 +11,7 @@ import tokenproof
 from tests import tiny_tokenizers
 from tests.helpers import codes, jsonl, library_ids, prose, refusal, snapshot, write
 from tests.layouts.foreign import flat
-from tokenproof.layouts import datatrove, llmc, megatron
+from tokenproof.dataset.layouts import datatrove, llmc, megatron
 
 TEXTS = [*prose(20, 200), ""]
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import tokenproof
 from tests.helpers import prose, write
 from tests.layouts.foreign import WRITERS, documents, flat
-from tokenproof.loading.permutation import permuted
+from tokenproof.loader.permutation import permuted
 
 LENGTH = 4
 

@@ -17,7 +17,7 @@ from tests.entropy.recorded_files import HUB
 from tests.helpers import ROOT, STORIES, jsonl, prose, slow_except, write
 from tests.model import tiny
 from tests.tokenizer import gguf_files
-from tokenproof.cli.flags import build_parser
+from tokenproof.cli.commands import build_parser
 from tokenproof.cli.main import main
 from tokenproof.compat.mlperf.flags import main as mlperf
 

@@ -12,7 +12,7 @@ import tokenproof
 from tests.helpers import Runs, codes, write
 from tests.model import tiny
 from tests.model.tiny import faults, onnx
-from tokenproof.checks.model import engines
+from tokenproof.model_check import engines
 
 
 def network(width=6):
@@ -124,7 +124,7 @@ def test_engines_that_are_not_there(monkeypatch, tmp_path):
 
 def test_the_engines_are_imported_with_telemetry_off():
     code = (
-        "import os, sys; from tokenproof.checks.model import engines;"
+        "import os, sys; from tokenproof.model_check import engines;"
         "sys.addaudithook(lambda name, _: name in ('socket.connect', 'socket.getaddrinfo')"
         " and os._exit(3));"
         "engines.require_installed('openvino'); engines.require_installed('onnxruntime');"
@@ -136,7 +136,7 @@ def test_the_engines_are_imported_with_telemetry_off():
 
 def test_signals_still_arrive_after_openvino_has_run(graph):
     code = (
-        "import gc, os, signal, sys; from tokenproof.checks.model import engines, graph;"
+        "import gc, os, signal, sys; from tokenproof.model_check import engines, graph;"
         "signal.signal(signal.SIGUSR1, lambda *_: print('arrived'));"
         "engines._on_openvino(graph.Graph.open(sys.argv[1])); gc.collect();"
         "os.kill(os.getpid(), signal.SIGUSR1)"

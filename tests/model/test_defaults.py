@@ -8,7 +8,7 @@ import tokenproof
 from tests.helpers import codes, write
 from tests.model import tiny
 from tests.model.tiny import faults
-from tokenproof.checks.model import vocabulary
+from tokenproof.model_check import vocabulary
 
 SIZE, RARE = 3000, 2871
 

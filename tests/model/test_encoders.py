@@ -11,7 +11,7 @@ from tests import tiny_tokenizers
 from tests.helpers import STORIES, codes, command
 from tests.model import tiny
 from tests.model.tiny import encode, export_bert, faults, onnx, transformers
-from tokenproof.checks.model import engines
+from tokenproof.model_check import engines
 
 FAULTS = {}
 

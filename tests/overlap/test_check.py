@@ -14,7 +14,7 @@ from tests.chat.conversations import chat, lines, many, model_folder
 from tests.helpers import codes, jsonl, prose, stored_texts, write
 from tests.layouts import foreign
 from tests.overlap.test_rule import CHINESE
-from tokenproof.checks.overlap import copies
+from tokenproof.commands.overlap import copies
 
 QUESTION = "A ferry carries twelve sheep on each trip, and sixty are waiting. How many trips?"
 OTHER = "Which of the planets has the longest day, if you count from one noon to the next?"
@@ -144,7 +144,7 @@ def test_a_benchmark_that_cannot_match_is_no_pass(data, tmp_path):
 
 
 def test_a_benchmark_past_the_limit_is_refused(data, monkeypatch):
-    monkeypatch.setattr("tokenproof.checks.overlap.benchmark.MOST_CHARACTERS", 100)
+    monkeypatch.setattr("tokenproof.commands.overlap.benchmark.MOST_CHARACTERS", 100)
     assert refused(data, [{"q": OTHER}] * 2).code == "input-too-large"
 
 
@@ -186,7 +186,7 @@ def test_a_changed_input_costs_only_the_lines(data):
 
 
 def test_copies_are_all_but_the_first_in_any_split(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenproof.checks.overlap.copies._TASK_TOKENS", 100)
+    monkeypatch.setattr("tokenproof.commands.overlap.copies._TASK_TOKENS", 100)
     long = "x" * 500
     texts = ["a", f"{long}1", "", "a", f"{long}2", "ab", "", "a", f"{long}2"]
     data = prepared(
@@ -227,8 +227,8 @@ def test_copies_are_those_that_a_dict_finds_even_if_hashes_collide(tmp_path, mon
 
 @pytest.mark.parametrize("against", [None, [{"q": QUESTION}]])
 def test_shards_and_workers_find_what_one_process_does(tmp_path, against, monkeypatch):
-    monkeypatch.setattr("tokenproof.checks.overlap.search.WINDOW_TOKENS", 200)
-    monkeypatch.setattr("tokenproof.checks.overlap.copies._TASK_TOKENS", 500)
+    monkeypatch.setattr("tokenproof.commands.overlap.search.WINDOW_TOKENS", 200)
+    monkeypatch.setattr("tokenproof.commands.overlap.copies._TASK_TOKENS", 500)
     data = prepared(tmp_path / "data", TEXTS * 3)
 
     def found(**options):

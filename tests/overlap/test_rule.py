@@ -10,9 +10,8 @@ import pytest
 import tokenproof
 from tests import tiny_tokenizers
 from tests.helpers import ROOT, jsonl, prose, slow_except, stored_ids, write
-from tokenproof.checks.overlap import decoding, kernels, reference
-from tokenproof.checks.overlap.words import as_strings, index_of, joined, split_words
-from tokenproof.encoders.opening import find_tokenizer
+from tokenproof.commands.overlap import decoding, kernels, reference
+from tokenproof.commands.overlap.words import as_strings, index_of, joined, split_words
 
 THIRTEEN = "one two three four five six seven eight nine ten eleven twelve thirteen"
 REAL = ["openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small", "llama3"]
@@ -60,7 +59,7 @@ def test_equal_hashes_are_not_enough():
 def test_the_documents_found_are_those_of_the_plain_rule(seed, tmp_path, bpe, monkeypatch):
     monkeypatch.setattr(decoding, "WINDOW_TOKENS", 500)
     monkeypatch.setattr(decoding, "SHARED_TOKENS", 250)
-    monkeypatch.setattr("tokenproof.checks.overlap.search.WINDOW_TOKENS", 500)
+    monkeypatch.setattr("tokenproof.commands.overlap.search.WINDOW_TOKENS", 500)
     draw = random.Random(seed)
     parts = ["a ", "A, ", "ab ", "b\n", "é ", "e", "東", "京", "ก", "?! ", "\0", "7 "]
 
@@ -111,9 +110,9 @@ def test_the_documents_found_are_those_of_the_plain_rule(seed, tmp_path, bpe, mo
 def test_real_tokenizers_are_decoded_by_table_and_to_the_same_words(name, real, tmp_path):
     texts = [(ROOT / "examples" / "stories.txt").read_text(), *prose(1, 20)]
     tokenproof.prepare_tokens(write(tmp_path / "a.jsonl", jsonl(texts)), tmp_path / "d", real(name))
-    decoder = decoding.Decoder(find_tokenizer(real(name)))
+    decoder = decoding.Decoder.of(tokenproof.open_dataset(tmp_path / "d")["train"])
     for ids in stored_ids(tmp_path / "d"):
-        assert decoder._agrees(decoder._table, np.array(ids))
+        assert decoder._agrees(decoder.table, np.array(ids))
     report = tokenproof.check_overlap(tmp_path / "d", [{"q": texts[0][300:450].upper()}], workers=1)
     assert report.stats["documents_found"] == 1
 

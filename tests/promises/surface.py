@@ -8,7 +8,7 @@ import enum
 import importlib
 import inspect
 
-from tokenproof.cli.flags import build_parser
+from tokenproof.cli.commands import build_parser
 from tokenproof.compat.mlperf.flags import _parser
 
 MODULES = ["", ".testing", ".compat.blt", ".compat.kronllm", ".compat.transformer_deploy"]

@@ -6,7 +6,7 @@ import pytest
 import tokenproof
 from tests import tiny_tokenizers
 from tests.helpers import jsonl, library_ids, prose, refusal, stored_ids, stored_texts, write
-from tokenproof.recipes.tokens import encode, stretches
+from tokenproof.kinds.tokens import encode, stretches
 from tokenproof.records import plain_text
 
 LONG = " ".join(prose(9, 600))

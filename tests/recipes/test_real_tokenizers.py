@@ -4,7 +4,7 @@ import pytest
 
 import tokenproof
 from tests.helpers import STORIES, jsonl, library_ids, prose, slow_except, stored_ids, write
-from tokenproof.encoders.probes import probe_texts
+from tokenproof.tokenizer.probes import probe_texts
 
 # Each tokenizer's ids for "Hello world" as stored, and how many of them are our delimiter.
 KNOWN = {

@@ -14,7 +14,7 @@ from tests.chat.conversations import chat, lines, many, model_folder
 from tests.cli.test_command_line import commands
 from tests.entropy.recorded_files import HUB
 from tests.helpers import command, jsonl, slow_except, write
-from tokenproof.cli.flags import build_parser
+from tokenproof.cli.commands import build_parser
 from tokenproof.cli.main import main
 
 HOSTILE = "<img src=x onerror=alert(1)><script>document.title=1<\\/script>\x1b[2J\u202e\"'{{7*7}}"

@@ -86,7 +86,7 @@ def test_when_one_shards_proof_fails_the_reference_redoes_all(
     source = write(tmp_path / "in.jsonl", jsonl(["a zebra", *prose(8, 200)]))
     tokenproof.prepare_tokens(source, tmp_path / "local", bpe, part_size=part_size)
     engine = Faulty("zebra")
-    monkeypatch.setattr("tokenproof.recipes.tokens.recipe.fast_engine_for", lambda _: engine)
+    monkeypatch.setattr("tokenproof.kinds.tokens.recipe.fast_engine_for", lambda _: engine)
     for shard in ("0/2", "1/2"):
         report = tokenproof.prepare_tokens(
             source, out, bpe, shard=shard, part_size=part_size, workers=1

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import tokenproof
 from tests.chat.conversations import many, model_folder
 from tests.helpers import prose
-from tokenproof.loading import fetching, order, reading
+from tokenproof.loader import fetching, order, reading
 from tokenproof.storage import store
 
 SEQ_LEN, BATCH_SIZE = 250, 8

@@ -5,7 +5,7 @@ import pytest
 import tokenproof
 from tests import tiny_tokenizers
 from tests.helpers import codes, command, jsonl, write
-from tokenproof.checks.tokenizer.catalog import read_catalog
+from tokenproof.tokenizer_check.catalog import read_catalog
 
 NAMES = ["org/one", "org/two"]
 CARDS = {

@@ -13,8 +13,8 @@ import tokenproof
 from tests.helpers import STORIES, codes, command, write
 from tests.tokenizer import folders, gguf_files
 from tests.tokenizer.folders import BOS, CLOSE, OPEN, TEMPLATE
-from tokenproof.encoders.gguf_file import read_gguf
-from tokenproof.encoders.llama_cpp import PROGRAM, FromGguf
+from tokenproof.tokenizer.gguf_file import read_gguf
+from tokenproof.tokenizer.llama_cpp import PROGRAM, FromGguf
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

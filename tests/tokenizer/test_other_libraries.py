@@ -11,7 +11,7 @@ from tests.conftest import from_hub
 from tests.helpers import codes, command, write
 from tests.tokenizer import folders
 from tests.tokenizer.folders import faults
-from tokenproof.encoders.hub import Repository
+from tokenproof.tokenizer.hub import Repository
 
 transformers = pytest.importorskip("transformers", exc_type=ImportError)
 GPT2, T5 = "openai-community/gpt2", "google-t5/t5-small"

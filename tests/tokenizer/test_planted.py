@@ -9,7 +9,7 @@ from tests.helpers import codes, write
 from tests.tiny_tokenizers import END
 from tests.tokenizer import folders
 from tests.tokenizer.folders import BOS, CLOSE, OPEN, PAD, TEMPLATE, faults
-from tokenproof.encoders.reference import IS_COMPILED
+from tokenproof.tokenizer.reference import IS_COMPILED
 
 ALONE, AGAINST = {}, {}
 

@@ -144,8 +144,8 @@ def test_an_input_that_changed_or_is_gone(tmp_path, out):
     source = write(tmp_path / "in.jsonl", jsonl(["one", "two"]))
     tokenproof.prepare_tokens(source, out)
     write(source, jsonl(["two", "one"]))
-    with pytest.raises(tokenproof.Error, match=r"in\.jsonl: This input has changed"):
-        all_sources(out)
+    with pytest.warns(UserWarning, match=r"in\.jsonl: This input has changed"):
+        assert "line" not in all_sources(out)[1]
     report = tokenproof.inspect(out, document=1)
     assert (report.ok, codes(report)) == (True, ["input-changed"])
     source.unlink()

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import tokenproof
 from tests.chat.conversations import many, model_folder, stored
 from tests.helpers import STORIES, codes, command, jsonl, prose, stored_ids, write
-from tokenproof.loading import order
+from tokenproof.loader import order
 
 SEQ_LEN = 250
 

@@ -11,17 +11,14 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import tokenproof
-from tokenproof.cli.flags import build_parser
+from tokenproof.cli.commands import COMMANDS, build_parser
 from tokenproof.cli.flags.common import UsageError, see_help
 from tokenproof.workers.tuning import tune_process
 
 if TYPE_CHECKING:
-    from tokenproof.core.report import Error, Report
+    from tokenproof.core.findings import Error
+    from tokenproof.report.report import Report
 
-_RECIPES = ("prepare_tokens", "prepare_chat", "prepare_bert", "prepare_entropy", "convert")
-_WITH_PROGRESS = (*_RECIPES, "verify", "check_overlap")
-_LISTS = dict.fromkeys(_RECIPES, "inputs")
-_LISTS |= {"check_tokenizer": "name_or_object", "trace": "path", "convert": "paths"}
 # Flags that take one input and may be repeated.
 _INPUT_FLAGS = ("--val-input", "--text", "--exclude", "--include")
 _INTERRUPTED = 130
@@ -86,10 +83,11 @@ def present(
         fewer = "Run the same command again with fewer --workers."
         failure = tokenproof.Error("out-of-memory", "Memory ran out.", hint=fewer)
     except KeyboardInterrupt:
-        hint = "Run the same command again to go on." if command in _RECIPES else None
+        resumes = command in COMMANDS and COMMANDS[command].resumes
+        hint = "Run the same command again to go on." if resumes else None
         failure, status = tokenproof.Error("interrupted", "Interrupted.", hint=hint), _INTERRUPTED
     else:
-        print(_as_json(report) if as_json else _as_text(command, report))
+        print(_as_json(report) if as_json else report.as_text(_has_colour(sys.stdout)))
         return 0 if report.ok else 1
     if page:
         page.write_failure(failure)
@@ -108,7 +106,7 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
     namespace, rest = parser.parse_known_args(argv or ["--help"])
     arguments = vars(namespace)
     # argparse takes only one run of positional arguments, but inputs may stand between flags.
-    listed = _LISTS.get(arguments["function"])
+    listed = COMMANDS[arguments["function"]].positionals
     if listed and all(map(_is_positional, rest)):
         arguments[listed], rest = [*arguments.get(listed, []), *rest], []
     _refuse_expanded_glob(argv, len(arguments[listed]) if listed in arguments else 1 + len(rest))
@@ -144,13 +142,14 @@ def _refuse_expanded_glob(argv: Sequence[str], positionals: int) -> None:
 
 
 def _call(name: str, arguments: dict[str, Any]) -> "Report":
-    from tokenproof.render.progress import ProgressLine
+    from tokenproof.report.progress import ProgressLine
 
     # What a model's own code prints must not mix with the result.
     with ProgressLine(sys.stderr) as progress, redirect_stdout(sys.stderr):
-        if name in _WITH_PROGRESS:
+        function = getattr(tokenproof, name).__wrapped__
+        if "progress" in function.__annotations__:
             arguments["progress"] = progress
-        report: Report = getattr(tokenproof, name).__wrapped__(**arguments)
+        report: Report = function(**arguments)
     return report
 
 
@@ -158,14 +157,8 @@ def _as_json(report: "Report") -> str:
     return json.dumps(report.to_dict())
 
 
-def _as_text(name: str, report: "Report") -> str:
-    from tokenproof.render.terminal import render_report
-
-    return render_report(name, report, _has_colour(sys.stdout))
-
-
 def _fail(error: "Error", as_json: bool) -> int:
-    from tokenproof.render.terminal import render_finding
+    from tokenproof.report.terminal import render_finding
 
     print(render_finding(error.finding, _has_colour(sys.stderr), "error"), file=sys.stderr)
     if as_json:

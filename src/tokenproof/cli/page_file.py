@@ -4,13 +4,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-import tokenproof
 from tokenproof.core.files import system_errors
-from tokenproof.core.report import Error, Report
-from tokenproof.datasets.report_files import require_replaceable
-from tokenproof.render.page import is_our_page, render_failure, render_page
-from tokenproof.render.summaries.datasets import length_bars
-from tokenproof.render.summary import Bars
+from tokenproof.core.findings import Error
+from tokenproof.dataset.lengths import describe_lengths
+from tokenproof.jobs.report_files import require_replaceable
+from tokenproof.kinds.chat.contents import ChatFigures
+from tokenproof.kinds.opening import find_dataset
+from tokenproof.kinds.tokens.figures import TokenFigures
+from tokenproof.report.page import is_our_page, render_page
+from tokenproof.report.report import Report
+from tokenproof.report.summary import Bars, Summary
 from tokenproof.storage.paths import as_path, write_whole
 
 _MOST_DOCUMENTS_MEASURED = 50_000_000
@@ -23,12 +26,14 @@ class PageFile:
         require_replaceable(self._path, "--html", is_our_page, inputs)
 
     def write(self, report: Report) -> None:
-        self._write(render_page(self._command, report, self._lengths(report)))
+        summary = report.summary()
+        summary = summary._replace(bars=summary.bars or _lengths(report))
+        self._write(render_page(self._command, summary, report.findings))
 
     def write_failure(self, error: Error) -> None:
         """Else the page of an earlier run would still say that all is well."""
         with suppress(Error):
-            self._write(render_failure(self._command, Report([error.finding])))
+            self._write(render_page(self._command, Summary("Could not run.", []), [error.finding]))
 
     def _write(self, page: str) -> None:
         path = self._path
@@ -40,10 +45,13 @@ class PageFile:
                 (path := path.resolve()).parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, [page.encode()])
 
-    def _lengths(self, report: Report) -> Bars | None:
-        is_whole = (
-            self._command in ("prepare_tokens", "prepare_chat") and "documents" in report.stats
-        )
-        if is_whole and report.stats["documents"] <= _MOST_DOCUMENTS_MEASURED:
-            return length_bars(tokenproof.inspect(report.stats["output"]).stats)
+
+def _lengths(report: Report) -> Bars | None:
+    """The page of a folder that was just prepared shows its documents' lengths."""
+    figures = report.figures
+    if not isinstance(figures, TokenFigures | ChatFigures):
         return None
+    if figures.documents > _MOST_DOCUMENTS_MEASURED:
+        return None
+    lengths = describe_lengths(find_dataset(as_path(figures.output)).split().ids)
+    return lengths.bars("train") if lengths else None

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.checks.model.feeds import as_array
-from tokenproof.checks.pretrained import from_pretrained, model_size
 from tokenproof.core.extras import require
+from tokenproof.model_check.feeds import as_array
+from tokenproof.tokenizer.pretrained import from_pretrained, model_size
 
 __all__ = [
     "check_accuracy",

@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from numbers import Integral, Real
 
-from tokenproof.core.report import Error, Finding
+from tokenproof.core.findings import Error, Finding
+from tokenproof.core.hints import Hint, subject
 
 
 def bad_argument(message: str, hint: str | None = None) -> Error:
@@ -13,24 +14,24 @@ def bad_argument(message: str, hint: str | None = None) -> Error:
 
 
 def idle_flag(flag: str, reason: str) -> Finding:
-    return Finding("flag-unused", "warning", f"{flag} did nothing: {reason}.")
+    return Finding("flag-unused", "warning", Hint("{} did nothing: {}.", subject(flag), reason))
 
 
 def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
-        raise bad_argument(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
+        raise _refusal(name, f"one of {', '.join(choices)}", value)
 
 
 def require_integer(name: str, value: object, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise bad_argument(f"{name} must be a whole number of at least {minimum}; got {value!r}.")
+        raise _refusal(name, f"a whole number of at least {minimum}", value)
     return int(value)
 
 
 def require_number(name: str, value: object, least: float, most: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
         span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise bad_argument(f"{name} must be a number {span}; got {value!r}.")
+        raise _refusal(name, f"a number {span}", value)
 
 
 def require_size(name: str, value: object) -> int:
@@ -40,4 +41,22 @@ def require_size(name: str, value: object) -> int:
         unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
         if size := round(float(found[1]) * unit):
             return int(size)
-    raise bad_argument(f"{name} must be a size such as 1GB; got {value!r}.")
+    raise _refusal(name, "a size such as 1GB", value)
+
+
+def require_text_settings(special_tokens: str, val: float | None) -> None:
+    require_choice("--special-tokens", special_tokens, ("text", "parse"))
+    if val is not None and not (isinstance(val, int | float) and 0 < val < 1):
+        raise bad_argument(
+            Hint("{--val} must be a fraction between 0 and 1; got {!r}.", val),
+            "For a tenth of the documents, pass 0.1.",
+        )
+
+
+def require_text(name: str, value: object) -> None:
+    if value is not None and not (isinstance(value, str) and value):
+        raise _refusal(name, "some text", value)
+
+
+def _refusal(name: str, wanted: str, value: object) -> Error:
+    return bad_argument(Hint("{} must be {}; got {!r}.", subject(name), wanted, value))

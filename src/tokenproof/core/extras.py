@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from tokenproof.core.report import Error
+from tokenproof.core.findings import Error
 from tokenproof.core.wording import cause_of
 
 

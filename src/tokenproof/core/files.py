@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Literal, Protocol, TypeAlias
 
-from tokenproof.core.report import Error, Where
+from tokenproof.core.findings import Error, Where
+from tokenproof.core.hints import Hint
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Bytes: TypeAlias = bytes | bytearray | memoryview
@@ -24,7 +25,7 @@ _NO_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _HINTS = {
-    errno.EMFILE: "Raise the limit on open files (ulimit -n), or pass fewer --workers.",
+    errno.EMFILE: Hint("Raise the limit on open files (ulimit -n), or pass fewer {--workers}."),
     errno.ENOSPC: _NO_ROOM,
     errno.EDQUOT: _NO_ROOM,
     errno.EFBIG: "Lift the limit on file size and run the same command again.",

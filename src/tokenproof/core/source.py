@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tokenproof.core.report import Where
+from tokenproof.core.findings import Where
 from tokenproof.core.wording import quoted
 
 
@@ -18,6 +18,9 @@ class Source(NamedTuple):
     def __str__(self) -> str:
         return str(self.where) + (f", id {quoted(self.id, 60)}" if self.id is not None else "")
 
+    def known(self) -> dict[str, Any]:
+        return {key: value for key, value in self._asdict().items() if value is not None}
+
     @classmethod
     def of(cls, entry: Mapping[str, Any]) -> "Source":
         """From an entry of a document list."""
@@ -26,3 +29,9 @@ class Source(NamedTuple):
     @property
     def where(self) -> Where:
         return Where(self.file, self.line, self.record if self.line is None else None)
+
+
+def document_name(number: int, split: str, source: Source | None = None) -> str:
+    """How every command names a stored document."""
+    name = f"document {number} of {split}"
+    return f"{name}, from {source}" if source and source.file else name

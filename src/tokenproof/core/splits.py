@@ -1,5 +1,6 @@
 """What a file's name says about its split. `prepare`, `load` and `verify` all ask here."""
 
+import hashlib
 import os
 import re
 from typing import NamedTuple
@@ -9,6 +10,9 @@ _SPLITS = {
     "val": re.compile("(val|valid|validation|dev|eval|evaluation|heldout|holdout)(set)?"),
     "test": re.compile("test(ing)?(set)?"),
 }
+# A long document is never in memory whole, so its start alone decides its split.
+HASHED_CHARACTERS = 65_536
+_HELD_OUT_SUFFIX = re.compile(r"^((?:val|test)(?:_\d+)?)\.heldout$")
 _ANY_SPLIT = re.compile("train|val|dev|h[eo]ld|test", re.IGNORECASE)
 SPLIT_ORDER = list(_SPLITS)
 # Words that tools add to any name, and that say nothing about what the file holds.
@@ -39,7 +43,8 @@ def split_named(path: str) -> NamedSplit | None:
     if not _ANY_SPLIT.search(path):  # A corpus may have a million files.
         return None
     for name in reversed(path.split("/")):
-        words = topic_of(name)
+        # Our held-out files of datatrove end in .heldout, whichever split they are.
+        words = topic_of(_HELD_OUT_SUFFIX.sub(r"\1", name))
         for place, word in reversed(list(enumerate(words))):
             for split, pattern in _SPLITS.items():
                 if pattern.fullmatch(word):
@@ -59,3 +64,9 @@ def numeric_order(path: object) -> tuple[list[str], str]:
     """A sort key that puts shard_2 before shard_10."""
     parts = re.split(r"(\d+)", str(path))
     return [part.zfill(30) if part.isdigit() else part for part in parts], str(path)
+
+
+def is_held_out(text: str, fraction: float) -> bool:
+    """Equal texts land in the same split, wherever and however often they occur."""
+    digest = hashlib.sha256(text[:HASHED_CHARACTERS].encode()).digest()
+    return int.from_bytes(digest[:8], "big") < fraction * 2**64

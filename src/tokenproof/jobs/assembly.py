@@ -1,6 +1,5 @@
 """From the results of all tasks to the files and the manifest that are to be published."""
 
-import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -8,12 +7,14 @@ from typing import Any
 import msgspec
 
 from tokenproof.core.files import system_errors
-from tokenproof.core.report import Finding, Report
+from tokenproof.core.findings import Finding
+from tokenproof.core.hints import Hint, options_in
 from tokenproof.jobs.manifest import REJECTED, Manifest, OutputEntry, input_entries
-from tokenproof.jobs.recipe import Recipe
+from tokenproof.jobs.recipe import Assembled, Recipe
 from tokenproof.jobs.results import Result, with_data
 from tokenproof.jobs.workspace import StagedOutput, Staging, Workspace
 from tokenproof.records.corpus import Corpus
+from tokenproof.report.report import Report
 from tokenproof.storage.paths import overlapped
 from tokenproof.workers.executor import Executor
 
@@ -25,8 +26,11 @@ def assemble(
     workspace: Workspace,
     executor: Executor,
     report: Report,
-) -> tuple[Manifest, list[StagedOutput]]:
-    """Count the records, have the recipe write its files, and list all that in a manifest."""
+) -> tuple[Manifest, list[StagedOutput], dict[str, Any]]:
+    """Count the records, have the recipe write its files, and list all that in a manifest.
+
+    Also returns the figures that are about this run only.
+    """
     outputs: list[StagedOutput] = []
     reused: list[bool] = []
 
@@ -38,17 +42,19 @@ def assemble(
 
     def accepted() -> Iterator[Result]:
         yield from ledger.accepted(noted())
-        ledger.require_documents()
-        ledger.require_no_repeats()
+        if recipe.reads_records:
+            ledger.require_documents()
+            ledger.require_no_repeats()
 
     with Staging(workspace) as out:
         ledger = corpus.ledger(lambda line: out.file(REJECTED).write(line))
         # Locally, assembling runs beside the workers. On a cluster it is one more task after them.
         taken = list(accepted()) if executor.cluster else accepted()
-        contents, remarks, files = executor.call(partial(_write_outputs, recipe, taken, workspace))
+        (contents, findings, figures), files = executor.call(
+            partial(_write_outputs, recipe, taken, workspace)
+        )
         outputs = sorted([*outputs, *files, *out.finish()], key=lambda staged: staged.name)
-    report.findings += map(_with_overwrite, ledger.findings() + remarks.findings)
-    report.stats |= {"pieces": len(reused), "reused_pieces": sum(reused), **remarks.stats}
+    report.findings += map(_with_overwrite, [*ledger.findings(), *findings])
     manifest = Manifest(
         recipe=recipe.name,
         settings=msgspec.to_builtins(recipe.settings),
@@ -58,22 +64,23 @@ def assemble(
         inputs=input_entries(corpus, ledger, workspace.output),
         outputs=[OutputEntry(each.name, each.bytes, each.sha256) for each in outputs],
     )
-    recipe.check_inputs(manifest.inputs)
-    return manifest, outputs
+    recipe.finish_inputs(manifest.inputs)
+    return manifest, outputs, {"pieces": len(reused), "reused_pieces": sum(reused), **figures}
 
 
 def _with_overwrite(finding: Finding) -> Finding:
     """A hint to prepare with another flag must say how to replace what this run publishes."""
-    if not re.search(r"\b[Pp]ass (a \w+ )?--", finding.hint or ""):
+    if finding.hint is None or not options_in(finding.hint):
         return finding
-    return msgspec.structs.replace(finding, hint=f"{finding.hint} Add --overwrite to start again.")
+    hint = finding.hint + Hint(" Add {--overwrite} to start again.")
+    return msgspec.structs.replace(finding, hint=hint)
 
 
 def _write_outputs(
     recipe: Recipe, results: Iterable[Result], workspace: Workspace
-) -> tuple[dict[str, Any], Report, list[StagedOutput]]:
+) -> tuple[Assembled, list[StagedOutput]]:
     with system_errors(workspace.output), Staging(workspace, resumable=True) as out:
         loaded = overlapped(partial(with_data, workspace.results), results, [workspace.output])
-        contents, remarks = recipe.assemble(loaded, out)
+        assembled = recipe.assemble(loaded, out)
         assert next(loaded, None) is None, "A recipe must take all results."
-        return contents, remarks, out.finish()
+        return assembled, out.finish()

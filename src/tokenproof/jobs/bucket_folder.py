@@ -15,7 +15,8 @@ from pathlib import Path
 import msgspec
 
 from tokenproof.core.arguments import bad_argument
-from tokenproof.core.report import Error, Where
+from tokenproof.core.findings import Error, Where
+from tokenproof.core.hints import Hint
 from tokenproof.jobs.folder import CLAIMS, OutputFolder
 from tokenproof.jobs.manifest import FILENAME, Manifest
 from tokenproof.jobs.workspace import WORK, StagedOutput, Workspace, short_digest
@@ -80,7 +81,7 @@ class BucketFolder(OutputFolder[RemotePath]):
     def _enter(self) -> None:
         if self.path.scheme in (*WEB, "hf"):
             raise bad_argument(
-                f"{self.path} can only be read.", "Give -o a folder or an s3:// URL."
+                f"{self.path} can only be read.", Hint("Give {-o} a folder or an s3:// URL.")
             )
         bucket = RemotePath("/".join(self.path.url.split("/")[:3]))
         # Some servers make a bucket on the first write, which would hide a misspelt name.

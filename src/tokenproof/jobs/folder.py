@@ -12,7 +12,8 @@ from typing import Generic, Self, TypeVar
 
 import msgspec
 
-from tokenproof.core.report import Error, Where
+from tokenproof.core.findings import Error, Where
+from tokenproof.core.hints import Hint
 from tokenproof.core.wording import listing
 from tokenproof.jobs.manifest import (
     FILENAME,
@@ -38,7 +39,7 @@ def is_unfinished(folder: AnyPath) -> bool:
 
 def replaces_input(path: AnyPath) -> Error:
     cause = "The output would take the place of this input."
-    return Error("input-is-output", cause, Where(str(path)), "Give -o another folder.")
+    return Error("input-is-output", cause, Where(str(path)), Hint("Give {-o} another folder."))
 
 
 class OutputFolder(ABC, Generic[Place]):
@@ -53,7 +54,7 @@ class OutputFolder(ABC, Generic[Place]):
 
     def __enter__(self) -> Self:
         if self.path.is_file():
-            hint = "Give -o the name of a folder."
+            hint = Hint("Give {-o} the name of a folder.")
             raise Error("output-not-folder", "This is a file.", Where(str(self.path)), hint)
         self._enter()
         self._manifest_at_start = self._manifest_stamp()
@@ -112,7 +113,7 @@ class OutputFolder(ABC, Generic[Place]):
                 "output-exists",
                 f"The folder already holds {listing(foreign)}, which no manifest accounts for.",
                 Where(str(self.path)),
-                "Pass --overwrite to replace them, or choose another folder.",
+                Hint("Pass {--overwrite} to replace them, or choose another folder."),
             )
 
     def mark_whole(self) -> None:
@@ -154,5 +155,5 @@ class OutputFolder(ABC, Generic[Place]):
             "output-busy",
             "The folder holds unfinished work with other settings, which may still be running.",
             Where(str(self.path)),
-            "Give every shard the same flags, or pass --overwrite to drop that work.",
+            Hint("Give every shard the same flags, or pass {--overwrite} to drop that work."),
         )

@@ -6,14 +6,16 @@ from typing import Any
 import msgspec
 
 from tokenproof.core.files import system_errors
-from tokenproof.core.report import Error, Finding, Report, Where
+from tokenproof.core.findings import Error, Finding, Where
+from tokenproof.core.hints import Hint, joined_hints, subject
 from tokenproof.core.wording import listing
+from tokenproof.jobs import older
 from tokenproof.jobs.folder import OutputFolder
-from tokenproof.jobs.manifest import OLD_READING, Manifest, OutputEntry
+from tokenproof.jobs.manifest import Manifest, OutputEntry
 from tokenproof.jobs.recipe import Recipe
 from tokenproof.records.corpus import Corpus
-from tokenproof.records.doubts import LONE_CR
 from tokenproof.records.side_files import is_side_file
+from tokenproof.report.report import Report
 from tokenproof.storage.paths import AnyPath, file_stamps
 from tokenproof.storage.store import is_storage_error
 from tokenproof.workers.executor import Executor
@@ -50,7 +52,7 @@ def up_to_date_manifest(
         if must_redo and not corpus.is_repeatable:
             changes = ["it has to be made again, and a stream cannot be compared first"]
         else:
-            changes = _changed_reading(old, corpus) or _changed_inputs(old, corpus)
+            changes = older.outdated_reading(old, corpus) or _changed_inputs(old, corpus)
             if not (changes or must_redo):
                 return old
         report.findings += [
@@ -60,9 +62,9 @@ def up_to_date_manifest(
     if changes and not overwrite:
         raise Error(
             "output-differs",
-            f"The folder holds the output of another job: {'; '.join(changes)}.",
+            Hint("The folder holds the output of another job: {}.", joined_hints("; ", changes)),
             Where(str(folder.path)),
-            "Pass --overwrite to replace it, or choose another folder.",
+            Hint("Pass {--overwrite} to replace it, or choose another folder."),
         )
     return None
 
@@ -83,27 +85,20 @@ def _changed_settings(old: Manifest, recipe: Recipe) -> list[str]:
     changes = [
         _change(name, old.settings.get(name), settings.get(name))
         for name in settings | old.settings
-        if old.settings.get(name) != settings.get(name) and name != OLD_READING
+        if old.settings.get(name) != settings.get(name) and name != older.OLD_READING
     ]
-    changes += recipe.outdated(old)
+    changes += older.outdated_files(old)
     recorded, kind = old.tokenizer or old.model, "model" if old.model else "tokenizer"
     before, now = (each.name if each else "bytes" for each in (recorded, artifact))
     if (recorded and recorded.sha256) != (artifact and artifact.sha256):
         same_name = f"the {kind} {now} has changed"
-        return [same_name if before == now else f"--{kind} was {before}, is {now}", *changes]
+        return [
+            same_name
+            if before == now
+            else Hint("{} was {}, is {}", subject(f"--{kind}"), before, now),
+            *changes,
+        ]
     return changes
-
-
-def _changed_reading(old: Manifest, corpus: Corpus) -> list[str]:
-    """Read the inputs of an earlier release's folder by today's rules, which may refuse them."""
-    if not old.settings.get(OLD_READING) or old.is_converted:
-        return []
-    ledger = corpus.ledger()
-    for _ in corpus.read(ledger):
-        pass
-    if any(finding.code == LONE_CR for finding in ledger.findings()):
-        return [f"{old.written_by} made it, which did not take a lone CR for a line break"]
-    return []
 
 
 def _changed_inputs(old: Manifest, corpus: Corpus) -> list[str]:
@@ -172,5 +167,7 @@ def damaged_outputs(
 
 def _change(setting: str, *values: object) -> str:
     before, now = ("not set" if value is None else repr(value) for value in values)
-    flag = f"--{setting.replace('_', '-')}"
-    return f"{flag} was {before}, is {now}" if len(before + now) < 200 else f"{flag} has changed"
+    flag = subject(f"--{setting.replace('_', '-')}")
+    if len(before + now) < 200:
+        return Hint("{} was {}, is {}", flag, before, now)
+    return Hint("{} has changed", flag)

@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
+from tokenproof.core.findings import Error, Finding, Mismatch, Where
 from tokenproof.core.progress import OnProgress
-from tokenproof.core.report import Error, Finding, Mismatch, Report, Where
+from tokenproof.jobs.figures import JobFigures
 from tokenproof.jobs.folder import OutputFolder
 from tokenproof.jobs.results import Result
 from tokenproof.jobs.tasks import Plan, with_progress
@@ -42,14 +43,14 @@ class JobArray:
     _lists: dict[int, _ResultList] = field(default_factory=dict)
 
     def run(
-        self, folder: OutputFolder[Any], progress: OnProgress | None, report: Report
+        self, folder: OutputFolder[Any], progress: OnProgress | None, figures: JobFigures
     ) -> list[Result] | None:
         """Do this shard's tasks. Returns the results of all shards if none is missing."""
         own = self._do_own_tasks(progress)
         there = {path.name for path in self.workspace.shards.iterdir()}
         missing = [n for n in range(self.shard.total) if self._path(n).name not in there]
-        reused = sum(result.is_reused for result in own)
-        report.stats |= {"pieces": len(own), "reused_pieces": reused, "waiting_for": missing}
+        figures.pieces, figures.waiting_for = len(own), missing
+        figures.reused_pieces = sum(result.is_reused for result in own)
         if not missing:
             folder.await_turn_to_finish()
             self._read_lists()
@@ -68,7 +69,7 @@ class JobArray:
         digests = self.corpus.file_digests(to_hash)
         own = _ResultList(identity, self.method, self.mismatches, results, digests)
         require_unchanged(inputs)
-        write_whole(self._path(self.shard.number), [msgspec.json.encode(own)])
+        write_whole(self._path(self.shard.number), [msgspec.json.encode(own, enc_hook=str)])
         self._lists[self.shard.number] = own
         return results
 

@@ -4,19 +4,20 @@ It holds no times and nothing about the workers, so the same job always gives th
 """
 
 import os
-import re
 from functools import cache, partial
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
 from tokenproof.core.files import system_errors
-from tokenproof.core.report import Damaged, Error, Where
+from tokenproof.core.findings import Damaged, Error, Where
+from tokenproof.core.hints import Hint, Option
 from tokenproof.core.version import __version__
-from tokenproof.encoders.makers import TIKTOKEN
+from tokenproof.jobs import older
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.ledger import Ledger
 from tokenproof.storage.paths import AnyPath, head_of, local_path, path_from, recorded_places
+from tokenproof.tokenizer.makers import TIKTOKEN
 
 Checked = TypeVar("Checked")
 
@@ -26,7 +27,6 @@ FORMAT = "tokenproof-manifest"
 VERSION = 1
 MAX_BYTES = 1_000_000_000
 CONVERTED_TOKENS, CONVERTED_CHAT = "convert", "convert-chat"
-OLD_READING = "old_reading"
 
 # Outputs get deleted when they are replaced, so a manifest may name nothing outside its folder.
 OutputName = Annotated[
@@ -113,7 +113,12 @@ class Manifest(msgspec.Struct, kw_only=True):
         if sha256 != (recorded and recorded.sha256):
             used = f"{recorded.name} with SHA-256 {recorded.sha256}" if recorded else "bytes"
             cause = f"This is not the {kind} that the data was made with, which is {used}."
-            raise Error(f"{kind}-differs", cause, Where(name), f"Pass --{kind} with a copy of it.")
+            raise Error(
+                f"{kind}-differs",
+                cause,
+                Where(name),
+                Hint("Pass {} with a copy of it.", Option(f"--{kind}")),
+            )
 
     def figures(self) -> dict[str, Any]:
         """What the report of every recipe says about its output."""
@@ -176,19 +181,10 @@ def read_manifest(folder: AnyPath) -> Manifest:
                 Where(str(path)),
                 "Upgrade tokenproof.",
             )
-        return _upgraded(msgspec.json.decode(data, type=Manifest))
+        manifest = msgspec.json.decode(data, type=Manifest)
     except (ValueError, RecursionError) as error:
         raise damaged_manifest(folder, str(error)) from None
-
-
-def _upgraded(manifest: Manifest) -> Manifest:
-    """Mark the inputs that a release up to 0.3 read, so that they are read that way again."""
-    if re.match(r"tokenproof 0\.[123]\.", manifest.written_by):
-        manifest.settings[OLD_READING] = True
-        origins = manifest.contents.get("origins")
-        for origin in origins if isinstance(origins, list) else ():
-            if isinstance(origin, dict) and isinstance(origin.get("options"), dict):
-                origin["options"][OLD_READING] = True
+    older.upgrade(manifest)
     return manifest
 
 
@@ -205,5 +201,5 @@ def damaged_manifest(folder: AnyPath, cause: str) -> Damaged:
         "manifest-damaged",
         f"This is not a whole tokenproof manifest: {cause}.",
         Where(str(folder / FILENAME)),
-        "Copy it again, or prepare the data again with --overwrite.",
+        Hint("Copy it again, or prepare the data again with {--overwrite}."),
     )

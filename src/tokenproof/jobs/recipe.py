@@ -1,19 +1,21 @@
 """What a recipe provides, so that `jobs.run` can turn inputs into a folder with it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import msgspec
 
 from tokenproof.core.files import Bytes
-from tokenproof.core.report import Report
+from tokenproof.core.findings import Finding
+from tokenproof.jobs.figures import OutputFigures
 from tokenproof.jobs.manifest import Artifact, InputEntry, Manifest
 from tokenproof.jobs.results import Counts, Result
 from tokenproof.jobs.tasks import Plan, one_task_per_chunk
 from tokenproof.jobs.workspace import Staging
 from tokenproof.records.chunks import ParsedChunk
 from tokenproof.records.corpus import Corpus
+from tokenproof.records.options import ReadOptions
 from tokenproof.records.reader import Reader
 
 
@@ -22,6 +24,14 @@ class Output(NamedTuple):
 
     counts: Counts
     data: Sequence[Bytes] = ()
+
+
+class Assembled(NamedTuple):
+    """The manifest's `contents`, and findings and figures that are about this run only."""
+
+    contents: dict[str, Any]
+    findings: Sequence[Finding] = ()
+    figures: Mapping[str, Any] = {}
 
 
 class Method(Protocol):
@@ -38,6 +48,13 @@ class Method(Protocol):
         """
 
 
+class _NoTasks:
+    name = "no tasks"
+
+    def __call__(self, chunks: Iterator[ParsedChunk[Any]], out: Staging, number: int) -> Output:
+        raise NotImplementedError("A recipe that reads records must have a method.")
+
+
 class Recipe(ABC):
     """Resuming, job arrays, Ray and buckets come from `jobs.run`. A recipe must be picklable."""
 
@@ -47,7 +64,10 @@ class Recipe(ABC):
     settings: msgspec.Struct
     tokenizer: Artifact | None = None
     model: Artifact | None = None
+    figures_type: ClassVar[type[OutputFigures]] = OutputFigures
     needs_gpu = False
+    # A recipe that reads its inputs by itself, in `assemble`, has no tasks.
+    reads_records = True
     # Set it if a default, such as today's date, must be found again: see `run.earlier_settings`.
     keeps_settings = False
 
@@ -55,39 +75,32 @@ class Recipe(ABC):
     def owns(self, name: str) -> bool:
         """Whether this job may write a file of that name."""
 
-    @abstractmethod
     def reader(self) -> Reader:
         """How the inputs become records."""
+        return Reader(ReadOptions())
 
     def plan(self, corpus: Corpus) -> Plan:
         """Split the job into tasks. The split must be the same for any number of workers."""
-        return one_task_per_chunk(corpus.segments())
+        return one_task_per_chunk(corpus.segments()) if self.reads_records else []
 
     def most_workers(self, corpus: Corpus) -> int | None:
         """How many workers are worth starting, if there is a limit. It is asked before `plan`."""
-        return 1 if corpus.is_small() else None
+        return None if self.reads_records and not corpus.is_small() else 1
 
-    @abstractmethod
     def methods(self) -> list[Method]:
         """The fastest first. If one raises `Mismatch`, the next does all tasks again."""
+        return [_NoTasks()]
 
     @abstractmethod
-    def assemble(self, results: Iterator[Result], out: Staging) -> tuple[dict[str, Any], Report]:
-        """Take all results in input order, and write the remaining outputs.
+    def assemble(self, results: Iterator[Result], out: Staging) -> Assembled:
+        """Take all results in input order, and write the remaining outputs."""
 
-        Returns the manifest's `contents`, and findings and figures that are about this run only.
-        """
-
-    def check_inputs(self, entries: list[InputEntry]) -> None:  # noqa: B027
-        """Raise if the inputs' hashes show that the output must not be published."""
+    def finish_inputs(self, entries: list[InputEntry]) -> None:  # noqa: B027
+        """Complete the inputs' entries, or raise if their hashes rule out publishing."""
 
     def describe(self, manifest: Manifest) -> dict[str, Any]:
-        """The figures for the report on a finished folder."""
+        """The fields of `figures_type` that are about a finished folder."""
         return manifest.contents
-
-    def outdated(self, manifest: Manifest) -> list[str]:
-        """How an earlier release wrote this output otherwise than today's would, as phrases."""
-        return []
 
     def is_satisfied_by(self, manifest: Manifest) -> bool:
         """Whether a whole output of the same inputs and settings can stay as it is."""

@@ -13,7 +13,7 @@ import msgspec
 import xxhash
 
 from tokenproof.core.files import Bytes, system_errors
-from tokenproof.core.report import Error, Where
+from tokenproof.core.findings import Error, Where
 from tokenproof.jobs.workspace import StagedOutput
 from tokenproof.records.chunks import Tallied
 from tokenproof.storage.paths import AnyPath, read_if_there, remove, write_whole
@@ -38,7 +38,7 @@ class Result(Tallied):
 
 def save_result(folder: AnyPath, result: Result, data: Sequence[Bytes]) -> None:
     result.data_bytes = list(map(len, data))
-    header = msgspec.json.encode(result)
+    header = msgspec.json.encode(result, enc_hook=str)
     buffers, checksum = [_LENGTH.pack(len(header)), header, *data], xxhash.xxh3_128()
     for buffer in buffers:
         checksum.update(buffer)

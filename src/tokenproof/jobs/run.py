@@ -1,24 +1,34 @@
 """Running a recipe: compare, plan, do the missing tasks, assemble, publish."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec import UNSET
 
 from tokenproof.core.files import system_errors
+from tokenproof.core.findings import Error, Finding, Mismatch, Where
 from tokenproof.core.progress import OnProgress
-from tokenproof.core.report import Error, Finding, Mismatch, Report, Where
 from tokenproof.core.version import __version__
 from tokenproof.jobs.assembly import assemble
 from tokenproof.jobs.bucket_folder import BucketFolder
 from tokenproof.jobs.disk_folder import DiskFolder
+from tokenproof.jobs.figures import JobFigures
 from tokenproof.jobs.folder import OutputFolder
 from tokenproof.jobs.freshness import same_new_manifest, up_to_date_manifest
 from tokenproof.jobs.job_array import JobArray
-from tokenproof.jobs.manifest import FILENAME, REJECTED, Manifest, is_manifest, read_manifest
+from tokenproof.jobs.manifest import (
+    FILENAME,
+    REJECTED,
+    Manifest,
+    checked,
+    is_manifest,
+    read_manifest,
+)
 from tokenproof.jobs.recipe import Recipe
 from tokenproof.jobs.results import Result
 from tokenproof.jobs.runner import TaskRunner
@@ -29,11 +39,13 @@ from tokenproof.records.discovery import Discovery
 from tokenproof.records.input import Input, Inputs
 from tokenproof.records.screening import require_one_format, screened
 from tokenproof.records.selection import Selection
+from tokenproof.report.report import Report
 from tokenproof.storage.paths import AnyPath, local_path, read_if_there, write_whole
 from tokenproof.storage.store import is_storage_error
 from tokenproof.workers.executor import Executor, Shard
 
 _SETTINGS = "settings.json"
+_UP_TO_DATE = "The output is whole and matches these inputs and settings; nothing was done."
 # These only decide what a chunk holds, and a result's key covers that. So a run that differs in
 # them can reuse each result whose chunk came out the same.
 _READING_SETTINGS = ("input_format", "encoding")
@@ -57,16 +69,33 @@ def run(
     executor: Executor,
     overwrite: bool = False,
     progress: OnProgress | None = None,
+    started: float | None = None,
 ) -> Report:
-    """Make `output` hold what the recipe gives for these inputs. `executor` must be entered."""
+    """Make `output` hold what the recipe gives for these inputs. `executor` must be entered.
+
+    `started` is what `time.perf_counter` gave when the command began.
+    """
+    started = started or time.perf_counter()
     reader = recipe.reader()
     reader.settled |= found.settled
     if reader.options.input_format is None:
         require_one_format(found.inputs)
     corpus, shard = Corpus(found.inputs, reader, executor.hash_files), executor.shard
     folder = _folder(output, recipe.owns, corpus.on_error != "fail", shard)
-    stats = {"output": str(output), "up_to_date": False, "pieces": 0, "reused_pieces": 0}
-    report = Report(list(found.findings), stats | ({"shard": str(shard)} if shard else {}))
+    job = JobFigures(output=str(output), shard=str(shard) if shard else UNSET)
+    report = Report(list(found.findings), job)
+
+    def finished(manifest: Manifest, of_run: Mapping[str, Any] | None) -> Report:
+        """Without figures of this run, the folder was up to date."""
+        if of_run is None:
+            folder.mark_whole()
+            report.findings.append(Finding("up-to-date", "note", _UP_TO_DATE, Where(str(output))))
+        job.up_to_date, job.seconds = of_run is None, time.perf_counter() - started
+        job.waiting_for = [] if shard else UNSET
+        fields = msgspec.to_builtins(job) | manifest.figures() | recipe.describe(manifest)
+        report.figures = checked(output, {**fields, **(of_run or {})}, recipe.figures_type)
+        return report
+
     if shard:
         corpus.require_files("--shard")
 
@@ -74,10 +103,10 @@ def run(
         system_errors(output),
         folder,
         corpus,
-        _success_if_done_meanwhile(recipe, corpus, folder, report),
+        _success_if_done_meanwhile(recipe, corpus, folder, lambda new: finished(new, None)),
     ):
         if manifest := up_to_date_manifest(recipe, corpus, folder, executor, overwrite, report):
-            return _up_to_date(recipe, manifest, folder, report)
+            return finished(manifest, None)
 
         folder.require_kept([*found.also_read, *_tokenizer_files(recipe)])
         workspace = folder.workspace_for(*_digests(recipe, corpus), overwrite)
@@ -99,19 +128,22 @@ def run(
                         array = JobArray(
                             shard, method.name, plan, do, corpus, workspace, mismatches
                         )
-                        results = array.run(folder, progress, report)
+                        results = array.run(folder, progress, job)
                     else:
                         corpus.start_hashing()
                         results = with_progress(do(plan), corpus.total_bytes, progress)
                     if results is None:  # Other shards are not done yet.
+                        job.seconds = time.perf_counter() - started
                         return report
-                    manifest, files = assemble(recipe, results, corpus, workspace, executor, report)
+                    manifest, files, figures = assemble(
+                        recipe, results, corpus, workspace, executor, report
+                    )
             except Mismatch as mismatch:  # A fast method failed its proof, so try the next.
                 mismatches.append(mismatch.finding)
                 report.findings.append(mismatch.finding)
                 continue
             folder.publish(manifest, workspace, files)
-            return _described(recipe, manifest, report)
+            return finished(manifest, figures)
         raise AssertionError("The last method is the reference, which cannot mismatch.")
     return report
 
@@ -180,7 +212,7 @@ def _digests(recipe: Recipe, corpus: Corpus) -> tuple[str, str]:
 
 @contextmanager
 def _success_if_done_meanwhile(
-    recipe: Recipe, corpus: Corpus, folder: OutputFolder[Any], report: Report
+    recipe: Recipe, corpus: Corpus, folder: OutputFolder[Any], succeed: Callable[[Manifest], object]
 ) -> Iterator[None]:
     """Another process may finish this job and delete our temporary files. Report success then."""
     try:
@@ -188,20 +220,4 @@ def _success_if_done_meanwhile(
     except (Error, OSError) as failure:
         if is_storage_error(failure) or not (manifest := same_new_manifest(recipe, corpus, folder)):
             raise
-        _up_to_date(recipe, manifest, folder, report)
-
-
-def _up_to_date(
-    recipe: Recipe, manifest: Manifest, folder: OutputFolder[Any], report: Report
-) -> Report:
-    folder.mark_whole()
-    message = "The output is whole and matches these inputs and settings; nothing was done."
-    report.findings.append(Finding("up-to-date", "note", message, Where(str(folder.path))))
-    report.stats["up_to_date"] = True
-    return _described(recipe, manifest, report)
-
-
-def _described(recipe: Recipe, manifest: Manifest, report: Report) -> Report:
-    report.stats |= manifest.figures() | recipe.describe(manifest)
-    report.stats |= {"waiting_for": []} if "shard" in report.stats else {}
-    return report
+        succeed(manifest)

@@ -44,6 +44,10 @@ class TaskRunner:
         result = load_result(self._workspace.results, str(key))
         if result is None or not self._workspace.holds(result.files, rehash=True):
             return None
+        # A saved hint has lost its options. This one will end the job, so it is made again.
+        found = (finding for _, tally in result.tallies for finding in tally.findings)
+        if any(f.severity == "fault" and f.code not in self._reader.settled for f in found):
+            return None
         return msgspec.structs.replace(result, data=[], is_reused=True)
 
     def _new_result(self, task: Task) -> Result:

@@ -11,7 +11,8 @@ from typing import Any, Literal, Protocol
 
 import msgspec
 
-from tokenproof.core.report import Finding
+from tokenproof.core.findings import Finding
+from tokenproof.core.hints import Hint, options_in
 from tokenproof.core.wording import clip, size
 from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 
@@ -72,7 +73,8 @@ class Rejection(msgspec.Struct):
         cls, bad: BadRecord, raw: object, line: int | None, record: int, documents_before: int
     ) -> "Rejection":
         place = line, record, documents_before
-        cause, excerpt = _printable(bad.cause), _excerpt(raw)
+        cause = bad.cause if options_in(bad.cause) else _printable(bad.cause)
+        excerpt = _excerpt(raw)
         return cls(bad.code, cause, *place, False, excerpt, bad.remedy, bad.is_allowed)
 
 
@@ -155,7 +157,7 @@ class Batch:
         return self.tally.fragment
 
     def content(self) -> bytes:
-        return msgspec.msgpack.encode((self.records, self.tally))
+        return msgspec.msgpack.encode((self.records, self.tally), enc_hook=str)
 
     def parse(self, options: ReadOptions) -> "Batch":
         return self
@@ -203,8 +205,10 @@ def record_too_large(line: int | None = 1, record: int | None = None) -> Unreada
     return Unreadable(
         "record-too-large",
         f"The record is larger than the limit of {size(MAX_RECORD_BYTES)}.",
-        "Split it, or save its text as a plain text file, which may have any size. "
-        "If the file is plain text already, pass --input-format text.",
+        Hint(
+            "Split it, or save its text as a plain text file, which may have any size. If the "
+            "file is plain text already, pass {--input-format text}."
+        ),
         line,
         record,
     )

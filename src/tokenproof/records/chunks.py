@@ -56,6 +56,16 @@ class Tallied(msgspec.Struct, kw_only=True):
                 first += 1
         return np.concatenate(found)
 
+    @property
+    def ended_records(self) -> int:
+        """How many records end here, good or bad."""
+        whole = sum(tally.records for _, tally in self.tallies if tally.fragment is None)
+        return whole + sum(tally.fragment == "last" for _, tally in self.tallies)
+
+    def own_records(self) -> NDArray[np.int64]:
+        """The record number of each text here, be it a document or a fragment of one."""
+        return np.array([self.first_record]) if self.fragment else self.document_records()
+
     def is_fatal(self, on_error: str) -> bool:
         return self.failure is not None or (on_error == "fail" and self.has_bad_record)
 

@@ -9,6 +9,7 @@ from typing import IO, Any
 import msgspec
 
 from tokenproof.core.files import raise_if_out_of_memory
+from tokenproof.core.hints import Hint
 from tokenproof.records import doubts, whole
 from tokenproof.records.batch import (
     BadRecord,
@@ -21,7 +22,7 @@ from tokenproof.records.batch import (
     record_too_large,
 )
 from tokenproof.records.fields import first_path, id_of, wanted_fields
-from tokenproof.records.options import EVERY_FIELD, MAX_RECORD_BYTES, ReadOptions
+from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _READ_BUFFER_BYTES = 1 << 20
@@ -31,7 +32,7 @@ _CELLS_AT_ONCE, _RECORDS_AT_ONCE = 1024, 64
 _MOST_PACKED_BYTES = 16_000_000
 _PAGE_HEADER_BYTES = 100_000
 _TOO_LARGE = object()
-_FIELD_HINT = "Choose the text column with --text-field."
+_FIELD_HINT = Hint("Choose the text column with {--text-field}.")
 
 
 @dataclass
@@ -147,7 +148,9 @@ def _check_stream_end(file: IO[bytes]) -> Iterator[Batch]:
     if tail != _END_OF_STREAM:
         batch = Batch()
         cause = "The Arrow stream has no end marker, so it may have been cut between batches."
-        hint = "Copy the file again. If it is whole, or its start will do, pass --allow-cut."
+        hint = Hint(
+            "Copy the file again. If it is whole, or its start will do, pass {--allow-cut}."
+        )
         batch.tally.findings.append(doubts.doubt(doubts.STREAM_CUT, cause, hint))
         yield batch
 
@@ -165,6 +168,8 @@ def damage_as_unreadable(format_name: str) -> Iterator[None]:
 
 
 def _text_path(schema: Any, options: ReadOptions) -> list[str]:
+    if options.takes_any_fields:
+        return list(schema.names[:1])
     try:
         wanted = options.record_fields or wanted_fields(options.text_field)
         return first_path(_as_mapping(schema), wanted)
@@ -176,9 +181,11 @@ def _text_path(schema: Any, options: ReadOptions) -> list[str]:
 
 
 def _record_columns(schema: Any, options: ReadOptions) -> list[str]:
+    if options.takes_any_fields:
+        return list(schema.names)
     fields = [field.casefold() for field in options.record_fields]
     wanted = {*fields, *(field.partition(".")[0] for field in fields)}
-    return [name for name in schema.names if wanted & {name.strip().casefold(), EVERY_FIELD}]
+    return [name for name in schema.names if name.strip().casefold() in wanted]
 
 
 def _id_columns(schema: Any, options: ReadOptions) -> list[str]:
@@ -192,7 +199,7 @@ def _as_mapping(fields: Any) -> Mapping[str, object]:
 
 
 def _cells(batch: Any, path: list[str], options: ReadOptions, block_bytes: int) -> Iterator[Block]:
-    if options.record_fields:
+    if options.takes_records:
         yield from _records(batch, options, block_bytes)
         return
     if batch.schema.names.count(path[0]) > 1:

@@ -3,19 +3,23 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import system_errors
-from tokenproof.core.report import Error
-from tokenproof.records.chunks import FILE_OVERHEAD_BYTES, FileSegment, ParsedChunk
+from tokenproof.core.findings import Error
+from tokenproof.core.hints import Hint, subject
+from tokenproof.records.chunks import FILE_OVERHEAD_BYTES, Chunk, FileSegment, ParsedChunk, Tallied
 from tokenproof.records.input import Input, require_unchanged
 from tokenproof.records.ledger import Ledger
 from tokenproof.records.local import LocalSegment
 from tokenproof.records.reader import Reader, Span
 from tokenproof.storage.paths import AnyPath, hash_files, overlapped
+
+Converted = TypeVar("Converted")
 
 _CLOSING_SECONDS = 3
 
@@ -29,6 +33,14 @@ class Digest(NamedTuple):
 
     sha256: str
     of: Literal["bytes", "documents"]
+
+
+class RecordPlace(NamedTuple):
+    """The number of an input, and of a record and its line in that input."""
+
+    file: int
+    number: int
+    line: int | None
 
 
 class Corpus:
@@ -88,6 +100,23 @@ class Corpus:
         chunks = (chunk for segment in self.segments() for chunk in segment.chunks(self.reader))
         return ledger.accepted(chunk.parse(self.reader.options) for chunk in chunks)
 
+    def each_record(
+        self, ledger: Ledger, convert: Callable[[str, str], Converted]
+    ) -> Iterator[tuple[RecordPlace, Converted]]:
+        """Every record with its place. `convert` takes the input's form and the record's text."""
+        for segment in self.segments():
+            for chunk in segment.chunks(self.reader):
+                for number, block in chunk.blocks:
+                    parsed = Chunk(chunk.split, [(number, block)]).parse(self.reader.options)
+                    [(_, tally)] = parsed.tallies
+                    before, lines = copy(ledger.accounts[number]), tally.document_lines
+                    converted = parsed.converted(partial(convert, tally.form))
+                    ledger.add(parsed)
+                    for place, record in enumerate(converted):
+                        line = before.lines + lines[place] if lines else None
+                        yield RecordPlace(number, before.records + place, line), record
+                ledger.add(Tallied(failure=chunk.failure))
+
     def file_segments(self, needed_by: str, span_bytes: int | None = None) -> list[FileSegment]:
         """For work that is divided before any of it is read."""
         self.require_files(needed_by)
@@ -96,7 +125,10 @@ class Corpus:
     def require_files(self, needed_by: str) -> None:
         if self._local:
             raise bad_argument(
-                f"{needed_by} needs inputs of known size, and cannot be used with --limit.",
+                Hint(
+                    "{} needs inputs of known size, and cannot be used with {--limit}.",
+                    subject(needed_by),
+                ),
                 "Save a pipe or an iterable as files first.",
             )
 

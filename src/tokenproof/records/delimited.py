@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from tokenproof.core.report import Finding
+from tokenproof.core.findings import Finding
+from tokenproof.core.hints import Hint, Option
 from tokenproof.core.wording import count, quoted
 from tokenproof.records import doubts, whole
 from tokenproof.records.batch import (
@@ -18,7 +19,7 @@ from tokenproof.records.batch import (
     record_too_large,
 )
 from tokenproof.records.fields import first_path, id_of, wanted_fields
-from tokenproof.records.options import EVERY_FIELD, MAX_RECORD_BYTES, ReadOptions
+from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 from tokenproof.records.streams import as_file, peek
 
 _SEPARATORS = ",\t;|"
@@ -26,9 +27,9 @@ _EXCEL_DECLARATION = re.compile(r'"?sep=(.)"?\s*')
 _LONGEST_NAME = 30
 _ID_OR_LABEL = re.compile(r"[\w./:-]{1,100}")
 _HEADER_SEARCH_LINES = 10
-_QUOTE_HINT = (
-    "Put the cell in quotes and double the quotes inside it. For tab-separated text in which "
-    "quotes are ordinary characters, pass --input-format tsv-unquoted."
+_QUOTE_HINT = Hint(
+    "Put the cell in quotes and double the quotes inside it. For tab-separated text in "
+    "which quotes are ordinary characters, pass {--input-format tsv-unquoted}."
 )
 _EMPTY_CELLS = Finding(
     "empty-cells", "note", "Some rows have an empty text cell; each became an empty document."
@@ -59,7 +60,7 @@ def find_header(head: bytes, options: ReadOptions, tabs: bool = False) -> Header
             continue
         splits = [(mark, next(csv.reader([line], delimiter=mark), [])) for mark in separators]
         for separator, names in sorted(splits, key=lambda split: -len(split[1])):
-            if EVERY_FIELD in wanted and names:
+            if options.takes_any_fields and names:
                 # Names do not matter here. A row with a whole sentence in it is data, as in MMLU.
                 is_data = any(len(name) > _LONGEST_NAME for name in names)
                 return Header(number - is_data, separator, list(map(str, range(len(names)))), 0)
@@ -109,7 +110,7 @@ def blocks(
                 if row is None:
                     break
                 if not _is_empty(row, header):
-                    if options.record_fields:
+                    if options.takes_records:
                         batch.add(_record(row, header), lines.row_start)
                     else:
                         batch.add(_text(row, header), lines.row_start if wants_lines else None)
@@ -141,7 +142,7 @@ def _header(head: bytes, kind: str, options: ReadOptions) -> Header:
     try:
         header = find_header(head, options, tabs=kind == "tsv-unquoted")
     except BadRecord as bad:
-        hint = "Name the text column in a header row, or choose it with --text-field."
+        hint = Hint("Name the text column in a header row, or choose it with {--text-field}.")
         hint = whole.COLUMNS_HINT if options.record_fields and not options.text_field else hint
         raise Unreadable(bad.code, bad.cause, hint) from None
     # A single column shows no separator, so the file's kind decides.
@@ -198,11 +199,12 @@ def _swallowed_rows(row: list[str], header: Header, line: int) -> list[Finding]:
         return []
     start = quoted(separator.join(rows[0]), 40)
     cause = f"A quote joins {len(rows)} lines that look like rows into one cell: {start}."
+    hint: str
     if separator == "\t":
-        hint = "If quotes are ordinary text in this file, pass --input-format tsv-unquoted."
+        hint = Hint("If quotes are ordinary text in this file, pass {--input-format tsv-unquoted}.")
     else:
         hint = "If that quote is ordinary text, put its cell in quotes and double it."
-    hint += " If the cell is right as it is, pass --input-format csv."
+    hint += Hint(" If the cell is right as it is, pass {--input-format csv}.")
     return [doubts.doubt(doubts.QUOTE_JOINS_ROWS, cause, hint, line)]
 
 
@@ -224,7 +226,10 @@ def _title_findings(above: list[str], header: Header) -> list[Finding]:
                 f"This looks like a row of data, yet line {len(above) + 1} below it would be taken "
                 f"for the header, since it has a cell {name!r}."
             )
-            hint = f"Add a header row. If that line is the header, pass --text-field {name!r}."
+            hint = Hint(
+                "Add a header row. If that line is the header, pass {}.",
+                Option("--text-field", repr(name)),
+            )
             findings.append(doubts.doubt(doubts.ROWS_ABOVE_HEADER, cause, hint, number))
             break
     message = f"Passed over {count(len(titles), 'line')} above the header row."

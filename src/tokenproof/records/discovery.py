@@ -11,7 +11,8 @@ from pathlib import Path
 
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import system_errors
-from tokenproof.core.report import Error, Finding, Where
+from tokenproof.core.findings import Error, Finding, Where
+from tokenproof.core.hints import Hint
 from tokenproof.core.wording import clip, count, listing
 from tokenproof.records.input import RECORDS, STDIN, Input, Inputs, file_input, printable
 from tokenproof.records.iterables import rows_of
@@ -142,7 +143,9 @@ class Discovery:
                 return inputs
         hint = "Hidden files, READMEs and metadata are read only when named one by one."
         if folder.selection.is_given:
-            hint = "Check --include and --ignore, which match a file's path inside the folder."
+            hint = Hint(
+                "Check {--include} and {--ignore}, which match a file's path inside the folder."
+            )
         cause = "There are no data files here."
         raise Error("input-missing", cause, Where(_shown(folder.name)), hint)
 

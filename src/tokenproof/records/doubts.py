@@ -7,7 +7,8 @@ unless an option has settled that doubt. So a run that adds the option can reuse
 import glob
 from collections.abc import Iterator
 
-from tokenproof.core.report import Error, Finding, Where
+from tokenproof.core.findings import Error, Finding, Where
+from tokenproof.core.hints import Hint, Option
 from tokenproof.records.input import Input
 from tokenproof.records.options import ReadOptions
 
@@ -55,14 +56,14 @@ def settled_by_options(options: ReadOptions) -> Iterator[str]:
         yield ROWS_ABOVE_HEADER
 
 
-def ignoring(file: Input) -> str:
+def ignoring(file: Input) -> Option:
     """The flag that leaves out a file of a folder."""
     pattern = glob.escape(file.inner_path or "").replace("'", "?")
-    return f"--ignore '{pattern}'"
+    return Option("--ignore", f"'{pattern}'")
 
 
 def repeated_input(file: Input, cause: str) -> Error:
-    hint = f"Leave one out, as {ignoring(file)} does. To read both, pass --include '*'."
+    hint = Hint("Leave one out, as {} does. To read both, pass {--include '*'}.", ignoring(file))
     return Error("input-repeated", cause, Where(file.name), hint)
 
 
@@ -83,8 +84,9 @@ class FolderFormats:
             f"This folder holds both plain text, such as {text.inner_path}, and records, such as "
             f"{records.inner_path}. One kind is probably not data."
         )
-        hint = (
-            f"Choose the files with --include, or leave some out, as {ignoring(text)} does. "
-            "To read both kinds, pass --include '*'."
+        hint = Hint(
+            "Choose the files with {--include}, or leave some out, as {} does. To read both "
+            "kinds, pass {--include '*'}.",
+            ignoring(text),
         )
         raise Error("formats-mixed", cause, Where(file.found_by), hint)

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 
 from tokenproof.core.wording import listing
 from tokenproof.records.batch import BadRecord, type_name
-from tokenproof.records.options import EVERY_FIELD
 
 _DEFAULT_FIELDS = ("text", "content")
 
@@ -31,8 +30,6 @@ def field_path(record: Mapping[str, object], text_field: str | None) -> list[str
 
 def first_path(record: Mapping[str, object], names: Sequence[str]) -> list[str]:
     """The keys that lead to the first of these fields that the record has."""
-    if EVERY_FIELD in names and record:
-        return [next(iter(record))]
     for wanted in names:
         if (path := _path_to(record, wanted)) is not None:
             return path

@@ -4,13 +4,14 @@ import json
 import os
 import re
 
-from tokenproof.core.report import Finding
+from tokenproof.core.findings import Finding
+from tokenproof.core.hints import Hint
 from tokenproof.records import compression, doubts
 from tokenproof.records.batch import BadRecord, Unreadable, damaged
 from tokenproof.records.delimited import find_header
 from tokenproof.records.doubts import doubt
 from tokenproof.records.json_lines import LENIENT_DECODER
-from tokenproof.records.options import EVERY_FIELD, ReadOptions
+from tokenproof.records.options import ReadOptions
 from tokenproof.records.streams import BUFFER_BYTES
 
 COLUMNAR = {
@@ -44,9 +45,9 @@ _TOKEN_SUFFIXES = (".bin", ".idx", ".ds", ".heldout", ".index")
 # The bytes that zlib takes as a sign of binary data. Spacing and a terminal's codes are not.
 _CONTROLS = bytes([*range(7), *range(14, 26), *range(28, 32)])
 _CONTROL = re.compile(b"[%s]" % re.escape(_CONTROLS))
-_BINARY_HINT = (
-    "If it is text, name its encoding, as with --encoding utf-16-le. If these characters belong "
-    "in it, pass --encoding utf-8."
+_BINARY_HINT = Hint(
+    "If it is text, name its encoding, as with {--encoding utf-16-le}. If these "
+    "characters belong in it, pass {--encoding utf-8}."
 )
 _JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"|\s*\[\s*\]\s*\Z')
 
@@ -111,7 +112,10 @@ def json_doubt(head: bytes) -> Finding | None:
     if not end or text[end:].lstrip()[:1] not in ("", "{", ",", "]"):
         return None
     cause = "This would be read as plain text, but it holds JSON records."
-    hint = "To read the records, pass --input-format json. To keep the syntax, --input-format text."
+    hint = Hint(
+        "To read the records, pass {--input-format json}. To keep the syntax, "
+        "{--input-format text}."
+    )
     return doubt(doubts.JSON_AS_TEXT, cause, hint)
 
 
@@ -145,7 +149,7 @@ def _sniffed(head: bytes, options: ReadOptions) -> str:
         return "text"
     if _JSON_START.match(head):
         return "json"
-    if EVERY_FIELD in options.record_fields:  # No column's name can show that this is a table.
+    if options.takes_any_fields:  # No column's name can show that this is a table.
         return "text"
     try:
         header = find_header(head, options)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from tokenproof.core.files import StrPath, system_errors
-from tokenproof.core.report import Error, Where
+from tokenproof.core.findings import Error, Where
 from tokenproof.storage.paths import AnyPath, file_info, file_stamps
 
 # What a public function takes as its inputs.

@@ -14,7 +14,7 @@ def blocks(records: Iterable[object], options: ReadOptions, block_bytes: int) ->
     batch = Batch()
     for record in records:
         try:
-            if options.record_fields:
+            if options.takes_records:
                 batch.add(whole.of_value(record))
             else:
                 batch.add(checked_text(field_value(record, options.text_field)))

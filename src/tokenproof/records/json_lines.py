@@ -115,7 +115,7 @@ def _first_choice_decoder(field: str) -> msgspec.json.Decoder[Any]:
 
 
 def _parse_one_by_one(lines: list[bytes], options: ReadOptions) -> Batch:
-    batch, is_whole, wants_lines = Batch(), bool(options.record_fields), options.wants_lines
+    batch, is_whole, wants_lines = Batch(), options.takes_records, options.wants_lines
     for number, line in enumerate(lines, 1):
         # Files joined with `cat` keep their byte order marks.
         record = line.removeprefix(codecs.BOM_UTF8)
@@ -158,3 +158,15 @@ def _lenient_value(source: str, text_field: str | None) -> object:
 
 def describe(error: json.JSONDecodeError) -> str:
     return f"This is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
+
+
+def parsed_record(text: str, decoder: json.JSONDecoder = LENIENT_DECODER) -> object:
+    """A whole record, as `takes_records` gives it."""
+    try:
+        return decoder.decode(text)
+    except json.JSONDecodeError as error:
+        raise BadRecord("bad-json", describe(error)) from None
+    except ValueError:
+        raise BadRecord("bad-json", "A number has thousands of digits.") from None
+    except RecursionError:
+        raise too_deep() from None

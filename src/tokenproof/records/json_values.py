@@ -23,7 +23,7 @@ def blocks(buffers: Iterator[bytes], options: ReadOptions, block_bytes: int) -> 
     try:
         for record in _records(cursor):
             try:
-                if options.record_fields:
+                if options.takes_records:
                     batch.add(whole.of_json(cursor.source()), cursor.line())
                 else:
                     line = cursor.line() if options.wants_lines else None

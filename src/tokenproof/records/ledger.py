@@ -11,7 +11,8 @@ from typing import TypeVar
 import msgspec
 
 from tokenproof.core.arguments import idle_flag
-from tokenproof.core.report import Error, Finding, Where
+from tokenproof.core.findings import Error, Finding, Where
+from tokenproof.core.hints import Hint, capitalized, joined_hints, options_in
 from tokenproof.core.wording import count
 from tokenproof.records.batch import Rejection, Tally
 from tokenproof.records.chunks import Tallied
@@ -22,17 +23,17 @@ from tokenproof.records.reader import Reader
 Counted = TypeVar("Counted", bound=Tallied)
 
 _HELD_IN_MEMORY_BYTES = 16_000_000
-_REPAIR = "pass --on-error repair to put U+FFFD there"
-_SKIP = "pass --on-error skip to go on without it"
+_REPAIR = Hint("pass {--on-error repair} to put U+FFFD there")
+_SKIP = Hint("pass {--on-error skip} to go on without it")
 # The ways out for each kind of bad record, other than skipping it.
 _REMEDIES = {
-    "bad-utf8": ["save the file as UTF-8", "name its encoding with --encoding", _REPAIR],
+    "bad-utf8": ["save the file as UTF-8", Hint("name its encoding with {--encoding}"), _REPAIR],
     "lone-surrogate": ["mend the record", _REPAIR],
-    "missing-field": ["add the field", "choose another with --text-field"],
+    "missing-field": ["add the field", Hint("choose another with {--text-field}")],
     "not-a-record": ['write each record as {"text": "..."}'],
     "bad-csv": [
         "put cells that hold a separator, a quote or a line break in quotes",
-        "pass --input-format tsv-unquoted if quotes are ordinary text",
+        Hint("pass {--input-format tsv-unquoted} if quotes are ordinary text"),
     ],
 }
 
@@ -139,8 +140,10 @@ class Ledger:
         file = self._inputs[number]
         is_at_start = not self.accounts[number].records and (where.line or 1) == 1
         if file.inner_path and is_at_start and "--include" not in self._missing_flags:
-            hint = (
-                f"{hint} If it is no data, pass {ignoring(file)}, or choose files with --include."
+            hint = Hint(
+                "{} If it is no data, pass {}, or choose files with {--include}.",
+                hint,
+                ignoring(file),
             )
         return Error(code, cause, where, hint)
 
@@ -209,9 +212,13 @@ class Ledger:
     def _hint(self, rejection: Rejection) -> str:
         own = [rejection.remedy] if rejection.remedy else _REMEDIES.get(rejection.code)
         remedies = [*(own or ["mend the record"]), _SKIP]
-        *first, last = (r for r in remedies if not any(flag in r for flag in self._missing_flags))
-        text = f"{', '.join(first)}, or {last}." if first else f"{last}."
-        return text[0].upper() + text[1:]
+        possible = [
+            remedy
+            for remedy in remedies
+            if not any(option.flag in self._missing_flags for option in options_in(remedy))
+        ]
+        *first, last = possible
+        return capitalized(joined_hints(", ", [*first, "or " + last] if first else [last]) + ".")
 
     def _reject(self, number: int, rejection: Rejection) -> None:
         account, name = self.accounts[number], self._inputs[number].name
@@ -223,7 +230,7 @@ class Ledger:
                 number, rejection.code, rejection.cause, where, self._hint(rejection)
             )
         if self._first_rejection is None:
-            hint = rejection.remedy and f"To keep it, {rejection.remedy}."
+            hint = rejection.remedy and Hint("To keep it, {}.", rejection.remedy)
             self._first_rejection = Finding(
                 rejection.code, "warning", rejection.cause, where, hint=hint
             )
@@ -239,7 +246,7 @@ class Ledger:
             "cause": rejection.cause,
             "excerpt": rejection.excerpt,
         }
-        self._on_rejection(msgspec.json.encode(entry) + b"\n")
+        self._on_rejection(msgspec.json.encode(entry, enc_hook=str) + b"\n")
 
 
 def without_skipped_documents(items: Iterable[Counted], on_error: str) -> Iterator[Counted]:

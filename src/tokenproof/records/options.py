@@ -1,20 +1,21 @@
 """The settings that decide which documents an input holds, and the limits on reading."""
 
 import codecs
+import re
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeAlias
 
 import msgspec
 
-from tokenproof.core.arguments import bad_argument, require_choice, require_integer
+from tokenproof.core.arguments import bad_argument, require_choice, require_integer, require_text
+from tokenproof.core.hints import Hint
 
 INPUT_FORMATS = ("json", "csv", "tsv", "tsv-unquoted", "text")
 DOCUMENT_MODES = ("file", "line", "blank-line")
 ERROR_MODES = ("fail", "skip", "repair")
 
-# As the name of a field, it stands for all fields.
-EVERY_FIELD = "*"
 
+_CHARACTER = re.compile(r"[^\s\udc80-\udcff]")
 MAX_RECORD_BYTES = 256_000_000
 MAX_UNCUT_BYTES = 64_000_000
 
@@ -27,9 +28,17 @@ def no_cut(text: str) -> None:
     """For recipes that need each document whole."""
 
 
+def cut_between_characters(text: str) -> int | None:
+    """Bytes can be cut anywhere; this stays clear of line ends and of broken characters."""
+    found = _CHARACTER.search(text, 1)
+    return found.start() if found else None
+
+
 class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
     # If there are any, a document gets the first of these that its record has as its id.
     id_fields: ClassVar[tuple[str, ...]] = ()
+    # Whether records are taken whole, whatever their fields are called.
+    takes_any_fields: ClassVar[bool] = False
 
     input_format: str | None = None
     encoding: str | None = None
@@ -47,9 +56,14 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
         return ()
 
     @property
+    def takes_records(self) -> bool:
+        """Whether a document is a whole record as JSON, and not the text of one field."""
+        return self.takes_any_fields or bool(self.record_fields)
+
+    @property
     def wants_lines(self) -> bool:
         """Whether the tallies say on which line each document begins."""
-        return bool(self.record_fields)
+        return self.takes_records
 
     def __post_init__(self) -> None:
         require_choice("--documents", self.documents, DOCUMENT_MODES)
@@ -58,12 +72,12 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
             require_choice("--input-format", self.input_format, INPUT_FORMATS)
         if self.limit is not None:
             require_integer("--limit", self.limit, 1)
-        for flag, text in (("--text-field", self.text_field), ("--separator", self.separator)):
-            if text is not None and not (isinstance(text, str) and text):
-                raise bad_argument(f"{flag} must be some text; got {text!r}.")
+        require_text("--text-field", self.text_field)
+        require_text("--separator", self.separator)
         if self.separator is not None and self.documents != "file":
             raise bad_argument(
-                "--documents and --separator both say where a document ends.", "Give only one."
+                Hint("{--documents} and {--separator} both say where a document ends."),
+                "Give only one.",
             )
         if self.encoding is not None:
             try:
@@ -72,7 +86,9 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
             except LookupError:
                 raise bad_argument(
                     f"{self.encoding!r} is not a text encoding.",
-                    "Give --encoding a name that Python knows, such as cp1252 or shift_jis.",
+                    Hint(
+                        "Give {--encoding} a name that Python knows, such as cp1252 or shift_jis."
+                    ),
                 ) from None
 
 
@@ -89,3 +105,7 @@ class RecordOptions(ReadOptions, frozen=True, kw_only=True):
     @property
     def record_fields(self) -> tuple[str, ...]:
         return self.fields
+
+
+class AnyRecordOptions(RecordOptions, frozen=True, kw_only=True):
+    takes_any_fields: ClassVar = True

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tokenproof.core.report import Finding
+from tokenproof.core.findings import Finding
+from tokenproof.core.hints import Hint, Option
 from tokenproof.core.wording import size
 from tokenproof.records import doubts
 from tokenproof.records.batch import BadRecord, Batch, Fragment, Unreadable, decoded
@@ -109,8 +110,10 @@ def _blocks(
                 "document-too-large",
                 f"The document runs for more than {size(MAX_UNCUT_BYTES)} with no place where "
                 "this tokenizer allows a cut.",
-                "Make smaller documents with --documents line, --documents blank-line "
-                "or --separator.",
+                Hint(
+                    "Make smaller documents with {--documents line}, {--documents blank-line} or "
+                    "{--separator}."
+                ),
             )
     yield TextBlock(held, "last" if inside_document else None)
 
@@ -210,7 +213,10 @@ def _marker_doubts(data: bytes) -> list[Finding]:
         closing += marker.startswith("<|")  # The others may be tags of HTML or XML.
         if closing > 1 or not before.strip():
             cause = f"{marker} seems to stand between documents, but would be stored as text."
-            hint = f"Pass --separator '{marker}'. If it is part of the text, pass --documents file."
+            hint = Hint(
+                "Pass {}. If it is part of the text, pass {--documents file}.",
+                Option("--separator", f"'{marker}'"),
+            )
             line = data.count(b"\n", 0, found.start()) + 1
             return [doubts.doubt(doubts.SEPARATOR_UNUSED, cause, hint, line)]
     return []

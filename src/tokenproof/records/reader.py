@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import IO
 
+from tokenproof.core.hints import Hint
 from tokenproof.records import columnar, delimited, json_lines, json_values, plain_text
 from tokenproof.records.batch import Batch, Block, Unreadable
 from tokenproof.records.compression import compression_of, decompressed
@@ -19,14 +20,14 @@ from tokenproof.records.formats import (
     token_file_doubt,
 )
 from tokenproof.records.input import Input
-from tokenproof.records.older import guessed_encoding
-from tokenproof.records.options import EVERY_FIELD, FindCut, ReadOptions, no_cut
+from tokenproof.records.options import FindCut, ReadOptions, no_cut
 from tokenproof.records.streams import (
     BUFFER_BYTES,
     as_file,
     as_utf8,
     buffers_of,
     encoding_of,
+    guessed_encoding,
     peek,
     regrouped,
 )
@@ -137,15 +138,14 @@ class Reader:
             notice = Batch()
             notice.tally.findings += filter(None, found)
             yield notice
-        needs_fields = options.record_fields not in ((), (EVERY_FIELD,))
-        if kind == "text" and needs_fields and head.strip():
-            hint = "If it is JSON or CSV, name that with --input-format."
+        if kind == "text" and options.record_fields and head.strip():
+            hint = Hint("If it is JSON or CSV, name that with {--input-format}.")
             raise Unreadable("unsupported-input", "This is plain text, not records.", hint, None)
         if kind == "jsonl":
             yield from json_lines.blocks(as_file(buffers), block_bytes)
         elif kind == "json-values":
             yield from json_values.blocks(buffers, options, block_bytes)
-        elif kind == "text" and not needs_fields:
+        elif kind == "text" and not options.record_fields:
             if len(head) < min(BUFFER_BYTES, block_bytes):
                 buffers = iter([head])  # Spares each small file a block-sized buffer.
             else:

@@ -10,7 +10,8 @@ from typing import TypeVar
 import xxhash
 
 from tokenproof.core.files import system_errors
-from tokenproof.core.report import Error, Finding, Where
+from tokenproof.core.findings import Error, Finding, Where
+from tokenproof.core.hints import Hint
 from tokenproof.core.splits import split_named, topic_of
 from tokenproof.core.wording import count, listing
 from tokenproof.records.batch import Unreadable
@@ -114,10 +115,10 @@ def _other_saved_splits(group: list[Input], saved: set[AnyPath]) -> list[Input]:
 
 
 def _way_out(file: Input, has_val_input: bool) -> str:
-    hint = f"Choose the files with --include, or leave some out, as {ignoring(file)} does."
+    hint = Hint("Choose the files with {--include}, or leave some out, as {} does.", ignoring(file))
     if has_val_input and file.split == "train":
-        hint += " Give --val-input those to validate on."
-    return f"{hint} If all are meant, pass --include '*'."
+        hint += Hint(" Give {--val-input} those to validate on.")
+    return Hint("{} If all are meant, pass {--include '*'}.", hint)
 
 
 def _training_topics(inputs: list[Input]) -> dict[tuple[str, ...], bool]:

@@ -5,7 +5,8 @@ from fnmatch import fnmatchcase
 from typing import TypeAlias
 
 from tokenproof.core.arguments import bad_argument, idle_flag
-from tokenproof.core.report import Finding
+from tokenproof.core.findings import Finding
+from tokenproof.core.hints import Hint, subject
 
 Globs: TypeAlias = str | Iterable[str] | None
 
@@ -60,5 +61,7 @@ def _as_list(flag: str, globs: Globs) -> list[str]:
         return []
     listed = list(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else [globs]
     if not all(isinstance(glob, str) and glob for glob in listed):
-        raise bad_argument(f"{flag} must be a glob such as '*.txt', or several; got {globs!r}.")
+        raise bad_argument(
+            Hint("{} must be a glob such as '*.txt', or several; got {!r}.", subject(flag), globs)
+        )
     return listed

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import IO, Any
 
+from tokenproof.core.hints import Hint
 from tokenproof.records.batch import damaged
 
 BUFFER_BYTES = 1 << 16
@@ -72,7 +73,7 @@ def _recoded(buffers: Iterator[bytes], encoding: str) -> Iterator[bytes]:
     except UnicodeError as error:
         raise damaged(
             f"The file is not valid {encoding}: {getattr(error, 'reason', error)}.",
-            "Copy the file again, or name its encoding with --encoding.",
+            Hint("Copy the file again, or name its encoding with {--encoding}."),
         ) from None
 
 
@@ -89,3 +90,10 @@ class _BufferReader(io.RawIOBase):
         length = min(len(buffer), len(rest))
         buffer[:length], self._rest = rest[:length], rest[length:]
         return length
+
+
+def guessed_encoding(head: bytes) -> str | None:
+    """UTF-16 without a byte order mark. Only the setting `old_reading` asks for this guess."""
+    if re.match(rb"(?:[\t\n\r -~]\x00){4}", head):
+        return "utf-16-le"
+    return "utf-16-be" if re.match(rb"(?:\x00[\t\n\r -~]){4}", head) else None

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from tokenproof.core.hints import Hint
 from tokenproof.records.batch import BadRecord, checked_text, decoded
 
-COLUMNS_HINT = "Rename the columns, or choose them with --prompt-field and --reply-field."
+COLUMNS_HINT = Hint("Rename the columns, or choose them with {--prompt-field} and {--reply-field}.")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 

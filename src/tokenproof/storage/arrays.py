@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokenproof.core.arrays import grouped
 from tokenproof.core.files import system_errors
-from tokenproof.core.report import Damaged, Where
+from tokenproof.core.findings import Damaged, Where
 from tokenproof.storage.paths import AnyPath, stamp_of
 from tokenproof.storage.remote import RemotePath
 

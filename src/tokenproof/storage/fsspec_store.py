@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from tokenproof.core.extras import require
-from tokenproof.core.report import Error, Where
+from tokenproof.core.findings import Error, Where
 from tokenproof.storage.store import Status, Transient, redacted
 
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "generation", "mtime", "LastModified")

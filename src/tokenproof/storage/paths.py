@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import StrPath, sha256_file
-from tokenproof.core.report import Error
+from tokenproof.core.findings import Error
 from tokenproof.storage.remote import WEB, RemotePath
 from tokenproof.storage.store import Status, redacted
 

@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from tokenproof.core.report import Error, Where
+from tokenproof.core.findings import Error, Where
 from tokenproof.storage.store import Result, Status, Store, redacted, with_retries
 
 WEB = ("http", "https")

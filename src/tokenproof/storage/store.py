@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
-from tokenproof.core.report import Error, Where
+from tokenproof.core.findings import Error, Where
 
 Result = TypeVar("Result")
 

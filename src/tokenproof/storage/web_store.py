@@ -17,7 +17,7 @@ from urllib.error import HTTPError
 from urllib.parse import quote, unquote, urlsplit
 from urllib.request import Request, urlopen
 
-from tokenproof.core.report import Error, Where
+from tokenproof.core.findings import Error, Where
 from tokenproof.storage.store import Status, Transient, redacted
 
 UNKNOWN_SIZE = -1

@@ -1,20 +1,28 @@
 """Telling a table's format from its content, and reading it."""
 
+import json
 import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO
+from itertools import islice
+from typing import IO, NamedTuple
 
 from tokenproof.core.files import system_errors
-from tokenproof.core.report import Damaged, Where
+from tokenproof.core.findings import Damaged, Error, Where
 from tokenproof.records.batch import Unreadable
 from tokenproof.records.compression import compression_of, decompressed
+from tokenproof.records.corpus import Corpus
 from tokenproof.records.formats import COLUMNAR
+from tokenproof.records.input import file_input
+from tokenproof.records.json_lines import parsed_record
+from tokenproof.records.options import AnyRecordOptions
+from tokenproof.records.reader import Reader
 from tokenproof.records.streams import BUFFER_BYTES, as_file, buffers_of, peek
 from tokenproof.storage.paths import AnyPath, local_path
+from tokenproof.storage.store import is_storage_error
 from tokenproof.tables import arrow, hdf5, npy, pickles, tfrecord
-from tokenproof.tables.columns import Records
+from tokenproof.tables.columns import RECORDS_AT_ONCE, Records, records_of_rows
 
 _MAGIC = {
     **COLUMNAR,
@@ -30,20 +38,70 @@ _BY_NAME = {
     "hdf5": re.compile(r"\.(h5|hdf5)$"),
     "parquet": re.compile(r"\.parquet$"),
     "arrow-file": re.compile(r"\.arrow$"),
+    "jsonl": re.compile(r"\.(jsonl?|ndjson)(\.(gz|zst|bz2|xz))?$"),
 }
+_JSON = json.JSONDecoder(strict=False)
+_JSON_WITH_IDS = re.compile(rb'"input_ids"\s*:\s*\[')
 
 
-def table_format(path: AnyPath) -> str | None:
-    """None for anything else, token files among them."""
+class TableFile(NamedTuple):
+    path: AnyPath
+    format: str
+
+
+def format_by_suffix(path: AnyPath) -> str | None:
+    return next((kind for kind, name in _BY_NAME.items() if name.search(path.name.lower())), None)
+
+
+def table_format(path: AnyPath, is_named: bool = True) -> str | None:
+    """None for anything else, token files among them.
+
+    Folders hold JSON of many kinds, so unless the user named it, it counts only if it has ids.
+    """
     with opened(path) as (head, _):
         if tfrecord.starts_tfrecord(head):
             return "tfrecord"
-        by_content = (kind for kind, magic in _MAGIC.items() if magic.match(head))
-        by_name = (kind for kind, name in _BY_NAME.items() if name.search(path.name.lower()))
-        return next(by_content, None) or next(by_name, None)
+    by_content = next((kind for kind, magic in _MAGIC.items() if magic.match(head)), None)
+    kind = by_content or format_by_suffix(path)
+    if kind == "jsonl" and not is_named:
+        with opened(path) as (_, file):
+            return kind if _JSON_WITH_IDS.search(file.read(BUFFER_BYTES)) else None
+    return kind
 
 
 def read_table(path: AnyPath, kind: str) -> Iterator[Records]:
+    return _read_json(path) if kind == "jsonl" else _read_binary(path, kind)
+
+
+def first_records(tables: list[TableFile]) -> Records | None:
+    """Of the first table that has any. Raises if there are none because of damage."""
+    damage = None
+    for table in tables:
+        try:
+            if records := next(read_table(*table), None):
+                return records
+        except Damaged as error:
+            damage = damage or error
+    if damage:
+        raise damage
+    return None
+
+
+def _read_json(path: AnyPath) -> Iterator[Records]:
+    reader = Reader(AnyRecordOptions(input_format="json"))
+    reader.missing_flags = ("--on-error", "--encoding", "--include")
+    try:
+        with Corpus([file_input(path, "train")], reader) as corpus:
+            found = corpus.each_record(corpus.ledger(), lambda _, text: parsed_record(text, _JSON))
+            while batch := [record for _, record in islice(found, RECORDS_AT_ONCE)]:
+                yield from records_of_rows(batch)
+    except Error as error:
+        if is_storage_error(error) or error.finding.code == "system-error":
+            raise
+        raise Damaged.of(error.finding) from None
+
+
+def _read_binary(path: AnyPath, kind: str) -> Iterator[Records]:
     with opened(path) as (head, file):
         if kind == "tfrecord":
             yield from tfrecord.read(file)

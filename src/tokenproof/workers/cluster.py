@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from tokenproof.core.extras import require
-from tokenproof.core.report import Error, Where
+from tokenproof.core.findings import Error, Where
+from tokenproof.core.hints import Hint
 from tokenproof.core.version import __version__
 from tokenproof.core.wording import cause_of
 from tokenproof.storage.paths import AnyPath, file_stamps
@@ -46,7 +47,7 @@ class Cluster:
     @classmethod
     def join(cls) -> "Cluster":
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        ray = require("ray", "ray", "--executor ray")
+        ray = require("ray", "ray", Hint("{--executor ray}"))
         if ray.is_initialized():
             return cls(ray, False)
         address = os.environ.get("RAY_ADDRESS", "")
@@ -180,8 +181,10 @@ class _RayPool(Generic[Task, Result]):
             raise Error(
                 "worker-died",
                 f"Ray gave up on a task ({type(failure).__name__}).",
-                hint="Run the same command again, with fewer --workers if memory is short. "
-                "Finished work is kept.",
+                hint=Hint(
+                    "Run the same command again, with fewer {--workers} if memory is short. "
+                    "Finished work is kept."
+                ),
             ) from None
         if error:
             raise error

@@ -9,6 +9,7 @@ from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from tokenproof.core.arguments import bad_argument, require_choice
+from tokenproof.core.hints import Hint
 from tokenproof.storage.paths import AnyPath, hash_files
 from tokenproof.workers.pool import Pool, worker_count
 
@@ -135,5 +136,5 @@ def _parsed(shard: object) -> Shard:
     found = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text, re.ASCII)
     if not found or int(found[1]) >= int(found[2]):
         hint = "Shards count from 0, so four are 0/4 to 3/4."
-        raise bad_argument(f"--shard must be I/N with I below N; got {shard!r}.", hint)
+        raise bad_argument(Hint("{--shard} must be I/N with I below N; got {!r}.", shard), hint)
     return Shard(int(found[1]), int(found[2]))

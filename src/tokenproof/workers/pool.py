@@ -20,7 +20,8 @@ from queue import SimpleQueue
 from typing import Any, Generic, Self, TypeVar
 
 from tokenproof.core.arguments import require_integer
-from tokenproof.core.report import Error
+from tokenproof.core.findings import Error
+from tokenproof.core.hints import Hint
 from tokenproof.workers.tuning import ONE_THREAD_EACH
 from tokenproof.workers.worker import receive, send, serve
 
@@ -150,8 +151,10 @@ class _Worker:
             raise Error(
                 "worker-died",
                 "A worker process died; the system may have killed it for lack of memory.",
-                hint="Run the same command again, with fewer --workers if memory is short. "
-                "Finished work is kept.",
+                hint=Hint(
+                    "Run the same command again, with fewer {--workers} if memory is short. "
+                    "Finished work is kept."
+                ),
             ) from None
         if error:
             raise error

@@ -25,17 +25,6 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(message, see_help(self.prog))
 
 
-def add_command(commands: Any, name: str, function: str, purpose: str) -> Parser:
-    description = f"{purpose[0].upper()}{purpose[1:]}."
-    parser: Parser = commands.add_parser(
-        name, help=purpose, description=description, epilog=EXIT_STATUSES
-    )
-    parser.set_defaults(function=function)
-    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
-    parser.add_argument("--html", metavar="FILE", help="also write the report as a page")
-    return parser
-
-
 def add_workers(group: Any) -> None:
     group.add_argument(
         "--workers", type=int, metavar="N", help="how many processes; default: all usable cores"

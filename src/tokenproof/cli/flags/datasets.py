@@ -1,12 +1,10 @@
 """The flags of the commands that read or change stored data."""
 
 import argparse
-from typing import Any
 
 from tokenproof.cli.flags.common import (
     Parser,
     add_allow_cut,
-    add_command,
     add_job,
     add_spreading,
     add_token_files,
@@ -133,22 +131,23 @@ def add_convert(parser: Parser) -> None:
     add_job(parser.add_argument_group("running"))
 
 
-def add_patch(actions: Any) -> None:
-    stats = add_command(actions, "stats", "patch_stats", "the mean patch size, and a histogram")
-    calibrate = add_command(
-        actions, "calibrate", "patch_calibrate", "find the threshold for a size"
-    )
-    view = add_command(actions, "view", "patch_view", "show text with its entropies and boundaries")
-    for parser in (stats, calibrate, view):
-        parser.add_argument("path", metavar="PATH", help="a shard, or a folder of them")
-    calibrate.add_argument(
-        "--size", type=float, metavar="X", help="the mean patch size wanted; default: 4.5"
-    )
-    view.add_argument("--document", type=int, metavar="N", help="the row, from 0; default: 0")
-    for add in (stats.add_argument, view.add_argument):
-        add("--mode", choices=["entropy", "space", "static", "byte"], help="default: entropy")
-        add("--threshold", type=float, metavar="NATS", help="default: 1.3354, the released model's")
-        add("--threshold-add", type=float, metavar="NATS", help="also ask for a rise of this much")
-        add("--monotonicity", action="store_true", help="compare the rise with the threshold")
-        add("--max-patch-length", type=int, metavar="N", help="split longer patches")
-        add("--patch-size", type=float, metavar="N", help="the size of each patch in mode static")
+def add_patch_stats(parser: Parser) -> None:
+    add = parser.add_argument
+    add("path", metavar="PATH", help="a shard, or a folder of them")
+    add("--mode", choices=["entropy", "space", "static", "byte"], help="default: entropy")
+    add("--threshold", type=float, metavar="NATS", help="default: 1.3354, the released model's")
+    add("--threshold-add", type=float, metavar="NATS", help="also ask for a rise of this much")
+    add("--monotonicity", action="store_true", help="compare the rise with the threshold")
+    add("--max-patch-length", type=int, metavar="N", help="split longer patches")
+    add("--patch-size", type=float, metavar="N", help="the size of each patch in mode static")
+
+
+def add_patch_calibrate(parser: Parser) -> None:
+    add = parser.add_argument
+    add("path", metavar="PATH", help="a shard, or a folder of them")
+    add("--size", type=float, metavar="X", help="the mean patch size wanted; default: 4.5")
+
+
+def add_patch_view(parser: Parser) -> None:
+    parser.add_argument("--document", type=int, metavar="N", help="the row, from 0; default: 0")
+    add_patch_stats(parser)

@@ -8,9 +8,9 @@ from tokenproof.compat.blt.iterators import ArrowFileIteratorState, BltExample, 
 from tokenproof.compat.blt.patcher import Patcher, PatcherArgs, PatchingModeEnum
 from tokenproof.compat.blt.tokenizer import TokenizerArgs
 from tokenproof.core.files import StrPath
-from tokenproof.recipes.entropy.checkpoint import find_checkpoint, save_checkpoint
-from tokenproof.recipes.entropy.model import EntropyModel, entropy, load_model
-from tokenproof.recipes.entropy.shape import shape_from
+from tokenproof.kinds.entropy.checkpoint import find_checkpoint, save_checkpoint
+from tokenproof.kinds.entropy.model import EntropyModel, entropy, load_model
+from tokenproof.kinds.entropy.shape import shape_from
 
 __all__ = [
     "BLT_DATA",

@@ -10,9 +10,9 @@ from tokenproof.compat.blt.patcher import PatcherArgs, PatchingModeEnum
 from tokenproof.compat.blt.strict import Strict
 from tokenproof.compat.blt.tokenizer import TokenizerArgs
 from tokenproof.core.arguments import bad_argument, require_integer
-from tokenproof.recipes.entropy import shard_files
-from tokenproof.recipes.entropy.model import torch
-from tokenproof.recipes.entropy.settings import EntropySettings
+from tokenproof.kinds.entropy import shard_files
+from tokenproof.kinds.entropy.model import torch
+from tokenproof.kinds.entropy.settings import EntropySettings
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.input import file_input
 from tokenproof.records.reader import Reader
@@ -198,7 +198,7 @@ def _json_examples(path: Path, wanted: range) -> Iterator[tuple[int, BltExample]
 
 def _json_rows(path: Path) -> Iterator[tuple[str | None, str]]:
     reader = Reader(EntropySettings(input_format="json"))
-    reader.missing_flags = ("--",)
+    reader.missing_flags = ("--on-error", "--encoding", "--include", "--text-field")
     with Corpus([file_input(path, "train")], reader) as corpus:
         for chunk in corpus.read(corpus.ledger()):
             ids = (tally.ids.get(n) for _, tally in chunk.tallies for n in range(tally.documents))

@@ -9,11 +9,11 @@ import numpy as np
 
 from tokenproof.compat.blt.strict import Strict
 from tokenproof.core.arguments import bad_argument
-from tokenproof.recipes.entropy.checkpoint import find_checkpoint
-from tokenproof.recipes.entropy.model import Tensor, entropy, load_model, torch
-from tokenproof.recipes.entropy.patching import RELEASED_THRESHOLD, PatchRule
-from tokenproof.recipes.entropy.scoring import score
-from tokenproof.recipes.entropy.shard_files import first_not_finite
+from tokenproof.kinds.entropy.checkpoint import find_checkpoint
+from tokenproof.kinds.entropy.model import Tensor, entropy, load_model, torch
+from tokenproof.kinds.entropy.patching import RELEASED_THRESHOLD, PatchRule
+from tokenproof.kinds.entropy.scoring import score
+from tokenproof.kinds.entropy.shard_files import first_not_finite
 
 
 class PatchingModeEnum(StrEnum):

@@ -8,8 +8,8 @@ from tokenproof.compat.blt.strict import Strict
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.extras import require
 from tokenproof.core.files import StrPath
-from tokenproof.core.report import Error, Where
-from tokenproof.recipes.entropy.tokens import BOS, BPE_DELIMITER, EOS, FIRST_BYTE
+from tokenproof.core.findings import Error, Where
+from tokenproof.kinds.entropy.tokens import BOS, BPE_DELIMITER, EOS, FIRST_BYTE
 
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
 

@@ -12,9 +12,9 @@ from numpy.typing import DTypeLike
 from tokenproof.compat.kronllm.paths import dataset_paths
 from tokenproof.core.extras import require
 from tokenproof.core.files import StrPath
-from tokenproof.layouts.stored import Positions
-from tokenproof.loading.batch import Drawn, batch_of
-from tokenproof.loading.token_samples import rows_at
+from tokenproof.dataset.stored import Positions
+from tokenproof.loader.batch import Drawn, batch_of
+from tokenproof.loader.token_samples import rows_at
 
 torch = require("torch", "kronllm", "tokenproof.compat.kronllm")
 

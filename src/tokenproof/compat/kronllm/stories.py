@@ -13,12 +13,12 @@ from tokenproof.compat.kronllm.paths import EOT, data_folder, dataset_paths
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.extras import require
 from tokenproof.core.files import system_errors
-from tokenproof.core.report import Error, Where
-from tokenproof.encoders.opening import find_tokenizer
-from tokenproof.encoders.reference import load_reference
-from tokenproof.encoders.tokenizer_file import FILENAME
-from tokenproof.encoders.vocabulary import tokenizer_vocabulary
-from tokenproof.recipes.tokens.prepare import prepare_tokens
+from tokenproof.core.findings import Error, Where
+from tokenproof.kinds.tokens.prepare import prepare_tokens
+from tokenproof.tokenizer.opening import find_tokenizer
+from tokenproof.tokenizer.reference import load_reference
+from tokenproof.tokenizer.tokenizer_file import FILENAME
+from tokenproof.tokenizer.vocabulary import tokenizer_vocabulary
 
 _DEFAULT_BPE = "openai-community/gpt2"
 _ROWS_AT_ONCE = 1000

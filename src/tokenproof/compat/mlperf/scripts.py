@@ -11,16 +11,19 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokenproof.checks.diff.diff import diff
+from tokenproof.commands.diff import diff
 from tokenproof.core.arguments import bad_argument, require_integer
 from tokenproof.core.files import StagedFile, system_errors
-from tokenproof.core.report import Error, Finding, Report, Where
-from tokenproof.recipes.bert.features import row_shape
-from tokenproof.recipes.bert.samples import Run
-from tokenproof.recipes.bert.settings import PRESETS, BertSettings, picked
-from tokenproof.recipes.bert.text import read_text
-from tokenproof.recipes.bert.vocabulary import find_vocabulary
+from tokenproof.core.findings import Error, Finding, Where
+from tokenproof.core.wording import count, listing
+from tokenproof.kinds.bert.features import row_shape
+from tokenproof.kinds.bert.samples import Run
+from tokenproof.kinds.bert.settings import PRESETS, BertSettings, picked
+from tokenproof.kinds.bert.text import read_text
+from tokenproof.kinds.bert.vocabulary import find_vocabulary
 from tokenproof.records.batch import Unreadable
+from tokenproof.report.report import Figures, Report
+from tokenproof.report.summary import Summary
 from tokenproof.tables import tfrecord
 from tokenproof.tables.files import opened, read_table
 from tokenproof.workers.pool import Pool, worker_count
@@ -103,7 +106,7 @@ def wikipedia(step: str, part: str | None = None) -> Report:
     workers = worker_count(_variable("NUM_WORKERS", int))
     with Pool(write, max(1, min(workers, len(jobs)))) as pool:
         samples = sum(pool.map(([source], [output]) for output, source in jobs.items()))
-    return Report(findings, _written(list(jobs), samples).stats)
+    return Report(findings, _written(list(jobs), samples).figures)
 
 
 def check_part(
@@ -171,5 +174,14 @@ def _variable(name: str, kind: Callable[[str], Any]) -> Any:
         ) from None
 
 
+class _Written(Figures, kw_only=True):
+    files: list[str]
+    samples: int
+
+    def summary(self, findings: list[Finding]) -> Summary:
+        headline = f"Wrote {count(self.samples, 'sample')} in {count(len(self.files), 'file')}."
+        return Summary(headline, [("files", listing(self.files))] if self.files else [])
+
+
 def _written(outputs: list[Path], samples: int) -> Report:
-    return Report(stats={"files": list(map(str, outputs)), "samples": samples})
+    return Report([], _Written(files=list(map(str, outputs)), samples=samples))

@@ -1,1 +1,0 @@
-"""Checks on BERT samples, ours and other tools'."""

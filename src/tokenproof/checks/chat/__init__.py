@@ -1,1 +1,0 @@
-"""`verify` and `inspect` on chat data."""

@@ -1,1 +1,0 @@
-"""`diff`: are two datasets the same, whatever their formats?"""

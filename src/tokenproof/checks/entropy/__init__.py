@@ -1,1 +1,0 @@
-"""Checks on stored entropies, and the patches that they give."""

@@ -1,1 +1,0 @@
-"""Checks on token files, ours and other tools'."""

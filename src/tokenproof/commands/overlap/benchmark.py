@@ -1,0 +1,140 @@
+"""What is looked for: every text of every record, from files of records or from token data."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from tokenproof.commands.overlap.decoding import WINDOW_TOKENS, Decoder
+from tokenproof.commands.overlap.words import END
+from tokenproof.core.arguments import bad_argument
+from tokenproof.core.files import StrPath, system_errors
+from tokenproof.core.findings import Error, Finding, Where
+from tokenproof.core.hints import Hint
+from tokenproof.core.source import Source
+from tokenproof.dataset.dataset import Dataset
+from tokenproof.dataset.layouts.layout import beside
+from tokenproof.dataset.layouts.table import id_suffixes
+from tokenproof.dataset.split import Split
+from tokenproof.jobs.manifest import FILENAME, is_manifest
+from tokenproof.kinds.opening import find_dataset
+from tokenproof.records.corpus import Corpus, RecordPlace
+from tokenproof.records.discovery import Discovery
+from tokenproof.records.fields import field_value
+from tokenproof.records.input import Inputs
+from tokenproof.records.json_lines import parsed_record
+from tokenproof.records.reader import Reader
+from tokenproof.storage.paths import AnyPath, as_path, members
+from tokenproof.tables.files import format_by_suffix
+
+MOST_CHARACTERS = 200_000_000
+
+
+@dataclass
+class Benchmark:
+    files: list[str] = field(default_factory=list)
+    records: list[RecordPlace] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    # For each text, its place in `records`.
+    owners: list[int] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    _characters: int = 0
+
+    def where(self, record: int) -> Where:
+        file, number, line = self.records[record]
+        return Source(self.files[file], number, line).where
+
+    def add_texts(self, record: RecordPlace, texts: list[str]) -> None:
+        self.records.append(record)
+        self.texts += texts
+        self.owners += [len(self.records) - 1] * len(texts)
+        self._characters += sum(map(len, texts)) + len(texts)
+        if self._characters > MOST_CHARACTERS:
+            raise _too_large(self.files[record.file])
+
+
+def _too_large(name: str) -> Error:
+    cause = f"More than {MOST_CHARACTERS:,} characters cannot be looked for at once."
+    hint = "Check against a part at a time. Of two datasets, look for the smaller one."
+    return Error("input-too-large", cause, Where(name), hint)
+
+
+def read_benchmark(
+    against: Inputs, reader: Reader, opener: Callable[[AnyPath], Dataset], searched: Split
+) -> Benchmark:
+    benchmark, found = Benchmark(), Discovery()
+    given = [against] if isinstance(against, str | os.PathLike) else against
+    if isinstance(given, list | tuple) and all(isinstance(e, str | os.PathLike) for e in given):
+        for name in given:
+            if _is_token_data(name):
+                _add_dataset(benchmark, opener(as_path(name)), searched)
+            else:
+                found.add(name, "train")
+    else:
+        found.add(given, "train")
+    if found.inputs:
+        _add_records(benchmark, found, reader)
+    if not benchmark.files:
+        raise bad_argument(Hint("{--against} names nothing but the split that is searched."))
+    return benchmark
+
+
+def _is_token_data(name: StrPath) -> bool:
+    path = as_path(name)
+    with system_errors(path):
+        files = members(path) if path.is_dir() else [path, beside(path, ".idx")]
+        named = (each for each in files if each.name.endswith(id_suffixes()))
+        if is_manifest(path / FILENAME) or any(each.is_file() for each in named):
+            return True
+        # A table of ids may have its texts too, but the ids are what was trained on.
+        is_table = any(format_by_suffix(each) and each.is_file() for each in files)
+    with suppress(Error):
+        return is_table and bool(find_dataset(path).splits)
+    return False
+
+
+def _add_dataset(benchmark: Benchmark, dataset: Dataset, searched: Split) -> None:
+    """All its splits, but for the one that is being searched."""
+    for split in dataset.splits.values():
+        if _files_of(split) == _files_of(searched):
+            continue
+        split.require_documents()
+        benchmark.files.append(f"{split.dataset} ({split.name})")
+        decoder, stored = Decoder.of(split), split.indexed
+        if len(stored) > MOST_CHARACTERS:
+            raise _too_large(split.dataset)
+        for group in stored.document_groups(WINDOW_TOKENS):
+            texts = decoder.whole(stored, group).split(END)[:-1]
+            for number, text in enumerate(texts, group.start):
+                benchmark.add_texts(RecordPlace(len(benchmark.files) - 1, number, None), [text])
+
+
+def _files_of(split: Split) -> list[AnyPath]:
+    return [file.known_as.resolve() for file in split.ids.files]
+
+
+def _add_records(benchmark: Benchmark, found: Discovery, reader: Reader) -> None:
+    first_file = len(benchmark.files)
+    benchmark.files += [each.name for each in found.inputs]
+    reader.missing_flags = ("--on-error", "--include")
+    with Corpus(found.inputs, reader) as corpus:
+        ledger = corpus.ledger()
+        records = corpus.each_record(ledger, partial(_texts_of, reader.options.text_field))
+        for place, texts in records:
+            benchmark.add_texts(place._replace(file=first_file + place.file), texts)
+    benchmark.findings += found.findings() + ledger.findings()
+
+
+def _texts_of(text_field: str | None, form: str, source: str) -> list[str]:
+    if form in ("plain", "separated"):
+        return [source]
+    record = parsed_record(source)
+    waiting, texts = [field_value(record, text_field) if text_field else record], []
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, str):
+            texts.append(value)
+        elif isinstance(value, dict | list):
+            waiting += reversed(value.values() if isinstance(value, dict) else value)
+    return texts

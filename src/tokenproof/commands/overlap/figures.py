@@ -1,0 +1,128 @@
+"""What `check overlap` found."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+from tokenproof.core.findings import Finding
+from tokenproof.core.hints import Hint
+from tokenproof.core.source import Source, document_name
+from tokenproof.core.wording import count, percent
+from tokenproof.report.report import Figures
+from tokenproof.report.summary import SideBySide, Summary, Table, amount
+
+DROP_THEM = Hint(
+    "Write those documents down with {--list}, and drop them with `convert --exclude`."
+)
+
+
+class OverlapFigures(Figures, kw_only=True):
+    path: str = ""
+    splits: list[str] = msgspec.field(default_factory=list)
+    documents: int
+    tokens: int
+    documents_found: int
+    shard: str | UnsetType = UNSET
+    list_file: str | None = msgspec.field(name="list", default=None)
+
+    def rows(self) -> list[tuple[str, str]]:
+        rows = [
+            ("searched", f"{amount(self.tokens, self.documents)} of {' and '.join(self.splits)}")
+        ]
+        if self.shard is not UNSET:
+            rows.append(("shard", f"only {self.shard} was searched"))
+        if self.list_file:
+            rows.append(
+                ("list", f"{self.list_file}, with {count(self.documents_found, 'document')}")
+            )
+        return rows
+
+
+class CopyExample(msgspec.Struct):
+    """Both are entries of a document list."""
+
+    document: dict[str, Any]
+    original: dict[str, Any]
+
+
+class CopyFigures(OverlapFigures, kw_only=True):
+    tokens_found: int
+    examples: list[CopyExample]
+
+    def summary(self, findings: list[Finding]) -> Summary:
+        if not self.documents_found:
+            return Summary("OK: no exact copies.", self.rows())
+        cells = [[_name_of(each.document), _name_of(each.original)] for each in self.examples]
+        headline = f"Found {count(self.documents_found, 'exact copy', 'exact copies')}."
+        return Summary(
+            headline, self.rows(), tables=[Table("Examples", ["copy", "original"], cells)]
+        )
+
+
+class BenchmarkFile(msgspec.Struct):
+    """Its records: all, those that were looked for, found, and found only as boilerplate."""
+
+    file: str
+    records: int
+    searched: int
+    found: int
+    boilerplate: int
+    share: float
+
+
+class MatchExample(msgspec.Struct):
+    """`document` is an entry of a document list, and `benchmark` a source. Both have a `text`."""
+
+    words: int
+    documents: int
+    document: dict[str, Any]
+    benchmark: dict[str, Any]
+
+    def pair(self, title: str) -> SideBySide:
+        theirs = str(Source.of(self.benchmark)), self.benchmark["text"]
+        return SideBySide(title, [theirs, (_name_of(self.document), self.document["text"])])
+
+
+class MatchFigures(OverlapFigures, kw_only=True):
+    words: int
+    benchmarks: list[BenchmarkFile]
+    documents_with_only_boilerplate: int
+    examples: list[MatchExample]
+    boilerplate_examples: list[MatchExample]
+
+    def summary(self, findings: list[Finding]) -> Summary:
+        rows, common = self.rows(), self.documents_with_only_boilerplate
+        if common:
+            rows.append(("apart", f"{count(common, 'document')} with only boilerplate"))
+        cells = [
+            [f.file, f"{f.records:,}", f"{f.found:,}", percent(f.share), f"{f.boilerplate:,}"]
+            for f in self.benchmarks
+        ]
+        table = Table("Records", ["file", "all", "found", "share", "only boilerplate"], cells)
+        pairs = [each.pair(f"{count(each.words, 'word')} in common") for each in self.examples]
+        for each in self.boilerplate_examples:
+            pairs.append(each.pair(f"Boilerplate, in {count(each.documents, 'document')}"))
+        records = count(sum(each.records for each in self.benchmarks), "record")
+        if self.documents_found:
+            found = sum(each.found for each in self.benchmarks)
+            headline = (
+                f"FOUND: {found:,} of {records}, in {count(self.documents_found, 'document')}."
+            )
+        else:
+            headline = (
+                f"OK: none of {records} was found{', but for boilerplate' if common else ''}."
+            )
+        return Summary(headline, rows, tables=[table], pairs=pairs)
+
+
+class Overlap(NamedTuple):
+    """The entries are the lines of a document list. Making them may add to the findings."""
+
+    figures: OverlapFigures
+    entries: Iterator[dict[str, Any]]
+
+
+def _name_of(entry: dict[str, Any]) -> str:
+    return document_name(entry["document"], entry["split"], Source.of(entry))

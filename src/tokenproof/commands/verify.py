@@ -1,0 +1,225 @@
+"""`verify`: is this dataset whole, and is it what its inputs give?
+
+For a folder of ours, this checks the hashes and the counts, has the folder's kind recompute a
+sample, and blames a changed input for any difference. Under --shard, each shard hashes and
+recomputes its share, and the first also makes the checks that need the whole dataset.
+"""
+
+import math
+import os
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+
+import msgspec
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tokenproof.core.arguments import bad_argument, idle_flag
+from tokenproof.core.files import StrPath, system_errors
+from tokenproof.core.findings import Damaged, Error, Finding, is_ok
+from tokenproof.core.hints import Hint
+from tokenproof.core.progress import OnProgress
+from tokenproof.dataset.dataset import TABLES
+from tokenproof.dataset.folder import Folder
+from tokenproof.dataset.leaks import leaks
+from tokenproof.dataset.split import Split
+from tokenproof.jobs.freshness import damaged_outputs
+from tokenproof.jobs.manifest import CONVERTED_CHAT, CONVERTED_TOKENS
+from tokenproof.kinds.bert.verify import verify_samples
+from tokenproof.kinds.chat.verify import verify_chat
+from tokenproof.kinds.converted.verify import verify_converted
+from tokenproof.kinds.entropy.shard_files import no_shards
+from tokenproof.kinds.entropy.verify import verify_shards
+from tokenproof.kinds.foreign import verify_files
+from tokenproof.kinds.opening import find_dataset
+from tokenproof.kinds.tokens.verify import verify_tokens
+from tokenproof.kinds.verification import FolderFigures, Verification
+from tokenproof.report.keywords import hints_name_keywords
+from tokenproof.report.report import Report
+from tokenproof.storage.paths import as_path
+from tokenproof.storage.store import is_storage_error
+from tokenproof.workers.executor import Executor
+
+_SEQUENCES_AT_ONCE = 1024
+# Each adds its own findings to the run, and returns those that a changed input would explain.
+_KINDS: dict[str, Callable[[Verification], list[Finding]]] = {
+    "tokens": verify_tokens,
+    "chat": verify_chat,
+    CONVERTED_TOKENS: verify_converted,
+    CONVERTED_CHAT: verify_converted,
+    "bert": verify_samples,
+    "entropy": verify_shards,
+}
+
+
+@hints_name_keywords
+def verify(
+    path: StrPath,
+    *,
+    full: bool = False,
+    tokenizer: StrPath | None = None,
+    dtype: DTypeLike | None = None,
+    eot: str | int | None = None,
+    model: StrPath | None = None,
+    max_error: float | None = None,
+    mean_error: float | None = None,
+    workers: int | None = None,
+    executor: str = "local",
+    shard: str | tuple[int, int] | None = None,
+    progress: OnProgress | None = None,
+) -> Report:
+    """Check a prepared folder, or token files, chat data or tables that another tool wrote.
+
+    A folder of ours has every hash checked and a sample of its documents recomputed; with `full`,
+    all of them. Other token files are checked for structure, width, ids, delimiters, truncation and
+    overlap, as far as `tokenizer`, `dtype` and `eot` or the files themselves allow.
+
+    Stored entropies are recomputed with `model`, within `max_error` and `mean_error` for each row.
+
+    Damage is a fault in the report; only a check that cannot run raises `tokenproof.Error`.
+    """
+    if not all(limit is None or 0 <= limit < math.inf for limit in (max_error, mean_error)):
+        raise bad_argument(Hint("{--max-error} and {--mean-error} must be zero or more."))
+    running = Executor(executor, workers, shard)
+    place = as_path(path).absolute() if executor == "ray" else as_path(path)
+    try:
+        with running, system_errors(place):
+            dataset = find_dataset(place, tokenizer, dtype, eot)
+            if model is not None and dataset.kind not in ("entropy", "bert"):
+                raise no_shards(place)
+            run = Verification(dataset, full, eot, running, progress, model, max_error, mean_error)
+            with closing(run):
+                _verify(run)
+    except Error as error:
+        if isinstance(error, Damaged) or error.finding.code == "not-a-dataset":
+            return Report([error.finding])
+        raise
+    if full and run.gaps and is_ok(run.findings):
+        gap = run.gaps[0]
+        hint = (gap.hint or "Restore it.") + Hint(" To check the rest alone, leave out {--full}.")
+        raise Error(gap.code, gap.message, gap.where, hint)
+    if running.shard:
+        run.figures.shard = str(running.shard)
+    return Report(run.findings + _idle_flags(run, dtype), run.figures)
+
+
+def _verify(run: Verification) -> None:
+    dataset, executor = run.dataset, run.executor
+    if dataset.manifest:
+        _verify_folder(run)
+    elif dataset.kind in _KINDS:
+        run.findings += _KINDS[dataset.kind](run)
+    elif executor.shard:
+        raise bad_argument(
+            Hint("{--shard} needs a prepared folder, or entropy shards."), "Leave it out."
+        )
+    else:
+        run.findings, run.figures = executor.call(partial(verify_files, dataset, run.eot))
+    if dataset.folder:
+        run.findings = [_with_source(finding, run) for finding in run.findings]
+
+
+def _verify_folder(run: Verification) -> None:
+    outputs = run.executor.own_of(run.manifest.outputs, lambda entry: entry.bytes)
+    run.findings += damaged_outputs(run.path, outputs, run.executor)
+    run.damaged_files = {finding.where.file for finding in run.findings if finding.where}
+    differences: list[Finding] = []
+    failure = None
+    try:
+        if run.dataset.folder:
+            _check_ids(run, run.dataset.folder)
+        differences = _KINDS[run.dataset.kind](run)
+    except Error as error:
+        if is_storage_error(error):
+            raise
+        failure = error
+    run.figures.files_hashed = len(outputs)
+
+    # A changed input explains every difference, even if it is another shard's to hash.
+    if changed := run.changed_inputs(only_own=not (differences or failure)):
+        run.findings += changed
+    elif failure is None:
+        run.findings += differences
+    elif not isinstance(failure, Damaged):
+        raise failure
+    elif not run.damaged_files:  # Otherwise the wrong hash has said it already.
+        run.findings.append(failure.finding)
+
+
+def _check_ids(run: Verification, folder: Folder) -> None:
+    """What holds for every folder of ids, however it was made."""
+    counts = folder.counts.values()
+    # A prepared conversation counts once, however many sequences it has.
+    chats = "sequences" if run.manifest.is_converted else "conversations"
+    run.figures = FolderFigures(
+        layout=folder.layout.name,
+        dtype=folder.dtype,
+        documents=sum(own[chats if folder.has_mask else "documents"] for own in counts),
+        tokens=sum(own["tokens"] for own in counts),
+    )
+    splits = run.splits
+    if run.dataset.lazy_tokenizer.named is not None:
+        run.load(run.dataset.lazy_tokenizer.require)
+    if run.damaged_files or not run.is_first_shard:
+        return
+    for name, split in splits.items():
+        for key, counted in _counts_of(split).items():
+            run.check_manifest(f"{name} {key.replace('_', ' ')}", split.counts[key], counted)
+        if folder.end_id is not None and len(split.ids):
+            edge = 0 if folder.layout.delimiter_first else len(split.ids) - 1
+            run.check_manifest("end id", folder.end_id, int(split.ids.read(edge, edge + 1)[0]))
+    # --val splits by a hash of the text, which cannot put one document in both.
+    if folder.val is None:
+        for check in leaks({name: split.ids for name, split in splits.items()}):
+            run.findings += check() if folder.layout.is_table else run.executor.call(check)
+
+
+def _counts_of(split: Split) -> dict[str, int]:
+    if split.mask is None:
+        return {"tokens": len(split.ids), "documents": len(split)}
+    assert split.records is not None
+    trained = 0
+    for first in range(0, len(split), _SEQUENCES_AT_ONCE):
+        trained += int(split.sequences(first, first + _SEQUENCES_AT_ONCE).mask.sum())
+    return {
+        "conversations": len(np.unique(split.records.at(np.arange(len(split))))),
+        "sequences": len(split),
+        "rows": len(split.row_index),
+        "tokens": len(split.ids),
+        "trained_tokens": trained,
+        "longest_row": replace(split, counts={}).longest_row,
+    }
+
+
+def _with_source(finding: Finding, run: Verification) -> Finding:
+    """Add the document's input and line to a finding that names a stored document."""
+    if finding.where is None or (document := finding.where.record) is None:
+        return finding
+    with suppress(Error):  # The report has that damage already.
+        for split in run.splits.values():
+            names = {path.name for path in split.listed}
+            if os.path.basename(finding.where.file or "") in names and document < len(split):
+                [source] = split.sources([document], findings=[])
+                if source.file:
+                    message = finding.message + f" It came from {source}."
+                    return msgspec.structs.replace(finding, message=message)
+    return finding
+
+
+def _idle_flags(run: Verification, dtype: DTypeLike | None) -> list[Finding]:
+    dataset = run.dataset
+    is_entropy = dataset.kind == "entropy"
+    has_width = bool(dataset.splits) and dataset.kind != TABLES
+    flags = [
+        ("--eot", run.eot, bool(dataset.files), "it is for token files without a manifest"),
+        ("--dtype", dtype, has_width, "it is for token files"),
+        ("--tokenizer", dataset.lazy_tokenizer.named, not is_entropy, "entropies have none"),
+        ("--model", run.model, is_entropy, "it is for entropies"),
+        ("--max-error", run.max_error, is_entropy, "it is for entropies"),
+        ("--mean-error", run.mean_error, is_entropy, "it is for entropies"),
+    ]
+    return [
+        idle_flag(flag, why) for flag, value, used, why in flags if value is not None and not used
+    ]

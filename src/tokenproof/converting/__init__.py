@@ -1,1 +1,0 @@
-"""`convert`: joining datasets, dropping documents and changing layouts, without tokenizing."""

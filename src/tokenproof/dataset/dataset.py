@@ -1,0 +1,158 @@
+"""Stored data of any kind. `kinds.opening.open_dataset` makes one from a path."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from tokenproof.core.arguments import bad_argument
+from tokenproof.core.findings import Error, Where
+from tokenproof.core.hints import Hint
+from tokenproof.core.wording import listing
+from tokenproof.dataset.folder import Folder
+from tokenproof.dataset.lazy_tokenizer import LazyTokenizer, require_one_tokenizer
+from tokenproof.dataset.listing import data_file, plain_split
+from tokenproof.dataset.split import OPENING_KEYWORDS, Split
+from tokenproof.jobs.manifest import Manifest
+from tokenproof.report.keywords import errors_name_keywords
+from tokenproof.storage.paths import AnyPath
+from tokenproof.tables.files import TableFile
+from tokenproof.tokenizer.tokenizer import Tokenizer
+
+# The kinds of data that have no manifest. With one, the kind is its recipe.
+TOKEN_FILES, TABLES = "token files", "tables"
+
+
+class Splits(Mapping[str, Split]):
+    """A split's files are opened when it is first used, so a damaged one hides no other."""
+
+    def __init__(
+        self, names: Iterable[str] = (), open_split: Callable[[str], Split] | None = None
+    ) -> None:
+        self._opened: dict[str, Split | None] = dict.fromkeys(names)
+        self._open = open_split
+
+    def __getitem__(self, name: str) -> Split:
+        split = self._opened[name]
+        if split is None:
+            assert self._open
+            split = self._opened[name] = self._open(name)
+        return split
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._opened
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._opened)
+
+    def __len__(self) -> int:
+        return len(self._opened)
+
+
+@dataclass(repr=False)
+class Dataset:
+    """Documents of ids by split, and whatever is known of how they were made.
+
+    BERT samples, entropies and tables without `input_ids` have `tables`, but no splits.
+    """
+
+    path: AnyPath
+    kind: str
+    splits: Splits = field(default_factory=Splits)
+    manifest: Manifest | None = None
+    # What the manifest says about a folder of ids.
+    folder: Folder | None = None
+    # Without a manifest: the files of ids, and the folders of ours that any of them lie in.
+    files: dict[str, list[AnyPath]] = field(default_factory=dict)
+    parents: list[Folder] = field(default_factory=list)
+    # Files whose records have named fields, which `diff` compares field by field.
+    tables: dict[str, list[TableFile]] = field(default_factory=dict)
+    lazy_tokenizer: LazyTokenizer = field(default_factory=LazyTokenizer)
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self.path}: {listing(self.splits)}>"
+
+    def __getitem__(self, name: str) -> Split:
+        with errors_name_keywords(OPENING_KEYWORDS):
+            split = self.split(name)
+            if split.ids.ends is None:
+                split.require_delimiter()
+        return split
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.splits
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.splits)
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.lazy_tokenizer.get()
+
+    @property
+    def folders(self) -> list[Folder]:
+        """The folders of ours that its files come from."""
+        return [self.folder] if self.folder else self.parents
+
+    @property
+    def all_tables(self) -> list[TableFile]:
+        return [table for own in self.tables.values() for table in own]
+
+    def require_ids(self) -> "Dataset":
+        if self.splits:
+            return self
+        if self.manifest:
+            cause = f"This folder was made by `{self.manifest.command}`, and holds no token files."
+        else:
+            cause = (
+                "There are no token files here, only tables whose records are no documents of ids."
+            )
+        raise Error("not-a-dataset", cause, Where(str(self.path)), "verify and diff can read it.")
+
+    def first_split(self) -> Split:
+        return next(iter(self.require_ids().splits.values()))
+
+    def split(self, name: str | None = None) -> Split:
+        """Without a name: the training data, or the files that were named, whatever they are."""
+        names = list(self.require_ids().splits)
+        if len(names) == 1 and not self.path.is_dir():
+            self._require_no_other_split(name, names[0])
+            return self.splits[names[0]]
+        name = name or "train"
+        if name not in names:
+            message = f"There is no split {name!r}, only {' and '.join(names)}."
+            hint = Hint("A validation split comes from {--val} or {--val-input}.")
+            raise Error("split-missing", message, Where(str(self.path)), hint)
+        return self.splits[name]
+
+    def _require_no_other_split(self, wanted: str | None, only: str) -> None:
+        """Raise if a file or a glob was named, and its names contradict the split asked for."""
+        if wanted is None:
+            return
+        said = only if self.folder else plain_split(self.files[only][0])
+        # A glob stands for a dataset, whose files without a split word are its training data.
+        if said is None and not data_file(self.path).is_file():
+            said = only
+        if said not in (None, wanted):
+            cause = f"The split {wanted!r} was asked for, but this is {said} data."
+            hint = Hint("Name the folder or that split's files, or leave out {--split}.")
+            raise Error("split-missing", cause, Where(str(self.path)), hint)
+
+
+def require_compatible(datasets: Sequence[Dataset]) -> None:
+    """Data for one model must have one tokenizer, and one sign for a document's end."""
+    folders = [folder for dataset in datasets for folder in dataset.require_ids().folders]
+    require_one_tokenizer(LazyTokenizer(None, each.path, each.manifest) for each in folders)
+    for ours, theirs in pairwise(folder for folder in folders if not folder.has_mask):
+        if ours.end_id != theirs.end_id:
+            cause = (
+                f"{ours.path} and {theirs.path} have different delimiters: {ours.end_id} and "
+                f"{theirs.end_id}."
+            )
+            raise Error("delimiter-differs", cause, hint="Prepare them all with one.")
+
+
+def require_distinct(datasets: Sequence[Dataset]) -> None:
+    [(path, times)] = Counter(dataset.path.resolve() for dataset in datasets).most_common(1)
+    if times > 1:
+        raise bad_argument(f"{path} is named twice, so all its documents would be repeated.")

@@ -1,0 +1,105 @@
+"""The tokenizer of a dataset. Loading one is slow, and most readers of ids never need it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+
+from tokenproof.core.files import StrPath, system_errors
+from tokenproof.core.findings import Error, Where
+from tokenproof.core.hints import Hint
+from tokenproof.jobs.manifest import UNKNOWN_TOKENIZER, Manifest
+from tokenproof.storage.paths import AnyPath
+from tokenproof.tokenizer.opening import find_tokenizer, given_tokenizer
+from tokenproof.tokenizer.tokenizer import Tokenizer
+from tokenproof.tokenizer.tokenizer_file import FILENAME as TOKENIZER
+from tokenproof.tokenizer.tokenizer_file import TokenizerFile, tokenizer_from
+
+
+@dataclass(frozen=True)
+class LazyTokenizer:
+    """The one that the user named, or else the one that a folder's manifest records."""
+
+    named: StrPath | Tokenizer | None = None
+    folder: AnyPath | None = None
+    manifest: Manifest | None = None
+
+    @property
+    def path(self) -> StrPath | None:
+        """The name or path that the user gave."""
+        return None if isinstance(self.named, Tokenizer) else self.named
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.manifest is not None and self.manifest.tokenizer != UNKNOWN_TOKENIZER
+
+    @property
+    def is_known(self) -> bool:
+        return self.is_recorded or self.named is not None
+
+    @property
+    def name(self) -> str | None:
+        if self.manifest and (self.is_recorded or self.named is None):
+            return self.manifest.tokenizer.name if self.manifest.tokenizer else "bytes"
+        return self.require().name if self.is_known else None
+
+    def get(self) -> Tokenizer | None:
+        """None if it is not known. Raises if it is gone, or is not the one that made the ids."""
+        return self._loaded if self.is_known else None
+
+    def require(self, dataset: str | None = None) -> Tokenizer:
+        if not self.is_known:
+            cause = "These ids cannot be read as text without their tokenizer."
+            hint = Hint("Pass {--tokenizer} with the one that made them.")
+            raise Error("tokenizer-missing", cause, Where(dataset) if dataset else None, hint)
+        return self._loaded
+
+    def saved_copy(self) -> bytes | None:
+        """The tokenizer.json that a folder keeps if its tokenizer was passed as an object."""
+        assert self.manifest and self.folder
+        if all(entry.name != TOKENIZER for entry in self.manifest.outputs):
+            return None
+        with system_errors(self.folder):
+            return (self.folder / TOKENIZER).read_bytes()
+
+    @cached_property
+    def _loaded(self) -> Tokenizer:
+        if isinstance(self.named, Tokenizer):
+            return self.named
+        file = self._recorded_file() if self.named is None else given_tokenizer(self.named)
+        tokenizer = Tokenizer(file)
+        if self.manifest and self.is_recorded:
+            self.manifest.require_artifact(tokenizer.name, file.sha256 if file else None)
+        return tokenizer
+
+    def _recorded_file(self) -> TokenizerFile | None:
+        assert self.manifest and self.folder
+        if (saved := self.saved_copy()) is not None:
+            return replace(tokenizer_from(saved, Path(TOKENIZER)), loaded_config={})
+        recorded = self.manifest.tokenizer
+        return find_tokenizer(recorded.place(self.folder)) if recorded else None
+
+
+def require_one_tokenizer(tokenizers: Iterable[LazyTokenizer]) -> None:
+    """Of those that a manifest records."""
+    by_hash = {}
+    for each in tokenizers:
+        if each.manifest and each.is_recorded:
+            by_hash[each.manifest.tokenizer and each.manifest.tokenizer.sha256] = each
+    for first, other in pairwise(by_hash.values()):
+        if not _are_same(first, other):
+            cause = (
+                f"{first.folder} and {other.folder} were made with different tokenizers: "
+                f"{first.name} and {other.name}."
+            )
+            raise Error("tokenizer-differs", cause, hint="Prepare them all with one.")
+
+
+def _are_same(first: LazyTokenizer, other: LazyTokenizer) -> bool:
+    """Files with different hashes may be one tokenizer, saved twice. That needs both at hand."""
+    try:
+        ours, theirs = (replace(each, named=None).require() for each in (first, other))
+    except Error:
+        return False
+    return ours.is_same(theirs)

@@ -1,0 +1,400 @@
+"""One split of a dataset: numbered documents, each with its ids, its mask and its source."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice, pairwise
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenproof.core.arrays import offsets_from
+from tokenproof.core.findings import Damaged, Error, Finding, Where
+from tokenproof.core.hints import Hint
+from tokenproof.core.source import Source
+from tokenproof.core.wording import count
+from tokenproof.dataset.delimiters import Delimiter, find_delimiter, with_documents, without_frame
+from tokenproof.dataset.lazy_tokenizer import LazyTokenizer
+from tokenproof.dataset.rows import Rows
+from tokenproof.dataset.sources import History
+from tokenproof.dataset.stored import (
+    SLICE_ITEMS,
+    ChainedIndex,
+    CountingIndex,
+    DocumentIndex,
+    Positions,
+    StoredTokens,
+    bounds_in,
+    damaged,
+    id_out_of_range,
+    joined,
+)
+from tokenproof.jobs.manifest import OutputEntry
+from tokenproof.report.keywords import errors_name_keywords
+from tokenproof.storage.paths import AnyPath, hash_files
+from tokenproof.tokenizer.tokenizer import BYTES, Tokenizer
+from tokenproof.tokenizer.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from tokenproof.dataset.layouts.layout import Layout
+
+# A larger index takes too long to read for one answer, and is left to `verify`.
+MOST_CHECKED_BYTES = 256_000_000
+_ENTRIES_AT_ONCE = 100_000
+# The keywords of `open_dataset`, which the errors of its results may name.
+OPENING_KEYWORDS = dict.fromkeys(["tokenizer", "dtype", "eot"])
+_INDEX_SUFFIXES = (".index", ".idx", ".rows", ".sources")
+
+
+@dataclass(frozen=True)
+class Document:
+    """A document of token data, or a sequence of chat data. Each field is read when it is used."""
+
+    split: "Split" = field(repr=False)
+    number: int
+
+    @property
+    def ids(self) -> NDArray[Any]:
+        """The ids as they are stored, with the delimiter."""
+        return np.array(self.split.ids.read(*self.split.span(self.number)))
+
+    @property
+    def mask(self) -> NDArray[np.bool_] | None:
+        """Which ids are trained. None if the dataset has no mask."""
+        if self.split.mask is None:
+            return None
+        return self.split.mask.read(*self.split.span(self.number)).astype(bool)
+
+    @property
+    def text(self) -> str:
+        """A token document's text is without its delimiter, and without BOS and its like."""
+        with errors_name_keywords(OPENING_KEYWORDS):
+            return self.split.text(self.number)
+
+    @property
+    def source(self) -> dict[str, Any]:
+        """Its `file`, `record`, `line` and `id`, as far as they are known."""
+        return self.split.sources([self.number])[0].known()
+
+
+@dataclass(frozen=True)
+class Documents(Sequence[Document]):
+    """A slice of a split."""
+
+    split: "Split" = field(repr=False)
+    numbers: range
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return Documents(self.split, self.numbers[place])
+        try:
+            return Document(self.split, self.numbers[place])
+        except IndexError:
+            held = count(len(self), "document")
+            raise IndexError(f"There is no document {place}: there are only {held}.") from None
+
+
+@dataclass(eq=False, repr=False)
+class Split(Sequence[Document]):
+    """A layout fills in what its files hold, and `Dataset` adds the name and the history.
+
+    Pickling a split copies none of its data.
+    """
+
+    layout: "Layout"
+    ids: StoredTokens
+    # A flag for each id, which says whether it is trained.
+    mask: StoredTokens | None = None
+    # Where each row ends, counted in documents. Without it, no documents share a row.
+    row_ends: DocumentIndex | None = None
+    # Set if the files have labels that a mask cannot stand for.
+    label_fault: Finding | None = None
+    # The temporary folder that a table was unpacked into. It is removed with the split.
+    scratch: object = None
+
+    name: str = "train"
+    # The dataset's path, as the user gave it.
+    dataset: str = ""
+    tokenizer: LazyTokenizer = field(default_factory=LazyTokenizer)
+    # The delimiter, as --eot gives it. None if it has to be found in the ids.
+    eot: str | int | None = None
+    history: History | None = None
+    # The files and counts that a manifest lists for this split.
+    listed: dict[AnyPath, OutputEntry] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+
+    # The sorted numbers of the documents that `without` has left out.
+    excluded: Positions = field(default_factory=lambda: np.zeros(0, np.int64))
+    # The splits that `concat` has joined.
+    joined_from: tuple["Split", ...] = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "scratch": None}
+
+    def __repr__(self) -> str:
+        return f"<{self.name} of {self.dataset}: {count(len(self.ids), 'token')}>"
+
+    def __len__(self) -> int:
+        return len(self.indexed.ends or ())
+
+    @overload
+    def __getitem__(self, place: int) -> Document: ...
+    @overload
+    def __getitem__(self, place: slice) -> Sequence[Document]: ...
+    def __getitem__(self, place: Any) -> Any:
+        self.require_sound_index()
+        return Documents(self, range(len(self)))[place]
+
+    @property
+    def parts(self) -> tuple["Split", ...]:
+        return self.joined_from or (self,)
+
+    def without(self, documents: Positions) -> "Split":
+        """The documents keep their numbers: `convert` drops these, and `load` masks them."""
+        smaller = copy(self)
+        smaller.scratch = self.scratch
+        smaller.excluded = np.union1d(self.excluded, documents)
+        return smaller
+
+    def kept(self, documents: range) -> Positions:
+        """Those of these documents that are not excluded."""
+        low, high = np.searchsorted(self.excluded, [documents.start, documents.stop])
+        numbers = np.arange(documents.start, documents.stop)
+        return np.delete(numbers, self.excluded[low:high] - documents.start)
+
+    @cached_property
+    def delimiter(self) -> Delimiter | None:
+        return find_delimiter(self.ids, self.layout.delimiter_first, self.tokenizer, self.eot)
+
+    @property
+    def has_documents(self) -> bool:
+        return self.ids.ends is not None or self.delimiter is not None
+
+    @cached_property
+    def indexed(self) -> StoredTokens:
+        """The ids with their documents' ends. Without an index, this reads every id."""
+        if self.ids.ends is not None:
+            return self.ids
+        if self.joined_from:
+            return joined([part.indexed for part in self.joined_from])
+        return with_documents(self.ids, self.require_delimiter())
+
+    def require_delimiter(self) -> Delimiter:
+        if self.delimiter is None:
+            raise self._no_documents()
+        return self.delimiter
+
+    def require_documents(self) -> None:
+        """Raise unless a sound index, or a delimiter that does occur, shows the documents."""
+        if self.ids.ends is not None:
+            self.ids.ends.check()
+            return
+        delimiter = self.require_delimiter()
+        if not any(delimiter.id in ids for _, ids in self.ids.slices()):
+            raise self._no_documents()
+
+    def require_sound_index(self) -> None:
+        """A damaged index, or list of rows or sources, would name the wrong documents and lines."""
+        if damage := self._index_damage:
+            raise Damaged.of(damage)
+
+    def require_trainable(self) -> None:
+        if self.label_fault:
+            raise Error.of(self.label_fault)
+
+    def span(self, document: int) -> tuple[int, int]:
+        start, stop = self.indexed.bounds(document, document + 1).tolist()
+        return start, stop
+
+    @property
+    def row_index(self) -> DocumentIndex:
+        """Where each row ends, also if each document is a row."""
+        return CountingIndex(len(self), 1) if self.row_ends is None else self.row_ends
+
+    def row_bounds(self, first: int, stop: int) -> Positions:
+        """The first document of row `first`, and then the end of each row up to `stop`."""
+        return self._rising(bounds_in(self.row_index, first, stop), len(self))
+
+    def rows(self, first: int, stop: int) -> Rows:
+        edges = self.row_bounds(first, stop)
+        documents = self.sequences(int(edges[0]), int(edges[-1]), exact=True)
+        return documents._replace(row_offsets=edges - edges[0])
+
+    def sequences(self, first: int, stop: int, exact: bool = False) -> Rows:
+        """Those documents with their mask, each as a row. Their `sources` are their numbers."""
+        assert self.mask is not None
+        edges = self._rising(self.ids.bounds(first, stop), len(self.ids))
+        start, end = int(edges[0]), int(edges[-1])
+        ids = self.ids.read(start, end, exact)
+        mask = self.mask.read(start, end, exact) != 0
+        return Rows.unpacked(ids, mask, edges - start, first + np.arange(len(edges) - 1))
+
+    def trained_tokens(self) -> int:
+        assert self.mask is not None
+        return sum(int(np.count_nonzero(flags)) for _, flags in self.mask.slices())
+
+    @cached_property
+    def longest_row(self) -> int:
+        if self.joined_from:
+            return max(part.longest_row for part in self.joined_from)
+        if "longest_row" in self.counts:
+            return self.counts["longest_row"]
+        longest = 0
+        for first in range(0, len(self.row_index), SLICE_ITEMS):
+            edges = self.ids.starts_of(self.row_bounds(first, first + SLICE_ITEMS))
+            longest = max(longest, int(np.diff(edges).max()))
+        return longest
+
+    def decoder(self, findings: list[Finding]) -> Tokenizer | None:
+        """The tokenizer to show text with. If there is none, `findings` gets a note."""
+        try:
+            return self._decoder()
+        except Error as error:
+            if self.tokenizer.named is not None:
+                raise
+            note = not_decoded(f" {error.finding.message}" if self.tokenizer.is_known else "")
+            findings += [note] if note not in findings else []
+            return None
+
+    def text(self, document: int) -> str:
+        tokenizer = self._decoder()
+        start, stop = self.span(document)
+        ids = self.ids.read(start, stop)
+        if not tokenizer.can_decode(ids):
+            raise id_out_of_range(self.indexed, start, tokenizer.size)
+        listed: list[int] = ids.tolist()
+        if self.mask is None:
+            listed = without_frame(listed, self.delimiter, self._frame)
+        return tokenizer.decode(listed)
+
+    @property
+    def records(self) -> DocumentIndex | None:
+        """The number of each document's record among those of all inputs, if that is known."""
+        return self.history.records(len(self)) if self.history else None
+
+    def sources(
+        self, documents: Sequence[int], findings: list[Finding] | None = None, lines: bool = True
+    ) -> list[Source]:
+        """An input that has changed gives no lines or ids, and a warning in `findings`."""
+        self.require_sound_index()
+        # A folder of release 0.2 must read its inputs to tell even the records.
+        is_at_hand = self.history is not None and (lines or self.history.is_stored)
+        if not is_at_hand or self.history is None or self.records is None:
+            return [Source()] * len(documents)
+        records = self.records.at(np.array(documents, np.int64))
+        return self.history.sources_of(records, findings, lines)
+
+    def entries(
+        self, documents: Iterable[int], findings: list[Finding] | None, names_dataset: bool = False
+    ) -> Iterator[dict[str, Any]]:
+        """Their lines in a document list."""
+        place = {"split": self.name} | ({"dataset": self.dataset} if names_dataset else {})
+        remaining = map(int, documents)
+        while some := list(islice(remaining, _ENTRIES_AT_ONCE)):
+            for number, source in zip(some, self.sources(some, findings), strict=True):
+                yield {"document": number, **place, "sha256": self.sha256(number), **source.known()}
+
+    def sha256(self, document: int) -> str:
+        """Of its ids as little-endian uint32, so that it is the same for any width."""
+        start, stop = self.span(document)
+        digest = hashlib.sha256()
+        for first in range(start, stop, SLICE_ITEMS):
+            ids = self.ids.read(first, min(stop, first + SLICE_ITEMS), exact=True)
+            digest.update(ids.astype("<u4").data)
+        return digest.hexdigest()
+
+    def manifest_digest(self) -> str | None:
+        """Covers the ids, the index, the mask and the rows. None without a manifest."""
+        if self.joined_from:
+            hashes = [part.manifest_digest() or "" for part in self.joined_from]
+        else:
+            # datatrove's metadata may hold a path, which is no part of the data.
+            others = (".sources", ".metadata")
+            hashes = [e.sha256 for e in self.listed.values() if not e.name.endswith(others)]
+        if not (hashes and all(hashes)):
+            return None
+        return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
+
+    def _decoder(self) -> Tokenizer:
+        if not self.tokenizer.is_known and self.ids.dtype.itemsize == 1:
+            return BYTES
+        return self.tokenizer.require(self.dataset)
+
+    @cached_property
+    def _frame(self) -> Vocabulary:
+        return self._decoder().vocabulary("none")
+
+    @cached_property
+    def _index_damage(self) -> Finding | None:
+        ends = self.ids.ends
+        if ends is None or 8 * len(ends) > MOST_CHECKED_BYTES:
+            return None
+        ends.check()
+        paths = [path for path in self.listed if path.name.endswith(_INDEX_SUFFIXES)]
+        for path, digest in zip(paths, hash_files(paths), strict=True):
+            if digest != self.listed[path].sha256:
+                code = "hash-mismatch" if path.suffix == ".sources" else "index-mismatch"
+                cause = "The file's SHA-256 is not the one in the manifest."
+                return damaged(path, code, cause).finding
+        return None
+
+    def _rising(self, edges: Positions, most: int) -> Positions:
+        least_step = 0 if self.layout.is_table else 1  # Another tool's table may have an empty row.
+        if edges[0] < 0 or edges[-1] > most or (np.diff(edges) < least_step).any():
+            cause = "The index of documents or rows is damaged."
+            raise damaged(self.ids.file_at(0), "index-mismatch", cause)
+        return edges
+
+    def _no_documents(self) -> Error:
+        message = "No index or evident delimiter says where documents begin."
+        return Error(
+            "delimiter-unknown", message, Where(self.dataset), Hint("Pass {--eot} with its id.")
+        )
+
+
+def concat(splits: Sequence[Split]) -> Split:
+    """The documents of all these, end to end. Each part keeps its own history."""
+    first = splits[0]
+    if len(splits) == 1:
+        return first
+    require_alike(splits)
+    masks = [split.mask for split in splits if split.mask is not None]
+    whole = Split(
+        first.layout,
+        joined([split.ids for split in splits]),
+        mask=joined(masks) if masks else None,
+        name=first.name,
+        dataset=" + ".join(split.dataset for split in splits),
+        tokenizer=first.tokenizer,
+        eot=first.eot,
+        joined_from=tuple(splits),
+    )
+    is_packed = any(split.row_ends is not None for split in splits)
+    # Counting the documents of a bare file takes a pass over it, so it is done only if needed.
+    if is_packed or any(len(split.excluded) for split in splits):
+        firsts = offsets_from(list(map(len, splits))).tolist()
+        whole.excluded = np.concatenate(
+            [s.excluded + n for s, n in zip(splits, firsts, strict=False)]
+        )
+        if is_packed:
+            whole.row_ends = ChainedIndex([split.row_index for split in splits], firsts)
+    return whole
+
+
+def require_alike(splits: Sequence[Split]) -> None:
+    for first, other in pairwise(splits):
+        if (first.mask is None) != (other.mask is None):
+            ours, theirs = (each.dataset or each.ids.file_at(0) for each in (first, other))
+            cause = f"Of {ours} and {theirs}, only one is chat data."
+            raise Error("files-differ", cause, hint="To train on both, load them with weights.")
+
+
+def not_decoded(cause: str = "") -> Finding:
+    hint = Hint("Pass {--tokenizer} with the one that made them.")
+    return Finding("not-decoded", "note", f"The ids were not decoded.{cause}", hint=hint)

@@ -1,0 +1,107 @@
+"""`prepare_chat`: from arguments to a recipe, which is then run."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tokenproof.core.arguments import bad_argument, require_choice
+from tokenproof.core.files import StrPath
+from tokenproof.core.findings import Where
+from tokenproof.core.progress import OnProgress
+from tokenproof.kinds.chat.settings import ChatSettings, parsed_options
+from tokenproof.kinds.tokens.settings import splits_for
+from tokenproof.records.doubts import settled_by
+from tokenproof.records.input import Inputs
+from tokenproof.records.selection import Globs, Selection
+from tokenproof.report.keywords import hints_name_keywords
+from tokenproof.report.report import Report
+from tokenproof.storage.paths import as_path
+from tokenproof.tokenizer.choice import loading_fast_engine
+from tokenproof.tokenizer.opening import given_tokenizer
+from tokenproof.workers.executor import Executor
+from tokenproof.workers.pool import can_fork
+
+
+@hints_name_keywords
+def prepare_chat(
+    inputs: Inputs,
+    output: StrPath,
+    tokenizer: Any,
+    *,
+    layout: str = "bin",
+    template: StrPath | None = None,
+    template_option: Mapping[str, Any] | Iterable[str] | None = None,
+    turns: str = "all",
+    max_length: int | None = None,
+    too_long: str = "fail",
+    pack: bool = False,
+    prompt_field: str | None = None,
+    reply_field: str | None = None,
+    include: Globs = None,
+    ignore: Globs = None,
+    input_format: str | None = None,
+    encoding: str | None = None,
+    allow_cut: bool = False,
+    limit: int | None = None,
+    val: float | None = None,
+    val_input: Inputs | None = None,
+    eot: str | int | None = None,
+    special_tokens: str = "text",
+    prove: str = "sample",
+    on_error: str = "fail",
+    workers: int | None = None,
+    executor: str = "local",
+    shard: str | tuple[int, int] | None = None,
+    overwrite: bool = False,
+    progress: OnProgress | None = None,
+) -> Report:
+    """Turn conversations into ids and a mask of what is trained, in the folder `output`.
+
+    Each reply is trained after exactly the ids that a server would send for it, as the model's own
+    chat template gives them. `inputs` and `tokenizer` are as for `prepare_tokens`, and the keywords
+    are the flags of `tokenproof prepare chat`. `template_option` may be a dict.
+
+    Raises `tokenproof.Error` if the job cannot be done. Calling it again goes on where it broke.
+    """
+    started = time.perf_counter()
+    running, place = Executor(executor, workers, shard), as_path(output)
+    require_choice("--prove", prove, ("sample", "all"))
+    splits = splits_for(val, val_input)
+    settings = ChatSettings(
+        layout=layout,
+        template_option=parsed_options(template_option),
+        turns=turns,
+        max_length=max_length,
+        too_long=too_long,
+        pack=bool(pack),
+        prompt_field=prompt_field,
+        reply_field=reply_field,
+        input_format=input_format,
+        encoding=encoding,
+        limit=limit,
+        val=val or None,
+        special_tokens=special_tokens,
+        on_error=on_error,
+    )
+    if (file := given_tokenizer(tokenizer)) is None:
+        raise bad_argument("Chat data needs the model's tokenizer, not bytes.")
+    is_shared = executor == "local" and prove == "sample" and can_fork()
+    with loading_fast_engine(file if is_shared else None, parse_special=True):
+        # These import NumPy and Jinja, which is worth doing beside the engine's load.
+        from tokenproof.jobs.run import find_inputs, run
+        from tokenproof.kinds.chat.chat_format import ChatFormat, with_model_settings
+        from tokenproof.kinds.chat.recipe import ChatRecipe
+        from tokenproof.kinds.chat.variables import idle_flags, template_variables, with_date
+
+        settings = with_model_settings(settings, file, template, eot)
+        names = template_variables(settings, Where(str(template or file.name)))
+        idle = list(idle_flags(settings, names))
+        if "strftime_now" in names:
+            settings = with_date(settings, place, overwrite)
+        recipe = ChatRecipe(ChatFormat(file, settings), splits, prove)
+        selection, settled = Selection(include, ignore), settled_by(allow_cut=allow_cut)
+        found = find_inputs(place, inputs, val_input, recipe.owns, selection, settled, True)
+    with running:
+        report = run(recipe, found, place, running, overwrite, progress, started)
+    report.findings += idle
+    return report

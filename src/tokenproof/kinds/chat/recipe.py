@@ -1,0 +1,178 @@
+"""The recipe for chat data: a task encodes one chunk, and `assemble` writes the rows."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tokenproof.core.arrays import offsets_from
+from tokenproof.core.findings import Error, Finding
+from tokenproof.core.hints import Hint
+from tokenproof.dataset.layouts.layout import narrowest_dtype
+from tokenproof.dataset.layouts.table import LAYOUTS
+from tokenproof.dataset.rows import Rows
+from tokenproof.jobs.manifest import REJECTED, Artifact, Manifest
+from tokenproof.jobs.recipe import Assembled, Method, Output, Recipe
+from tokenproof.jobs.results import Result
+from tokenproof.jobs.workspace import Staging
+from tokenproof.kinds.chat.chat_format import ChatFormat
+from tokenproof.kinds.chat.contents import ChatFigures, Contents, SplitCounts
+from tokenproof.kinds.chat.encode import ChatEncoder, Prepared
+from tokenproof.kinds.chat.reference import Sequence, rows_of
+from tokenproof.kinds.chat.settings import RECIPE, ChatSettings
+from tokenproof.kinds.chat.totals import Totals
+from tokenproof.kinds.chat.writing import SplitWriter
+from tokenproof.kinds.tokens.losses import LossWatch
+from tokenproof.records.batch import BadRecord
+from tokenproof.records.chunks import ParsedChunk
+from tokenproof.records.reader import Reader
+from tokenproof.tokenizer.engine import Encoded
+from tokenproof.tokenizer.tokenizer_file import FILENAME as TOKENIZER
+
+_TRL_CUTS_AT = 1024
+
+
+class ChatRecipe(Recipe):
+    name = RECIPE
+    figures_type = ChatFigures
+    settings: ChatSettings
+
+    def __init__(self, chat_format: ChatFormat, splits: tuple[str, ...], prove: str) -> None:
+        self.settings, file = chat_format.settings, chat_format.file
+        self.tokenizer = Artifact(file.name, file.commit, file.sha256)
+        self.keeps_settings = self.settings.date is not None
+        self._format, self._splits, self._prove = chat_format, splits, prove
+        self._reference = chat_format.tokenizer.name
+        self._vocabulary_size = chat_format.tokenizer.largest_id() + 1
+        self._dtype = narrowest_dtype(self._vocabulary_size)
+        layout, is_packed = LAYOUTS[self.settings.layout], self.settings.pack
+        self._names = {name for split in splits for name in layout.row_files(split, is_packed)}
+        self._names |= {TOKENIZER} if file.is_object else set()
+        self._names |= set() if self.settings.too_long == "fail" else {REJECTED}
+
+    def owns(self, name: str) -> bool:
+        return name in self._names
+
+    def reader(self) -> Reader:
+        return Reader(self.settings)
+
+    def methods(self) -> list[Method]:
+        plain = _Encoding(self._reference, ChatEncoder(self._format, is_fast=False))
+        fast = _Encoding(f"spliced, proven by {self._reference}", ChatEncoder(self._format, True))
+        return [plain] if self._prove == "all" else [fast, plain]
+
+    def assemble(self, results: Iterator[Result], out: Staging) -> Assembled:
+        settings, totals = self.settings, Totals()
+        with ExitStack() as stack:
+            splits = {
+                name: stack.enter_context(closing(SplitWriter(name, settings, self._dtype, out)))
+                for name in self._splits
+            }
+            for result in results:
+                totals.add(result.counts)
+                sequences, is_held_out = _sequences_of(result)
+                for name, split in splits.items():
+                    split.add(sequences.take(np.flatnonzero(is_held_out == (name == "val"))))
+            counts = {name: split.finish() for name, split in splits.items()}
+        if not counts["train"].sequences:
+            hint = Hint("Pass a smaller {--val}, or more conversations.")
+            raise Error(
+                "no-documents", "Every conversation was held out for validation.", hint=hint
+            )
+        if self._format.file.is_object:  # It has no file, so `verify` needs a copy.
+            out.file(TOKENIZER).write(self._format.file.source.encode())
+        contents = Contents(
+            dtype=self._dtype.name,  # type: ignore[arg-type]
+            vocabulary_size=self._vocabulary_size,
+            pad_id=self._format.pad_id,
+            splits=counts,
+            replies=totals.replies,
+            extra_sequences=totals.extra_sequences,
+            extra_tokens=totals.extra_tokens,
+            engine=totals.engine,
+            prove=self._prove,
+            reference=self._reference,
+        )
+        stats = {
+            "conversations_proven": totals.proven,
+            "replies_cut": totals.replies_cut,
+            "replies_straddled": totals.straddled,
+        }
+        return Assembled(msgspec.to_builtins(contents), list(self._findings(totals, counts)), stats)
+
+    def describe(self, manifest: Manifest) -> dict[str, Any]:
+        splits = msgspec.convert(manifest.contents, Contents).splits.values()
+        names = ("conversations", "sequences", "rows", "tokens", "trained_tokens")
+        sums = {name: sum(getattr(split, name) for split in splits) for name in names}
+        room = sums["rows"] * (self.settings.max_length or 0)
+        return (
+            manifest.contents
+            | sums
+            | {
+                "layout": self.settings.layout,
+                "longest_row": max(split.longest_row for split in splits),
+                "fill": sums["tokens"] / room if self.settings.pack else None,
+                "stop_tokens": list(self._format.stops.values()),
+                "template_options": self.settings.template_option,
+            }
+        )
+
+    def is_satisfied_by(self, manifest: Manifest) -> bool:
+        return self._prove == "sample" or manifest.contents.get("prove") == "all"
+
+    def _findings(self, totals: Totals, counts: dict[str, SplitCounts]) -> Iterator[Finding]:
+        if "val" in counts and not counts["val"].sequences:
+            message = "No conversation was held out, so the validation files are empty."
+            yield Finding("val-empty", "warning", message, hint=Hint("Pass a larger {--val}."))
+        longest = max(each.longest_row for each in counts.values())
+        if self.settings.layout == "parquet" and longest > _TRL_CUTS_AT:
+            message = f"Rows have up to {longest:,} tokens, and TRL cuts them at 1,024 by default."
+            hint = "Give its SFTConfig max_length=None."
+            yield Finding("trainer-would-cut", "warning", message, hint=hint)
+        yield from totals.findings(self.settings.turns == "rendered")
+        yield from totals.losses.findings(self._format.file)
+
+
+@dataclass
+class _Encoding:
+    """Its data is the ids and the mask, then each sequence's length, record and split."""
+
+    name: str
+    encode: ChatEncoder
+
+    def __call__(self, chunks: Iterator[ParsedChunk[Any]], out: Staging, number: int) -> Output:
+        chunk = next(chunks)
+        outcomes = iter(self.encode(chunk.records))
+        prepared = chunk.converted(lambda _: _accepted(next(outcomes)))
+        totals, sequences, facts = Totals(self.encode.engine.name), list[Sequence](), []
+        for record, each in zip(chunk.document_records().tolist(), prepared, strict=True):
+            totals.count(each)
+            sequences += each.sequences
+            is_held_out = each.rendered.is_held_out or chunk.split == "val"
+            facts += [(len(sequence.ids), record, is_held_out) for sequence in each.sequences]
+        rows = rows_of(sequences)
+        texts = [sequence.text for sequence in sequences]
+        totals.losses = self._losses.count(texts, Encoded(rows.ids, rows.offsets))
+        data = [rows.ids, rows.mask, np.array(facts, "<i8")]
+        return Output(msgspec.to_builtins(totals), [array.tobytes() for array in data])
+
+    @cached_property
+    def _losses(self) -> LossWatch:
+        return LossWatch(self.encode.chat_format.file, self.encode.chat_format.tokenizer)
+
+
+def _sequences_of(result: Result) -> tuple[Rows, Any]:
+    ids, mask, facts = map(np.frombuffer, result.data, ("<u4", "?", "<i8"))
+    lengths, records, is_held_out = facts.reshape(-1, 3).T
+    sources = result.first_record + records
+    return Rows.unpacked(ids, mask, offsets_from(lengths), sources), is_held_out
+
+
+def _accepted(outcome: Prepared | BadRecord) -> Prepared:
+    if isinstance(outcome, BadRecord):
+        raise outcome
+    return outcome

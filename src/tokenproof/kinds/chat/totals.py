@@ -1,0 +1,89 @@
+"""What happened to the conversations, counted, and what users should be told about it."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from tokenproof.core.findings import Finding
+from tokenproof.core.hints import Hint
+from tokenproof.core.wording import count
+from tokenproof.jobs.results import Counts
+from tokenproof.kinds.chat.encode import Prepared
+from tokenproof.kinds.tokens.losses import Losses
+
+
+class Totals(msgspec.Struct):
+    """The counts of one chunk, or of many added up."""
+
+    engine: str = ""
+    losses: Losses = msgspec.field(default_factory=Losses)
+    marker: str = ""
+    # Conversations.
+    proven: int = 0
+    marked: int = 0
+    loose_ends: int = 0
+    # Replies.
+    replies: int = 0
+    replies_cut: int = 0
+    straddled: int = 0
+    prompted_otherwise: int = 0
+    extra_sequences: int = 0
+    extra_tokens: int = 0
+
+    def count(self, conversation: Prepared) -> None:
+        rendered, sequences = conversation.rendered, conversation.sequences
+        self.marker = self.marker or rendered.marker
+        self.proven += conversation.is_proven
+        self.marked += bool(rendered.marker)
+        self.loose_ends += rendered.has_loose_end
+        self.replies_cut += conversation.replies_cut
+        self.prompted_otherwise += rendered.transcripts[0].prompted_otherwise
+        for number, sequence in enumerate(sequences):
+            self.replies += len(sequence.replies)
+            self.straddled += sequence.straddled
+            if number:
+                self.extra_sequences += 1
+                self.extra_tokens += len(sequence.ids)
+
+    def add(self, counts: Counts) -> None:
+        other = msgspec.convert(counts, Totals)
+        self.engine, self.marker = self.engine or other.engine, self.marker or other.marker
+        self.losses.add(other.losses)
+        for name, value in counts.items():
+            if isinstance(value, int):
+                setattr(self, name, getattr(self, name) + value)
+
+    def findings(self, is_rendered: bool) -> Iterator[Finding]:
+        if self.marked:
+            message = (
+                f"Special tokens such as {self.marker} stand inside the messages of "
+                f"{count(self.marked, 'conversation')}, and were encoded as ordinary text."
+            )
+            hint = Hint("If they are meant as tokens, pass {--special-tokens parse}.")
+            yield Finding("special-tokens-as-text", "warning", message, hint=hint)
+        if self.replies_cut:
+            message = (
+                f"Truncation took the stop token from {_replies(self.replies_cut)}, so the model "
+                "does not learn to stop there."
+            )
+            hint = Hint("Pass a larger {--max-length}, or {--too-long skip}.")
+            yield Finding("replies-cut", "warning", message, hint=hint)
+        if otherwise := self.prompted_otherwise + self.straddled * is_rendered:
+            message = f"A server would send other ids before {_replies(otherwise)} than are stored."
+            yield Finding("prompt-differs", "warning", message)
+        if self.straddled and not is_rendered:
+            message = (
+                f"For {_replies(self.straddled)}, one token would span the end of the prompt and "
+                "the start of the reply. The prompt kept its ids, and the reply was encoded apart."
+            )
+            yield Finding("token-straddles", "note", message)
+        if self.loose_ends:
+            message = (
+                f"In {count(self.loose_ends, 'conversation')}, messages follow the last trained "
+                "reply. They were left out, since nothing is learnt from them."
+            )
+            yield Finding("messages-unused", "note", message)
+
+
+def _replies(number: int) -> str:
+    return count(number, "reply", "replies")

@@ -1,0 +1,1 @@
+"""Folders that `convert` made from other datasets, without tokenizing."""

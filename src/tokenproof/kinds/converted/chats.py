@@ -1,0 +1,143 @@
+"""Converting chat data. Packed rows stay as they are, less their excluded sequences."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import UNSET
+
+from tokenproof.core.findings import Error
+from tokenproof.dataset.layouts.layout import narrowest_dtype
+from tokenproof.dataset.layouts.table import LAYOUTS
+from tokenproof.dataset.rows import Rows
+from tokenproof.dataset.stored import documents_at
+from tokenproof.jobs import older
+from tokenproof.jobs.manifest import CONVERTED_CHAT, checked
+from tokenproof.jobs.recipe import Assembled
+from tokenproof.jobs.workspace import Staging
+from tokenproof.kinds.chat.settings import ChatSettings
+from tokenproof.kinds.chat.writing import SplitWriter
+from tokenproof.kinds.converted.lineage import ConvertedChatSettings, Lineage
+from tokenproof.kinds.converted.parts import Part
+from tokenproof.kinds.converted.recipe import Conversion, RecordedTokenizer
+from tokenproof.tokenizer.tokenizer import Tokenizer
+from tokenproof.tokenizer.vocabulary import declared_token
+
+
+class ChatConversion(Conversion):
+    name = CONVERTED_CHAT
+    settings: ConvertedChatSettings
+
+    def __init__(
+        self,
+        parts: list[Part],
+        lineage: Lineage,
+        tokenizer: RecordedTokenizer,
+        layout: str | None,
+        exclude: str | None,
+    ) -> None:
+        folders = [part.folder for part in parts if part.folder]
+        size = tokenizer.size or 1 << 32
+        super().__init__(parts, lineage, tokenizer, narrowest_dtype(size).name)
+        first = parts[0].split
+        for split in (part.split for part in parts):
+            if (split.row_ends is None) != (first.row_ends is None):
+                raise _unlike(first.dataset, split.dataset, "packing")
+        self._pad_id = folders[0].pad_id if folders else _pad_id_of(first.tokenizer.get())
+        own = [checked(each.path, each.manifest.settings, ChatSettings) for each in folders]
+        _require_one_format(dict(zip((str(each.path) for each in folders), own, strict=True)))
+
+        limits = [each.max_length or 0 for each in own]
+        is_packed = first.row_ends is not None
+        if len(folders) < len(parts):
+            limits += [part.split.longest_row if is_packed else 0 for part in parts]
+        settings = next((each for each in own if each.template), ChatSettings())
+        changes: dict[str, Any] = {
+            "layout": layout or (first.layout.name if first.layout.writes_rows else "bin"),
+            "pack": is_packed,
+            "max_length": max(limits) if all(limits) else None,
+            "exclude": exclude,
+            older.OLD_READING: UNSET,
+        }
+        self.settings = ConvertedChatSettings(**msgspec.structs.asdict(settings) | changes)
+
+    def holds_ids(self, name: str) -> bool:
+        layout = LAYOUTS[self.settings.layout]
+        return any(name in layout.row_files(split, self.settings.pack) for split in self.splits)
+
+    def copy(self, groups: Iterator[tuple[Part, range]], out: Staging) -> Assembled:
+        with ExitStack() as stack:
+            writers = {
+                name: stack.enter_context(
+                    closing(SplitWriter(name, self.settings, self.dtype, out))
+                )
+                for name in self.splits
+            }
+            for part, documents in groups:
+                writer = writers[part.split.name]
+                if not self.settings.pack:
+                    writer.add(_kept_sequences(part, documents))
+                elif rows := _kept_rows(part, documents):
+                    writer.write(rows)
+            counts = {name: writer.finish() for name, writer in writers.items()}
+        for name, own in counts.items():
+            own.conversations = sum(_conversations(p) for p in self.parts if p.split.name == name)
+        return Assembled({"pad_id": self._pad_id, "splits": msgspec.to_builtins(counts)})
+
+
+def _require_one_format(settings: dict[str, ChatSettings]) -> None:
+    """The manifest records one format, which must be true of all the data."""
+    formats = {
+        path: {
+            "chat templates": (own.template, own.tool_template),
+            "stop tokens": own.eot,
+            "template options": {k: v for k, v in own.template_option.items() if k != "date"},
+            "tokens for the template": own.template_tokens,
+        }
+        for path, own in settings.items()
+        if own.template  # A folder that was made from another tool's table records none.
+    }
+    for (first, ours), (other, theirs) in pairwise(formats.items()):
+        for what in ours:
+            if ours[what] != theirs[what]:
+                raise _unlike(first, other, what)
+
+
+def _unlike(first: str, other: str, what: str) -> Error:
+    cause = f"{first} and {other} differ in their {what}."
+    return Error("files-differ", cause, hint="Prepare them alike, or load them as a list.")
+
+
+def _pad_id_of(tokenizer: Tokenizer | None) -> int:
+    if tokenizer is None or tokenizer.file is None:
+        return 0
+    token = declared_token(tokenizer.file, "pad_token") or declared_token(
+        tokenizer.file, "eos_token"
+    )
+    return tokenizer.reference.token_to_id(token or "") or 0
+
+
+def _kept_sequences(part: Part, documents: range) -> Rows:
+    sequences = part.split.sequences(documents.start, documents.stop)
+    kept = sequences.take(part.split.kept(documents) - documents.start)
+    return kept._replace(sources=part.records(kept.sources))
+
+
+def _kept_rows(part: Part, documents: range) -> Rows | None:
+    """The rows that end in these sequences, if anything is left of them."""
+    split = part.split
+    first, stop = documents_at(
+        split.row_index, np.array([documents.start, documents.stop])
+    ).tolist()
+    edges = split.row_bounds(first, stop)
+    whole = range(int(edges[0]), int(edges[-1]))
+    if not len(kept := split.kept(whole)):
+        return None
+    return _kept_sequences(part, whole)._replace(row_offsets=np.unique(kept.searchsorted(edges)))
+
+
+def _conversations(part: Part) -> int:
+    return len(np.unique(part.records(part.split.kept(range(len(part.split))))))

@@ -1,1 +1,0 @@
-"""The ways token ids are stored on disk, each reader beside its writer."""

@@ -1,0 +1,93 @@
+"""What the loader yields."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenproof.dataset.rows import IGNORED
+
+
+@dataclass(slots=True)
+class Batch:
+    """`x` and `y` are int64, (batch_size, seq_len), and `y` is `x` moved on by one token.
+
+    `y` is -100 where nothing is trained: on a chat's prompts and padding, and on what is excluded.
+
+    With `boundaries=True`, `position_ids` restart at each document and each row. `cu_seqlens`
+    (int32) holds those starts in the flattened `x`, and then its length; `max_seqlen` is the
+    longest stretch between two of them. `x, y = batch` works too.
+    """
+
+    x: Any
+    y: Any
+    position_ids: Any = None
+    cu_seqlens: Any = None
+    max_seqlen: int | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.x, self.y))
+
+
+class Drawn(NamedTuple):
+    """Samples of `seq_len + 1` ids. Without `is_trained`, every token is."""
+
+    ids: NDArray[Any]
+    # For each token, whether a document or the row begins there.
+    is_start: NDArray[np.bool_] | None
+    is_trained: NDArray[np.bool_] | None = None
+
+    def untrained(self) -> "Drawn":
+        return self._replace(is_trained=np.zeros(self.ids.shape, bool))
+
+    def part(self, rows: slice | NDArray[np.int64]) -> "Drawn":
+        ids, is_start, is_trained = self
+        return Drawn(
+            ids[rows],
+            None if is_start is None else is_start[rows],
+            None if is_trained is None else is_trained[rows],
+        )
+
+
+def merged(parts: list[tuple[NDArray[np.int64], Drawn]]) -> Drawn:
+    """Each part comes with the places of its rows, which rise."""
+    if len(parts) == 1:
+        return parts[0][1]
+    shape = sum(len(rows) for rows, _ in parts), parts[0][1].ids.shape[1]
+    whole = Drawn(
+        np.empty(shape, np.result_type(*{part.ids.dtype for _, part in parts})),
+        None if parts[0][1].is_start is None else np.empty(shape, bool),
+        None if all(part.is_trained is None for _, part in parts) else np.ones(shape, bool),
+    )
+    for rows, part in parts:
+        for target, values in zip(whole, part, strict=True):
+            if target is not None and values is not None:
+                target[rows] = values
+    return whole
+
+
+def batch_of(drawn: Drawn) -> Batch:
+    rows, is_start, is_trained = drawn
+    # Two contiguous copies: callers flatten them, and mask y in place.
+    batch = Batch(rows[:, :-1].astype(np.int64), rows[:, 1:].astype(np.int64))
+    if is_trained is not None:
+        batch.y[~is_trained[:, 1:]] = IGNORED
+    if is_start is not None:
+        batch.position_ids, edges, lengths = positions_of(is_start[:, :-1])
+        batch.cu_seqlens, batch.max_seqlen = edges.astype(np.int32), int(lengths.max())
+    return batch
+
+
+def positions_of(is_start: NDArray[np.bool_]) -> tuple[NDArray[np.int64], ...]:
+    """Each token's place in its document, then the documents' edges and lengths in all rows."""
+    edges = np.concatenate([is_start.ravel().nonzero()[0], [is_start.size]])
+    lengths = edges[1:] - edges[:-1]
+    positions = edges[:-1].repeat(lengths)
+    np.subtract(_counting_to(is_start.size), positions, out=positions)
+    return positions.reshape(is_start.shape), edges, lengths
+
+
+_counting_to = lru_cache(maxsize=2)(np.arange)

@@ -1,0 +1,116 @@
+"""From what `load` was given to the datasets of a mixture, and their shares."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from numbers import Real
+from typing import Any, TypeAlias
+
+from numpy.typing import DTypeLike
+
+from tokenproof.core.arguments import bad_argument, require_integer
+from tokenproof.core.files import StrPath
+from tokenproof.dataset.dataset import require_compatible, require_distinct
+from tokenproof.dataset.layouts.layout import Widths
+from tokenproof.dataset.layouts.table import read_files
+from tokenproof.dataset.listing import files_of_ids, require_clear_splits
+from tokenproof.dataset.lists import DocumentList, listed_in
+from tokenproof.dataset.split import Split, concat
+from tokenproof.jobs import older
+from tokenproof.kinds.opening import find_dataset
+from tokenproof.loader.order import SMALLEST_SHARE, Shuffle, slots_for
+from tokenproof.loader.row_samples import RowSamples
+from tokenproof.loader.samples import Samples
+from tokenproof.loader.token_samples import TokenSamples
+from tokenproof.storage.paths import as_path
+
+# One dataset, several that are read as one, or a mixture of either with weights.
+Paths: TypeAlias = StrPath | Iterable[StrPath] | Mapping[Any, float] | Iterable[tuple[Any, float]]
+
+
+def open_mixture(
+    path: Paths,
+    split: str | None,
+    seq_len: int,
+    dtype: DTypeLike | None,
+    eot: int | None,
+    exclude: DocumentList | None = None,
+    tokenizer: StrPath | None = None,
+) -> tuple[list[Samples], tuple[int, ...]]:
+    """The datasets, and the places that each has in a period.
+
+    Without `split`, a file is itself and anything else gives its training data.
+    """
+    eot = None if eot is None else require_integer("eot", eot, 0)
+    groups, weights = _mixture(path)
+    opened = [[find_dataset(as_path(p), tokenizer, dtype, eot) for p in group] for group in groups]
+    datasets = list(chain.from_iterable(opened))
+    require_compatible(datasets)
+    parts = []
+    for dataset in datasets:
+        require_clear_splits(dataset.files, "Pass a list of the files that are meant.")
+        parts.append(dataset.split(split))
+        parts[-1].require_trainable()
+    if exclude is not None:
+        parts = list(map(Split.without, parts, listed_in(exclude, parts)))
+
+    sources: list[Samples] = []
+    remaining = iter(parts)
+    for group in opened:
+        require_distinct(group)
+        whole = concat(list(islice(remaining, len(group))))
+        if whole.mask is None:
+            sources.append(TokenSamples(whole, seq_len))
+        else:
+            pad_id = next((each.folder.pad_id for each in group if each.folder), 0)
+            sources.append(RowSamples(whole, seq_len, pad_id))
+    return sources, slots_for(weights)
+
+
+def as_read_by_0_2(source: Samples, wanted: str, boundaries: bool) -> Samples:
+    """The same token files as release 0.2 read them, for going on from a state that it saved."""
+    split = source.split
+    if split.joined_from or split.history or split.mask is not None or len(split.excluded):
+        return source
+    path = as_path(split.dataset)
+    files = older.files_of_split(files_of_ids(path), wanted, path.is_dir())
+    if not files:
+        return source
+    old = read_files(files, Widths(split.ids.dtype))
+    samples = TokenSamples(replace(old, dataset=split.dataset, eot=split.eot), source.seq_len)
+    if boundaries:
+        samples.require_boundaries()
+    return samples
+
+
+def checked_shuffle(shuffle: object) -> Shuffle:
+    if isinstance(shuffle, str) and shuffle != "block":
+        raise bad_argument(f'shuffle must be True, False or "block"; got {shuffle!r}.')
+    return "block" if shuffle == "block" else bool(shuffle)
+
+
+def _mixture(path: Paths) -> tuple[list[Sequence[StrPath]], list[float]]:
+    hint = "Pass one path, a list of paths, or a mixture such as {'web': 0.8, 'code': 0.2}."
+    try:
+        items: Any = path.items() if isinstance(path, Mapping) else path
+        items = [path] if _is_path(path) else list(items)
+        pairs = [(items, 1.0)] if all(map(_is_path, items)) else items
+        groups = [[each] if _is_path(each) else list(each) for each, _ in pairs]
+        is_valid = all(group and all(map(_is_path, group)) for group in groups)
+    except (TypeError, ValueError):
+        is_valid = False
+    if not is_valid or not all(isinstance(weight, Real) for _, weight in pairs):
+        raise bad_argument("This is neither a path nor paths with weights.", hint)
+    weights = [float(weight) for _, weight in pairs]
+    if not all(
+        0 < weight < math.inf and weight >= SMALLEST_SHARE * sum(weights) for weight in weights
+    ):
+        cause = f"Weights must be positive and at least {SMALLEST_SHARE} of their sum: {weights}."
+        raise bad_argument(cause, "Leave out a dataset that is not wanted.")
+    return list(groups), weights
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)

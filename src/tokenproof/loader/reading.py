@@ -1,0 +1,118 @@
+"""Reading the rows of many steps at once, which spreads the cost of NumPy and of each file."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenproof.core.arrays import grouped
+from tokenproof.dataset.stored import Positions
+from tokenproof.loader.batch import Drawn, merged
+from tokenproof.loader.fetching import Fetcher
+from tokenproof.loader.order import BLOCK_TOKENS, WINDOW_BLOCKS, Order
+from tokenproof.loader.samples import Samples
+
+_TOKENS_AT_ONCE, _MOST_TOKENS_AT_ONCE, _MOST_ROWS_AT_ONCE = 1 << 22, 1 << 25, 1 << 15
+_ROWS_OF_A_FILE = 32
+# Whole blocks are fetched by a reader that uses at least this share of them. Else, single samples.
+_LEAST_SHARE_OF_A_BLOCK = 1 / 32
+_SINGLE_SAMPLES_AHEAD = 256
+
+
+class Turns(NamedTuple):
+    """A reader takes `rows` positions from `start`, then from `start + stride`, up to `end`."""
+
+    start: int
+    rows: int
+    stride: int
+    end: int
+    steps: int = 1
+
+    def positions(self) -> Positions:
+        starts = self.start + self.stride * np.arange(self.steps)
+        positions: Positions = (starts[:, None] + np.arange(self.rows)).ravel()
+        return positions[positions < self.end]
+
+    def step_of(self, other: "Turns") -> int | None:
+        step, rest = divmod(other.start - self.start, self.stride)
+        is_among = (other.rows, other.end, rest) == (self.rows, self.end, 0)
+        return step if is_among and 0 <= step < self.steps else None
+
+
+class RowReader:
+    """It reads ever more steps at once while they come in turn, and fetches one more lot ahead."""
+
+    def __init__(self, sources: list[Samples], order: Order, boundaries: bool) -> None:
+        self._sources, self._order, self._boundaries = sources, order, boundaries
+        self._fetchers: dict[int, Fetcher] = {}
+        self._process = os.getpid()
+        self._held: tuple[Turns, Drawn] | None = None
+        self._coming: tuple[Turns, Callable[[], Drawn]] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowReader, (self._sources, self._order, self._boundaries)
+
+    def read(self, wanted: Turns) -> Drawn:
+        """The rows of the first step."""
+        if self._process != os.getpid():  # The threads stayed in the parent.
+            self._forget()
+        if not self._held or (step := self._held[0].step_of(wanted)) is None:
+            try:
+                self._held, step = self._next_lot(wanted), 0
+            except BaseException:
+                self._forget()
+                raise
+        return self._held[1].part(slice(step * wanted.rows, (step + 1) * wanted.rows))
+
+    def take(self, positions: Positions) -> Drawn:
+        """For a reader whose next positions cannot be foreseen."""
+        owners, samples = self._order.at(positions)
+        return merged(
+            [
+                (rows, self._sources[owner].draw(samples[rows], self._boundaries))
+                for owner, rows in grouped(owners)
+            ]
+        )
+
+    def _next_lot(self, wanted: Turns) -> tuple[Turns, Drawn]:
+        is_foreseen = self._coming and self._coming[0][:4] == wanted[:4]
+        turns, wait = self._coming if self._coming and is_foreseen else self._request(wanted)
+        drawn, start = wait(), turns.start + turns.steps * turns.stride
+        following = turns._replace(start=start, steps=min(4 * turns.steps, self._most_steps(turns)))
+        self._coming = self._request(following) if start < turns.end else None
+        return turns, drawn
+
+    def _request(self, turns: Turns) -> tuple[Turns, Callable[[], Drawn]]:
+        owners, samples = self._order.at(turns.positions())
+        waits: list[tuple[Positions, Callable[[], Drawn]]] = []
+        for owner, rows in grouped(owners):
+            if (source := self._sources[owner]).is_remote:
+                if owner not in self._fetchers:
+                    self._fetchers[owner] = Fetcher(source, self._boundaries)
+                block = self._order.block if self._takes_blocks(turns) else 1
+                waits.append((rows, self._fetchers[owner].request(samples[rows], block)))
+            else:
+                waits.append((rows, partial(source.draw, samples[rows], self._boundaries)))
+        return turns, lambda: merged([(rows, wait()) for rows, wait in waits])
+
+    def _takes_blocks(self, turns: Turns) -> bool:
+        is_dense = turns.rows >= _LEAST_SHARE_OF_A_BLOCK * turns.stride
+        return is_dense and self._order.shuffle is not True
+
+    def _most_steps(self, turns: Turns) -> int:
+        seq_len, files = self._order.seq_len, sum(len(each.files) for each in self._sources)
+        if not any(source.is_remote for source in self._sources):
+            rows = max(_TOKENS_AT_ONCE // seq_len, _ROWS_OF_A_FILE * files)
+            rows = min(rows, _MOST_TOKENS_AT_ONCE // seq_len, _MOST_ROWS_AT_ONCE)
+            return max(1, rows // turns.rows)
+        if self._takes_blocks(turns):
+            return max(1, BLOCK_TOKENS * WINDOW_BLOCKS // 4 // seq_len // turns.stride)
+        return max(1, _SINGLE_SAMPLES_AHEAD // turns.rows)
+
+    def _forget(self) -> None:
+        for fetcher in self._fetchers.values():
+            fetcher.close()
+        self._fetchers, self._process = {}, os.getpid()
+        self._held = self._coming = None

@@ -1,0 +1,99 @@
+"""The loader's rows as a dataset for transformers' `Trainer`, which shifts labels itself."""
+
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tokenproof.core.arguments import bad_argument
+from tokenproof.core.extras import require
+from tokenproof.dataset.rows import IGNORED
+from tokenproof.loader.batch import positions_of
+from tokenproof.loader.reading import Turns
+from tokenproof.loader.steps import Place, Steps
+
+torch = require("torch", "torch", "The dataset for a trainer")
+
+
+class _PackedPositions(torch.Tensor):  # type: ignore[misc,name-defined]
+    """`position_ids` that refuse to be padded by transformers.
+
+    Padding adds an attention mask, beside which a model no longer keeps packed documents apart.
+    Nothing else would show that, and its collators first turn each field into a list.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def tolist(self) -> Any:
+        if sys._getframe(1).f_globals["__name__"].startswith("transformers."):
+            raise bad_argument(
+                "This collator adds an attention_mask, with which packed documents would attend to "
+                "each other. Trainer chooses it by itself when it is given a tokenizer.",
+                "Give Trainer data_collator=transformers.default_data_collator.",
+            )
+        return super().tolist()
+
+
+class TrainerDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-defined]
+    """Row i is the ith sample from where it begins, with all its `seq_len + 1` tokens."""
+
+    MADE_BY = "trainer_dataset()"
+    HOW_TO_SAVE = "Trainer keeps its own place: resume with its resume_from_checkpoint."
+
+    def __init__(self, steps: Steps, place: Place) -> None:
+        self._was_read = torch.zeros(1, dtype=torch.bool).share_memory_()
+        self._last_start = self._last_stride = 0
+        self.begin_at(steps, place)
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._was_read)
+
+    def begin_at(self, steps: Steps, place: Place) -> None:
+        self._steps, self._first = steps, place.position
+        if steps.epochs is None:
+            # Trainer repeats these rows, so they must hold all of a mixture's largest dataset.
+            self._length = steps.order.covering_length()
+        else:
+            self._length = max(0, steps.end_of_pass(place) - place.position)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indexes: Sequence[int]) -> list[dict[str, Any]]:
+        """A DataLoader asks for a batch at once. Batches that come in turn are read ahead."""
+        self._was_read[0] = True
+        rows = [self._first + self._checked(index) for index in indexes]
+        reader = self._steps.reader
+        stride, start = rows[0] - self._last_start, rows[0]
+        is_in_turn = rows == list(range(start, start + len(rows))) and stride >= len(rows)
+        is_in_turn &= stride == self._last_stride
+        self._last_start, self._last_stride = start, stride
+        turns = Turns(start, len(rows), stride, self._first + len(self))
+        ids, is_start, is_trained = (
+            reader.read(turns) if is_in_turn else reader.take(np.array(rows))
+        )
+        columns = {"input_ids": ids.astype(np.int64), "labels": ids.astype(np.int64)}
+        if is_trained is not None:
+            columns["labels"][~is_trained] = IGNORED
+        tensors = {name: list(torch.from_numpy(values)) for name, values in columns.items()}
+        if is_start is not None:
+            positions = torch.from_numpy(positions_of(is_start)[0])
+            tensors["position_ids"] = [row.as_subclass(_PackedPositions) for row in positions]
+        return [{name: own[row] for name, own in tensors.items()} for row in range(len(rows))]
+
+    def sources(self, index: int) -> list[dict[str, Any]]:
+        """The documents in that row, as `Loader.sources` gives them."""
+        row = self._checked(index)
+        stretches = self._steps.stretches(np.array([self._first + row]))
+        return self._steps.entries([(row, stretch) for _, stretch in stretches])
+
+    def _checked(self, index: int) -> int:
+        if not -len(self) <= (index := operator.index(index)) < len(self):
+            raise IndexError(f"There is no row {index}: the dataset has {len(self)}.")
+        return index % len(self)

@@ -1,1 +1,0 @@
-"""Recipes turn input files into a folder with a manifest."""

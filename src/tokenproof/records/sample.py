@@ -1,0 +1,61 @@
+"""The first documents of a user's corpus, for a check to run on."""
+
+import msgspec
+
+from tokenproof.core.arguments import idle_flag
+from tokenproof.core.findings import Finding
+from tokenproof.core.hints import Hint
+from tokenproof.core.wording import count
+from tokenproof.records import doubts
+from tokenproof.records.corpus import Corpus
+from tokenproof.records.discovery import Discovery
+from tokenproof.records.input import Inputs
+from tokenproof.records.ledger import Ledger
+from tokenproof.records.options import ReadOptions, cut_between_characters
+from tokenproof.records.reader import Reader
+
+_MOST_CHARACTERS = 5_000_000
+
+
+def read_documents(
+    inputs: Inputs | None, options: ReadOptions, default_limit: int
+) -> tuple[list[str], list[Finding]]:
+    """Without a limit of the user's own, reading also stops after a few megabytes."""
+    if inputs is None:
+        given = [
+            f.name for f in msgspec.structs.fields(options) if getattr(options, f.name) != f.default
+        ]
+        return [], [
+            idle_flag(f"--{name.replace('_', '-')}", Hint("it is for {--text}")) for name in given
+        ]
+    discovery = Discovery()
+    discovery.add(inputs, "train")
+    limit, room = options.limit or default_limit, None if options.limit else _MOST_CHARACTERS
+    # One more shows whether the corpus goes on.
+    options = msgspec.structs.replace(options, limit=limit + 1)
+
+    # Any text will do as a sample, however it is cut into documents.
+    settled = frozenset({doubts.SEPARATOR_UNUSED, doubts.STREAM_CUT})
+    reader = Reader(options, cut_between_characters, settled=settled)
+    reader.missing_flags = ("--on-error", "--include")
+    ledger = Ledger(discovery.inputs, reader)
+    documents: list[list[str]] = []
+    size, is_cut = 0, False
+    with Corpus(discovery.inputs, reader) as corpus:
+        chunks = corpus.read(ledger)
+        for text, fragment in ((text, each.fragment) for each in chunks for text in each.records):
+            is_new = fragment in (None, "first")
+            if is_cut := (is_new and len(documents) == limit) or bool(room and size >= room):
+                break
+            documents += [[]] * is_new
+            documents[-1].append(text)
+            size += len(text)
+    if not is_cut:
+        ledger.require_documents()
+    findings = discovery.findings() + ledger.findings()
+    if is_cut and room:
+        message = f"Only the start of the text was used: {count(len(documents), 'document')}."
+        findings.append(
+            Finding("text-limited", "note", message, hint=Hint("Pass {--limit} for more."))
+        )
+    return ["".join(fragments) for fragments in documents], findings

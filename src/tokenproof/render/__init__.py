@@ -1,1 +1,0 @@
-"""Reports and progress as people and programs read them."""

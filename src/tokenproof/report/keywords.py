@@ -1,0 +1,62 @@
+"""Wording findings for callers from Python, who pass keywords and not flags."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial, wraps
+from typing import ParamSpec, TypeVar
+
+import msgspec
+
+from tokenproof.core.findings import Error, Finding
+from tokenproof.core.hints import Option, reworded
+from tokenproof.report.report import Report
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
+
+
+def hints_name_keywords(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """For a public function. The command line calls its `__wrapped__`, and so keeps the flags."""
+    parameters = inspect.signature(function).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+
+    @wraps(function)
+    def called(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
+        with errors_name_keywords(defaults):
+            result = function(*arguments, **keywords)
+        if isinstance(result, Report):
+            result.findings = [_for_python(finding, defaults) for finding in result.findings]
+            result.command = function.__name__
+        return result
+
+    return called
+
+
+@contextmanager
+def errors_name_keywords(defaults: Mapping[str, object]) -> Iterator[None]:
+    """`defaults` has each keyword that the caller can pass, with its default."""
+    try:
+        yield
+    except Error as error:
+        error.finding = _for_python(error.finding, defaults)
+        raise
+
+
+def _for_python(finding: Finding, defaults: Mapping[str, object]) -> Finding:
+    word = partial(_as_keyword, defaults)
+    message = str(reworded(finding.message, word))
+    hint = finding.hint and str(reworded(finding.hint, word))
+    return msgspec.structs.replace(finding, message=message, hint=hint)
+
+
+def _as_keyword(defaults: Mapping[str, object], option: Option) -> str:
+    name, value = option.keyword, option.value
+    if name not in defaults:  # It is another command's flag.
+        return str(option)
+    if defaults[name] is False and not option.is_subject:
+        return f"{name}=True"
+    if value is None:
+        return f"`{name}`"
+    is_literal = value[0] in "'\"" or value[0].isdigit()
+    return f"{name}={value if is_literal else repr(value)}"

@@ -1,0 +1,40 @@
+"""Places where a long text can be cut without changing its ids."""
+
+import re
+from dataclasses import dataclass
+from itertools import islice
+
+from tokenproof.tokenizer.reference import load_reference
+from tokenproof.tokenizer.tokenizer_file import TokenizerFile
+
+# Before a space between two words, or after a line break between two lines. Every usual
+# pre-tokenizer starts a new word there, and no normalizer reaches across.
+_WORD_GAP = re.compile(r" (?<=[^\W_] )(?=[^\W_])")
+_LINE_GAP = re.compile(r"\n(?<=[^\s\udc80-\udcff]\n)(?=[^\s\udc80-\udcff])")
+_CONTEXT = 256
+_MOST_TRIES = 8
+
+
+@dataclass(frozen=True)
+class TokenizerCuts:
+    """Tries likely places, and takes one only if the reference agrees on the text around it."""
+
+    file: TokenizerFile
+    parse_special: bool
+
+    def __call__(self, text: str) -> int | None:
+        # Without words, a choice of pieces may depend on text far beyond the context tried.
+        stages = self.file.stages("pre_tokenizer")
+        if not any(stage.get("split", True) and stage.get("use_regex", True) for stage in stages):
+            return None
+        ids = load_reference(self.file, self.parse_special).ids
+        for gap in (_WORD_GAP, _LINE_GAP):
+            for found in islice(gap.finditer(text, _CONTEXT, len(text) - _CONTEXT), _MOST_TRIES):
+                cut = found.start() if gap is _WORD_GAP else found.end()
+                before, after = (
+                    side.encode(errors="replace").decode()
+                    for side in (text[cut - _CONTEXT : cut], text[cut : cut + _CONTEXT])
+                )
+                if ids(before + after) == ids(before) + ids(after):
+                    return cut
+        return None

@@ -1,0 +1,87 @@
+"""Finding the characters that a fast engine splits or normalizes otherwise than the reference.
+
+The two have Unicode tables of different ages, so one may take a character for a digit or a mark
+that the other does not know. A real vocabulary often hides that: a cut changes the ids only where
+a merge would have crossed it. So each character, when first met, is put into every kind of
+company and given to both with a vocabulary whose merges cross each place beside it.
+"""
+
+import sys
+from functools import lru_cache
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenproof.tokenizer.byte_level import spelt
+from tokenproof.tokenizer.characters import codes_beyond_ascii
+from tokenproof.tokenizer.engine import Engine, LoadEngine, try_encode
+from tokenproof.tokenizer.reference import JsonReference
+from tokenproof.tokenizer.tokenizer_file import TokenizerFile
+
+_UNTRIED, _DOUBTFUL, _AGREED = range(3)
+# The character stands at each underscore: beside letters of both cases, digits, punctuation,
+# spaces, line breaks and itself, and before and inside contractions.
+_COMPANY = "aa_aa AA_AA aa_AA AA_aa 1_1 .._.. _'s aa'_a  _  \n_\n\n____"
+# Marks of the lowest and the highest combining class, and an accent that composes with the letter.
+_COMPANY_OF_MARKS = " _\u0334 \u0345_ a_\u0301"
+# Every version of Unicode has these as plain letters, so one stands for each block: the first
+# Chinese characters, and Hangul's syllables. They are most of the characters in a large corpus.
+_UNIFORM_BLOCKS = (range(0x4E00, 0x9FA6), range(0xAC00, 0xD7A4))
+_TRIED_AT_ONCE = 4096
+
+
+@lru_cache(maxsize=1)
+def revealing_pair(file: TokenizerFile, load_engine: LoadEngine) -> tuple[Engine, Engine] | None:
+    """The fast engine and the reference, for a `CharacterJudge`. Forked workers share them."""
+    revealing = _with_revealing_vocabulary(file)
+    engine = load_engine(revealing, False)
+    return (engine, JsonReference(revealing, False)) if engine else None
+
+
+def _with_revealing_vocabulary(file: TokenizerFile) -> TokenizerFile:
+    """The same normalizer and splitting, with merges that show where the text was cut."""
+    company = sorted(set(_COMPANY.encode()))
+    leading, trailing = range(0xC2, 0xF5), range(0x80, 0xC0)
+    pairs = [
+        *product(company, leading),
+        *product(trailing, [*company, *leading]),
+        *product(company, range(0x80)),
+        *product(range(0x80), company),
+    ]
+    merged = list(dict.fromkeys(spelt(bytes(pair)) for pair in pairs))
+    vocabulary = {token: n for n, token in enumerate([*spelt(bytes(range(256))), *merged])}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": list(map(list, merged))}
+    return file.with_sections(model=model, added_tokens=[], post_processor=None)
+
+
+class CharacterJudge:
+    def __init__(self, pair: tuple[Engine, Engine], normalizes: bool) -> None:
+        self._sides = pair
+        self._company = _COMPANY + _COMPANY_OF_MARKS * normalizes
+        self._verdicts = np.zeros(sys.maxunicode + 1, np.uint8)
+        self._settle([*range(0x80), *(block[0] for block in _UNIFORM_BLOCKS)])
+        for block in _UNIFORM_BLOCKS:
+            self._verdicts[block.start : block.stop] = self._verdicts[block[0]]
+        self._ascii = _characters(np.flatnonzero(self._verdicts[:0x80] == _DOUBTFUL))
+
+    def doubtful_in(self, texts: list[str]) -> str:
+        """The characters of these texts on which the two differ, and any such in ASCII."""
+        codes = codes_beyond_ascii(texts)
+        codes = np.unique(codes[self._verdicts.take(codes) != _AGREED])
+        new = codes[self._verdicts[codes] == _UNTRIED].tolist()
+        for start in range(0, len(new), _TRIED_AT_ONCE):
+            self._settle(new[start : start + _TRIED_AT_ONCE])
+        return self._ascii + _characters(codes[self._verdicts[codes] == _DOUBTFUL])
+
+    def _settle(self, codes: list[int]) -> None:
+        texts = [self._company.replace("_", chr(code)) for code in codes]
+        ours, theirs = (try_encode(side, texts) for side in self._sides)
+        self._verdicts[codes] = _AGREED if ours and theirs else _DOUBTFUL
+        if ours and theirs and not all(map(np.array_equal, ours, theirs)):
+            differs = [not np.array_equal(ours.of(n), theirs.of(n)) for n in range(len(codes))]
+            self._verdicts[np.compress(differs, codes)] = _DOUBTFUL
+
+
+def _characters(codes: NDArray[np.integer]) -> str:
+    return "".join(map(chr, codes.tolist()))

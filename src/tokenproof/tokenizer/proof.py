@@ -1,0 +1,159 @@
+"""The proof that a fast engine gives the reference's ids.
+
+A text on which the two could differ, for a character or an added token in it, goes to the
+reference. Against faults of an unknown kind, the reference also encodes the probes, the first
+documents and a random share of the rest.
+"""
+
+import random
+import re
+from itertools import chain
+
+import numpy as np
+
+from tokenproof.core.arrays import first_difference
+from tokenproof.core.findings import Finding, Mismatch
+from tokenproof.tokenizer.doubts import CharacterJudge, revealing_pair
+from tokenproof.tokenizer.engine import Encoded, FastEngine, LoadEngine, try_encode
+from tokenproof.tokenizer.probes import probe_texts
+from tokenproof.tokenizer.reference import Reference, load_reference
+from tokenproof.tokenizer.shrink import shrink
+from tokenproof.tokenizer.tokenizer_file import TokenizerFile
+from tokenproof.tokenizer.vocabulary import added_tokens
+
+_SAMPLED_SHARE = 0.001
+_FIRST_CHARACTERS = 32_000
+_MOST_IDS_SHOWN = 64
+_ORDINARY_TEXT = "a"
+
+
+def proven_engine(
+    file: TokenizerFile, parse_special: bool, load_engine: LoadEngine | None
+) -> "Proof | Reference":
+    """The fast engine under its proof if it can run this tokenizer, else the reference."""
+    tokenizer = load_reference(file, parse_special)
+    if load_engine is None or (engine := load_engine(file, parse_special)) is None:
+        return tokenizer
+    judge = None
+    if engine.has_own_unicode_tables:
+        if (pair := revealing_pair(file, load_engine)) is None:
+            return tokenizer
+        judge = CharacterJudge(pair, normalizes=bool(file.stages("normalizer")))
+    proof = Proof(engine, tokenizer, judge)
+    proof.probe(probe_texts(added_tokens(file)))
+    return proof
+
+
+class Proof:
+    """An engine that raises Mismatch instead of returning ids that were seen to be wrong."""
+
+    def __init__(
+        self, engine: FastEngine, tokenizer: Reference, judge: CharacterJudge | None
+    ) -> None:
+        self.name = engine.name
+        # UTF-8 bytes of users' text that the reference has encoded.
+        self.compared_bytes = 0
+        # The texts that were left to the reference.
+        self.referred = 0
+        self._engine, self._reference, self._judge = engine, tokenizer, judge
+        self._allowance = float(_FIRST_CHARACTERS)
+        self._random = random.Random(0)
+
+    def restart_counts(self) -> None:
+        self.compared_bytes = self.referred = 0
+
+    def probe(self, texts: list[str]) -> None:
+        """Compare the two on texts that are not to be stored, or counted."""
+        counts = self.compared_bytes, self.referred
+        self._compare(texts, self._encode(texts), list(range(len(texts))))
+        self.compared_bytes, self.referred = counts
+
+    def encode(self, texts: list[str]) -> Encoded:
+        encoded = self._encode(texts)
+        whole, excerpts = self._sample(texts)
+        self._compare(texts, encoded, whole)
+        self.probe(excerpts)
+        self.compared_bytes += sum(len(t.encode()) for t in [*excerpts, *(texts[n] for n in whole)])
+        return encoded
+
+    def _sample(self, texts: list[str]) -> tuple[list[int], list[str]]:
+        """A run of documents whose very ids are compared, and an excerpt of the next one."""
+        characters = sum(map(len, texts))
+        self._allowance += characters * _SAMPLED_SHARE
+        if characters <= self._allowance:
+            self._allowance -= characters
+            return list(range(len(texts))), []
+        whole, excerpts = [], []
+        first = self._random.randrange(len(texts))
+        for number in chain(range(first, len(texts)), range(first)):
+            text, room = texts[number], int(self._allowance)
+            self._allowance -= min(room, len(text))
+            if len(text) > room:
+                start = self._random.randrange(len(text) - room)
+                excerpts.append(text[start : start + room])
+                break
+            whole.append(number)
+        return whole, excerpts
+
+    def _encode(self, texts: list[str]) -> Encoded:
+        doubtful = self._doubtful(texts)
+        safe = (
+            ["" if n in doubtful else text for n, text in enumerate(texts)] if doubtful else texts
+        )
+        encoded = self._try(safe)
+        if encoded is not None and not doubtful:
+            return encoded
+        if encoded is None and self._try([_ORDINARY_TEXT]) is None:
+            raise self._mismatch(_ORDINARY_TEXT)
+        each = []
+        for number, text in enumerate(texts):
+            if number not in doubtful and encoded is not None:
+                each.append(encoded.of(number))
+            elif number not in doubtful and (alone := self._try([text])) is not None:
+                each.append(alone.ids)
+            else:  # A refusal is no wrong answer: fastokens refuses bytes that SmolLM2 lacks.
+                each.append(self._reference.encode([text]).ids)
+                self.compared_bytes += len(text.encode())
+                self.referred += 1
+        return Encoded.from_arrays(each)
+
+    def _doubtful(self, texts: list[str]) -> set[int]:
+        options = list(map(re.escape, self._engine.doubtful_tokens))
+        if self._judge and (characters := self._judge.doubtful_in(texts)):
+            options.append(f"[{re.escape(characters)}]")
+        if not options:
+            return set()
+        search = re.compile("|".join(options)).search
+        return {number for number, text in enumerate(texts) if search(text)}
+
+    def _try(self, texts: list[str]) -> Encoded | None:
+        return try_encode(self._engine, texts) if texts else self._reference.encode(texts)
+
+    def _compare(self, texts: list[str], encoded: Encoded, numbers: list[int]) -> None:
+        expected = self._reference.encode([texts[number] for number in numbers])
+        if len(numbers) == len(texts) and all(map(np.array_equal, expected, encoded)):
+            return
+        for position, number in enumerate(numbers):
+            if first_difference(expected.of(position), encoded.of(number)):
+                raise self._mismatch(texts[number])
+
+    def _differs(self, text: str) -> bool:
+        actual = self._try([text])
+        return actual is None or not np.array_equal(actual.ids, self._reference.encode([text]).ids)
+
+    def _mismatch(self, text: str) -> Mismatch:
+        is_wrong_alone = self._differs(text)
+        text = shrink(text, self._differs) if is_wrong_alone else text
+        actual = self._try([text])
+        shown = ascii(text[:200]) + ("" if is_wrong_alone else " within a batch")
+        return Mismatch(
+            Finding(
+                "engine-mismatch",
+                "warning",
+                f"{self.name} and {self._reference.name} differ on {shown}, "
+                "so the reference encoded everything.",
+                expected=self._reference.encode([text]).ids[:_MOST_IDS_SHOWN].tolist(),
+                actual=None if actual is None else actual.ids[:_MOST_IDS_SHOWN].tolist(),
+                hint="The output is right; only the speed was lower.",
+            )
+        )
