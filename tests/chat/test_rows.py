@@ -13,7 +13,7 @@ from pyarrow import parquet
 import tokenproof
 from tests.chat.conversations import chat, lines, many, refused, shown, stored
 from tests.helpers import codes, rejected, snapshot, write
-from tokenproof.kinds.chat import packing
+from tokenproof.dataset import packing
 
 SHORT, LONG_REPLY, LONG_PROMPT = chat("a", "b"), chat("a", "b" * 30), chat("x" * 30, "b")
 PACKED = {"pack": True, "max_length": 400}

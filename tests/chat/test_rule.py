@@ -24,7 +24,7 @@ from tests.chat.conversations import (
 )
 from tests.helpers import codes, manifest, write
 from tokenproof.core import confined
-from tokenproof.kinds.chat import splicing, variables
+from tokenproof.kinds.chat import prepare, splicing
 from tokenproof.kinds.chat.chat_format import ChatFormat, with_model_settings
 from tokenproof.kinds.chat.encode import ChatEncoder
 from tokenproof.kinds.chat.settings import ChatSettings
@@ -214,7 +214,7 @@ def test_the_date_is_fixed_once(tmp_path, out, monkeypatch, chunk_bytes):
     model = model_folder(tmp_path / "model", "{{ strftime_now('%Y-%m-%d') }}" + CHATML)
     source, today = write(tmp_path / "in.jsonl", lines(many(40))), date.today().isoformat()
     assert tokenproof.prepare_chat(source, out, model, shard="0/2", workers=1).stats["waiting_for"]
-    monkeypatch.setattr(variables, "date", Later)
+    monkeypatch.setattr(prepare, "date", Later)
     tokenproof.prepare_chat(source, out, model, shard="1/2", workers=1)
     assert {text[:10] for text in shown(out)} == {today}
     assert tokenproof.prepare_chat(source, out, model).stats["up_to_date"]

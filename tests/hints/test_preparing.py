@@ -169,7 +169,7 @@ CASES = [
         f"{TEXT} --tokenizer tok",
         WAYS_TO_CUT,
         {
-            "kinds.tokens.stretches.MAX_UNCUT_BYTES": 2000,
+            "tokenizer.cuts.MAX_UNCUT_BYTES": 2000,
             "kinds.tokens.encode.STRETCH_CHARACTERS": 1000,
         },
     ),

@@ -6,8 +6,9 @@ import pytest
 import tokenproof
 from tests import tiny_tokenizers
 from tests.helpers import jsonl, library_ids, prose, refusal, stored_ids, stored_texts, write
-from tokenproof.kinds.tokens import encode, stretches
+from tokenproof.kinds.tokens import encode
 from tokenproof.records import plain_text
+from tokenproof.tokenizer import cuts
 
 LONG = " ".join(prose(9, 600))
 
@@ -57,7 +58,7 @@ def test_a_tokenizer_without_safe_cuts_gets_the_whole_text_up_to_the_limit(
     tokenproof.prepare_tokens(path, tmp_path / "fits", tokenizer, workers=1)
     assert stored_ids(tmp_path / "fits") == [[*library_ids(tokenizer, [LONG])[0], 1]]
 
-    for module in (plain_text, stretches):
+    for module in (plain_text, cuts):
         monkeypatch.setattr(module, "MAX_UNCUT_BYTES", 20_000)
     finding = refusal(path, out, tokenizer=tokenizer, workers=1)
     assert (finding.code, finding.where.file) == ("document-too-large", str(path))

@@ -11,8 +11,8 @@ from pyarrow import parquet
 import tokenproof
 from tests.helpers import jsonl, prose, refusal, stored_texts, write
 from tokenproof.records import columnar
+from tokenproof.records.ambiguities import BINARY
 from tokenproof.records.compression import decompressed
-from tokenproof.records.doubts import BINARY
 
 RUSSIAN = "Жили-были старик со старухой.\n" * 9
 ROWS = 'id{0}text\n1{0}"Come here\n2{0}Second\n3{0}A nail of 2"\n'

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import tokenproof
 from tests.chat.conversations import many, model_folder
 from tests.helpers import prose
-from tokenproof.loader import fetching, order, reading
+from tokenproof.loader import order, reading
 from tokenproof.storage import store
 
 SEQ_LEN, BATCH_SIZE = 250, 8
@@ -91,7 +91,7 @@ def test_a_pass_gives_the_local_batches_and_fetches_each_byte_about_once(name, d
 
 
 def test_the_cache_is_bounded(data, server, monkeypatch):
-    monkeypatch.setattr(fetching, "_BLOCKS_KEPT", 3)
+    monkeypatch.setattr(reading, "_BLOCKS_KEPT", 3)
     options = {"epochs": 1, "rank": 1, "world_size": 2}
     assert_same(load(f"{server.url}/bin", **options), load(data / "bin", **options))
     assert sum(server.sent) > 2 * (data / "bin/train.bin").stat().st_size

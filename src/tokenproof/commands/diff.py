@@ -20,8 +20,7 @@ from tokenproof.report.report import Figures, Report
 from tokenproof.report.summary import Summary
 from tokenproof.storage.paths import as_path
 from tokenproof.tables.columns import UNNAMED, Records
-from tokenproof.tables.comparing import Comparison
-from tokenproof.tables.order import MOST_RECORDS, explain_order, record_hashes
+from tokenproof.tables.comparing import MOST_RECORDS, Comparison, explain_order, record_hashes
 
 
 class DiffFigures(Figures, kw_only=True):

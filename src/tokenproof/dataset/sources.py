@@ -24,7 +24,7 @@ from tokenproof.dataset.stored import (
 )
 from tokenproof.jobs import older
 from tokenproof.jobs.manifest import InputEntry
-from tokenproof.records import doubts
+from tokenproof.records import ambiguities
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.input import Input, file_input, printable
 from tokenproof.records.lookup import RecordLookup
@@ -183,7 +183,7 @@ class Origin:
 
     def _corpus(self, files: list[Input]) -> Corpus:
         assert self._options
-        return Corpus(files, Reader(self._options, cut_between_characters, settled=doubts.ALL))
+        return Corpus(files, Reader(self._options, cut_between_characters, settled=ambiguities.ALL))
 
 
 def locate(entries: Sequence[InputEntry], folder: AnyPath) -> list[Input | None]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenproof.core.splits import is_held_out
-from tokenproof.records import doubts
+from tokenproof.records import ambiguities
 from tokenproof.records.corpus import Corpus
 from tokenproof.storage.paths import AnyPath
 
@@ -51,7 +51,7 @@ def outdated_reading(manifest: "Manifest", corpus: Corpus) -> list[str]:
     ledger = corpus.ledger()
     for _ in corpus.read(ledger):
         pass
-    if any(finding.code == doubts.LONE_CR for finding in ledger.findings()):
+    if any(finding.code == ambiguities.LONE_CR for finding in ledger.findings()):
         return [f"{manifest.written_by} made it, which did not take a lone CR for a line break"]
     return []
 

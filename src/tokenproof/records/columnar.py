@@ -10,7 +10,7 @@ import msgspec
 
 from tokenproof.core.files import raise_if_out_of_memory
 from tokenproof.core.hints import Hint
-from tokenproof.records import doubts, whole
+from tokenproof.records import ambiguities, whole
 from tokenproof.records.batch import (
     BadRecord,
     Batch,
@@ -151,7 +151,7 @@ def _check_stream_end(file: IO[bytes]) -> Iterator[Batch]:
         hint = Hint(
             "Copy the file again. If it is whole, or its start will do, pass {--allow-cut}."
         )
-        batch.tally.findings.append(doubts.doubt(doubts.STREAM_CUT, cause, hint))
+        batch.tally.findings.append(ambiguities.doubt(ambiguities.STREAM_CUT, cause, hint))
         yield batch
 
 

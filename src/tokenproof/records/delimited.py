@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from tokenproof.core.findings import Finding
 from tokenproof.core.hints import Hint, Option
 from tokenproof.core.wording import count, quoted
-from tokenproof.records import doubts, whole
+from tokenproof.records import ambiguities, whole
 from tokenproof.records.batch import (
     BadRecord,
     Batch,
@@ -205,7 +205,7 @@ def _swallowed_rows(row: list[str], header: Header, line: int) -> list[Finding]:
     else:
         hint = "If that quote is ordinary text, put its cell in quotes and double it."
     hint += Hint(" If the cell is right as it is, pass {--input-format csv}.")
-    return [doubts.doubt(doubts.QUOTE_JOINS_ROWS, cause, hint, line)]
+    return [ambiguities.doubt(ambiguities.QUOTE_JOINS_ROWS, cause, hint, line)]
 
 
 def _title_findings(above: list[str], header: Header) -> list[Finding]:
@@ -230,7 +230,7 @@ def _title_findings(above: list[str], header: Header) -> list[Finding]:
                 "Add a header row. If that line is the header, pass {}.",
                 Option("--text-field", repr(name)),
             )
-            findings.append(doubts.doubt(doubts.ROWS_ABOVE_HEADER, cause, hint, number))
+            findings.append(ambiguities.doubt(ambiguities.ROWS_ABOVE_HEADER, cause, hint, number))
             break
     message = f"Passed over {count(len(titles), 'line')} above the header row."
     first = next(iter(titles.values())).strip()[:200]

@@ -15,7 +15,7 @@ from tokenproof.core.findings import Error, Finding, Where
 from tokenproof.core.hints import Hint
 from tokenproof.core.wording import clip, count, listing
 from tokenproof.records.input import RECORDS, STDIN, Input, Inputs, file_input, printable
-from tokenproof.records.iterables import rows_of
+from tokenproof.records.local import rows_of
 from tokenproof.records.selection import Selection
 from tokenproof.records.side_files import is_log, is_side_file, is_side_folder
 from tokenproof.storage.paths import AnyPath, as_path, is_url, name_within

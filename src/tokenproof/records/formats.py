@@ -6,10 +6,10 @@ import re
 
 from tokenproof.core.findings import Finding
 from tokenproof.core.hints import Hint
-from tokenproof.records import compression, doubts
+from tokenproof.records import ambiguities, compression
+from tokenproof.records.ambiguities import doubt
 from tokenproof.records.batch import BadRecord, Unreadable, damaged
 from tokenproof.records.delimited import find_header
-from tokenproof.records.doubts import doubt
 from tokenproof.records.json_lines import LENIENT_DECODER
 from tokenproof.records.options import ReadOptions
 from tokenproof.records.streams import BUFFER_BYTES
@@ -82,7 +82,7 @@ def binary_doubt(data: bytes, hint: str = _BINARY_HINT) -> Finding | None:
         f"The control character 0x{found[0][0]:02X} shows that this is binary data, not text, or "
         "that it is in another encoding, such as UTF-16."
     )
-    return doubt(doubts.BINARY, cause, hint, line=data.count(b"\n", 0, found.start()) + 1)
+    return doubt(ambiguities.BINARY, cause, hint, line=data.count(b"\n", 0, found.start()) + 1)
 
 
 def first_line_of(head: bytes) -> bytes:
@@ -94,7 +94,9 @@ def first_line_of(head: bytes) -> bytes:
 def token_file_doubt(raw_head: bytes, name: str, hint: str = _BINARY_HINT) -> Finding | None:
     """A token file of bytes is text but for its delimiters, which no UTF-8 holds."""
     if _suffix(name) in _TOKEN_SUFFIXES and b"\xff" in raw_head[2:]:
-        return doubt(doubts.BINARY, "This is a token file or other binary data, not text.", hint)
+        return doubt(
+            ambiguities.BINARY, "This is a token file or other binary data, not text.", hint
+        )
     return None
 
 
@@ -116,7 +118,7 @@ def json_doubt(head: bytes) -> Finding | None:
         "To read the records, pass {--input-format json}. To keep the syntax, "
         "{--input-format text}."
     )
-    return doubt(doubts.JSON_AS_TEXT, cause, hint)
+    return doubt(ambiguities.JSON_AS_TEXT, cause, hint)
 
 
 def format_by_name(name: str) -> str | None:

@@ -14,9 +14,9 @@ from tokenproof.core.arguments import idle_flag
 from tokenproof.core.findings import Error, Finding, Where
 from tokenproof.core.hints import Hint, capitalized, joined_hints, options_in
 from tokenproof.core.wording import count
+from tokenproof.records.ambiguities import FolderFormats, ignoring, repeated_input
 from tokenproof.records.batch import Rejection, Tally
 from tokenproof.records.chunks import Tallied
-from tokenproof.records.doubts import FolderFormats, ignoring, repeated_input
 from tokenproof.records.input import Input
 from tokenproof.records.reader import Reader
 

@@ -6,15 +6,18 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from tokenproof.core.files import system_errors
-from tokenproof.records import iterables
-from tokenproof.records.batch import Batch, Unreadable
+from tokenproof.records import whole
+from tokenproof.records.batch import BadRecord, Batch, Unreadable, checked_text
 from tokenproof.records.chunks import Chunk, Entry, chunks_of, entries_of
+from tokenproof.records.fields import field_value, id_of
 from tokenproof.records.input import Input
+from tokenproof.records.options import ReadOptions
 from tokenproof.records.reader import Reader
 from tokenproof.records.streams import buffers_of
 
@@ -148,7 +151,7 @@ class LocalSegment:
     ) -> Iterator[Entry]:
         reader = self._reader
         if each.records is not None:
-            blocks = iterables.blocks(each.records, reader.options, reader.block_bytes)
+            blocks = _blocks_of(each.records, reader.options, reader.block_bytes)
             with system_errors(each.name):
                 yield from entries_of(number, blocks)
             return
@@ -163,3 +166,37 @@ def _hashed(buffers: Iterable[bytes], digest: "hashlib._Hash") -> Iterator[bytes
     for buffer in buffers:
         digest.update(buffer)
         yield buffer
+
+
+def _blocks_of(
+    records: Iterable[object], options: ReadOptions, block_bytes: int
+) -> Iterator[Batch]:
+    batch = Batch()
+    for record in records:
+        try:
+            if options.takes_records:
+                batch.add(whole.of_value(record))
+            else:
+                batch.add(checked_text(field_value(record, options.text_field)))
+        except BadRecord as bad:
+            batch.reject(bad, None, record, options)
+        if options.id_fields:
+            batch.name_last(id_of, record, options.id_fields)
+        # With a limit, take no more from the caller than is needed to reach it.
+        if batch.size >= block_bytes or len(batch.records) == options.limit:
+            yield batch
+            batch = Batch()
+    yield batch
+
+
+def rows_of(inputs: Any) -> Any:
+    """Iterating over a table of pandas, Polars or Arrow gives its columns. This gives its rows."""
+    if hasattr(inputs, "itertuples"):
+        rows = inputs.itertuples(index=False, name=None)
+        return map(whole.TableRow, map(partial(zip, list(inputs.columns)), rows))
+    if hasattr(inputs, "iter_rows"):
+        return map(whole.TableRow, inputs.iter_rows(named=True))
+    if hasattr(inputs, "to_batches"):
+        return (whole.TableRow(row) for batch in inputs.to_batches() for row in batch.to_pylist())
+    # The `datasets` library keeps its rows in Arrow.
+    return map(whole.TableRow, inputs) if hasattr(inputs, "features") else inputs

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tokenproof.core.findings import Finding
 from tokenproof.core.hints import Hint, Option
 from tokenproof.core.wording import size
-from tokenproof.records import doubts
+from tokenproof.records import ambiguities
 from tokenproof.records.batch import BadRecord, Batch, Fragment, Unreadable, decoded
 from tokenproof.records.formats import binary_doubt
 from tokenproof.records.options import MAX_UNCUT_BYTES, FindCut, ReadOptions
@@ -52,7 +52,7 @@ class TextBlock:
         batch.tally.findings += filter(None, [binary_doubt(self.data)])
         if self.had_lone_cr:
             message = "Some lines end in a lone CR, which was read as a line break."
-            batch.tally.findings.append(Finding(doubts.LONE_CR, "note", message))
+            batch.tally.findings.append(Finding(ambiguities.LONE_CR, "note", message))
         if options.separator is None:
             batch.tally.findings += _marker_doubts(self.data)
         return batch
@@ -218,5 +218,5 @@ def _marker_doubts(data: bytes) -> list[Finding]:
                 Option("--separator", f"'{marker}'"),
             )
             line = data.count(b"\n", 0, found.start()) + 1
-            return [doubts.doubt(doubts.SEPARATOR_UNUSED, cause, hint, line)]
+            return [ambiguities.doubt(ambiguities.SEPARATOR_UNUSED, cause, hint, line)]
     return []

@@ -8,9 +8,9 @@ from typing import IO
 
 from tokenproof.core.hints import Hint
 from tokenproof.records import columnar, delimited, json_lines, json_values, plain_text
+from tokenproof.records.ambiguities import settled_by_options
 from tokenproof.records.batch import Batch, Block, Unreadable
 from tokenproof.records.compression import compression_of, decompressed
-from tokenproof.records.doubts import settled_by_options
 from tokenproof.records.formats import (
     binary_doubt,
     columnar_format,
@@ -58,7 +58,7 @@ class Span:
 class Reader:
     """Cuts inputs into blocks of text records. `scale` makes them smaller than a usual chunk.
 
-    `settled` are the codes of the doubts that must not stop the run. See `doubts`.
+    `settled` are the codes of the doubts that must not stop the run. See `ambiguities`.
     """
 
     # Flags for reading that the command which uses this reader does not have.

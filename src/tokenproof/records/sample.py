@@ -6,7 +6,7 @@ from tokenproof.core.arguments import idle_flag
 from tokenproof.core.findings import Finding
 from tokenproof.core.hints import Hint
 from tokenproof.core.wording import count
-from tokenproof.records import doubts
+from tokenproof.records import ambiguities
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.discovery import Discovery
 from tokenproof.records.input import Inputs
@@ -35,7 +35,7 @@ def read_documents(
     options = msgspec.structs.replace(options, limit=limit + 1)
 
     # Any text will do as a sample, however it is cut into documents.
-    settled = frozenset({doubts.SEPARATOR_UNUSED, doubts.STREAM_CUT})
+    settled = frozenset({ambiguities.SEPARATOR_UNUSED, ambiguities.STREAM_CUT})
     reader = Reader(options, cut_between_characters, settled=settled)
     reader.missing_flags = ("--on-error", "--include")
     ledger = Ledger(discovery.inputs, reader)

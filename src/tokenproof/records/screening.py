@@ -14,10 +14,10 @@ from tokenproof.core.findings import Error, Finding, Where
 from tokenproof.core.hints import Hint
 from tokenproof.core.splits import split_named, topic_of
 from tokenproof.core.wording import count, listing
+from tokenproof.records.ambiguities import FolderFormats, ignoring, repeated_input
 from tokenproof.records.batch import Unreadable
 from tokenproof.records.compression import compression_of, decompressed, without_compression
 from tokenproof.records.discovery import Discovery
-from tokenproof.records.doubts import FolderFormats, ignoring, repeated_input
 from tokenproof.records.formats import format_by_name, holds_records
 from tokenproof.records.input import Input
 from tokenproof.records.side_files import is_code

@@ -1,7 +1,6 @@
 """The one report type: what a command found, and figures on what it covered."""
 
 from functools import cached_property
-from html import escape
 from typing import Any
 
 import msgspec
@@ -62,6 +61,8 @@ class Report(msgspec.Struct, dict=True):
 
     def _repr_html_(self) -> str:
         """Notebooks call this. A frame keeps the page's styles and the notebook's apart."""
+        from html import escape
+
         from tokenproof.report.page import render_page  # Jinja is slow to import.
 
         page = render_page(self.command, self.summary(), self.findings)

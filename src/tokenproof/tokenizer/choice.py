@@ -33,7 +33,7 @@ def loading_fast_engine(file: TokenizerFile | None, parse_special: bool) -> Iter
         loader.start()
         try:
             yield
-            from tokenproof.tokenizer.doubts import revealing_pair
+            from tokenproof.tokenizer.disputed_characters import revealing_pair
 
             revealing_pair(file, load_engine)
         finally:

@@ -4,6 +4,10 @@ import re
 from dataclasses import dataclass
 from itertools import islice
 
+from tokenproof.core.hints import Hint
+from tokenproof.core.wording import size
+from tokenproof.records.batch import Unreadable
+from tokenproof.records.options import MAX_UNCUT_BYTES, FindCut
 from tokenproof.tokenizer.reference import load_reference
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
 
@@ -13,6 +17,7 @@ _WORD_GAP = re.compile(r" (?<=[^\W_] )(?=[^\W_])")
 _LINE_GAP = re.compile(r"\n(?<=[^\s\udc80-\udcff]\n)(?=[^\s\udc80-\udcff])")
 _CONTEXT = 256
 _MOST_TRIES = 8
+STRETCH_CHARACTERS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -38,3 +43,25 @@ class TokenizerCuts:
                 if ids(before + after) == ids(before) + ids(after):
                     return cut
         return None
+
+
+def stretches_of(text: str, find_cut: FindCut, length: int) -> list[str]:
+    """Stretches of about `length` characters, or longer where no safe cut is found."""
+    stretches, start = [], 0
+    for mark in range(length, len(text) - length // 2, length):
+        if cut := find_cut(text[mark : mark + length // 2]):
+            stretches.append(text[start : mark + cut])
+            start = mark + cut
+    stretches.append(text[start:])
+    if max(map(len, stretches)) > MAX_UNCUT_BYTES:
+        raise Unreadable(
+            "document-too-large",
+            f"The document that begins {text[:60]!r} runs for more than "
+            f"{size(MAX_UNCUT_BYTES)} with no place where this tokenizer allows a cut.",
+            Hint(
+                "Split it into several records, or save it as plain text and use {--documents} or "
+                "{--separator}."
+            ),
+            line=None,
+        )
+    return stretches

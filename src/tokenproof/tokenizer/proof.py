@@ -13,7 +13,7 @@ import numpy as np
 
 from tokenproof.core.arrays import first_difference
 from tokenproof.core.findings import Finding, Mismatch
-from tokenproof.tokenizer.doubts import CharacterJudge, revealing_pair
+from tokenproof.tokenizer.disputed_characters import CharacterJudge, revealing_pair
 from tokenproof.tokenizer.engine import Encoded, FastEngine, LoadEngine, try_encode
 from tokenproof.tokenizer.probes import probe_texts
 from tokenproof.tokenizer.reference import Reference, load_reference

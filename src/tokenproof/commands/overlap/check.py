@@ -12,7 +12,7 @@ from tokenproof.core.hints import Hint
 from tokenproof.core.progress import OnProgress
 from tokenproof.dataset.lists import ListFile
 from tokenproof.kinds.opening import open_dataset_of_ids
-from tokenproof.records.doubts import settled_by
+from tokenproof.records.ambiguities import settled_by
 from tokenproof.records.input import Inputs
 from tokenproof.records.options import AnyRecordOptions, RecordOptions
 from tokenproof.records.reader import Reader

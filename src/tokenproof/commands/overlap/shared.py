@@ -7,7 +7,6 @@ import numpy as np
 
 from tokenproof.commands.overlap.benchmark import Benchmark
 from tokenproof.commands.overlap.decoding import Decoder
-from tokenproof.commands.overlap.examples import example_of, excerpt
 from tokenproof.commands.overlap.figures import (
     DROP_THEM,
     BenchmarkFile,
@@ -15,7 +14,7 @@ from tokenproof.commands.overlap.figures import (
     MatchFigures,
     Overlap,
 )
-from tokenproof.commands.overlap.search import Found, Matches, Searcher, search
+from tokenproof.commands.overlap.search import Found, Matches, Searcher, example_of, excerpt, search
 from tokenproof.commands.overlap.words import index_of, joined
 from tokenproof.core.arrays import offsets_from
 from tokenproof.core.findings import Error, Finding, Where

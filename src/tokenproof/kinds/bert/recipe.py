@@ -14,9 +14,9 @@ from tokenproof.jobs.workspace import Staging
 from tokenproof.kinds.bert.settings import RECIPE, SUFFIXES, BertSettings
 from tokenproof.kinds.bert.text import WholeFileReader, whole_file
 from tokenproof.kinds.bert.vocabulary import Vocabulary
+from tokenproof.records.ambiguities import doubt
 from tokenproof.records.chunks import ParsedChunk
 from tokenproof.records.corpus import Corpus
-from tokenproof.records.doubts import doubt
 from tokenproof.records.input import Input
 from tokenproof.records.options import ReadOptions
 from tokenproof.records.reader import Reader

@@ -8,7 +8,7 @@ import msgspec
 
 from tokenproof.core.findings import Finding
 from tokenproof.core.wording import size
-from tokenproof.records import doubts
+from tokenproof.records import ambiguities
 from tokenproof.records.batch import BadRecord, Batch, Block, Tally, Unreadable, decoded
 from tokenproof.records.chunks import FileSegment
 from tokenproof.records.compression import compression_of, decompressed
@@ -88,10 +88,10 @@ class WholeFileReader(Reader):
 def _shape_doubts(head: bytes, name: str) -> Iterator[Finding]:
     if json_doubt(head) or text_format(head, name, ReadOptions()) != "text":
         cause = "This is JSON or a table, whose syntax would be stored as text."
-        yield doubts.doubt(doubts.RECORDS_AS_SENTENCES, cause, _SHAPE_HINT)
+        yield ambiguities.doubt(ambiguities.RECORDS_AS_SENTENCES, cause, _SHAPE_HINT)
     if has_only_cr(head):
         cause = "Lines end in a lone CR. The reference deletes it, so they would all join."
-        yield doubts.doubt(doubts.LONE_CR, cause, "Save the file with LF or CRLF.")
+        yield ambiguities.doubt(ambiguities.LONE_CR, cause, "Save the file with LF or CRLF.")
 
 
 def whole_file(file: Input, number: int = 0) -> FileSegment:
@@ -101,7 +101,7 @@ def whole_file(file: Input, number: int = 0) -> FileSegment:
 def read_text(path: AnyPath, on_error: str = "fail") -> bytes:
     """One file as valid UTF-8, whatever its shape. A bad line is raised with its number."""
     file = Input(printable(path), "train", path)
-    reader = WholeFileReader(ReadOptions(on_error=on_error), settled=doubts.ALL)
+    reader = WholeFileReader(ReadOptions(on_error=on_error), settled=ambiguities.ALL)
     reader.missing_flags = ("--encoding", "--on-error")
     [chunk] = whole_file(file).chunks(reader)
     ledger = Ledger([file], reader)

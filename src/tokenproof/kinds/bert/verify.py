@@ -18,9 +18,8 @@ from tokenproof.kinds.bert.text import read_text
 from tokenproof.kinds.bert.vocabulary import find_vocabulary
 from tokenproof.kinds.verification import REBUILD, TableFigures, Verification
 from tokenproof.storage.paths import AnyPath
-from tokenproof.tables.comparing import Comparison
+from tokenproof.tables.comparing import Comparison, record_hashes
 from tokenproof.tables.files import TableFile
-from tokenproof.tables.order import record_hashes
 
 # Without --full, the reference makes about this many samples: a few seconds of its time.
 SAMPLE_SIZE = 12_000

@@ -16,10 +16,10 @@ from tokenproof.core.hints import Hint
 from tokenproof.core.wording import quoted
 from tokenproof.kinds.chat.chat_format import ChatFormat
 from tokenproof.kinds.chat.conversation import too_large
-from tokenproof.kinds.chat.lengths import within_limit
 from tokenproof.kinds.chat.reference import PlainRule, Sequence
 from tokenproof.kinds.chat.reference_text import Turn
 from tokenproof.kinds.chat.rendering import Rendered, Renderer
+from tokenproof.kinds.chat.settings import ChatSettings
 from tokenproof.kinds.chat.splicing import Splicer, joining_tokens
 from tokenproof.records.batch import BadRecord
 from tokenproof.tokenizer.choice import fast_engine_for
@@ -167,3 +167,26 @@ def _require_same(expected: list[Sequence], actual: list[Sequence]) -> None:
     if found := first_difference(ours.astype(int), theirs.astype(int)):
         finding = msgspec.structs.replace(finding, expected=found.expected, actual=found.actual)
     raise Mismatch(finding)
+
+
+def within_limit(sequences: list[Sequence], settings: ChatSettings) -> tuple[list[Sequence], int]:
+    """Those that are stored, and how many replies lost their stop token. Raises BadRecord."""
+    limit = settings.max_length
+    if limit is None or (longest := max(len(each.ids) for each in sequences)) <= limit:
+        return sequences, 0
+    cause = Hint("A sequence has {:,} tokens, and {--max-length} is {:,}.", longest, limit)
+    if settings.too_long != "truncate":
+        remedy = Hint("pass a larger {--max-length} or {--too-long truncate}")
+        raise BadRecord("too-long", cause, remedy=remedy, is_allowed=settings.too_long == "skip")
+    cut = [_truncated(each, limit) for each in sequences]
+    if not (kept := [each for each in cut if each.replies]):
+        cause += " The prompt alone is that long, so nothing would be trained."
+        raise BadRecord(
+            "too-long", cause, remedy=Hint("pass a larger {--max-length}"), is_allowed=True
+        )
+    return kept, sum(end > limit for each in sequences for _, end in each.replies)
+
+
+def _truncated(sequence: Sequence, limit: int) -> Sequence:
+    replies = [(start, min(end, limit)) for start, end in sequence.replies if start < limit]
+    return sequence._replace(ids=sequence.ids[:limit], replies=replies)

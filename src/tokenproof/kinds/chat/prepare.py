@@ -2,22 +2,28 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from datetime import date
 from typing import Any
 
-from tokenproof.core.arguments import bad_argument, require_choice
+import msgspec
+
+from tokenproof.core.arguments import bad_argument, idle_flag, require_choice
 from tokenproof.core.files import StrPath
-from tokenproof.core.findings import Where
+from tokenproof.core.findings import Error, Finding, Where
+from tokenproof.core.hints import Hint
 from tokenproof.core.progress import OnProgress
+from tokenproof.jobs.run import earlier_settings
 from tokenproof.kinds.chat.settings import ChatSettings, parsed_options
 from tokenproof.kinds.tokens.settings import splits_for
-from tokenproof.records.doubts import settled_by
+from tokenproof.records.ambiguities import settled_by
 from tokenproof.records.input import Inputs
 from tokenproof.records.selection import Globs, Selection
 from tokenproof.report.keywords import hints_name_keywords
 from tokenproof.report.report import Report
-from tokenproof.storage.paths import as_path
+from tokenproof.storage.paths import AnyPath, as_path
 from tokenproof.tokenizer.choice import loading_fast_engine
 from tokenproof.tokenizer.opening import given_tokenizer
+from tokenproof.tokenizer.sandbox import Refused, Template
 from tokenproof.workers.executor import Executor
 from tokenproof.workers.pool import can_fork
 
@@ -91,7 +97,6 @@ def prepare_chat(
         from tokenproof.jobs.run import find_inputs, run
         from tokenproof.kinds.chat.chat_format import ChatFormat, with_model_settings
         from tokenproof.kinds.chat.recipe import ChatRecipe
-        from tokenproof.kinds.chat.variables import idle_flags, template_variables, with_date
 
         settings = with_model_settings(settings, file, template, eot)
         names = template_variables(settings, Where(str(template or file.name)))
@@ -105,3 +110,34 @@ def prepare_chat(
         report = run(recipe, found, place, running, overwrite, progress, started)
     report.findings += idle
     return report
+
+
+def template_variables(settings: ChatSettings, where: Where) -> set[str]:
+    """The names that the templates read. Raises unless they can be used."""
+    if not settings.template.strip():
+        hint = Hint("Pass {--template} with a file that holds one, such as a chat_template.jinja.")
+        raise Error("template-missing", "There is no chat template here.", where, hint)
+    if not settings.eot:
+        hint = Hint("Pass {--eot} with the token that ends a reply.")
+        raise Error("no-end-token", "The tokenizer declares no stop token.", where, hint)
+    try:
+        return Template(settings.template).names | Template(settings.tool_template or "").names
+    except Refused as refusal:
+        cause = f"The chat template is not valid Jinja ({refusal})."
+        raise Error("template-broken", cause, where, "Mend the template.") from None
+
+
+def with_date(settings: ChatSettings, output: AnyPath, overwrite: bool) -> ChatSettings:
+    """A job that is resumed on another day, or on another machine, must print the same date."""
+    earlier = earlier_settings(output, also_finished=not overwrite).get("template_option")
+    kept = earlier.get("date") if isinstance(earlier, dict) else None
+    options = {"date": kept or date.today().isoformat(), **settings.template_option}
+    return msgspec.structs.replace(settings, template_option=dict(sorted(options.items())))
+
+
+def idle_flags(settings: ChatSettings, names: set[str]) -> Iterable[Finding]:
+    for name in settings.template_option:
+        if name not in names and not (name == "date" and "strftime_now" in names):
+            yield idle_flag("--template-option", f"the template does not read {name}")
+    if settings.too_long != "fail" and settings.max_length is None:
+        yield idle_flag("--too-long", Hint("there is no {--max-length}"))

@@ -26,7 +26,7 @@ from tokenproof.kinds.chat.reference import Sequence, rows_of
 from tokenproof.kinds.chat.settings import RECIPE, ChatSettings
 from tokenproof.kinds.chat.totals import Totals
 from tokenproof.kinds.chat.writing import SplitWriter
-from tokenproof.kinds.tokens.losses import LossWatch
+from tokenproof.kinds.tokens.lost_text import LossWatch
 from tokenproof.records.batch import BadRecord
 from tokenproof.records.chunks import ParsedChunk
 from tokenproof.records.reader import Reader

@@ -9,7 +9,7 @@ from tokenproof.core.hints import Hint
 from tokenproof.core.wording import count
 from tokenproof.jobs.results import Counts
 from tokenproof.kinds.chat.encode import Prepared
-from tokenproof.kinds.tokens.losses import Losses
+from tokenproof.kinds.tokens.lost_text import Losses
 
 
 class Totals(msgspec.Struct):

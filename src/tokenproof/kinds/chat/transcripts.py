@@ -6,8 +6,8 @@ from typing import NamedTuple
 from tokenproof.core.hints import Hint, Option
 from tokenproof.core.wording import quoted
 from tokenproof.kinds.chat.conversation import Conversation, Message, too_large
+from tokenproof.kinds.chat.dropped_content import context_parts, reply_parts, require_reached
 from tokenproof.kinds.chat.markers import any_of
-from tokenproof.kinds.chat.reach import context_parts, reply_parts, require_reached
 from tokenproof.kinds.chat.template import ChatTemplate
 from tokenproof.records.batch import BadRecord
 

@@ -15,7 +15,7 @@ from tokenproof.kinds.chat.reference import rows_of
 from tokenproof.kinds.chat.settings import ChatSettings
 from tokenproof.kinds.recomputing import IDS_OF_A_WORD, Expected, recompute
 from tokenproof.kinds.verification import Verification
-from tokenproof.records import doubts
+from tokenproof.records import ambiguities
 from tokenproof.records.batch import Fragment
 from tokenproof.records.reader import Reader
 from tokenproof.tokenizer.characters import first_recent
@@ -36,7 +36,7 @@ def verify_chat(run: Verification) -> list[Finding]:
     assert tokenizer.file
     reference = _Reference(ChatEncoder(ChatFormat(tokenizer.file, settings), is_fast=False))
     characters = _CHARACTERS_FOR_A_TOKEN * sum(each.tokens for each in contents.splits.values())
-    reader = Reader(settings, settled=doubts.ALL)
+    reader = Reader(settings, settled=ambiguities.ALL)
     return recompute(run, reference, reader, characters, contents.reference)
 
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from tokenproof.dataset.layouts.layout import Sink
 from tokenproof.dataset.layouts.table import LAYOUTS
+from tokenproof.dataset.packing import Packer
 from tokenproof.dataset.rows import Rows
 from tokenproof.jobs.workspace import Staging
 from tokenproof.kinds.chat.contents import SplitCounts
-from tokenproof.kinds.chat.packing import Packer
 from tokenproof.kinds.chat.settings import ChatSettings
 
 

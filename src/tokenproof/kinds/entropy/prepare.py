@@ -10,7 +10,7 @@ from tokenproof.kinds.entropy.checkpoint import find_checkpoint
 from tokenproof.kinds.entropy.model import device_for
 from tokenproof.kinds.entropy.recipe import EntropyRecipe
 from tokenproof.kinds.entropy.settings import EntropySettings
-from tokenproof.records.doubts import settled_by
+from tokenproof.records.ambiguities import settled_by
 from tokenproof.records.input import Inputs
 from tokenproof.records.selection import Globs, Selection
 from tokenproof.report.keywords import hints_name_keywords

@@ -12,11 +12,11 @@ from tokenproof.core.files import Bytes
 from tokenproof.core.splits import is_held_out
 from tokenproof.jobs.recipe import Output
 from tokenproof.kinds.tokens.document_format import DocumentFormat
-from tokenproof.kinds.tokens.losses import LossWatch
+from tokenproof.kinds.tokens.lost_text import LossWatch
 from tokenproof.kinds.tokens.markers import MarkerWatch
-from tokenproof.kinds.tokens.stretches import STRETCH_CHARACTERS, stretches_of
 from tokenproof.kinds.tokens.writing import Totals
 from tokenproof.records.chunks import ParsedChunk
+from tokenproof.tokenizer.cuts import STRETCH_CHARACTERS, stretches_of
 from tokenproof.tokenizer.engine import Encoded, Engine, LoadEngine
 from tokenproof.tokenizer.proof import Proof, proven_engine
 from tokenproof.tokenizer.reference import Utf8Reference, load_reference

@@ -10,7 +10,7 @@ from tokenproof.core.arguments import idle_flag, require_choice, require_size
 from tokenproof.core.files import StrPath
 from tokenproof.core.progress import OnProgress
 from tokenproof.kinds.tokens.settings import TokenSettings, splits_for
-from tokenproof.records.doubts import settled_by
+from tokenproof.records.ambiguities import settled_by
 from tokenproof.records.input import Inputs
 from tokenproof.records.selection import Globs, Selection
 from tokenproof.report.keywords import hints_name_keywords

@@ -21,8 +21,7 @@ from tokenproof.kinds.tokens.encode import ChunkEncoder
 from tokenproof.kinds.tokens.figures import TokenFigures
 from tokenproof.kinds.tokens.framing import framing_findings
 from tokenproof.kinds.tokens.settings import RECIPE, Contents, SplitCounts, TokenSettings
-from tokenproof.kinds.tokens.sources import HeldOutFlags
-from tokenproof.kinds.tokens.writing import Totals, write_chunks
+from tokenproof.kinds.tokens.writing import HeldOutFlags, Totals, write_chunks
 from tokenproof.records.batch import Fragment
 from tokenproof.records.chunks import FileSegment, ParsedChunk
 from tokenproof.records.corpus import Corpus

@@ -13,12 +13,12 @@ from tokenproof.kinds.recomputing import IDS_OF_A_WORD, Expected, recompute
 from tokenproof.kinds.tokens.document_format import DocumentFormat
 from tokenproof.kinds.tokens.reference import PlainEncoder
 from tokenproof.kinds.tokens.settings import Contents, TokenSettings
-from tokenproof.kinds.tokens.stretches import STRETCH_CHARACTERS, stretches_of
 from tokenproof.kinds.verification import Verification
-from tokenproof.records import doubts
+from tokenproof.records import ambiguities
 from tokenproof.records.batch import Fragment
 from tokenproof.records.reader import Reader
 from tokenproof.tokenizer.characters import first_recent
+from tokenproof.tokenizer.cuts import STRETCH_CHARACTERS, stretches_of
 from tokenproof.tokenizer.engine import Encoded
 
 # Long documents are cut elsewhere than `prepare` cut them, so that a wrong cut cannot hide.
@@ -40,7 +40,7 @@ def verify_tokens(run: Verification) -> list[Finding]:
         return []
     eot = "none" if settings.eot is None else settings.eot
     stored = DocumentFormat.resolve(tokenizer.file, settings, eot)
-    reader = Reader(stored.settings, stored.find_cut, OTHER_CUTS, doubts.ALL)
+    reader = Reader(stored.settings, stored.find_cut, OTHER_CUTS, ambiguities.ALL)
     return recompute(run, _Reference(stored), reader, contents.text_bytes, contents.reference)
 
 
