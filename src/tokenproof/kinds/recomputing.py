@@ -19,7 +19,7 @@ from tokenproof.core.findings import Error, Finding, Where
 from tokenproof.core.hints import Hint
 from tokenproof.core.progress import Progress
 from tokenproof.core.source import document_name
-from tokenproof.core.wording import count
+from tokenproof.core.wording import count, quoted
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import MemoryIndex, Positions, documents_at
 from tokenproof.jobs.tasks import (
@@ -45,6 +45,7 @@ IDS_OF_A_WORD = 16
 # Longer documents are compared more quickly one by one.
 _SHORT_DOCUMENT_IDS = 500
 _CHUNKS_IN_A_SEGMENT = 8
+_IDS_SHOWN_BEFORE = 8
 
 
 class Expected(NamedTuple):
@@ -250,8 +251,6 @@ class _Comparer:
         begins_here = chunk.fragment in (None, "first")
         if begins_here:
             self._held_out, self._offset = expected.held_out | (chunk.split == "val"), 0
-            self._outcome.records += len(np.unique(expected.owners))
-        self._outcome.tokens += len(expected.ids)
         for name, split in self._splits.items():
             own = np.flatnonzero(self._held_out == (name == "val"))
             documents = self._documents_from(split, records)
@@ -261,6 +260,8 @@ class _Comparer:
                 own, documents = _paired_by_content(split, documents, expected, own)
             if fault := fault or self._first_difference(chunk, own, split, documents):
                 return fault
+        self._outcome.records += len(np.unique(expected.owners)) * begins_here
+        self._outcome.tokens += len(expected.ids)
         return None
 
     def _documents_from(self, split: Split, records: Positions) -> Positions:
@@ -330,8 +331,10 @@ def _document_fault(
     position = offset + found.position
     message = (
         f"The reference gives other {what} for {document_name(document, split.name)}: they first "
-        f"differ at token {position}."
+        f"differ at token {position}"
     )
+    before = ids[max(0, found.position - _IDS_SHOWN_BEFORE) : found.position].tolist()
+    message += f", after {quoted(split.tokenizer.require().decode(before))}." if before else "."
     where = split.ids.where(document, position)
     return Finding(code, "fault", message, where, found.expected, found.actual, hint)
 
