@@ -24,11 +24,10 @@ from tests.chat.conversations import (
 )
 from tests.helpers import codes, manifest, write
 from tokenproof.core import confined
-from tokenproof.kinds.chat import prepare, splicing
+from tokenproof.kinds.chat import prepare, rendering, splicing
 from tokenproof.kinds.chat.chat_format import ChatFormat, with_model_settings
 from tokenproof.kinds.chat.encode import ChatEncoder
 from tokenproof.kinds.chat.settings import ChatSettings
-from tokenproof.kinds.chat.transcripts import Transcriber
 from tokenproof.tokenizer.opening import find_tokenizer
 
 TWO = chat("a", "b", "c", "d")
@@ -262,13 +261,13 @@ def test_a_template_that_is_missing_or_broken(tmp_path, out):
 
 
 def test_a_wrong_boundary_in_the_text_is_caught_too(tmp_path, monkeypatch):
-    def one_early(transcriber, conversation):
-        [found] = by_turn(transcriber, conversation)
+    def one_early(*arguments):
+        [found] = by_turn(*arguments)
         return [found._replace(replies=[(start - 1, end) for start, end in found.replies])]
 
-    by_turn = Transcriber.by_turn
-    monkeypatch.setattr(Transcriber, "by_turn", one_early)
-    monkeypatch.setattr("tokenproof.kinds.chat.encode.Confined", lambda renderer: renderer)
+    by_turn = rendering.by_turn
+    monkeypatch.setattr(rendering, "by_turn", one_early)
+    monkeypatch.setattr("tokenproof.kinds.chat.template_process.Confined", lambda own: own)
     monkeypatch.setattr("tokenproof.kinds.chat.rendering.allow_more_time", lambda: None)
     report, texts = prepared(tmp_path, [TWO], is_spliced=False, workers=1)
     assert codes(report) == ["engine-mismatch"] and texts[0].endswith(f"{REPLY}[d{END}]")
@@ -298,7 +297,7 @@ def encoders(request, tmp_path_factory):
         ChatFormat(file, with_model_settings(ChatSettings(turns=turns), file, None, None))
         for turns in ("all", "rendered")
     ]
-    return [(ChatEncoder(each, True), ChatEncoder(each, False)) for each in formats]
+    return [(ChatEncoder(each, "fast"), ChatEncoder(each, "plain")) for each in formats]
 
 
 PIECES = [

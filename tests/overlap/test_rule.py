@@ -121,7 +121,9 @@ def test_a_tokenizer_that_no_table_fits_is_decoded_by_its_library(tmp_path):
     rule = {"type": "Replace", "pattern": {"String": "x"}, "content": " "}
     swap = {"type": "Replace", "pattern": {"String": " "}, "content": "x"}
     decoder = {"type": "Sequence", "decoders": [rule, {"type": "Fuse"}]}
-    tokenizer = tiny_tokenizers.bpe(tmp_path / "t", normalizer=swap, decoder=decoder)
+    tokenizer = tiny_tokenizers.bpe(
+        tmp_path / "t", normalizer=swap, pre_tokenizer=None, decoder=decoder
+    )
     text = THIRTEEN.replace("six", "sechs")
     tokenproof.prepare_tokens([{"text": text}], tmp_path / "d", tokenizer)
     assert not tokenproof.check_overlap(tmp_path / "d", [{"q": text}]).ok

@@ -12,12 +12,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
+from tokenproof.core.findings import Error
+
 Request = TypeVar("Request")
 Answer = TypeVar("Answer")
 
 MOST_SECONDS = 5
 _MOST_MEMORY_BYTES = 1 << 30
 LIMITS = f"{MOST_SECONDS} s or 1 GB"
+# A child that these end has done nothing wrong, and is started again.
+_SIGNALS_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_TRIES = 2
 # When the child's timer was last set. It stays None in any other process.
 _timer_set_at: float | None = None
 
@@ -27,9 +32,36 @@ class Stopped(Exception):
 
 
 class Confined(Generic[Request, Answer]):
-    """Calls `handler` in the child, which ends when this object is freed."""
+    """Calls `handler` in the child, which ends when this object is freed.
+
+    After `Stopped`, the next call starts a new child.
+    """
 
     def __init__(self, handler: Callable[[Request], Answer]) -> None:
+        self._handler = handler
+        self._start()
+
+    def __call__(self, request: Request) -> Answer:
+        for _ in range(_TRIES):
+            if not self._end_child.alive:
+                self._start()
+            self._send(request)
+            assert self._child.stdout
+            try:
+                answer: Answer = pickle.load(self._child.stdout)
+            except (EOFError, pickle.UnpicklingError):
+                status = self._child.wait()
+                self._end_child()
+                if -status in _SIGNALS_FROM_OUTSIDE:
+                    continue
+                raise Stopped from None
+            if isinstance(answer, Exception):
+                raise answer
+            return answer
+        cause = "The process that renders the chat template was killed, more than once."
+        raise Error("worker-died", cause, hint="Check that the machine has enough memory.")
+
+    def _start(self) -> None:
         path = list(map(str, sys.path))
         code = f"import sys; sys.path[:] = {path!r}; import {__name__} as m; m.serve()"
         self._child = subprocess.Popen(
@@ -38,20 +70,8 @@ class Confined(Generic[Request, Answer]):
             stdout=subprocess.PIPE,
             process_group=0,  # Ctrl-C is the parent's to handle.
         )
-        self.close = weakref.finalize(self, _end, self._child)
-        self._send(handler)
-
-    def __call__(self, request: Request) -> Answer:
-        self._send(request)
-        assert self._child.stdout
-        try:
-            answer: Answer = pickle.load(self._child.stdout)
-        except (EOFError, pickle.UnpicklingError):
-            self.close()
-            raise Stopped from None
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+        self._end_child = weakref.finalize(self, _end, self._child)
+        self._send(self._handler)
 
     def _send(self, message: object) -> None:
         assert self._child.stdin

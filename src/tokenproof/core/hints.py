@@ -1,5 +1,6 @@
 """Sentences that name options, which a shell spells as flags and Python as keywords."""
 
+import shlex
 import string
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -12,8 +13,19 @@ class Option(NamedTuple):
     value: str | None = None
     # Whether the sentence is about the option, and does not tell the reader to pass it.
     is_subject: bool = False
+    # For a flag that is given several times: the values that it gets, unquoted.
+    values: tuple[str, ...] = ()
+
+    @classmethod
+    def repeated(cls, flag: str, values: Iterable[str]) -> "Option":
+        first, *others = values
+        if not others:
+            return cls(flag, shlex.quote(first))
+        return cls(flag, values=(first, *others))
 
     def __str__(self) -> str:
+        if self.values:
+            return " ".join(f"{self.flag} {shlex.quote(value)}" for value in self.values)
         return self.flag if self.value is None else f"{self.flag} {self.value}"
 
     @property

@@ -181,7 +181,7 @@ def _text_path(schema: Any, options: ReadOptions) -> list[str]:
 
 
 def _record_columns(schema: Any, options: ReadOptions) -> list[str]:
-    if options.takes_any_fields:
+    if options.takes_any_fields or (options.record_fields and not options.old_reading):
         return list(schema.names)
     fields = [field.casefold() for field in options.record_fields]
     wanted = {*fields, *(field.partition(".")[0] for field in fields)}
@@ -228,11 +228,12 @@ def _records(rows: Any, options: ReadOptions, block_bytes: int) -> Iterator[Batc
     rows = rows.select(_record_columns(rows.schema, options))
     rows.validate(full=True)
     batch = Batch()
+    with_json = [] if options.old_reading else list(filter(whole.holds_json, rows.schema))
     for number in range(0, rows.num_rows, _RECORDS_AT_ONCE):
         for row in rows.slice(number, _RECORDS_AT_ONCE).to_pylist():
             batch.tally.form = "table"
             try:
-                batch.add(whole.of_value(whole.TableRow(row)))
+                batch.add(whole.of_value(whole.table_row(row, with_json)))
             except BadRecord as bad:
                 batch.reject(bad, None, row, options)
             if batch.size >= block_bytes:

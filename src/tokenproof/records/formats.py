@@ -6,10 +6,11 @@ import re
 
 from tokenproof.core.findings import Finding
 from tokenproof.core.hints import Hint
-from tokenproof.records import ambiguities, compression
+from tokenproof.records import ambiguities, compression, whole
 from tokenproof.records.ambiguities import doubt
 from tokenproof.records.batch import BadRecord, Unreadable, damaged
 from tokenproof.records.delimited import find_header
+from tokenproof.records.fields import wanted_fields
 from tokenproof.records.json_lines import LENIENT_DECODER
 from tokenproof.records.options import ReadOptions
 from tokenproof.records.streams import BUFFER_BYTES
@@ -49,6 +50,7 @@ _BINARY_HINT = Hint(
     "If it is text, name its encoding, as with {--encoding utf-16-le}. If these "
     "characters belong in it, pass {--encoding utf-8}."
 )
+_LIST_OF_OBJECTS = re.compile(r'":\s*\[\s*\{')
 _JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"|\s*\[\s*\]\s*\Z')
 
 
@@ -135,7 +137,7 @@ def text_format(head: bytes, name: str, options: ReadOptions) -> str:
     kind = options.input_format or _BY_SUFFIX.get(_suffix(name)) or _sniffed(head, options)
     if kind != "json":
         return kind
-    return "json-values" if _spans_lines(head) else "jsonl"
+    return "json-values" if _spans_lines(head, options) else "jsonl"
 
 
 def has_only_cr(head: bytes) -> bool:
@@ -163,7 +165,7 @@ def _sniffed(head: bytes, options: ReadOptions) -> str:
     return "csv" if is_header and is_table and header.lines_above <= 1 else "text"
 
 
-def _spans_lines(head: bytes) -> bool:
+def _spans_lines(head: bytes, options: ReadOptions) -> bool:
     """Whether records span several lines.
 
     JSON Lines with a bad first line does not count as that.
@@ -173,8 +175,26 @@ def _spans_lines(head: bytes) -> bool:
     if has_only_cr(head):
         return True
     if text.startswith("["):
-        return not (rest.lstrip().startswith("{") and _is_json(first_line))
+        is_listed = options.record_fields and not options.old_reading and _is_chat(first_line)
+        return not (is_listed or (rest.lstrip().startswith("{") and _is_json(first_line)))
+    if not (rest.strip() or options.old_reading) and _may_wrap_records(first_line, options):
+        return True
     return first_line.strip() == "{" and not rest.startswith("{")
+
+
+def _is_chat(line: str) -> bool:
+    """Whether a line that begins with a bracket is a whole list of messages."""
+    return _is_json(line) and any(map(whole.is_message, LENIENT_DECODER.decode(line)[:1]))
+
+
+def _may_wrap_records(line: str, options: ReadOptions) -> bool:
+    """Whether a list of objects comes before any field that a record would have."""
+    found = _LIST_OF_OBJECTS.search(line)
+    if not found or not line.startswith("{"):
+        return False
+    start = line[: found.end()].casefold()
+    wanted = options.record_fields or wanted_fields(options.text_field)
+    return not any(f'"{name.casefold()}":' in start for name in wanted)
 
 
 def _is_json(text: str) -> bool:

@@ -1,13 +1,17 @@
-"""JSON that is not cut by lines: one array of records, or indented records one after another."""
+"""JSON that is not cut by lines: an array of records, or indented records one after another.
+
+The array may also be the one list of an object, as in `{"version": 1, "data": [...]}`.
+"""
 
 import codecs
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from tokenproof.records import whole
 from tokenproof.records.batch import BadRecord, Batch, Unreadable, checked_text, record_too_large
-from tokenproof.records.fields import field_value
+from tokenproof.records.fields import field_value, first_path, wanted_fields
 from tokenproof.records.json_lines import LENIENT_DECODER, record_id, text_of, too_deep
 from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 
@@ -21,7 +25,7 @@ def blocks(buffers: Iterator[bytes], options: ReadOptions, block_bytes: int) -> 
     cursor = _Cursor(buffers)
     batch = Batch()
     try:
-        for record in _records(cursor):
+        for record in _records(cursor, options):
             try:
                 if options.takes_records:
                     batch.add(whole.of_json(cursor.source()), cursor.line())
@@ -52,18 +56,64 @@ def _text(record: object, cursor: "_Cursor", options: ReadOptions) -> str:
     return text_of(cursor.source(), options.text_field)
 
 
-def _records(cursor: "_Cursor") -> Iterator[object]:
-    while cursor.next_character():
-        if not cursor.take("["):
+def _records(cursor: "_Cursor", options: ReadOptions) -> Iterator[object]:
+    is_first = not options.old_reading
+    takes_conversations = options.record_fields and not options.old_reading
+    while character := cursor.next_character():
+        if character == "[" and not (takes_conversations and whole.is_message(cursor.peek(1)[0])):
+            yield from _elements(cursor)
+        elif is_first and character == "{" and _enter_wrapper(cursor, options):
+            yield from _elements(cursor)
+            return
+        else:
             yield cursor.value()
-        elif not cursor.take("]"):
-            yield cursor.value()
-            while cursor.take(","):
-                yield cursor.value()
-            if not cursor.take("]"):
-                raise cursor.syntax_error(
-                    "expecting ',' or ']'" if cursor.next_character() else "the array never ends"
-                )
+        is_first = False
+
+
+def _enter_wrapper(cursor: "_Cursor", options: ReadOptions) -> bool:
+    """If the file is one object around a list of records, move to that list."""
+    value, length = cursor.peek(0)
+    name = _list_of_records(value, options)
+    if name is None or not cursor.ends_after(length):
+        return False
+    cursor.enter(name)
+    return True
+
+
+def _elements(cursor: "_Cursor") -> Iterator[object]:
+    cursor.take("[")
+    if cursor.take("]"):
+        return
+    yield cursor.value()
+    while cursor.take(","):
+        yield cursor.value()
+    if not cursor.take("]"):
+        raise cursor.syntax_error(
+            "expecting ',' or ']'" if cursor.next_character() else "the array never ends"
+        )
+
+
+def _list_of_records(value: Any, options: ReadOptions) -> str | None:
+    """The name of an object's one list of records, unless the object is a record itself."""
+    lists = [
+        name for name, own in value.items() if type(own) is list and own and type(own[0]) is dict
+    ]
+    if len(lists) != 1 or whole.is_message(first := value[lists[0]][0]):
+        return None
+    if options.takes_any_fields:  # No name can tell, so the list must be most of the object.
+        is_wrapper = len(value[lists[0]]) > 1 and len(str(value[lists[0]])) > len(str(value)) / 2
+        is_wrapper &= "question" not in value
+    else:
+        is_wrapper = _is_record(first, options) and not _is_record(value, options)
+    return lists[0] if is_wrapper else None
+
+
+def _is_record(value: dict[str, object], options: ReadOptions) -> bool:
+    try:
+        first_path(value, options.record_fields or wanted_fields(options.text_field))
+    except BadRecord:
+        return False
+    return True
 
 
 class _Cursor:
@@ -89,9 +139,19 @@ class _Cursor:
 
     def value(self) -> object:
         self.next_character()
+        value, length = self.peek(0)
+        self._position += length
+        return value
+
+    def peek(self, offset: int) -> tuple[object, int]:
+        """The value that follows so many characters on, and how far off its end is."""
         while True:
+            found = _NOT_SPACE.search(self._window, self._position + offset)
+            if offset and found and found.group() == "]":
+                return None, offset
+            start = found.start() if found else len(self._window)
             try:
-                value, end = LENIENT_DECODER.raw_decode(self._window, self._position)
+                value, end = LENIENT_DECODER.raw_decode(self._window, start)
             except RecursionError:
                 raise Unreadable("bad-json", too_deep().cause, _NO_WAY_ON, self.line()) from None
             except json.JSONDecodeError as error:
@@ -102,8 +162,22 @@ class _Cursor:
                 raise self.syntax_error(error.msg.removesuffix(" at")) from None
             may_go_on = isinstance(value, float) and end > len(self._window) - _LONGEST_LITERAL
             if not (may_go_on and self._widen()):
-                self._position = end
-                return value
+                return value, end - self._position
+
+    def ends_after(self, length: int) -> bool:
+        while not _NOT_SPACE.search(self._window, self._position + length):
+            if not self._widen():
+                return True
+        return False
+
+    def enter(self, name: str) -> None:
+        """Move to that member's value, in the object that begins here."""
+        self.take("{")
+        while self.value() != name:
+            self.take(":")
+            self.value()
+            self.take(",")
+        self.take(":")
 
     def source(self) -> bytes:
         """The bytes of the last value."""

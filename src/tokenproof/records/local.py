@@ -197,6 +197,8 @@ def rows_of(inputs: Any) -> Any:
     if hasattr(inputs, "iter_rows"):
         return map(whole.TableRow, inputs.iter_rows(named=True))
     if hasattr(inputs, "to_batches"):
-        return (whole.TableRow(row) for batch in inputs.to_batches() for row in batch.to_pylist())
+        with_json = list(filter(whole.holds_json, inputs.schema))
+        rows = (row for batch in inputs.to_batches() for row in batch.to_pylist())
+        return (whole.table_row(row, with_json) for row in rows)
     # The `datasets` library keeps its rows in Arrow.
     return map(whole.TableRow, inputs) if hasattr(inputs, "features") else inputs

@@ -56,6 +56,8 @@ def _as_keyword(defaults: Mapping[str, object], option: Option) -> str:
         return str(option)
     if defaults[name] is False and not option.is_subject:
         return f"{name}=True"
+    if option.values:
+        return f"{name}={list(option.values)}"
     if value is None:
         return f"`{name}`"
     is_literal = value[0] in "'\"" or value[0].isdigit()

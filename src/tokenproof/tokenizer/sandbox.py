@@ -29,7 +29,7 @@ class Template:
         self._environment = _Environment()
         self._globals = {
             **self._environment.globals,
-            "dict": lambda *given, **named: dict(*given, **named),
+            "dict": _DictFunction(),
             "namespace": _namespace,
             "raise_exception": _refuse,
             "strftime_now": (now or datetime.now()).strftime,
@@ -56,6 +56,16 @@ class Template:
         """Its string constants."""
         values = (node.value for node in self._tree.find_all(nodes.Const))
         return list(dict.fromkeys(value for value in values if isinstance(value, str)))
+
+    @cached_property
+    def counts_far(self) -> bool:
+        """Whether it has a number that could single out a message far into a conversation."""
+        for node in self._tree.find_all((nodes.Compare, nodes.Slice, nodes.Mod, nodes.Test)):
+            is_cycle = isinstance(node, nodes.Mod | nodes.Test)
+            numbers = (constant.value for constant in node.find_all(nodes.Const))
+            if any(type(n) is int and n > (2 if is_cycle else 9) for n in numbers):
+                return True
+        return False
 
     @cached_property
     def _tree(self) -> nodes.Template:
@@ -91,6 +101,15 @@ class _Generation(ext.Extension):
     def parse(self, parser: parser.Parser) -> nodes.Node:
         next(parser.stream)
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _DictFunction:
+    """Stands in for `dict`, whose methods would let a template change a message."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, *given: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*given, **named)
 
 
 class _Namespace(utils.Namespace):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenproof.core.confined import LIMITS, Confined, Stopped
+from tokenproof.core.findings import Error, Where
 from tokenproof.tokenizer.tokenizer_file import read_bounded, read_settings
 
 _MOST_BYTES = 1_000_000
@@ -26,7 +27,12 @@ def declared_templates(
 
 
 def read_template(path: Path) -> str:
-    return read_bounded(path).decode("utf-8-sig", errors="replace")
+    """As transformers reads it: a byte order mark stays, and goes into every prompt."""
+    try:
+        return read_bounded(path).decode()
+    except UnicodeDecodeError as error:
+        cause = f"Byte {error.start} of the chat template is not valid UTF-8."
+        raise Error("template-broken", cause, Where(str(path)), "Save it as UTF-8.") from None
 
 
 def templates_in(settings: dict[str, Any]) -> dict[str, str]:

@@ -42,8 +42,20 @@ def add_prepare_tokens(parser: Parser) -> None:
 def add_prepare_chat(parser: Parser) -> None:
     _inputs_and_output(parser, "CSV or TSV")
     add = parser.add_argument_group("conversations").add_argument
-    add("--prompt-field", metavar="NAME", help="the field with the prompt, such as question")
+    add(
+        "--prompt-field",
+        action="append",
+        metavar="NAME",
+        help="the field with the prompt; several are joined by a blank line",
+    )
     add("--reply-field", metavar="NAME", help="the field with the reply, such as answer or chosen")
+    add("--system-field", metavar="NAME", help="the field with the system message")
+    add(
+        "--ignore-field",
+        action="append",
+        metavar="NAME",
+        help="a field of a record or a message to leave out; may be repeated",
+    )
     add_formats(add, "read only the first N records")
 
     add = parser.add_argument_group("template and tokens").add_argument

@@ -1,5 +1,6 @@
 """The tokenizer, the template and the stop tokens of a job, and how they are found."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -89,17 +90,16 @@ def with_model_settings(
             "A maker's own file has no chat template or special tokens in text.", hint
         )
     config = file.settings("special_tokens_map.json") | file.settings("tokenizer_config.json")
-    named = ((f"{role}_token", config.get(f"{role}_token")) for role in ROLES)
-    named = ((key, each.get("content") if isinstance(each, dict) else each) for key, each in named)
-    tokens = {key: token for key, token in named if isinstance(token, str)}
     templates = declared_templates(config, file.beside) if template is None else _given(template)
     if template is None and file.beside("chat_template.jinja"):
         path = file.beside("additional_chat_templates/tool_use.jinja")
         templates |= {"tool_use": read_template(path)} if path else {}
+    tokens = _named_tokens(config, " ".join(templates.values()))
 
     tokenizer = load_reference(file, True)
     stops = [tokenizer.token_to_id(tokens["eos_token"])] if "eos_token" in tokens else []
-    stops += ids_in(file.settings("generation_config.json"), "eos")
+    # As in transformers, the model's own config counts only if there is none for generation.
+    stops += ids_in(file.settings("generation_config.json") or file.settings("config.json"), "eos")
     stops += [] if eot is None else [named_id(file, tokenizer, eot)]
     return msgspec.structs.replace(
         settings,
@@ -114,10 +114,27 @@ def with_model_settings(
     )
 
 
+def _named_tokens(config: dict[str, Any], templates: str) -> dict[str, str]:
+    """The usual ones, such as `bos_token`, and the model's own that a template names."""
+    own = {key: value for key, value in config.items() if key.endswith("_token")}
+    for key in ("extra_special_tokens", "model_specific_special_tokens"):
+        own |= config[key] if isinstance(config.get(key), dict) else {}
+    words = set(re.findall(r"\w+", templates))
+    names = [*(f"{role}_token" for role in ROLES), *(name for name in own if name in words)]
+    tokens = {}
+    for name in names:
+        token = own.get(name)
+        token = token.get("content") if isinstance(token, dict) else token
+        if isinstance(token, str):
+            tokens[name] = token
+    return tokens
+
+
 def _given(template: StrPath) -> dict[str, str]:
     if not (path := Path(template).expanduser()).exists():
         hint = "Name a file that holds the template."
         raise Error("input-missing", "There is no such template.", Where(str(path)[:200]), hint)
     if path.suffix == ".json":
         return templates_in(read_settings(path))
-    return {"default": read_template(path)}
+    # This file is not served as it is, so an editor's byte order mark is no part of it.
+    return {"default": read_template(path).removeprefix("\ufeff")}

@@ -53,6 +53,7 @@ class Contents(StoredContents, kw_only=True):
     engine: str
     prove: str
     reference: str
+    fields_left_out: list[str] = msgspec.field(default_factory=list)
 
 
 def chat_folder(path: AnyPath, manifest: Manifest) -> Folder:
@@ -103,6 +104,7 @@ class ChatFigures(OutputFigures, kw_only=True):
     engine: str
     prove: str
     reference: str
+    fields_left_out: list[str] = msgspec.field(default_factory=list)
     # These are known only to the run that did the work.
     conversations_proven: int | UnsetType = UNSET
     replies_cut: int | UnsetType = UNSET
@@ -126,6 +128,8 @@ class ChatFigures(OutputFigures, kw_only=True):
             ("tokenizer", pinned(self.tokenizer, self.commit)),
             ("stop tokens", listing(self.stop_tokens)),
         ]
+        if names := self.fields_left_out:
+            rows.append(("fields left out", listing(names, len(names))))
         if options := [f"{name}={value}" for name, value in self.template_options.items()]:
             rows.append(("template", listing(options)))
         if self.conversations_proven is not UNSET:

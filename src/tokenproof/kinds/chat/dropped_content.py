@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tokenproof.core.hints import Hint
 from tokenproof.core.wording import quoted
-from tokenproof.kinds.chat.conversation import Conversation
+from tokenproof.kinds.chat.conversation import Request
 from tokenproof.kinds.chat.markers import strings_in
 from tokenproof.records.batch import BadRecord
 
@@ -30,11 +30,11 @@ class Part(NamedTuple):
     is_earlier_reply: bool = False
 
 
-def context_parts(conversation: Conversation, first: int, stop: int) -> list[Part]:
-    tools = conversation.tools if first == 0 else None
+def context_parts(request: Request, first: int, stop: int) -> list[Part]:
+    tools = request.tools if first == 0 else None
     parts = [Part(tool["function"], "name", "the tool") for tool in tools or ()]
     for number in range(first, stop):
-        message = conversation.messages[number]
+        message = request.messages[number]
         is_reply = message["role"] == "assistant"
         parts.append(
             Part(message, "content", f"message {{}} ({message['role']})", number, is_reply)
@@ -44,8 +44,8 @@ def context_parts(conversation: Conversation, first: int, stop: int) -> list[Par
     return parts
 
 
-def reply_parts(conversation: Conversation, number: int) -> list[Part]:
-    message = conversation.messages[number]
+def reply_parts(request: Request, number: int) -> list[Part]:
+    message = request.messages[number]
     parts = [Part(message, "content", "message {} (assistant)", number)]
     if "reasoning_content" in message:
         parts.append(Part(message, "reasoning_content", "the reasoning of message {}", number))

@@ -4,29 +4,33 @@ import random
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 
 from tokenproof.core.arrays import first_difference
-from tokenproof.core.confined import LIMITS, Confined, Stopped
-from tokenproof.core.findings import Error, Finding, Mismatch
+from tokenproof.core.findings import Finding, Mismatch
 from tokenproof.core.hints import Hint
 from tokenproof.core.wording import quoted
 from tokenproof.kinds.chat.chat_format import ChatFormat
-from tokenproof.kinds.chat.conversation import too_large
+from tokenproof.kinds.chat.conversation import FEW_REPLIES
 from tokenproof.kinds.chat.reference import PlainRule, Sequence
 from tokenproof.kinds.chat.reference_text import Turn
-from tokenproof.kinds.chat.rendering import Rendered, Renderer
+from tokenproof.kinds.chat.rendering import Method, Rendered, Renderer
 from tokenproof.kinds.chat.settings import ChatSettings
-from tokenproof.kinds.chat.splicing import Splicer, joining_tokens
+from tokenproof.kinds.chat.splicing import Splicer, joining_tokens, merged
+from tokenproof.kinds.chat.template_process import Outcomes, TemplateProcess
+from tokenproof.kinds.chat.transcripts import Transcript
 from tokenproof.records.batch import BadRecord
 from tokenproof.tokenizer.choice import fast_engine_for
 from tokenproof.tokenizer.engine import Engine
 from tokenproof.tokenizer.proof import proven_engine
 
-_MOST_RECORD_CHARACTERS = 16_000_000
+Outcome = TypeVar("Outcome")
+
 # How much the reference may encode for the proof: in a worker's first chunk, and in each later one.
 _FIRST_PROVEN_CHARACTERS, _PROVEN_CHARACTERS = 100_000, 10_000
 
@@ -42,64 +46,73 @@ class Prepared(NamedTuple):
 
 @dataclass
 class ChatEncoder:
-    """It starts a process on first use, so pickle it before that."""
+    """It starts a process on first use, so pickle it before that.
+
+    With the method "sample", the reference does each short conversation whole. The fast path does
+    a long one, and the reference checks a few of its replies.
+    """
 
     chat_format: ChatFormat
-    is_fast: bool
+    method: Method
 
     def __post_init__(self) -> None:
         self._allowance = _FIRST_PROVEN_CHARACTERS - _PROVEN_CHARACTERS
 
     def __call__(self, records: list[str]) -> list[Prepared | BadRecord]:
-        rendered = self._rendered(records, with_reference=not self.is_fast)
-        spliced = self._spliced(rendered) if self.is_fast and self._splicer else {}
-        proven = self._prove(records, rendered, spliced)
+        self._allowance += _PROVEN_CHARACTERS
         outcomes: list[Prepared | BadRecord] = []
-        for number, each in enumerate(rendered):
-            if isinstance(each, BadRecord):
-                outcomes.append(each)
-                continue
-            try:
-                sequences = spliced.get(number) or self._by_rule(each, self.is_fast)
-                kept, cut = within_limit(sequences, self.chat_format.settings)
-                outcomes.append(Prepared(each, kept, cut, number in proven or not self.is_fast))
-            except BadRecord as bad:
-                outcomes.append(bad.with_traceback(None))
+        for part in self._render.in_parts(records, self.method):
+            own = records[len(outcomes) : len(outcomes) + len(part)]
+            spliced = self._spliced(part) if self.method == "fast" else {}
+            proven = self._prove(own, part, spliced)
+            for number, each in enumerate(part):
+                try:
+                    rendered = accepted(each)
+                    sequences = spliced.get(number) or self._sequences(own[number], rendered)
+                    kept, cut = within_limit(sequences, self.chat_format.settings)
+                except BadRecord as bad:
+                    outcomes.append(bad.with_traceback(None))
+                    continue
+                is_proven = number in proven or self.method == "plain"
+                outcomes.append(Prepared(rendered._replace(turns=[]), kept, cut, is_proven))
         return outcomes
 
     @cached_property
     def engine(self) -> Engine:
         file = self.chat_format.file
-        return proven_engine(file, True, fast_engine_for(file) if self.is_fast else None)
+        return proven_engine(file, True, fast_engine_for(file) if self.method == "fast" else None)
 
-    def _rendered(self, records: list[str], with_reference: bool) -> list[Rendered | BadRecord]:
-        fitting = [record for record in records if len(record) <= _MOST_RECORD_CHARACTERS]
-        try:
-            rendered = iter(self._renderer((fitting, with_reference)) if fitting else [])
-        except Stopped:
-            raise Error(
-                "template-stopped",
-                f"The chat template was stopped, since it took more than {LIMITS}.",
-                hint=Hint(
-                    "Look for a loop without an end in it, or pass another with {--template}."
-                ),
-            ) from None
-        return [
-            next(rendered)
-            if len(record) <= _MOST_RECORD_CHARACTERS
-            else too_large("16 million characters")
-            for record in records
-        ]
+    def _sequences(self, record: str, rendered: Rendered) -> list[Sequence]:
+        """For a conversation that was not spliced whole."""
+        if self.method == "fast":
+            is_long = sum(len(each.replies) for each in rendered.transcripts) > FEW_REPLIES
+            return self._in_halves(rendered) if is_long else self._by_rule(rendered, True)
+        expected = self._by_rule(rendered, with_engine=False)
+        if not rendered.is_sample:
+            return expected
+        [fast] = map(accepted, self._render([record], "fast"))
+        sequences = self._spliced([fast]).get(0) or self._in_halves(fast)
+        if all(any(each.holds(sampled) for each in sequences) for sampled in _by_reply(expected)):
+            return sequences
+        [plain] = map(accepted, self._render([record], "plain"))
+        return self._by_rule(plain, with_engine=False)
 
-    def _spliced(self, rendered: list[Rendered | BadRecord]) -> dict[int, list[Sequence]]:
-        assert self._splicer
-        plain = {
-            number: each.transcripts
-            for number, each in enumerate(rendered)
-            if isinstance(each, Rendered) and not each.marker
-        }
-        found = self._splicer.sequences(list(plain.values())) if plain else []
-        return {number: each for number, each in zip(plain, found, strict=True) if each}
+    def _spliced(self, rendered: Outcomes) -> dict[int, list[Sequence]]:
+        good = {number: each for number, each in enumerate(rendered) if isinstance(each, Rendered)}
+        found = self._splicer.sequences(list(good.values())) if good and self._splicer else []
+        return {number: each for number, each in zip(good, found, strict=False) if each}
+
+    def _in_halves(self, rendered: Rendered) -> list[Sequence]:
+        """The plain rule takes quadratic time, so it gets only what cannot be spliced."""
+        replies = [(each.text, span) for each in rendered.transcripts for span in each.replies]
+        if len(replies) == 1 or not self._splicer:
+            return self._by_rule(rendered, with_engine=True)
+        is_one_text = self.chat_format.settings.turns == "rendered"
+        sequences = []
+        for half in (replies[: len(replies) // 2], replies[len(replies) // 2 :]):
+            part = rendered._replace(transcripts=_transcripts_of(half, is_one_text))
+            sequences += self._spliced([part]).get(0) or self._in_halves(part)
+        return merged(sequences, is_one_text)
 
     def _by_rule(self, rendered: Rendered, with_engine: bool) -> list[Sequence]:
         rule: PlainRule = self.chat_format.rule(has_placeholders=bool(rendered.marker))
@@ -115,42 +128,57 @@ class ChatEncoder:
         return rule.by_turn(rendered.turns or found)
 
     def _prove(
-        self,
-        records: list[str],
-        rendered: list[Rendered | BadRecord],
-        spliced: dict[int, list[Sequence]],
+        self, records: list[str], rendered: Outcomes, spliced: dict[int, list[Sequence]]
     ) -> set[int]:
         """Has the reference do a random few conversations, and returns their numbers."""
-        self._allowance += _PROVEN_CHARACTERS
         chosen = []
         for number in random.Random(len(spliced)).sample(list(spliced), min(len(spliced), 64)):
-            each = rendered[number]
-            assert isinstance(each, Rendered)
-            cost = sum(start + end for one in each.transcripts for start, end in one.replies)
+            transcripts = accepted(rendered[number]).transcripts
+            cost = sum(start + end for each in transcripts for start, end in each.replies)
             if cost <= self._allowance:
                 self._allowance -= cost
                 chosen.append(number)
-        again = self._rendered([records[number] for number in chosen], with_reference=True)
+        again = self._render([records[number] for number in chosen], "plain")
         for number, each in zip(chosen, again, strict=True):
             expected: list[Sequence] = []
             with suppress(BadRecord):
-                if isinstance(each, Rendered):
-                    expected = self._by_rule(each, with_engine=False)
+                expected = self._by_rule(accepted(each), with_engine=False)
             _require_same(expected, spliced[number])
         return set(chosen)
 
     @cached_property
-    def _renderer(self) -> Confined[tuple[list[str], bool], list[Rendered | BadRecord]]:
+    def _render(self) -> TemplateProcess:
         chat = self.chat_format
-        return Confined(Renderer(chat.settings, list(chat.stops.values()), chat.markers))
+        return TemplateProcess(Renderer(chat.settings, list(chat.stops.values()), chat.markers))
 
     @cached_property
     def _splicer(self) -> Splicer | None:
         chat = self.chat_format
         ids = {token: chat.tokenizer.token_to_id(token) for token in joining_tokens(chat.file)}
         joints = {token: number for token, number in ids.items() if number is not None}
-        can_join = joints.keys() >= set(chat.stops.values())
-        return Splicer(self.engine, joints, list(chat.stops)) if can_join else None
+        if not joints.keys() >= set(chat.stops.values()):
+            return None
+        return Splicer(self.engine, chat.rule(has_placeholders=True).encode, joints, [*chat.stops])
+
+
+def accepted(outcome: Outcome | BadRecord) -> Outcome:
+    if isinstance(outcome, BadRecord):
+        raise outcome
+    return outcome
+
+
+def _by_reply(sequences: list[Sequence]) -> list[Sequence]:
+    return [each._replace(replies=[span]) for each in sequences for span in each.replies]
+
+
+def _transcripts_of(
+    replies: list[tuple[str, tuple[int, int]]], is_one_text: bool
+) -> list[Transcript]:
+    transcripts = []
+    for text, own in groupby(replies, itemgetter(0)):
+        spans = [span for _, span in own]
+        transcripts.append(Transcript(text if is_one_text else text[: spans[-1][1]], spans))
+    return transcripts
 
 
 def _require_same(expected: list[Sequence], actual: list[Sequence]) -> None:

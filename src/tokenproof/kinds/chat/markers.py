@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from tokenproof.kinds.chat.conversation import Conversation
+from tokenproof.kinds.chat.conversation import Request
 from tokenproof.records.batch import BadRecord
 
 # Digits come through a template's filters unchanged, be it `upper` or `tojson`.
@@ -24,18 +24,18 @@ class Markers:
             token: f"{_PLACEHOLDER}{number:06}_" for number, token in enumerate(sorted(set(tokens)))
         }
 
-    def hidden_in(self, conversation: Conversation) -> tuple[Conversation, str]:
-        """The conversation with placeholders, and its first marker or "" if it has none."""
-        texts = [message["content"] for message in conversation.messages]
-        others = [message for message in conversation.messages if len(message) > 2]
-        if others or conversation.tools or conversation.options:
-            texts += strings_in([others, conversation.tools, conversation.options])
+    def hidden_in(self, request: Request) -> tuple[Request, str]:
+        """The request with placeholders, and its first marker or "" if it has none."""
+        texts = [message["content"] for message in request.messages]
+        others = [message for message in request.messages if len(message) > 2]
+        if others or request.tools or request.options:
+            texts += strings_in([others, request.tools, request.options])
         if not (found := next(filter(None, map(self.pattern.search, texts)), None)):
-            return conversation, ""
-        if any(_PLACEHOLDER in text for text in texts):
+            return request, ""
+        if any(map(has_placeholder, texts)):
             cause = f"A text with special tokens may not hold {_PLACEHOLDER}, which is reserved."
             raise BadRecord("bad-conversation", cause)
-        return Conversation(*map(self._swapped_inside, conversation)), found[0]
+        return Request(*map(self._swapped_inside, request)), found[0]
 
     def swapped(self, text: str) -> str:
         return self._either.sub(lambda found: self._opposites.get(found[0], found[0]), text)
@@ -54,10 +54,15 @@ class Markers:
 
     def _swapped_inside(self, value: Any) -> Any:
         if type(value) is dict:
-            return {self.swapped(key): self._swapped_inside(each) for key, each in value.items()}
+            swap = self._swapped_inside
+            return {swap(key): swap(each) for key, each in value.items()}
         if type(value) is list:
             return list(map(self._swapped_inside, value))
         return self.swapped(value) if type(value) is str else value
+
+
+def has_placeholder(text: str) -> bool:
+    return _PLACEHOLDER in text
 
 
 def strings_in(value: Any) -> Iterator[str]:

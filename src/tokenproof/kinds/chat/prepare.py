@@ -1,7 +1,7 @@
 """`prepare_chat`: from arguments to a recipe, which is then run."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
 from typing import Any
 
@@ -13,7 +13,7 @@ from tokenproof.core.findings import Error, Finding, Where
 from tokenproof.core.hints import Hint
 from tokenproof.core.progress import OnProgress
 from tokenproof.jobs.run import earlier_settings
-from tokenproof.kinds.chat.settings import ChatSettings, parsed_options
+from tokenproof.kinds.chat.settings import ChatSettings, names_in, parsed_options
 from tokenproof.kinds.tokens.settings import splits_for
 from tokenproof.records.ambiguities import settled_by
 from tokenproof.records.input import Inputs
@@ -41,8 +41,10 @@ def prepare_chat(
     max_length: int | None = None,
     too_long: str = "fail",
     pack: bool = False,
-    prompt_field: str | None = None,
+    prompt_field: str | Sequence[str] | None = None,
     reply_field: str | None = None,
+    system_field: str | None = None,
+    ignore_field: str | Sequence[str] | None = None,
     include: Globs = None,
     ignore: Globs = None,
     input_format: str | None = None,
@@ -73,6 +75,7 @@ def prepare_chat(
     running, place = Executor(executor, workers, shard), as_path(output)
     require_choice("--prove", prove, ("sample", "all"))
     splits = splits_for(val, val_input)
+    prompt_fields = names_in(prompt_field)
     settings = ChatSettings(
         layout=layout,
         template_option=parsed_options(template_option),
@@ -80,7 +83,9 @@ def prepare_chat(
         max_length=max_length,
         too_long=too_long,
         pack=bool(pack),
-        prompt_field=prompt_field,
+        prompt_field=prompt_fields[0] if len(prompt_fields) == 1 else prompt_fields or None,
+        system_field=system_field,
+        ignore_field=sorted(names_in(ignore_field), key=str) or None,
         reply_field=reply_field,
         input_format=input_format,
         encoding=encoding,

@@ -21,13 +21,12 @@ from tokenproof.jobs.results import Result
 from tokenproof.jobs.workspace import Staging
 from tokenproof.kinds.chat.chat_format import ChatFormat
 from tokenproof.kinds.chat.contents import ChatFigures, Contents, SplitCounts
-from tokenproof.kinds.chat.encode import ChatEncoder, Prepared
+from tokenproof.kinds.chat.encode import ChatEncoder, accepted
 from tokenproof.kinds.chat.reference import Sequence, rows_of
 from tokenproof.kinds.chat.settings import RECIPE, ChatSettings
 from tokenproof.kinds.chat.totals import Totals
 from tokenproof.kinds.chat.writing import SplitWriter
 from tokenproof.kinds.tokens.lost_text import LossWatch
-from tokenproof.records.batch import BadRecord
 from tokenproof.records.chunks import ParsedChunk
 from tokenproof.records.reader import Reader
 from tokenproof.tokenizer.engine import Encoded
@@ -61,8 +60,8 @@ class ChatRecipe(Recipe):
         return Reader(self.settings)
 
     def methods(self) -> list[Method]:
-        plain = _Encoding(self._reference, ChatEncoder(self._format, is_fast=False))
-        fast = _Encoding(f"spliced, proven by {self._reference}", ChatEncoder(self._format, True))
+        plain = _Encoding(self._reference, ChatEncoder(self._format, "plain"))
+        fast = _Encoding(f"spliced, proven by {self._reference}", ChatEncoder(self._format, "fast"))
         return [plain] if self._prove == "all" else [fast, plain]
 
     def assemble(self, results: Iterator[Result], out: Staging) -> Assembled:
@@ -96,6 +95,7 @@ class ChatRecipe(Recipe):
             engine=totals.engine,
             prove=self._prove,
             reference=self._reference,
+            fields_left_out=sorted(totals.fields_left_out),
         )
         stats = {
             "conversations_proven": totals.proven,
@@ -147,7 +147,7 @@ class _Encoding:
     def __call__(self, chunks: Iterator[ParsedChunk[Any]], out: Staging, number: int) -> Output:
         chunk = next(chunks)
         outcomes = iter(self.encode(chunk.records))
-        prepared = chunk.converted(lambda _: _accepted(next(outcomes)))
+        prepared = chunk.converted(lambda _: accepted(next(outcomes)))
         totals, sequences, facts = Totals(self.encode.engine.name), list[Sequence](), []
         for record, each in zip(chunk.document_records().tolist(), prepared, strict=True):
             totals.count(each)
@@ -170,9 +170,3 @@ def _sequences_of(result: Result) -> tuple[Rows, Any]:
     lengths, records, is_held_out = facts.reshape(-1, 3).T
     sources = result.first_record + records
     return Rows.unpacked(ids, mask, offsets_from(lengths), sources), is_held_out
-
-
-def _accepted(outcome: Prepared | BadRecord) -> Prepared:
-    if isinstance(outcome, BadRecord):
-        raise outcome
-    return outcome

@@ -30,6 +30,12 @@ class Sequence(NamedTuple):
     def is_same(self, other: "Sequence") -> bool:
         return self.replies == other.replies and np.array_equal(self.ids, other.ids)
 
+    def holds(self, other: "Sequence") -> bool:
+        """Whether the other's replies are trained here too, after the same ids."""
+        end = other.replies[-1][1]
+        is_trained = set(other.replies) <= set(self.replies)
+        return is_trained and np.array_equal(self.ids[:end], other.ids[:end])
+
 
 @dataclass(frozen=True)
 class PlainRule:

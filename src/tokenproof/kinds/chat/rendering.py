@@ -2,22 +2,34 @@
 
 import hashlib
 import json
+import random
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from tokenproof.core.confined import allow_more_time
-from tokenproof.core.hints import Hint, Option
-from tokenproof.kinds.chat.conversation import Conversation, read_conversation
+from tokenproof.core.hints import Hint, Option, options_in
+from tokenproof.kinds.chat.conversation import FEW_REPLIES, Conversation, Request
 from tokenproof.kinds.chat.markers import Markers
+from tokenproof.kinds.chat.one_rendering import as_rendered
 from tokenproof.kinds.chat.reference_text import Turn, turns_of
+from tokenproof.kinds.chat.replies import ReplyRenderer
 from tokenproof.kinds.chat.settings import ChatSettings
+from tokenproof.kinds.chat.shapes.older import conversation_of_0_3
+from tokenproof.kinds.chat.shapes.record import ConversationReader
 from tokenproof.kinds.chat.template import ChatTemplate
-from tokenproof.kinds.chat.transcripts import Transcriber, Transcript
+from tokenproof.kinds.chat.transcripts import Transcript, by_turn
 from tokenproof.records.batch import BadRecord
 from tokenproof.records.json_lines import too_deep
+
+# "plain" has the reference render too, and takes no shortcut. So does "sample", but it takes only
+# a few replies of a long conversation.
+Method: TypeAlias = Literal["fast", "plain", "sample"]
+# The answer to a request ends at about this size, which bounds the memory of both processes.
+_CHARACTERS_IN_ANSWER = 8_000_000
+_SAMPLED_REPLIES = 2
 
 
 class Rendered(NamedTuple):
@@ -27,8 +39,10 @@ class Rendered(NamedTuple):
     marker: str
     # Whether messages follow the last trained reply, and so are in no transcript.
     has_loose_end: bool
+    fields_left_out: set[str]
     # The reference's own renderings, if they were asked for.
     turns: list[Turn]
+    is_sample: bool
 
 
 @dataclass
@@ -37,73 +51,111 @@ class Renderer:
     stops: list[str]
     markers: Markers
 
-    def __call__(self, request: tuple[list[str], bool]) -> list[Rendered | BadRecord]:
-        """Takes records, and whether the reference is to render them too."""
-        records, with_reference = request
+    def __call__(self, request: tuple[list[str], Method]) -> list[Rendered | BadRecord]:
+        """Answers for the first of the records, or for all."""
+        records, method = request
         outcomes: list[Rendered | BadRecord] = []
-        is_first_bad = True
+        is_first_bad, characters = True, 0
         for record in records:
             allow_more_time()
             try:
-                outcomes.append(self._rendered(record, with_reference, is_first_bad))
+                rendered = self._rendered(record, method, is_first_bad)
             except BadRecord as bad:
                 outcomes.append(bad.with_traceback(None))
                 is_first_bad = False
             except RecursionError:
                 outcomes.append(too_deep())
+            else:
+                outcomes.append(rendered)
+                characters += sum(len(each.text) for each in rendered.transcripts)
+                characters += sum(len(turn.whole) for turn in rendered.turns)
+                if characters > _CHARACTERS_IN_ANSWER:
+                    break
         return outcomes
 
-    def _rendered(self, record: str, with_reference: bool, seeks_remedy: bool) -> Rendered:
-        settings = self.settings
-        conversation, marker = read_conversation(record, settings), ""
+    def _rendered(self, record: str, method: Method, seeks_remedy: bool) -> Rendered:
+        settings, conversation = self.settings, self._conversation(record)
         is_held_out = settings.val is not None and _place_of(conversation) < settings.val
+        request, marker = self._template.request(conversation), ""
         if settings.turns == "last":
-            conversation = conversation._replace(replies=conversation.replies[-1:])
+            request = request._replace(replies=request.replies[-1:])
+        is_sample = method == "sample" and len(request.replies) > FEW_REPLIES
+        if is_sample:
+            *earlier, last = request.replies
+            chosen = random.Random(len(record)).sample(earlier, _SAMPLED_REPLIES - 1)
+            request = request._replace(replies=[*sorted(chosen), last])
         if settings.special_tokens == "text":
-            conversation, marker = self.markers.hidden_in(conversation)
+            request, marker = self.markers.hidden_in(request)
         try:
-            transcripts = self._transcripts(conversation, settings.turns)
+            transcripts = _transcripts(self._replies, request, settings.turns, method == "fast")
         except BadRecord as bad:
-            if seeks_remedy and bad.code in ("prompt-differs", "content-dropped"):
-                bad.remedy = next(self._remedies(conversation, bad), bad.remedy)
+            if seeks_remedy:
+                bad.remedy = next(self._remedies(request, bad), bad.remedy)
             raise
-        is_loose = conversation.replies[-1] < len(conversation.messages) - 1
-        if settings.turns == "rendered":
-            return Rendered(transcripts, is_held_out, marker, False, [])
-        turns = turns_of(conversation, self._template, self.stops) if with_reference else []
-        return Rendered(transcripts, is_held_out, marker, is_loose, turns)
+        is_loose, turns = False, []
+        if settings.turns != "rendered":
+            is_loose = request.replies[-1] < len(request.messages) - 1
+            turns = [] if method == "fast" else turns_of(request, self._template, self.stops)
+        left_out = conversation.left_out
+        return Rendered(transcripts, is_held_out, marker, is_loose, left_out, turns, is_sample)
 
-    def _transcripts(self, conversation: Conversation, turns: str) -> list[Transcript]:
-        if turns == "rendered":
-            return [self._transcriber.as_rendered(conversation)]
-        return self._transcriber.by_turn(conversation)
+    def _conversation(self, record: str) -> Conversation:
+        if self.settings.old_reading:
+            return conversation_of_0_3(record, self.settings)
+        return self._reader(record)
 
-    def _remedies(self, conversation: Conversation, bad: BadRecord) -> Iterator[str]:
+    def _remedies(self, request: Request, bad: BadRecord) -> Iterator[str]:
         """Each is tried on this conversation before it is named."""
-        for name, value in self._template.options_to_try():
-            with suppress(BadRecord):
-                changed = conversation._replace(options={name: value, **conversation.options})
-                self._transcripts(changed, self.settings.turns)
-                written = value if isinstance(value, str) else json.dumps(value)
-                option = Option("--template-option", f"{name}={written}")
-                yield Hint("pass {} and serve the model with it too", option)
-        if bad.code == "prompt-differs":
-            with suppress(BadRecord):
-                self._transcripts(conversation, "rendered")
-                yield Hint(
-                    "pass {--turns rendered} to train on the conversation's text all the same"
-                )
+        turns = self.settings.turns
+        if bad.code in ("prompt-differs", "content-dropped"):
+            for name, value in self._template.options_to_try():
+                changed = request._replace(options={name: value, **request.options})
+                if _works(self._replies, changed, turns):
+                    written = value if isinstance(value, str) else json.dumps(value)
+                    option = Option("--template-option", f"{name}={written}")
+                    yield Hint("pass {} and serve the model with it too", option)
+        if bad.code == "prompt-differs" and _works(self._replies, request, "rendered"):
+            yield Hint("pass {--turns rendered} to train on the conversation's text all the same")
+        if bad.code == "no-stop-token" and turns == "rendered":
+            named = [option.value[1:-1] for option in options_in(bad.remedy) if option.value]
+            helps = _works(self._reply_renderer([*self.stops, *named]), request, turns)
+            if not helps and _works(self._replies, request, "all"):
+                yield Hint("pass {--turns all}, since only the last reply gets its stop token")
 
     @cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self.settings)
 
     @cached_property
-    def _transcriber(self) -> Transcriber:
-        return Transcriber(self._template, self.stops, self.markers.pattern)
+    def _reader(self) -> ConversationReader:
+        stops = tuple(stop for stop in self.stops if stop in self.markers.placeholders)
+        return ConversationReader(self.settings, stops, self._template.keys_read)
+
+    @cached_property
+    def _replies(self) -> ReplyRenderer:
+        return self._reply_renderer(self.stops)
+
+    def _reply_renderer(self, stops: list[str]) -> ReplyRenderer:
+        is_strict = bool(self.settings.old_reading)
+        return ReplyRenderer(self._template, stops, self.markers.pattern, is_strict)
+
+
+def _transcripts(
+    render: ReplyRenderer, request: Request, turns: str, allows_windows: bool
+) -> list[Transcript]:
+    if turns == "rendered":
+        return [as_rendered(render, request, allows_windows)]
+    return by_turn(render, request, allows_windows)
+
+
+def _works(render: ReplyRenderer, request: Request, turns: str) -> bool:
+    with suppress(BadRecord):
+        return bool(_transcripts(render, request, turns, allows_windows=True))
+    return False
 
 
 def _place_of(conversation: Conversation) -> float:
     """From 0 to 1, and the same for equal messages in any shape of record."""
-    digest = hashlib.sha256(json.dumps(conversation.messages, sort_keys=True).encode()).digest()
+    messages = [message.as_json() for message in conversation.messages]
+    digest = hashlib.sha256(json.dumps(messages, sort_keys=True).encode()).digest()
     return int.from_bytes(digest[:8], "big") / 2**64

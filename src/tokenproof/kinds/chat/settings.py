@@ -18,11 +18,21 @@ from tokenproof.core.hints import Hint
 from tokenproof.records.options import ReadOptions
 
 RECIPE = "chat"
-MESSAGE_FIELDS = ("messages", "conversations", "conversation")
-PROMPT_FIELDS = ("instruction", "prompt")
-REPLY_FIELDS = ("output", "completion")
-MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
-_OTHER_FIELDS = ("input", "system", "history", "tools", "functions", "chat_template_kwargs")
+LIST_FIELDS = ("messages", "conversations", "conversation", "contents")
+PROMPT_FIELDS = ("instruction", "prompt", "query", "question")
+PASSAGE_FIELDS = ("input", "context")
+# `answer` is not here, since it is often a short label beside a worked solution.
+REPLY_FIELDS = ("output", "completion", "response")
+SYSTEM_FIELDS = ("system", "system_prompt", "systemInstruction", "system_instruction")
+_OTHER_FIELDS = ("history", "tools", "functions", "documents", "chat_template_kwargs")
+_KNOWN_FIELDS: tuple[str, ...] = (*LIST_FIELDS, *PROMPT_FIELDS, *REPLY_FIELDS, "chosen", "rejected")
+_KNOWN_FIELDS += (*PASSAGE_FIELDS, *SYSTEM_FIELDS, *_OTHER_FIELDS)
+# Release 0.3 read only these columns of a table.
+_FIELDS_OF_0_3 = (
+    *("messages", "conversations", "conversation", "instruction", "prompt", "output", "completion"),
+    *("chosen", "rejected", "input", "system", "history", "tools", "functions"),
+    *("chat_template_kwargs", "image", "images", "audio", "audios", "video", "videos"),
+)
 # The variables that come from the record and the rule, and that no option may set.
 OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _WORDS = {"True": True, "False": False, "None": None}
@@ -37,8 +47,11 @@ class ChatSettings(ReadOptions, frozen=True, kw_only=True):
     max_length: int | None = None
     too_long: str = "fail"
     pack: bool = False
-    prompt_field: str | None = None
+    # A list only if there are several.
+    prompt_field: str | list[str] | None = None
     reply_field: str | None = None
+    system_field: str | None = None
+    ignore_field: list[str] | None = None
     special_tokens: str = "text"
     # The ids that end a reply.
     eot: list[int] = msgspec.field(default_factory=list)
@@ -62,7 +75,11 @@ class ChatSettings(ReadOptions, frozen=True, kw_only=True):
             raise bad_argument(
                 Hint("{--pack} needs the length of a row."), Hint("Pass {--max-length}.")
             )
-        require_text("--prompt-field", self.prompt_field)
+        for name in self.prompt_fields:
+            require_text("--prompt-field", name)
+        for name in self.ignore_field or ():
+            require_text("--ignore-field", name)
+        require_text("--system-field", self.system_field)
         require_text("--reply-field", self.reply_field)
         if own := [name for name in OWN_VARIABLES if name in self.template_option]:
             raise bad_argument(
@@ -80,10 +97,20 @@ class ChatSettings(ReadOptions, frozen=True, kw_only=True):
             raise bad_argument(f"The date must look like 2025-01-31; got {given!r}.") from None
 
     @property
+    def prompt_fields(self) -> list[str]:
+        return names_in(self.prompt_field)
+
+    @property
     def record_fields(self) -> tuple[str, ...]:
-        named = filter(None, (self.prompt_field, self.reply_field))
-        known = (*MESSAGE_FIELDS, *PROMPT_FIELDS, *REPLY_FIELDS, "chosen", "rejected")
-        return (*named, *known, *_OTHER_FIELDS, *MEDIA_FIELDS)
+        named = filter(None, (*self.prompt_fields, self.reply_field, self.system_field))
+        return (*named, *(_FIELDS_OF_0_3 if self.old_reading else _KNOWN_FIELDS))
+
+
+def names_in(given: str | Iterable[str] | None) -> list[str]:
+    """The values of an option that may be repeated."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple | set) else [given]  # type: ignore[list-item]
 
 
 def parsed_options(given: Mapping[str, Any] | Iterable[str] | None) -> dict[str, Any]:

@@ -12,13 +12,14 @@ Each join is checked on the ids. Where one does not fit, the plain rule does tha
 """
 
 import re
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from itertools import chain, pairwise
 
 import numpy as np
 
-from tokenproof.kinds.chat.markers import any_of
+from tokenproof.kinds.chat.markers import any_of, has_placeholder
 from tokenproof.kinds.chat.reference import Sequence
+from tokenproof.kinds.chat.rendering import Rendered
 from tokenproof.kinds.chat.transcripts import Transcript
 from tokenproof.tokenizer.engine import Engine
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
@@ -41,25 +42,49 @@ def joining_tokens(file: TokenizerFile) -> list[str]:
 
 
 class Splicer:
-    """`joints` maps the text of each joining token to its id. The stop tokens are among them."""
+    """`joints` maps the text of each joining token to its id. The stop tokens are among them.
 
-    def __init__(self, engine: Engine, joints: dict[str, int], stop_ids: list[int]) -> None:
-        self._engine = engine
+    `encode_marked` is the slower way to encode a text that has placeholders.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        encode_marked: Callable[[str], list[int]],
+        joints: dict[str, int],
+        stop_ids: list[int],
+    ) -> None:
+        self._engine, self._encode_marked = engine, encode_marked
         self._joint = re.compile(any_of(joints))
         self._joint_ids = {_as_bytes(number) for number in joints.values()}
         self._stop_ids = set(map(_as_bytes, stop_ids))
         self._opening = ""
 
-    def sequences(self, conversations: list[list[Transcript]]) -> list[list[Sequence] | None]:
-        texts = [text for each in conversations for one in each for text in self._texts(one)]
-        distinct = list(dict.fromkeys(texts))
-        encoded = self._engine.encode(distinct)
-        data, edges = encoded.ids.astype("<u4").tobytes(), (encoded.offsets * _ID_BYTES).tolist()
-        ids_of = dict(zip(distinct, (data[a:b] for a, b in pairwise(edges)), strict=True))
-        ids = map(ids_of.__getitem__, texts)
-        return [
-            _unless_joinable([self._joined(one, ids) for one in each]) for each in conversations
+    def sequences(self, conversations: list[Rendered]) -> list[list[Sequence] | None]:
+        texts = [
+            [text for transcript in each.transcripts for text in self._texts(transcript)]
+            for each in conversations
         ]
+        ids_of = self._encoded(list(dict.fromkeys(chain.from_iterable(texts))))
+        found = []
+        for conversation, own in zip(conversations, texts, strict=True):
+            ids: Iterator[bytes] = map(ids_of.__getitem__, own)
+            if conversation.marker:
+                ids = map(self._with_placeholders_read, own, ids)
+            sequences = [self._joined(each, ids) for each in conversation.transcripts]
+            found.append(_unless_joinable(sequences))
+        return found
+
+    def _encoded(self, texts: list[str]) -> dict[str, bytes]:
+        encoded = self._engine.encode(texts)
+        data = encoded.ids.astype("<u4", copy=False).tobytes()
+        edges = (encoded.offsets * _ID_BYTES).tolist()
+        return dict(zip(texts, (data[a:b] for a, b in pairwise(edges)), strict=True))
+
+    def _with_placeholders_read(self, text: str, ids: bytes) -> bytes:
+        if not has_placeholder(text):
+            return ids
+        return np.array(self._encode_marked(text), "<u4").tobytes()
 
     def _texts(self, transcript: Transcript) -> Iterator[str]:
         """The context, opening and reply of each reply, and then the text from the last stop on."""
@@ -101,6 +126,19 @@ class Splicer:
         fits &= (rest := next(ids)).startswith(joined[-_ID_BYTES:])
         joined[-_ID_BYTES:] = rest
         return Sequence(np.frombuffer(joined, "<u4"), replies, transcript.text) if fits else None
+
+
+def merged(sequences: list[Sequence], is_one_text: bool) -> list[Sequence]:
+    """The sequences of a conversation whose replies were encoded in several runs."""
+    found = sequences[:1]
+    for later in sequences[1:]:
+        earlier, prompt = found[-1], later.ids[: later.replies[0][0]]
+        if is_one_text or np.array_equal(prompt[: len(earlier.ids)], earlier.ids):
+            straddled = earlier.straddled + later.straddled
+            found[-1] = Sequence(later.ids, earlier.replies + later.replies, later.text, straddled)
+        else:
+            found.append(later)
+    return found
 
 
 def _unless_joinable(sequences: list[Sequence | None]) -> list[Sequence] | None:

@@ -11,6 +11,8 @@ from tokenproof.jobs.results import Counts
 from tokenproof.kinds.chat.encode import Prepared
 from tokenproof.kinds.tokens.lost_text import Losses
 
+_MOST_FIELDS = 200
+
 
 class Totals(msgspec.Struct):
     """The counts of one chunk, or of many added up."""
@@ -18,6 +20,7 @@ class Totals(msgspec.Struct):
     engine: str = ""
     losses: Losses = msgspec.field(default_factory=Losses)
     marker: str = ""
+    fields_left_out: set[str] = msgspec.field(default_factory=set)
     # Conversations.
     proven: int = 0
     marked: int = 0
@@ -33,6 +36,7 @@ class Totals(msgspec.Struct):
     def count(self, conversation: Prepared) -> None:
         rendered, sequences = conversation.rendered, conversation.sequences
         self.marker = self.marker or rendered.marker
+        self._leave_out(rendered.fields_left_out)
         self.proven += conversation.is_proven
         self.marked += bool(rendered.marker)
         self.loose_ends += rendered.has_loose_end
@@ -49,9 +53,15 @@ class Totals(msgspec.Struct):
         other = msgspec.convert(counts, Totals)
         self.engine, self.marker = self.engine or other.engine, self.marker or other.marker
         self.losses.add(other.losses)
+        self._leave_out(other.fields_left_out)
         for name, value in counts.items():
             if isinstance(value, int):
                 setattr(self, name, getattr(self, name) + value)
+
+    def _leave_out(self, names: set[str]) -> None:
+        self.fields_left_out |= names
+        if len(self.fields_left_out) > _MOST_FIELDS:  # Keys may be data, such as ids.
+            self.fields_left_out = set(sorted(self.fields_left_out)[:_MOST_FIELDS])
 
     def findings(self, is_rendered: bool) -> Iterator[Finding]:
         if self.marked:
@@ -69,7 +79,10 @@ class Totals(msgspec.Struct):
             hint = Hint("Pass a larger {--max-length}, or {--too-long skip}.")
             yield Finding("replies-cut", "warning", message, hint=hint)
         if otherwise := self.prompted_otherwise + self.straddled * is_rendered:
-            message = f"A server would send other ids before {_replies(otherwise)} than are stored."
+            message = (
+                f"A server would send other ids than are stored before {_replies(otherwise)} "
+                "or more."
+            )
             yield Finding("prompt-differs", "warning", message)
         if self.straddled and not is_rendered:
             message = (

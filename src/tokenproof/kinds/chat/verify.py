@@ -12,6 +12,7 @@ from tokenproof.kinds.chat.chat_format import ChatFormat, with_model_settings
 from tokenproof.kinds.chat.contents import Contents
 from tokenproof.kinds.chat.encode import ChatEncoder, Prepared
 from tokenproof.kinds.chat.reference import rows_of
+from tokenproof.kinds.chat.rendering import Method
 from tokenproof.kinds.chat.settings import ChatSettings
 from tokenproof.kinds.recomputing import IDS_OF_A_WORD, Expected, recompute
 from tokenproof.kinds.verification import Verification
@@ -34,7 +35,8 @@ def verify_chat(run: Verification) -> list[Finding]:
     if (tokenizer := run.load(run.dataset.lazy_tokenizer.require)) is None:
         return []
     assert tokenizer.file
-    reference = _Reference(ChatEncoder(ChatFormat(tokenizer.file, settings), is_fast=False))
+    method: Method = "plain" if run.recomputes_all else "sample"
+    reference = _Reference(ChatEncoder(ChatFormat(tokenizer.file, settings), method))
     characters = _CHARACTERS_FOR_A_TOKEN * sum(each.tokens for each in contents.splits.values())
     reader = Reader(settings, settled=ambiguities.ALL)
     return recompute(run, reference, reader, characters, contents.reference)
