@@ -30,11 +30,9 @@ def conversations():
 
 def train(model, data, steps):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    batches = tokenproof.load(data, seq_len=ROW_LENGTH, batch_size=1).torch_dataset()
+    batches = tokenproof.load(data, seq_len=ROW_LENGTH, batch_size=1)
     for step, batch in enumerate(islice(batches, steps)):
-        # Without a cache, transformers sees from the positions where each sequence begins.
-        logits = model(batch.x, position_ids=batch.position_ids, use_cache=False).logits
-        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch.y.flatten())
+        loss = model(**batch.model_inputs()).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

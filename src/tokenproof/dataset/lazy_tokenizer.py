@@ -6,9 +6,12 @@ from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
+import msgspec
+
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.findings import Error, Where
 from tokenproof.core.hints import Hint
+from tokenproof.core.wording import quoted
 from tokenproof.jobs.manifest import UNKNOWN_TOKENIZER, Manifest
 from tokenproof.storage.paths import AnyPath
 from tokenproof.tokenizer.opening import find_tokenizer, given_tokenizer
@@ -70,8 +73,30 @@ class LazyTokenizer:
         file = self._recorded_file() if self.named is None else given_tokenizer(self.named)
         tokenizer = Tokenizer(file)
         if self.manifest and self.is_recorded:
-            self.manifest.require_artifact(tokenizer.name, file.sha256 if file else None)
+            self._require_recorded(tokenizer)
         return tokenizer
+
+    def _require_recorded(self, tokenizer: Tokenizer) -> None:
+        """A file with another hash may be the same tokenizer, saved again."""
+        assert self.manifest
+        sha256 = tokenizer.file.sha256 if tokenizer.file else None
+        try:
+            self.manifest.require_artifact(tokenizer.name, sha256)
+        except Error as other_hash:
+            if self.named is None or tokenizer.file is None:
+                raise
+            try:
+                recorded = replace(self, named=None).require()
+            except Error:
+                raise other_hash from None
+            if recorded.file is None:
+                raise
+            if difference := recorded.difference(tokenizer):
+                text, expected, actual = difference
+                message = f"{other_hash.finding.message} They differ on {quoted(text)}."
+                changes = {"message": message, "expected": expected, "actual": actual}
+                other_hash.finding = msgspec.structs.replace(other_hash.finding, **changes)
+                raise
 
     def _recorded_file(self) -> TokenizerFile | None:
         assert self.manifest and self.folder
@@ -102,4 +127,4 @@ def _are_same(first: LazyTokenizer, other: LazyTokenizer) -> bool:
         ours, theirs = (replace(each, named=None).require() for each in (first, other))
     except Error:
         return False
-    return ours.is_same(theirs)
+    return ours.size == theirs.size and not ours.difference(theirs)

@@ -131,7 +131,8 @@ class DiskFolder(OutputFolder[Path]):
         return self._manifest_stamp() not in (None, self._manifest_at_start)
 
     def _names(self) -> Iterable[str]:
-        return (str(p.relative_to(self.path)) for at in ("*", "*/*/*") for p in self.path.glob(at))
+        paths = (path for depth in ("*", "*/*", "*/*/*") for path in self.path.glob(depth))
+        return (str(path.relative_to(self.path)) for path in paths)
 
     def _take_lock(self) -> int:
         path = self.work / _LOCK

@@ -60,13 +60,23 @@ def up_to_date_manifest(
             for each in damage
         ]
     if changes and not overwrite:
-        raise Error(
-            "output-differs",
-            Hint("The folder holds the output of another job: {}.", joined_hints("; ", changes)),
-            Where(str(folder.path)),
-            Hint("Pass {--overwrite} to replace it, or choose another folder."),
-        )
+        raise _output_differs(folder, changes)
     return None
+
+
+def require_same_as_older(folder: OutputFolder[Any], new: Manifest) -> None:
+    """Only making it again shows whether today's rules change an earlier release's output."""
+    if (old := folder.manifest()) and (changes := older.changed_outputs(old, new)):
+        raise _output_differs(folder, changes)
+
+
+def _output_differs(folder: OutputFolder[Any], changes: list[str]) -> Error:
+    return Error(
+        "output-differs",
+        Hint("The folder holds the output of another job: {}.", joined_hints("; ", changes)),
+        Where(str(folder.path)),
+        Hint("Pass {--overwrite} to replace it, or choose another folder."),
+    )
 
 
 def same_new_manifest(recipe: Recipe, corpus: Corpus, folder: OutputFolder[Any]) -> Manifest | None:

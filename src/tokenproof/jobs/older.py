@@ -44,6 +44,17 @@ def outdated_files(manifest: "Manifest") -> list[str]:
     return [f"datatrove's reader would train on its {name}" for name in exposed[:1]]
 
 
+def changed_outputs(old: "Manifest", new: "Manifest") -> list[str]:
+    """How a chat folder of release 0.3 differs from what today's rules give, as phrases."""
+    if not (old.settings.get(OLD_READING) and old.recipe == "chat"):
+        return []
+    hashes = {entry.name: entry.sha256 for entry in new.outputs}
+    # The causes in the list of bad records are worded anew.
+    outputs = (entry for entry in old.outputs if entry.name != "rejected.jsonl")
+    changed = [entry.name for entry in outputs if entry.sha256 != hashes.get(entry.name)]
+    return [f"{old.written_by} made it, and today's rules give another {n}" for n in changed[:1]]
+
+
 def outdated_reading(manifest: "Manifest", corpus: Corpus) -> list[str]:
     """Read an older folder's inputs by today's rules, which may refuse them or differ."""
     if not manifest.settings.get(OLD_READING) or manifest.is_converted:

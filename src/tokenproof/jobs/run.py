@@ -19,7 +19,7 @@ from tokenproof.jobs.bucket_folder import BucketFolder
 from tokenproof.jobs.disk_folder import DiskFolder
 from tokenproof.jobs.figures import JobFigures
 from tokenproof.jobs.folder import OutputFolder
-from tokenproof.jobs.freshness import same_new_manifest, up_to_date_manifest
+from tokenproof.jobs.freshness import require_same_as_older, same_new_manifest, up_to_date_manifest
 from tokenproof.jobs.job_array import JobArray
 from tokenproof.jobs.manifest import (
     FILENAME,
@@ -142,6 +142,8 @@ def run(
                 mismatches.append(mismatch.finding)
                 report.findings.append(mismatch.finding)
                 continue
+            if not overwrite:
+                require_same_as_older(folder, manifest)
             folder.publish(manifest, workspace, files)
             return finished(manifest, figures)
         raise AssertionError("The last method is the reference, which cannot mismatch.")

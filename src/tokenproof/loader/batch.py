@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenproof.core.extras import require
 from tokenproof.dataset.rows import IGNORED
 
 
@@ -30,6 +31,27 @@ class Batch:
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.x, self.y))
+
+    def model_inputs(self) -> dict[str, Any]:
+        """Tensors for a model of transformers: `model(**batch.model_inputs()).loss` is right."""
+        torch = require("torch", "torch", "model_inputs()")
+        x, y = torch.as_tensor(self.x), torch.as_tensor(self.y)
+        # A model shifts `labels` itself, which loses the last target. `shift_labels` has them all.
+        labels = torch.cat([torch.full_like(y[:, :1], IGNORED), y[:, :-1]], dim=1)
+        inputs = {"input_ids": x, "labels": labels, "shift_labels": y, "use_cache": False}
+        if self.position_ids is None:
+            return inputs
+        positions, edges = torch.as_tensor(self.position_ids), torch.as_tensor(self.cu_seqlens)
+        # Most attention goes by the positions. FlashAttention needs the edges for several rows,
+        # and layers with a state need the number of each token's document.
+        return inputs | {
+            "position_ids": positions,
+            "cu_seq_lens_q": edges,
+            "cu_seq_lens_k": edges,
+            "max_length_q": self.max_seqlen,
+            "max_length_k": self.max_seqlen,
+            "seq_idx": ((positions == 0).cumsum(dim=1) - 1).to(torch.int32),
+        }
 
 
 class Drawn(NamedTuple):

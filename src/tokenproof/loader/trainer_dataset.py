@@ -81,11 +81,16 @@ class TrainerDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-define
         columns = {"input_ids": ids.astype(np.int64), "labels": ids.astype(np.int64)}
         if is_trained is not None:
             columns["labels"][~is_trained] = IGNORED
+        if is_start is not None and _is_flash_attention_loaded():
+            # It sees the documents in `position_ids` only if the batch is a single row.
+            columns["labels"][:, 0] = IGNORED
+            columns = {name: values.reshape(1, -1) for name, values in columns.items()}
+            is_start = is_start.reshape(1, -1)
         tensors = {name: list(torch.from_numpy(values)) for name, values in columns.items()}
         if is_start is not None:
             positions = torch.from_numpy(positions_of(is_start)[0])
             tensors["position_ids"] = [row.as_subclass(_PackedPositions) for row in positions]
-        return [{name: own[row] for name, own in tensors.items()} for row in range(len(rows))]
+        return [dict(zip(tensors, row, strict=True)) for row in zip(*tensors.values(), strict=True)]
 
     def sources(self, index: int) -> list[dict[str, Any]]:
         """The documents in that row, as `Loader.sources` gives them."""
@@ -97,3 +102,9 @@ class TrainerDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-define
         if not -len(self) <= (index := operator.index(index)) < len(self):
             raise IndexError(f"There is no row {index}: the dataset has {len(self)}.")
         return index % len(self)
+
+
+def _is_flash_attention_loaded() -> bool:
+    """transformers loads it when it builds a model that uses it."""
+    module = sys.modules.get("transformers.modeling_flash_attention_utils")
+    return bool(getattr(module, "_loaded_implementation", None))

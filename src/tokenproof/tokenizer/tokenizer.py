@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tokenproof.tokenizer.byte_level import bytes_of
 from tokenproof.tokenizer.probes import probe_texts
 from tokenproof.tokenizer.reference import Reference, load_reference
+from tokenproof.tokenizer.shrink import shrink
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
 from tokenproof.tokenizer.vocabulary import (
     BYTE_DELIMITER,
@@ -110,12 +111,26 @@ class Tokenizer:
                 return [spelt.get(number, b"") for number in range(self.size)]
         return None
 
-    def is_same(self, other: "Tokenizer") -> bool:
-        """Each id stands for the same token, and the probe texts get the same ids."""
+    def difference(self, other: "Tokenizer") -> tuple[str, list[int], list[int]] | None:
+        """The shortest text that was found to get other ids there, and the ids of both.
+
+        The other may have more special tokens, as a checkpoint does that was given a pad token.
+        """
         ours, theirs = self.reference, other.reference
-        if ours.vocabulary() != theirs.vocabulary():
-            return False
-        return all(ours.ids(text, True) == theirs.ids(text, True) for text in probe_texts([]))
+
+        def differs(text: str) -> bool:
+            return ours.ids(text, True) != theirs.ids(text, True)
+
+        own, given = ours.vocabulary(), theirs.vocabulary()
+        tokens = [*own, *(token for token, n in given.items() if n not in other.special_ids)]
+        moved = [token for token in tokens if own.get(token) != given.get(token)]
+        if failing := list(filter(differs, probe_texts(self.added_ids.values()))):
+            text = shrink(min(failing, key=len), differs)
+            return text, ours.ids(text, True), theirs.ids(text, True)
+        for token in sorted(moved, key=len)[:1]:
+            expected, actual = ([side[token]] if token in side else [] for side in (own, given))
+            return token, expected, actual
+        return None
 
     def _ids_of(self, tokens: list[str]) -> dict[int, str]:
         numbered = ((self.reference.token_to_id(token), token) for token in tokens)

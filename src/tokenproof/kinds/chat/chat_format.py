@@ -98,8 +98,7 @@ def with_model_settings(
 
     tokenizer = load_reference(file, True)
     stops = [tokenizer.token_to_id(tokens["eos_token"])] if "eos_token" in tokens else []
-    # As in transformers, the model's own config counts only if there is none for generation.
-    stops += ids_in(file.settings("generation_config.json") or file.settings("config.json"), "eos")
+    stops += _generation_stops(file)
     stops += [] if eot is None else [named_id(file, tokenizer, eot)]
     return msgspec.structs.replace(
         settings,
@@ -112,6 +111,16 @@ def with_model_settings(
             if n is not None and n < 2**32 and tokenizer.id_to_token(n)
         ],
     )
+
+
+def served_stops(file: TokenizerFile, own: ChatSettings) -> set[int]:
+    """Where transformers' `generate` stops. It looks at no `eos_token` beside ids of its own."""
+    return set(own.eot).intersection(_generation_stops(file) or own.eot)
+
+
+def _generation_stops(file: TokenizerFile) -> list[int]:
+    """As in transformers, the model's own config counts only if there is none for generation."""
+    return ids_in(file.settings("generation_config.json") or file.settings("config.json"), "eos")
 
 
 def _named_tokens(config: dict[str, Any], templates: str) -> dict[str, str]:

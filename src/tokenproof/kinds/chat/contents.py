@@ -132,6 +132,8 @@ class ChatFigures(OutputFigures, kw_only=True):
             rows.append(("fields left out", listing(names, len(names))))
         if options := [f"{name}={value}" for name, value in self.template_options.items()]:
             rows.append(("template", listing(options)))
+        if any(name.startswith("tokenizer/") for name in self.files):
+            rows.append(("to serve it", "copy the files in tokenizer/ into the checkpoint"))
         if self.conversations_proven is not UNSET:
             proven = count(self.conversations_proven, "conversation")
             proof = f"The plain rule, in {self.reference}, gave the same ids for {proven}."

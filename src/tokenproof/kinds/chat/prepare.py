@@ -13,6 +13,7 @@ from tokenproof.core.findings import Error, Finding, Where
 from tokenproof.core.hints import Hint
 from tokenproof.core.progress import OnProgress
 from tokenproof.jobs.run import earlier_settings
+from tokenproof.kinds.chat.packability import require_packable
 from tokenproof.kinds.chat.settings import ChatSettings, names_in, parsed_options
 from tokenproof.kinds.tokens.settings import splits_for
 from tokenproof.records.ambiguities import settled_by
@@ -96,6 +97,8 @@ def prepare_chat(
     )
     if (file := given_tokenizer(tokenizer)) is None:
         raise bad_argument("Chat data needs the model's tokenizer, not bytes.")
+    if settings.pack:
+        require_packable(file)
     is_shared = executor == "local" and prove == "sample" and can_fork()
     with loading_fast_engine(file if is_shared else None, parse_special=True):
         # These import NumPy and Jinja, which is worth doing beside the engine's load.

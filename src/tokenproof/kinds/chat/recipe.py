@@ -15,10 +15,12 @@ from tokenproof.core.hints import Hint
 from tokenproof.dataset.layouts.layout import narrowest_dtype
 from tokenproof.dataset.layouts.table import LAYOUTS
 from tokenproof.dataset.rows import Rows
+from tokenproof.jobs import older
 from tokenproof.jobs.manifest import REJECTED, Artifact, Manifest
 from tokenproof.jobs.recipe import Assembled, Method, Output, Recipe
 from tokenproof.jobs.results import Result
 from tokenproof.jobs.workspace import Staging
+from tokenproof.kinds.chat import serving_files
 from tokenproof.kinds.chat.chat_format import ChatFormat
 from tokenproof.kinds.chat.contents import ChatFigures, Contents, SplitCounts
 from tokenproof.kinds.chat.encode import ChatEncoder, accepted
@@ -54,7 +56,7 @@ class ChatRecipe(Recipe):
         self._names |= set() if self.settings.too_long == "fail" else {REJECTED}
 
     def owns(self, name: str) -> bool:
-        return name in self._names
+        return name in self._names or name in serving_files.NAMES
 
     def reader(self) -> Reader:
         return Reader(self.settings)
@@ -84,6 +86,9 @@ class ChatRecipe(Recipe):
             )
         if self._format.file.is_object:  # It has no file, so `verify` needs a copy.
             out.file(TOKENIZER).write(self._format.file.source.encode())
+        if totals.differs_in_transformers or serving_files.differs_from_model(self._format):
+            for name, content in serving_files.serving_files(self._format).items():
+                out.file(name).write(content)
         contents = Contents(
             dtype=self._dtype.name,  # type: ignore[arg-type]
             vocabulary_size=self._vocabulary_size,
@@ -122,6 +127,8 @@ class ChatRecipe(Recipe):
         )
 
     def is_satisfied_by(self, manifest: Manifest) -> bool:
+        if manifest.settings.get(older.OLD_READING):  # Today's rules may give other ids.
+            return False
         return self._prove == "sample" or manifest.contents.get("prove") == "all"
 
     def _findings(self, totals: Totals, counts: dict[str, SplitCounts]) -> Iterator[Finding]:
@@ -157,8 +164,14 @@ class _Encoding:
         rows = rows_of(sequences)
         texts = [sequence.text for sequence in sequences]
         totals.losses = self._losses.count(texts, Encoded(rows.ids, rows.offsets))
+        unmarked = [own for each in prepared if not each.rendered.marker for own in each.sequences]
+        totals.differs_in_transformers = int(self._auto_tokenizer.differs_on(unmarked))
         data = [rows.ids, rows.mask, np.array(facts, "<i8")]
         return Output(msgspec.to_builtins(totals), [array.tobytes() for array in data])
+
+    @cached_property
+    def _auto_tokenizer(self) -> serving_files.AutoTokenizerWatch:
+        return serving_files.AutoTokenizerWatch(self.encode.chat_format.file)
 
     @cached_property
     def _losses(self) -> LossWatch:

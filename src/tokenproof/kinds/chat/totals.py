@@ -21,6 +21,8 @@ class Totals(msgspec.Struct):
     losses: Losses = msgspec.field(default_factory=Losses)
     marker: str = ""
     fields_left_out: set[str] = msgspec.field(default_factory=set)
+    # The chunks in which AutoTokenizer was seen to give other ids.
+    differs_in_transformers: int = 0
     # Conversations.
     proven: int = 0
     marked: int = 0
@@ -71,6 +73,15 @@ class Totals(msgspec.Struct):
             )
             hint = Hint("If they are meant as tokens, pass {--special-tokens parse}.")
             yield Finding("special-tokens-as-text", "warning", message, hint=hint)
+        if self.differs_in_transformers:
+            message = (
+                "AutoTokenizer gives other ids for some of these conversations, since it leaves "
+                "out a rule of tokenizer.json. The stored ids follow the file."
+            )
+            advice = (
+                "Copy the files in tokenizer/ into the checkpoint: with them it gives the same."
+            )
+            yield Finding("loader-differs", "warning", message, hint=advice)
         if self.replies_cut:
             message = (
                 f"Truncation took the stop token from {_replies(self.replies_cut)}, so the model "

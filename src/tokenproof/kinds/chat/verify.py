@@ -1,14 +1,13 @@
 """`verify` on a folder of `prepare chat`: its sequences against the plain rule."""
 
-import os
 from dataclasses import dataclass
 
 import numpy as np
 
-from tokenproof.core.files import StrPath
-from tokenproof.core.findings import Finding, Where
+from tokenproof.core.findings import Finding
 from tokenproof.jobs.manifest import checked
-from tokenproof.kinds.chat.chat_format import ChatFormat, with_model_settings
+from tokenproof.kinds.chat.chat_format import ChatFormat
+from tokenproof.kinds.chat.checkpoint import checkpoint_faults
 from tokenproof.kinds.chat.contents import Contents
 from tokenproof.kinds.chat.encode import ChatEncoder, Prepared
 from tokenproof.kinds.chat.reference import rows_of
@@ -20,7 +19,6 @@ from tokenproof.records import ambiguities
 from tokenproof.records.batch import Fragment
 from tokenproof.records.reader import Reader
 from tokenproof.tokenizer.characters import first_recent
-from tokenproof.tokenizer.opening import find_tokenizer
 
 # A token has about four characters, and the plain rule encodes a conversation about four times.
 _CHARACTERS_FOR_A_TOKEN = 16
@@ -29,7 +27,7 @@ _CHARACTERS_FOR_A_TOKEN = 16
 def verify_chat(run: Verification) -> list[Finding]:
     settings = checked(run.folder.path, run.manifest.settings, ChatSettings)
     contents = checked(run.folder.path, run.manifest.contents, Contents)
-    run.findings += serving_faults(settings, run.dataset.lazy_tokenizer.path)
+    run.findings += checkpoint_faults(settings, run.dataset.lazy_tokenizer.path)
     if not run.find_inputs("no document was recomputed"):
         return []
     if (tokenizer := run.load(run.dataset.lazy_tokenizer.require)) is None:
@@ -40,26 +38,6 @@ def verify_chat(run: Verification) -> list[Finding]:
     characters = _CHARACTERS_FOR_A_TOKEN * sum(each.tokens for each in contents.splits.values())
     reader = Reader(settings, settled=ambiguities.ALL)
     return recompute(run, reference, reader, characters, contents.reference)
-
-
-def serving_faults(ours: ChatSettings, model: StrPath | None) -> list[Finding]:
-    """Whether a model's folder or hub name will serve the format that the data has."""
-    # A single file says nothing of how it is served.
-    if model is None or model == "bytes" or os.path.isfile(model) or not ours.template:
-        return []
-    file = find_tokenizer(model)
-    if file.maker:
-        return []
-    theirs = with_model_settings(ChatSettings(), file, None, None)
-    if (ours.template, ours.tool_template) == (theirs.template, theirs.tool_template):
-        return []
-    state = "another chat template than" if theirs.template else "no chat template, unlike"
-    message = f"This model has {state} the data, so it would be served other prompts."
-    hint = (
-        "Save the data's template there as chat_template.jinja. If this is not the model that "
-        "will be served, name its tokenizer.json."
-    )
-    return [Finding("template-differs", "fault", message, Where(os.fspath(model)), hint=hint)]
 
 
 @dataclass(frozen=True)

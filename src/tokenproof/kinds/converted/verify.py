@@ -24,8 +24,8 @@ from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import CountingIndex, Positions, damaged
 from tokenproof.dataset.width import as_dtype
 from tokenproof.jobs.manifest import FILENAME, checked, damaged_manifest
+from tokenproof.kinds.chat.checkpoint import checkpoint_faults
 from tokenproof.kinds.chat.settings import ChatSettings
-from tokenproof.kinds.chat.verify import serving_faults
 from tokenproof.kinds.converted.lineage import EXCLUDED, Excluded, Lineage, PartEntry
 from tokenproof.kinds.opening import find_dataset
 from tokenproof.kinds.verification import FolderFigures, Verification
@@ -56,7 +56,7 @@ def verify_converted(run: Verification) -> list[Finding]:
     assert isinstance(figures, FolderFigures)
     if folder.has_mask:
         settings = checked(folder.path, run.manifest.settings, ChatSettings)
-        run.findings += serving_faults(settings, run.dataset.lazy_tokenizer.path)
+        run.findings += checkpoint_faults(settings, run.dataset.lazy_tokenizer.path)
     else:
         run.check_manifest("width", folder.dtype, run.manifest.settings["dtype"])
     if not run.find_inputs("no document was recomputed"):
