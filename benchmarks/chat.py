@@ -1,12 +1,13 @@
-"""`prepare chat` beside TRL's way of tokenizing conversations: speed, memory and packing."""
+"""`prepare chat` beside TRL's way, on long traces, and its memory and packing."""
 
 import json
 import random
 import subprocess
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
-from measure import clear, medians, peer, print_peaks, print_ratios, print_table, tokenproof
+from measure import clear, medians, peer, print_peaks, print_ratios, print_table, run, tokenproof
 from setting import Setting, main, modern
 
 # The most words in a message.
@@ -49,6 +50,43 @@ def speed(setting: Setting) -> None:
     }
     title = f"Llama 3, {chats.stat().st_size / 1e6:.0f} MB of conversations"
     print_ratios(title, medians(commands, setting.output, setting.rounds))
+    print_peaks(title, {"tokenproof": commands["tokenproof"]}, setting.output)
+
+
+def write_traces(setting: Setting, replies: int) -> Path:
+    """20 MB of agent traces with reasoning, which Qwen 3 keeps as one sequence each.
+
+    In each, one tool's result holds a special token."""
+    text = "".join(islice(setting.texts(), 20_000))[:20_000_000]
+    results = (text[start : start + 4_000] for start in range(0, len(text), 4_000))
+    with (path := setting.scratch / f"traces-{replies}.jsonl").open("w", encoding="utf-8") as file:
+        while len(own := list(islice(results, replies - 1))) == replies - 1:
+            own[len(own) // 2] += "<|endoftext|>"
+            messages: list[dict[str, object]] = [{"role": "user", "content": "Read these files."}]
+            for number, result in enumerate(own):
+                call = {"name": "read", "arguments": {"path": f"{number}.txt"}}
+                messages.append({"role": "assistant", "thinking": "Go on.", "tool_calls": [call]})
+                messages.append({"role": "tool", "content": result})
+            messages.append({"role": "assistant", "thinking": "Done.", "content": "All read."})
+            print(json.dumps({"messages": messages}, ensure_ascii=False), file=file)
+    return path
+
+
+def traces(setting: Setting) -> None:
+    preparing, verifying = {}, {}
+    for replies in (15, 150):
+        command = [
+            "prepare",
+            "chat",
+            write_traces(setting, replies),
+            "--tokenizer",
+            modern() / "qwen",
+        ]
+        run(tokenproof(*command, "-o", kept := setting.scratch / f"chat-{replies}"))
+        preparing[f"{replies} replies"] = tokenproof(*command, "-o", setting.output)
+        verifying[f"{replies} replies"] = tokenproof("verify", kept)
+    print_ratios("Preparing traces", medians(preparing, setting.output, setting.rounds))
+    print_ratios("Verifying traces", medians(verifying, setting.output, setting.rounds))
 
 
 def memory(setting: Setting) -> None:
@@ -73,4 +111,4 @@ def packing(setting: Setting) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, speed, memory, packing)
+    main(__doc__, speed, traces, memory, packing)

@@ -74,8 +74,8 @@ def assert_obeys_rule(tokenizer, stop_ids, record, sequences, **options):
                 ours[:-1] == full[: len(ours) - 1]
                 or tokenizer.decode(ours[len(full) : -1]).isspace()
             )
-        else:
-            assert tokenizer.decode(full).startswith(tokenizer.decode(ours[:-1]).rstrip())
+        else:  # A token spans the prompt's end, or the template has rewritten the history.
+            assert tokenizer.decode(ids[:-1]).strip() in tokenizer.decode(full)
         message, text = record["messages"][place], tokenizer.decode(ids)
         calls = [call["function"] for call in message.get("tool_calls", [])]
         wanted = [message["content"], message.get("reasoning_content", "")]

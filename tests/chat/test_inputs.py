@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
@@ -22,8 +23,8 @@ from tests.chat.conversations import (
     user,
 )
 from tests.helpers import codes, rejected, write
-from tokenproof.kinds.chat.conversation import read_conversation
 from tokenproof.kinds.chat.settings import ChatSettings
+from tokenproof.kinds.chat.shapes.record import ConversationReader
 from tokenproof.records.batch import BadRecord
 
 SYSTEM = {"role": "system", "content": "s"}
@@ -32,7 +33,11 @@ BARE_CALL = {key: CALL[key] for key in ("type", "function")}
 
 
 def read(record, **options):
-    return read_conversation(json.dumps(record), ChatSettings(**options))
+    return ConversationReader(ChatSettings(**options), ("<|im_end|>",))(json.dumps(record))
+
+
+def messages_of(record, **options):
+    return [message.as_json() for message in read(record, **options).messages]
 
 
 def sharegpt(*pairs):
@@ -54,7 +59,7 @@ def sharegpt(*pairs):
                 ]
             },
             {},
-            [user("xy"), reply("b")],
+            [user("x\ny"), reply("b")],
         ),
         ({"messages": [user("a"), reply("b", tool_calls=[], thinking="")]}, {}, PAIR),
         (
@@ -69,6 +74,20 @@ def sharegpt(*pairs):
             [*PAIR, user("x\ny"), reply("7")],
         ),
         ({"prompt": "a", "completion": "b"}, {}, PAIR),
+        ({"prompt": "a", "completion": "b<|im_end|>\n"}, {}, PAIR),
+        ({"prompt": "a", "input": float("nan"), "completion": "b", "system": None}, {}, PAIR),
+        ({"instruction": "x", "context": "y", "response": "b"}, {}, [user("x\ny"), reply("b")]),
+        ({"prompt": [user("a"), reply("x")], "completion": " y"}, {}, [user("a"), reply("x y")]),
+        (
+            {"p": "x", "q": "y", "s": "s", "output": "b"},
+            {"prompt_field": ["p", "q"], "system_field": "s"},
+            [SYSTEM, user("x\n\ny"), reply("b")],
+        ),
+        (
+            {"messages": [user("a"), reply("x", channel="analysis"), reply("b", channel="final")]},
+            {},
+            [user("a"), reply("b", thinking="x", reasoning_content="x")],
+        ),
         ({"prompt": [SYSTEM, user("a")], "completion": [reply("b")]}, {}, [SYSTEM, *PAIR]),
         ({"q": "a", "r": {"t": "b"}}, {"prompt_field": "q", "reply_field": "r.t"}, PAIR),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, {"reply_field": "chosen"}, PAIR),
@@ -76,7 +95,7 @@ def sharegpt(*pairs):
     ],
 )
 def test_shapes(record, options, messages):
-    assert read(record, **options).messages == messages
+    assert messages_of(record, **options) == messages
 
 
 def test_tools_and_calls_get_one_form():
@@ -98,16 +117,15 @@ def test_tools_and_calls_get_one_form():
         {"messages": [user("a"), calling, result, reply("b")], "tools": [TOOL]},
     ):
         conversation = read(record)
-        assert conversation.messages == [
+        assert messages_of(record) == [
             user("a"),
             reply("", tool_calls=[BARE_CALL]),
             result,
             reply("b"),
         ]
-        assert (conversation.tools, conversation.replies) == ([TOOL], [1, 3])
-    assert [read({"messages": PAIR, "tools": none}).tools for none in ([], "[]", "", None)] == [
-        None
-    ] * 4
+        assert conversation.tools == [TOOL]
+    for none in ([], "[]", "", None):
+        assert read({"messages": PAIR, "tools": none}).tools == []
 
 
 @pytest.mark.parametrize(
@@ -132,6 +150,8 @@ def test_tools_and_calls_get_one_form():
         ),
         ({"messages": PAIR, "tools": [{"description": "x"}]}, "has no name"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "preference pair"),
+        ({"messages": [user(None), reply("b")]}, "has no content"),
+        ({"messages": [SYSTEM, *PAIR], "system": "t"}, "they differ"),
         ({"messages": PAIR * 1001}, "2,000 messages"),
     ],
 )
@@ -172,6 +192,10 @@ CONTAINERS = {
     "a.jsonl.gz": gzip.compress(lines(UNEVEN).replace("\n", "\r\n\r\n").encode()),
     "a.csv": as_csv(UNEVEN),
     "a.parquet": as_table(UNEVEN, parquet.write_table),
+    "wrapped.json": json.dumps({"version": 2, "data": UNEVEN}),
+    "indented.json": json.dumps({"data": UNEVEN, "name": "ferries"}, indent=1),
+    "padded.jsonl": lines(pa.Table.from_pylist(UNEVEN).to_pylist()),
+    "pandas.csv": pd.DataFrame(UNEVEN).to_csv(index=False),
     "a.arrow": as_table(UNEVEN, write_stream),
 }
 
@@ -232,10 +256,22 @@ def test_plain_text_deep_nesting_and_other_columns(model, tmp_path, out):
     assert (
         refused(write(tmp_path / "a.jsonl", '{"a":' + "[" * 10**5), out, model).code == "bad-json"
     )
-    finding = refused(write(tmp_path / "a.csv", "question,answer\na,b\n"), out, model)
-    assert "question, answer" in finding.message and "prompt_field" in finding.hint
+    finding = refused(write(tmp_path / "a.csv", "ask,answer\na,b\n"), out, model)
+    assert "ask, answer" in finding.message and "prompt_field" in finding.hint
 
 
 def test_flags_that_did_nothing(model, out):
     options = {"template_option": ["enable_thinkng=false"], "too_long": "skip"}
     assert codes(tokenproof.prepare_chat([PAIR], out, model, **options)) == ["flag-unused"] * 2
+
+
+def test_a_column_of_the_type_json_is_decoded_and_keeps_its_nulls(verbose, tmp_path, out):
+    datasets = pytest.importorskip("datasets")
+    records = [calling("f", x=None), {"messages": [user('"Zoë"\n'), reply("b")], "tools": []}]
+    features = datasets.Features(
+        {"messages": datasets.List(datasets.Json()), "tools": datasets.Json()}
+    )
+    datasets.Dataset.from_list(records, features).to_parquet(tmp_path / "a.parquet")
+    tokenproof.prepare_chat(tmp_path / "a.parquet", out, verbose)
+    tokenproof.prepare_chat(records, tmp_path / "plain", verbose)
+    assert shown(out) == shown(tmp_path / "plain") and '"x": null' in shown(out)[0]

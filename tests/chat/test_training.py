@@ -7,38 +7,109 @@ import pyarrow as pa
 import pytest
 import torch
 from pyarrow import parquet
-from transformers import AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+)
+from transformers import modeling_flash_attention_utils as flash
 
 import tokenproof
 from tests.chat import survey
-from tests.chat.conversations import CASES, many, stored
+from tests.chat.conversations import CASES, many, model_folder, refused, stored
 from tests.helpers import ROOT, codes
 from tests.loading.trainer_run import tiny_llama
 
-
-@torch.no_grad()
-def total_loss(folder, use_positions=True):
-    model, total = tiny_llama(), 0.0
-    for batch in tokenproof.load(folder, 400, 4, epochs=1).torch_dataset():
-        positions = batch.position_ids if use_positions else None
-        logits = model(batch.x, position_ids=positions, use_cache=False).logits
-        losses = torch.nn.functional.cross_entropy(
-            logits.transpose(1, 2), batch.y, reduction="none"
-        )
-        total += losses.double().sum().item()
-    return total
+PACKED = {"pack": True, "max_length": 400}
+QUIET = {"use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
 
 
-def test_the_loss_over_packed_rows_is_that_over_their_sequences(model, tmp_path, out):
-    tokenproof.prepare_chat(many(20), out, model)
-    tokenproof.prepare_chat(many(20), tmp_path / "packed", model, pack=True, max_length=400)
-    llama, expected = tiny_llama(), 0.0
+@pytest.fixture(scope="module")
+def expected_loss(model, tmp_path_factory):
+    """The mean over all trained tokens, with each conversation in a call of its own."""
+    tokenproof.prepare_chat(many(20), out := tmp_path_factory.mktemp("unpacked"), model)
+    llama, total, trained = tiny_llama(), 0.0, 0
     for ids, mask in stored(out):
         labels = torch.tensor([ids]).masked_fill(torch.tensor([mask]) == 0, -100)
-        expected += llama(torch.tensor([ids]), labels=labels).loss.item() * sum(mask)
-    assert total_loss(out) == pytest.approx(expected, rel=1e-5)
-    assert total_loss(tmp_path / "packed") == pytest.approx(expected, rel=1e-5)
-    assert total_loss(tmp_path / "packed", use_positions=False) != pytest.approx(expected, rel=1e-4)
+        total += llama(torch.tensor([ids]), labels=labels).loss.item() * sum(mask)
+        trained += sum(mask)
+    return pytest.approx(total / trained, rel=1e-5)
+
+
+@pytest.mark.parametrize("packing", [{}, PACKED], ids=["plain", "packed"])
+def test_the_loss_in_a_plain_loop(packing, expected_loss, model, out):
+    longest = tokenproof.prepare_chat(many(20), out, model, **packing).stats["longest_row"]
+    # The last target of the longest row has no place in x.
+    [batch] = tokenproof.load(out, longest - 1, 20, epochs=1)
+    inputs = batch.model_inputs()
+    assert tiny_llama()(**inputs).loss.item() == expected_loss
+    if packing:
+        assert tiny_llama()(**inputs | {"use_cache": True}).loss.item() != expected_loss
+        assert inputs["seq_idx"].max(dim=1).values.add(1).sum() == len(inputs["cu_seq_lens_q"]) - 1
+
+
+def trainer_loss(folder, **more):
+    rows = tokenproof.load(folder, 400, epochs=1).trainer_dataset()
+    arguments = TrainingArguments(
+        folder / "run", per_device_train_batch_size=20, max_steps=1, **QUIET
+    )
+    return Trainer(tiny_llama(), arguments, train_dataset=rows, **more).train().training_loss
+
+
+def test_the_loss_in_trainer(expected_loss, model, tmp_path, out):
+    tokenproof.prepare_chat(many(20), tmp_path / "plain", model)
+    tokenproof.prepare_chat(many(20), out, model, **PACKED)
+    with_tokenizer = {"processing_class": AutoTokenizer.from_pretrained(model)}
+    assert trainer_loss(tmp_path / "plain", **with_tokenizer) == expected_loss
+    assert trainer_loss(out) == expected_loss
+    with pytest.raises(
+        tokenproof.Error, match=r"data_collator=transformers\.default_data_collator"
+    ):
+        trainer_loss(out, **with_tokenizer)
+    assert trainer_loss(out, data_collator=default_data_collator, **with_tokenizer) == expected_loss
+
+
+def test_flash_attention_gets_a_batch_in_which_it_sees_the_packing(
+    expected_loss, model, out, monkeypatch
+):
+    tokenproof.prepare_chat(many(20), out, model, **PACKED)
+    monkeypatch.setattr(flash, "_loaded_implementation", "flash_attention_2")
+    rows = tokenproof.load(out, 400, epochs=1).trainer_dataset()
+    positions = default_data_collator(rows.__getitems__([0, 1, 2]))["position_ids"]
+    assert flash._is_packed_sequence(positions, len(positions))
+    assert trainer_loss(out) == expected_loss
+
+
+@pytest.mark.parametrize("packing", [{}, PACKED], ids=["plain", "packed"])
+def test_the_loss_in_trl(packing, expected_loss, model, tmp_path, out):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    tokenproof.prepare_chat(many(20), out, model, layout="parquet", **packing)
+    trainer = SFTTrainer(
+        tiny_llama(),
+        SFTConfig(tmp_path, per_device_train_batch_size=20, max_steps=1, bf16=False, **QUIET),
+        train_dataset=Dataset.from_parquet(str(out / "train.parquet"), cache_dir=str(tmp_path)),
+        processing_class=AutoTokenizer.from_pretrained(model),
+    )
+    assert trainer.train().training_loss == expected_loss
+
+
+@pytest.mark.parametrize(
+    "kind", ["bloom", "mpt", "lfm2", "qwen3_next", "qwen3_5", "jamba", "mamba2", "recurrent_gemma"]
+)
+def test_packing_is_refused_for_a_model_that_would_not_keep_rows_apart(kind, tmp_path, out):
+    AutoConfig.for_model(kind).save_pretrained(model := model_folder(tmp_path / "model"))
+    assert refused(many(2), out, model, **PACKED).code == "model-cannot-pack"
+    assert tokenproof.prepare_chat(many(2), out, model).ok
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3_moe", "gpt_oss", "llama4", "falcon"])
+def test_packing_is_allowed_for_attention(kind, tmp_path, out):
+    AutoConfig.for_model(kind).save_pretrained(model := model_folder(tmp_path / "model"))
+    assert tokenproof.prepare_chat(many(2), out, model, **PACKED).ok
 
 
 @pytest.mark.parametrize(

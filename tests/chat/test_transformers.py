@@ -34,7 +34,8 @@ def test_contexts_are_what_transformers_sends(name, more, real, modern, out):
     name = name if name == SMOLLM2 else modern / name
     # For SmolLM2, AutoTokenizer leaves out the file's stage that splits digits.
     tokenizer, records = PreTrainedTokenizerFast.from_pretrained(name), [*PLAIN, *more]
-    assert codes(tokenproof.prepare_chat(records, out, name)) == []
+    expected = ["loader-differs"] if name == SMOLLM2 else []
+    assert codes(tokenproof.prepare_chat(records, out, name)) == expected
     sequences = stored(out)
     for record in records:
         replies, own = sum(m["role"] == "assistant" for m in record["messages"]), []

@@ -12,8 +12,9 @@ from tests.hints.following import Case, after, each_of
 
 CHAT, SKIP = "prepare chat a.jsonl -o out --tokenizer tok", "--on-error skip"
 SHORT, LONG = chat("a", "b"), chat("a", "b " * 50)
-FIELDS = "--prompt-field question --reply-field answer"
+FIELDS = "--prompt-field ask --reply-field answer"
 OPENS_REASONING = CHATML + "{% if add_generation_prompt and thinks is not false %}<r>{% endif %}"
+PASSAGE = "The mill at Orrin was built in 1811."
 TWO_REPLIES = chat("a", "b", "c", "d")
 WITH_PLAIN_TEMPLATE = after({"plain.jinja": CHATML}, then="--template plain.jinja")
 
@@ -33,14 +34,14 @@ def refusing(condition):
 CASES = [
     Case(
         "its fields with --prompt-field",
-        given({"question": "a", "answer": "b"}),
+        given({"ask": "a", "answer": "b"}),
         CHAT,
         [FIELDS],
         untried=("--on-error",),
     ),
     Case(
         "or choose them with --prompt-field",
-        [*given(), table("a.parquet", question=["a"], answer=["b"])],
+        [*given(), table("a.parquet", ask=["a"], answer=["b"])],
         CHAT.replace("jsonl", "parquet"),
         [FIELDS],
     ),
@@ -55,6 +56,76 @@ CASES = [
         given({"prompt": "a", "chosen": "b", "rejected": "c"}),
         CHAT,
         ["--reply-field chosen"],
+        untried=("--on-error",),
+    ),
+    Case(
+        "each part of the prompt with --prompt-field",
+        given(SHORT, {"prompt": "a", "completion": "b", "Text": PASSAGE, "note": f"{PASSAGE}!"}),
+        CHAT,
+        ["--ignore-field Text --ignore-field note", SKIP],
+        untried=("--prompt-field",),
+    ),
+    Case(
+        "each part of the prompt with --prompt-field",
+        given({"prompt": "a", "completion": "b", "Text": PASSAGE}),
+        CHAT,
+        ["--prompt-field Text --prompt-field prompt"],
+        untried=("--ignore-field", "--on-error"),
+    ),
+    Case(
+        "to train on such records all the same",
+        given(SHORT | {"label": True}, LONG | {"label": False}),
+        CHAT,
+        ["--ignore-field label", SKIP],
+    ),
+    Case(
+        "--ignore-field system",
+        given(
+            {"system": "s", "messages": [{"role": "system", "content": "t"}, *SHORT["messages"]]}
+        ),
+        CHAT,
+        ["--ignore-field system"],
+        untried=("--on-error",),
+    ),
+    Case(
+        "--ignore-field documents",
+        given(SHORT, SHORT | {"documents": [PASSAGE]}),
+        CHAT,
+        ["--ignore-field documents", SKIP],
+    ),
+    Case(
+        "eave out --reply-field",
+        given(SHORT | {"other": "c"}),
+        f"{CHAT} --reply-field other",
+        [CHAT],
+        untried=("--on-error",),
+    ),
+    Case(
+        "Leave out --pack",
+        [*given(SHORT), {"tok/config.json": '{"model_type": "bloom"}'}],
+        f"{CHAT} --max-length 99 --pack",
+        [CHAT],
+    ),
+    Case(
+        "horten the conversation",
+        given(
+            SHORT,
+            LONG,
+            template="{{ messages[-1].content * 2 ** 31 if messages[-1].content[90:] }}" + CHATML,
+        ),
+        CHAT,
+        [WITH_PLAIN_TEMPLATE, SKIP],
+    ),
+    Case(
+        "only the last reply gets its stop token",
+        given(
+            TWO_REPLIES,
+            template=CHATML.replace("<|im_start|>", "#").replace(
+                "<|im_end|>", "{{ '<|im_end|>' if loop.last and m.role != 'user' else '.' }}"
+            ),
+        ),
+        f"{CHAT} --turns rendered",
+        ["--turns all"],
         untried=("--on-error",),
     ),
     Case("Pass --max-length.", given(SHORT), f"{CHAT} --pack", ["--max-length 99"]),

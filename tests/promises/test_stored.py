@@ -8,7 +8,7 @@ import pytest
 
 import tokenproof
 from tests.entropy.recorded_files import HUB
-from tests.helpers import codes, rejected
+from tests.helpers import codes, manifest, rejected, snapshot
 
 STORED = Path(__file__).with_name("stored")
 TEXTS = ["The lamp went out.", "", "Zoë and the ferry 東京", "It is the end.", "And then some."]
@@ -129,3 +129,19 @@ def test_prepare_says_why_an_older_folder_is_out_of_date(name, inputs, options, 
     tokenizer = STORED / "tokenizer.json" if name == "datatrove" else "bytes"
     with pytest.raises(tokenproof.Error, match=cause):
         tokenproof.prepare_tokens(STORED / inputs, copy, tokenizer, **options)
+
+
+@pytest.mark.parametrize(("name", "is_same"), [("chat-packed", True), ("chat-shapes", False)])
+def test_preparing_an_older_chat_folder_again_changes_no_ids_unasked(name, is_same, tmp_path):
+    """`chat-shapes` has a passage, text parts and a flag, which release 0.3 read otherwise."""
+    stored = shutil.copytree(STORED, tmp_path / "stored")
+    before, settings = snapshot(stored / name), manifest(stored / name)["settings"]
+    [source] = [stored / entry["name"] for entry in manifest(stored / name)["inputs"]]
+    keywords = {key: settings[key] for key in ("val", "pack", "max_length")}
+    assert codes(tokenproof.verify(stored / name, full=True, tokenizer=stored / "chat-model")) == []
+    if is_same:
+        tokenproof.prepare_chat(source, stored / name, stored / "chat-model", **keywords)
+    else:
+        with pytest.raises(tokenproof.Error, match="today's rules give another train"):
+            tokenproof.prepare_chat(source, stored / name, stored / "chat-model", **keywords)
+    assert (stored / name / "train.bin").read_bytes() == before["train.bin"]

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.helpers import jsonl, prose, refusal, write
+import tokenproof
+from tests.helpers import jsonl, prose, refusal, stored_texts, write
 from tokenproof.records import json_lines, json_values
 
 TEXTS = [*prose(1, 30), "", "a\u2028b\x85c", "kept\r\nexactly\r", "\ufeffmark", " pad ", "\0"]
@@ -112,3 +113,21 @@ def test_a_record_past_the_limit_is_refused(tmp_path, out, monkeypatch, chunk_by
     data = b"[" + b",\n".join(lines) + b"]" if as_array else b"\n".join(lines)
     finding = refusal(write(tmp_path / "in.json", data), out, workers=1)
     assert (finding.code, finding.where.line) == ("record-too-large", 3)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_records_in_the_one_list_of_an_object(indent, tmp_path, out):
+    def prepared(content):
+        source = write(tmp_path / "a.json", json.dumps(content, indent=indent))
+        tokenproof.prepare_tokens(source, out, overwrite=True)
+        return stored_texts(out)
+
+    records = [{"text": "a"}, {"text": "b"}]
+    assert prepared({"tags": ["x"], "data": records, "version": 1}) == ["a", "b"]
+    assert prepared({"comments": records, "text": "own"}) == ["own"]
+    for unclear in (
+        {"train": records, "test": records},
+        {"chat": [{"role": "user", "content": "a"}]},
+    ):
+        with pytest.raises(tokenproof.Error, match="There is no field"):
+            prepared(unclear)

@@ -1,5 +1,6 @@
 """A child process with limits on time and memory, for running a stranger's chat template."""
 
+import gc
 import os
 import pickle
 import resource
@@ -23,6 +24,7 @@ LIMITS = f"{MOST_SECONDS} s or 1 GB"
 # A child that these end has done nothing wrong, and is started again.
 _SIGNALS_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _TRIES = 2
+_BUFFER_BYTES = 1 << 20
 # When the child's timer was last set. It stays None in any other process.
 _timer_set_at: float | None = None
 
@@ -68,6 +70,7 @@ class Confined(Generic[Request, Answer]):
             [sys.executable, "-P", "-c", code],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            bufsize=_BUFFER_BYTES,
             process_group=0,  # Ctrl-C is the parent's to handle.
         )
         self._end_child = weakref.finalize(self, _end, self._child)
@@ -92,6 +95,7 @@ def allow_more_time() -> None:
 def serve() -> None:
     global _timer_set_at
     _timer_set_at = -1.0
+    gc.set_threshold(100_000)  # At the usual 700, collecting takes a tenth of the time.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError, OSError):  # macOS refuses this limit.

@@ -5,16 +5,23 @@ bounds its time and memory. The filters and functions are those that transformer
 """
 
 import json
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox, utils
+from jinja2.runtime import Context, LoopContext
 
 from tokenproof.core.confined import allow_more_time
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_SAFE_ATTRIBUTES: dict[type, set[str]] = {
+    dict: {"get", "items"},
+    str: {"startswith", "endswith", "split", "strip", "lstrip", "rstrip"},
+    LoopContext: {"first", "last", "index", "index0"},
+}
 
 
 class Refused(Exception):
@@ -39,8 +46,9 @@ class Template:
         allow_more_time()
         try:
             # `Template.render` would merge the globals slowly, and rewrite each traceback.
-            context = self._compiled.new_context(self._globals | variables, shared=True)
-            return "".join(self._compiled.root_render_func(context))
+            compiled = self._compiled
+            context = Context(self._environment, self._globals | variables, None, compiled.blocks)
+            return "".join(compiled.root_render_func(context))
         except MemoryError:
             raise
         except Exception as error:  # Whatever the template's own code raises.
@@ -87,9 +95,15 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
         self.filters["tojson"] = _to_json
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """`message.role` is the most common step, and Jinja gets there by catching an error."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+        """The commonest steps are always safe, and Jinja's checks of them take half of its time."""
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _SAFE_ATTRIBUTES.get(kind, ()):
+            return getattr(obj, attribute)
+        if kind is _Namespace and not attribute.startswith("_"):
+            with suppress(AttributeError):
+                return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 

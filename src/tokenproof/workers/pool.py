@@ -22,7 +22,7 @@ from typing import Any, Generic, Self, TypeVar
 from tokenproof.core.arguments import require_integer
 from tokenproof.core.findings import Error
 from tokenproof.core.hints import Hint
-from tokenproof.workers.tuning import ONE_THREAD_EACH
+from tokenproof.workers.tuning import ONE_THREAD_EACH, release_freed_memory
 from tokenproof.workers.worker import receive, send, serve
 
 Task = TypeVar("Task")
@@ -84,6 +84,8 @@ class Pool(Generic[Task, Result]):
 
     def __enter__(self) -> Self:
         fork = self._size > 1 and can_fork()
+        if fork:
+            release_freed_memory()
         try:
             for _ in range(self._size if self._size > 1 else 0):
                 self._workers.append(_Worker(self._handler, fork))

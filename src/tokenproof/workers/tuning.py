@@ -28,3 +28,13 @@ def tune_process() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
         mallopt(_M_TRIM_THRESHOLD, 2 * _KEPT_BYTES)
+
+
+def release_freed_memory() -> None:
+    """Loading a large tokenizer leaves hundreds of megabytes freed, which each fork would hold."""
+    if sys.platform != "linux":
+        return
+    import ctypes
+
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)

@@ -82,8 +82,20 @@ class Splicer:
         return dict(zip(texts, (data[a:b] for a, b in pairwise(edges)), strict=True))
 
     def _with_placeholders_read(self, text: str, ids: bytes) -> bytes:
+        """The text is cut into pieces that overlap at joints, so that few take the slow way."""
         if not has_placeholder(text):
             return ids
+        spans = [(0, 0), *(found.span() for found in self._joint.finditer(text)), (0, len(text))]
+        pieces = [text[start:end] for (start, _), (_, end) in pairwise(spans)]
+        ids_of, joined = self._encoded(list(dict.fromkeys(pieces))), bytearray()
+        for piece in pieces:
+            own = self._marked_ids(piece) if has_placeholder(piece) else ids_of[piece]
+            if not own.startswith(joined[-_ID_BYTES:]):
+                return self._marked_ids(text)
+            joined[-_ID_BYTES:] = own
+        return bytes(joined)
+
+    def _marked_ids(self, text: str) -> bytes:
         return np.array(self._encode_marked(text), "<u4").tobytes()
 
     def _texts(self, transcript: Transcript) -> Iterator[str]:

@@ -18,6 +18,7 @@ from tokenproof.jobs import older
 from tokenproof.jobs.manifest import CONVERTED_CHAT, checked
 from tokenproof.jobs.recipe import Assembled
 from tokenproof.jobs.workspace import Staging
+from tokenproof.kinds.chat import serving_files
 from tokenproof.kinds.chat.settings import ChatSettings
 from tokenproof.kinds.chat.writing import SplitWriter
 from tokenproof.kinds.converted.lineage import ConvertedChatSettings, Lineage
@@ -62,7 +63,16 @@ class ChatConversion(Conversion):
             "exclude": exclude,
             older.OLD_READING: UNSET,
         }
+        self._serving_files = {
+            entry.name: folder.path / entry.name
+            for folder in folders
+            for entry in folder.manifest.outputs
+            if entry.name in serving_files.NAMES
+        }
         self.settings = ConvertedChatSettings(**msgspec.structs.asdict(settings) | changes)
+
+    def owns(self, name: str) -> bool:
+        return super().owns(name) or name in self._serving_files
 
     def holds_ids(self, name: str) -> bool:
         layout = LAYOUTS[self.settings.layout]
@@ -83,6 +93,8 @@ class ChatConversion(Conversion):
                 elif rows := _kept_rows(part, documents):
                     writer.write(rows)
             counts = {name: writer.finish() for name, writer in writers.items()}
+        for name, path in self._serving_files.items():
+            out.file(name).write(path.read_bytes())
         for name, own in counts.items():
             own.conversations = sum(_conversations(p) for p in self.parts if p.split.name == name)
         return Assembled({"pad_id": self._pad_id, "splits": msgspec.to_builtins(counts)})

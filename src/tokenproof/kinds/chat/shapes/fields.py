@@ -138,5 +138,6 @@ def _own_texts(value: Any, messages: list[Message]) -> list[str]:
 
 def _repeats_all(value: Any, messages: list[Message]) -> bool:
     """Some datasets also have each record as one text, in some model's format."""
-    lines = (line for each in messages for text in each.texts for line in text.splitlines())
-    return type(value) is str and all(line.strip() in value for line in lines)
+    lines = [line.strip() for each in messages for text in each.texts for line in text.splitlines()]
+    is_telling = signs.is_running_text(" ".join(lines))  # A few words may be there by chance.
+    return is_telling and type(value) is str and all(line in value for line in lines)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import msgspec
+
 from tokenproof.core.hints import Hint, Option
 from tokenproof.core.wording import listing
 from tokenproof.kinds.chat.conversation import (
@@ -209,8 +211,9 @@ class _Record:
         given = self._named(name, is_needed=False) if name else self.fields.take(*SYSTEM_FIELDS)
         if given is None:
             return None
-        if type(given) is dict:  # Gemini's is a message, with any role or none.
-            given = given.get("parts") or given.get("content") or given
+        if type(given) is dict and given.keys() & {"parts", "content"}:
+            # Gemini's is a message, with any role or none.
+            return self._reader.read([given | {"role": "system"}])[0]
         return Message("system", self._texts(given, "the system field"))
 
     def _joined(self, values: list[Any], separator: str) -> str:
@@ -256,7 +259,10 @@ class _Record:
 
 
 def _object_of(source: str) -> Json:
-    record = parsed_record(source, DECODER)
+    try:
+        record = msgspec.json.decode(source)
+    except ValueError:  # `json` is slower, but reads NaN and names the place of a fault.
+        record = parsed_record(source, DECODER)
     if type(record) is list:
         record = {"messages": record}
     if type(record) is not dict:
