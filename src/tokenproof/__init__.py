@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tokenproof.loader.loader import Loader, load
     from tokenproof.model_check.check import check_model
     from tokenproof.report.report import CheckFailed, Report
+    from tokenproof.server_check.check import check_server
     from tokenproof.tokenizer_check.check import check_tokenizer
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "__version__",
     "check_model",
     "check_overlap",
+    "check_server",
     "check_tokenizer",
     "convert",
     "diff",

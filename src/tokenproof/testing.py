@@ -14,6 +14,7 @@ __all__ = [
     "assert_healthy_tokenizer",
     "assert_matching_entropies",
     "assert_matching_model",
+    "assert_matching_server",
     "assert_same_dataset",
 ]
 
@@ -34,6 +35,11 @@ def assert_healthy_tokenizer(tokenizer: Any, against: Any = None, **options: Any
 def assert_matching_model(model: Any, against: Any = None, **options: Any) -> Report:
     """See `tokenproof.check_model`."""
     return _passed(tokenproof.check_model(model, against, **options))
+
+
+def assert_matching_server(url: str, against: StrPath, **options: Any) -> Report:
+    """See `tokenproof.check_server`."""
+    return _passed(tokenproof.check_server(url, against, **options))
 
 
 def assert_matching_entropies(

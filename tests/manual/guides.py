@@ -22,10 +22,15 @@ def printed_by(call, *arguments):
     return printed.getvalue() + "".join(re.findall(r"(?m)^error \[.*\n", other.getvalue()))
 
 
-def steps_of(page):
-    """Each command or program that the page shows, with its output there and now."""
+def steps_of(page, shell=None):
+    """Each command or program that the page shows, with its output there and now.
+
+    `shell` is called with each line that is another program's.
+    """
     names = {}
     for language, block in blocks(page):
+        for line in block.splitlines() if shell and language == "sh" else ():
+            shell(line)
         if language == "python":
             shown = "".join(re.findall(r"(?m)^# (.*\n)", block))
             yield block, shown, printed_by(exec, block, names)

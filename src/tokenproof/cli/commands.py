@@ -112,6 +112,12 @@ _ALL = [
         "compare an export with its original",
     ),
     Command(
+        "check server",
+        "server_check.check",
+        checking.add_check_server,
+        "compare a served model with its original",
+    ),
+    Command(
         "check overlap",
         "commands.overlap.check",
         checking.add_check_overlap,
@@ -123,7 +129,7 @@ COMMANDS = {command.function: command for command in _ALL}
 _GROUPS = {
     "prepare": ("turn input files into a folder with a manifest", "recipes", "RECIPE"),
     "patch": ("turn stored entropies into patches", "actions", "ACTION"),
-    "check": ("check a tokenizer, an export, or data for overlap", "checks", "WHAT"),
+    "check": ("check a tokenizer, an export, a server, or overlap", "checks", "WHAT"),
 }
 
 

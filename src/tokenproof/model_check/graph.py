@@ -97,7 +97,7 @@ def _require_no_other_format(path: Path) -> None:
     head, where = head_of(path), Where(str(path))
     if head.startswith(b"GGUF"):
         cause = "This is a GGUF model, which only llama.cpp runs, and not an ONNX graph."
-        hint = "`tokenproof check tokenizer` takes it, and compares its tokenizer and template."
+        hint = "Serve it with llama-server, and compare that by `tokenproof check server`."
         raise Error("graph-unsupported", cause, where, hint)
     if head.startswith(b"PK\x03\x04") or head[8:10] == b'{"':
         cause = "This holds saved weights or an archive, not an ONNX graph."

@@ -34,7 +34,7 @@ class TokenType(IntEnum):
 
 
 class GgufTokenizer(msgspec.Struct):
-    """The entries under `tokenizer.ggml`, and two others. `model` is "gpt2" for byte-level BPE."""
+    """The entries under `tokenizer.ggml`, and some others. `model` is "gpt2" for byte-level BPE."""
 
     model: str
     tokens: Annotated[list[str], msgspec.Meta(min_length=1)]
@@ -51,6 +51,8 @@ class GgufTokenizer(msgspec.Struct):
     add_eos_token: bool | None = None
     chat_template: str | None = None
     embedding_rows: int | None = None
+    # The entries that are not the tokenizer's.
+    settings: dict[str, Any] = {}
 
 
 def is_gguf(path: Path) -> bool:
@@ -72,8 +74,9 @@ def read_gguf(path: Path) -> GgufTokenizer:
         if key.startswith("tokenizer.")
     }
     rows = shapes[_EMBEDDINGS][-1] if shapes.get(_EMBEDDINGS) else None
+    settings = {key: value for key, value in entries.items() if not key.startswith("tokenizer.")}
     try:
-        return msgspec.convert(own | {"embedding_rows": rows}, GgufTokenizer)
+        return msgspec.convert(own | {"embedding_rows": rows, "settings": settings}, GgufTokenizer)
     except msgspec.ValidationError as error:
         cause = f"This GGUF file holds no whole tokenizer ({error})."
         raise Error("bad-tokenizer", cause, Where(str(path)), hint) from None

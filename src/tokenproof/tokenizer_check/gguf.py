@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import zip_longest
 
-from tokenproof.core.findings import Finding, Severity
+from tokenproof.core.findings import Finding, Severity, Where
 from tokenproof.core.wording import count, listing, quoted
+from tokenproof.tokenizer.gguf_settings import compare_settings
 from tokenproof.tokenizer.implementations import WORD_MARK, Implementation
 from tokenproof.tokenizer.llama_cpp import INSTALL, Failed, FromGguf
 from tokenproof.tokenizer.shrink import shrink
@@ -47,6 +48,8 @@ class GgufChecks:
                 yield from self._merges(reference.tokenizer)
             yield from self._token_types(reference.tokenizer)
             yield from self._settings(reference)
+            for wrong in compare_settings(self._header.settings, reference.config)[1]:
+                yield wrong.finding(Where(self._subject.name), _CONVERT)
         if not self._gguf.program:
             yield from self._bos(reference.tokenizer) if reference else ()
             message = (

@@ -67,6 +67,20 @@ def add_check_model(parser: Parser) -> None:
     add_reading(parser, "how many documents of --text to use; default: 32")
 
 
+def add_check_server(parser: Parser) -> None:
+    add = parser.add_argument
+    add("url", metavar="URL", help="llama-server, Ollama, vLLM or any OpenAI-compatible server")
+    add("--against", required=True, metavar="MODEL", help="the original: a hub name or a folder")
+    add("--data", metavar="PATH", help="a chat folder, or conversations, to replay too")
+    add("--limit", type=int, metavar="N", help="how many of them; default: 16")
+    add("--model", metavar="NAME", help="the server's model, if it has several")
+    add("--only", metavar="CHECKS", help="some of prompt,stop,settings,probabilities")
+    add("--precision", metavar="NAME", help="such as bf16 or q4_k_m; default: what the server says")
+    add("--tolerance", type=float, metavar="X", help="mean KL divergence; default: by precision")
+    add("--api-key-env", metavar="NAME", help="the environment variable that holds the key")
+    add("--trust-remote-code", action="store_true", help="run code that comes with the model")
+
+
 def add_check_overlap(parser: Parser) -> None:
     add_token_files(parser)
     add = parser.add_argument

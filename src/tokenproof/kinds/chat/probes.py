@@ -10,7 +10,7 @@ _SCHEMA = {
 }
 _TOOL = {"name": "next_ferry", "description": "Gives the next departure.", "parameters": _SCHEMA}
 _CALL = {"name": "next_ferry", "arguments": {"port": "Oban"}}
-_EXCHANGES_IN_LONG_HISTORY = 24
+_EXCHANGES_IN_LONG_HISTORY = 14
 
 
 def _chat(*texts: object) -> list[Json]:
@@ -26,7 +26,11 @@ def _long_history() -> list[Json]:
 
 
 PROBES: dict[str, Json] = {
-    "no system message": {"messages": _chat("Is there a ferry?", "Yes, one leaves at noon.")},
+    "no system message": {
+        "messages": _chat(
+            "Is there a ferry?", "Yes, one leaves from the north pier at noon, if the wind allows."
+        )
+    },
     "a system message": {"messages": [_SYSTEM, *_chat("Is there a ferry?", "Yes, at noon.")]},
     "spaces at the edges": {
         "messages": _chat("  Is there a ferry? \n", "Yes. \n", " When?", "Now.")
@@ -51,6 +55,13 @@ PROBES: dict[str, Json] = {
     },
     "several turns": {
         "messages": _chat("Is there a ferry?", "Yes.", "When?", "At noon.", "Thanks.", "Goodbye.")
+    },
+    "a story": {
+        "messages": _chat(
+            "Tell me about the first winter of a lighthouse keeper.",
+            "The storms began in November, and for nine weeks no boat could land. She counted "
+            "her candles, mended the nets, and wrote to nobody.",
+        )
     },
     "text parts": {
         "messages": _chat(

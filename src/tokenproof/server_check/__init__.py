@@ -1,0 +1,1 @@
+"""`check server`: is the model that is served the one that was trained?"""
