@@ -32,7 +32,7 @@ STAND_INS = {
     "$SLURM_ARRAY_TASK_ID": "0",
 }
 WITH_MODELS = ("entropy", "models", "reports")
-# These need a cluster or a bucket, which tests/scale has. Here they are only parsed.
+# These need a cluster, a bucket or a server, which other tests have. Here they are only parsed.
 ELSEWHERE = re.compile("://|--executor ray")
 
 
