@@ -39,7 +39,7 @@ def one_pass(setting: Setting) -> None:
     rows: list[list[object]] = []
     with s3_server(setting) as place:
         our_url, their_url = place.upload(ours, "ours"), place.upload(theirs, "litdata")
-        for ranks in (1, 8):
+        for ranks in (1, 2, 4, 8):
             own, other = [], []
             for _ in range(setting.rounds):
                 clear(setting.output)

@@ -50,11 +50,18 @@ def throughput(setting: Setting) -> None:
     for count, folder in parts.items():
         size = sum(path.stat().st_size for path in setting.files) // count
         tokenproof.prepare_tokens(setting.files, folder, GPT2, part_size=size)
+    tokens = BATCHES * BATCH_SIZE * SEQ_LEN // 4
+    phases = [
+        {"tokens": tokens, "seq_len": length, "batch_size": BATCH_SIZE * SEQ_LEN // length}
+        | {"data": {data: weight, shards: 1}}
+        for weight, length in ((2, SEQ_LEN), (1, SEQ_LEN), (3, SEQ_LEN), (2, 4 * SEQ_LEN))
+    ]
     loaders: dict[str, Callable[[], Step]] = {
         "in the manner of nanoGPT's get_batch": lambda: row_by_row(data / "train.bin"),
         "tokenproof": lambda: ours(data),
         "tokenproof, several shards": lambda: ours(shards),
         "tokenproof, a mixture of two": lambda: ours({data: 2, shards: 1}),
+        "tokenproof, a plan of four phases": lambda: ours({"phase": phases}),
         "tokenproof, with boundaries": lambda: ours(data, boundaries=True),
     }
     for folder in parts.values():

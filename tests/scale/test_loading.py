@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import tokenproof
 from tests.chat.conversations import many, model_folder
 from tests.helpers import prose
-from tokenproof.loader import order, reading
+from tokenproof.loader import blocks, reading
 from tokenproof.storage import store
 
 SEQ_LEN, BATCH_SIZE = 250, 8
@@ -57,8 +57,7 @@ def data(tmp_path_factory):
 @pytest.fixture
 def server(data, monkeypatch):
     """Blocks are made small, so that the data has several windows."""
-    for module in (order, reading):
-        monkeypatch.setattr(module, "BLOCK_TOKENS", 32 * SEQ_LEN)
+    monkeypatch.setattr(blocks, "BLOCK_TOKENS", 32 * SEQ_LEN)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with Server(("127.0.0.1", 0), Ranges) as server:
         server.root, server.sent, server.failures = data, [], 0
@@ -92,15 +91,25 @@ def test_a_pass_gives_the_local_batches_and_fetches_each_byte_about_once(name, d
 
 def test_the_cache_is_bounded(data, server, monkeypatch):
     monkeypatch.setattr(reading, "_BLOCKS_KEPT", 3)
-    options = {"epochs": 1, "rank": 1, "world_size": 2}
-    assert_same(load(f"{server.url}/bin", **options), load(data / "bin", **options))
+    assert_same(load(f"{server.url}/bin", epochs=1), load(data / "bin", epochs=1))
     assert sum(server.sent) > 2 * (data / "bin/train.bin").stat().st_size
 
 
-def test_a_rank_of_many_fetches_only_its_own_samples(data, server):
-    options = {"epochs": 1, "rank": 5, "world_size": 64}
-    assert_same(load(f"{server.url}/bin", **options), load(data / "bin", **options))
-    assert sum(server.sent) < 2 * (data / "bin/train.bin").stat().st_size / 64
+@pytest.mark.parametrize(
+    ("weights", "ranks"), [((1,), 2), ((1,), 8), ((1,), 5), ((1,), 64), ((7, 3), 4)]
+)
+def test_a_rank_fetches_little_more_than_it_uses(weights, ranks, data, server):
+    def mixture(root):
+        return {f"{root}/{name}": w for name, w in zip(("bin", "megatron"), weights, strict=False)}
+
+    options = {"epochs": 1, "rank": 1, "world_size": ranks}
+    remote, batches = load(mixture(server.url), **options), list(load(mixture(data), **options))
+    server.sent.clear()
+    assert_same(remote, batches)
+    used = 2 * sum(batch.x.size for batch in batches)
+    # A pass over a mixture ends in the middle of one dataset's blocks.
+    assert sum(server.sent) < (1.25 if len(weights) == 1 else 1.7) * used
+    assert len(server.sent) < sum(map(len, (batch.x for batch in batches))) / 4
 
 
 def test_the_plain_shuffle_works_and_names_the_better_one(data, server):

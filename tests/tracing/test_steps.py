@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import tokenproof
 from tests.chat.conversations import many, model_folder, stored
 from tests.helpers import STORIES, codes, command, jsonl, prose, stored_ids, write
-from tokenproof.loader import order
+from tokenproof.loader import blocks, order
 
 SEQ_LEN = 250
 
@@ -207,20 +207,32 @@ def test_other_tools_files_have_numbers_and_text_but_no_source(data):
     assert any("Doc " in entry["excerpt"] for entry in report.stats["documents"])
 
 
-@given(st.integers(1, 300), st.integers(1, 9), st.integers(0, 9))
-def test_the_block_shuffle_has_each_sample_once_and_few_blocks_in_a_window(size, block, seed):
-    stream = order.Order((size,), (order.PERIOD,), seed, "block", order.BLOCK_TOKENS // block)
-    epochs = stream.at(np.arange(2 * size))[1].reshape(2, size)
-    width = block * order.WINDOW_BLOCKS
+def block_order(size, seed, unit_tokens, lanes):
+    return order.Order((order.Member(0, size),), (order.PERIOD,), seed, "block", unit_tokens, lanes)
+
+
+@given(st.integers(1, 900), st.integers(1, 9), st.integers(0, 9), st.sampled_from([0, 5, 64]))
+def test_the_block_shuffle_has_each_sample_once_and_few_blocks_in_a_window(
+    size, block, seed, lanes
+):
+    stream = block_order(size, seed, blocks.BLOCK_TOKENS // block, lanes)
+    found = stream.samples(0, np.arange(2 * size))
+    assert ((found.firsts <= found.samples) & (found.samples < found.stops)).all()
+    # The stretches that are fetched hold each sample once.
+    assert (
+        sum(b - a for a, b in set(zip(found.firsts[:size], found.stops[:size], strict=True)))
+        == size
+    )
+    epochs, most = found.samples.reshape(2, size), lanes or blocks.WINDOW_BLOCKS
     for samples in epochs:
         assert sorted(samples) == list(range(size))
-        for start in range(0, size, width):
-            assert len(set(samples[start : start + width] // block)) <= order.WINDOW_BLOCKS
+        for start in range(0, size, block * most):
+            assert len(set(samples[start : start + block * most] // block)) <= most
     assert size < 20 or not np.array_equal(*epochs)
 
 
 def test_the_block_shuffle_mixes_far_and_near():
-    samples = order.Order((10**6,), (order.PERIOD,), 0, "block", 1024).at(np.arange(256))[1]
+    samples = block_order(10**6, 0, 1024, blocks.LANES).at(np.arange(256))[1]
     assert len(set(samples // 256)) > 28 and np.ptp(samples) > 800_000
     assert np.mean(np.abs(np.diff(samples)) < 256) < 0.1
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import msgspec
 from numpy.typing import DTypeLike
 
-from tokenproof.core.arguments import bad_argument, idle_flag
+from tokenproof.core.arguments import bad_argument, idle_flag, require_integer
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.findings import Error, Finding, Severity, Where
 from tokenproof.core.hints import Hint, Option, reworded
@@ -49,6 +49,8 @@ def convert(
     layout: str | None = None,
     dtype: DTypeLike | None = None,
     exclude: DocumentList | None = None,
+    pack: bool = False,
+    max_length: int | None = None,
     tokenizer: StrPath | None = None,
     input_dtype: DTypeLike | None = None,
     eot: str | int | None = None,
@@ -62,7 +64,8 @@ def convert(
     """Join token or chat datasets into the folder `output`, without the documents in `exclude`.
 
     The layout is that of the first dataset, unless one is named. `tokenizer`, `input_dtype` and
-    `eot` describe files that have no manifest.
+    `eot` describe files that have no manifest. With `pack`, rows of `max_length` tokens are filled
+    with whole documents.
 
     Raises `tokenproof.Error` if the job cannot be done. Calling it again goes on where it broke.
     """
@@ -71,6 +74,10 @@ def convert(
     names = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not names or not all(isinstance(name, str | os.PathLike) for name in names):
         raise bad_argument("There must be at least one dataset, and each must be a path.")
+    if bool(pack) != (max_length is not None):
+        raise bad_argument(Hint("{--pack} and {--max-length} need each other."), "Give both.")
+    if max_length is not None:
+        max_length = require_integer("--max-length", max_length, 2)
     chosen = None if dtype is None else as_dtype(dtype).name
     with _about_input_dtype():
         datasets = _opened(names, tokenizer, input_dtype, eot, is_absolute=executor == "ray")
@@ -89,9 +96,9 @@ def convert(
     _require_elsewhere(place, inputs)
 
     recipe: Conversion
-    has_mask = parts[0].split.mask is not None
+    has_mask = pack or parts[0].split.mask is not None
     if has_mask:
-        recipe = ChatConversion(parts, lineage, recorded, layout, digest)
+        recipe = ChatConversion(parts, lineage, recorded, layout, digest, max_length)
     else:
         recipe = TokenConversion(parts, lineage, recorded, layout, chosen, digest)
     recipe.progress = progress if executor == "local" else None
@@ -109,7 +116,9 @@ def convert(
         if value is not None and all(dataset.folder for dataset in datasets):
             report.findings.append(idle_flag(flag, "it is for token files without a manifest"))
     if dtype is not None and has_mask:
-        report.findings.append(idle_flag("--dtype", "chat data keeps the type of its ids"))
+        report.findings.append(
+            idle_flag("--dtype", "chat data and packed rows have the narrowest type")
+        )
     if exclude is not None and digest is None:
         report.findings.append(idle_flag("--exclude", "it lists no document of these splits"))
     return report

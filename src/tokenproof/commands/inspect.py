@@ -1,6 +1,7 @@
 """`inspect`: what a dataset holds, and one of its documents."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -8,27 +9,40 @@ import numpy as np
 from msgspec import UNSET, UnsetType
 from numpy.typing import DTypeLike, NDArray
 
+from tokenproof.commands.inspect_plan import plan_figures
+from tokenproof.commands.outliers import odd_documents
 from tokenproof.core.arguments import bad_argument, idle_flag, require_integer
+from tokenproof.core.arrays import offsets_from
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.findings import Finding
 from tokenproof.core.hints import Hint
+from tokenproof.core.progress import OnProgress
 from tokenproof.core.source import Source, document_name
 from tokenproof.core.wording import count, from_here, listing, percent
 from tokenproof.dataset.dataset import TABLES
 from tokenproof.dataset.lengths import Lengths, describe_lengths
 from tokenproof.dataset.listing import doubtful_splits
+from tokenproof.dataset.lists import ListFile
+from tokenproof.dataset.sources import History
 from tokenproof.dataset.split import Split, not_decoded
+from tokenproof.dataset.stored import SLICE_ITEMS
 from tokenproof.kinds.opening import find_dataset
+from tokenproof.loader.opening import open_datasets
+from tokenproof.loader.plan import is_plan, read_plan
+from tokenproof.loader.steps import stream_of
 from tokenproof.report.keywords import hints_name_keywords
 from tokenproof.report.report import Figures, Report
-from tokenproof.report.summary import Bars, Marked, Piece, Summary, amount
+from tokenproof.report.summary import Bars, Marked, Piece, Summary, Table, amount
 from tokenproof.storage.paths import as_path
 from tokenproof.tokenizer.tokenizer import Tokenizer
+from tokenproof.tokenizer.vocabulary import literal_id
+from tokenproof.workers.executor import Executor
 
 # The tokens that are shown of a document that was not asked for, without a mask and with one.
 _PREVIEW_TOKENS, _MASKED_PREVIEW_TOKENS = 200, 2_000
 _MOST_TOKENS_SHOWN, _MOST_MASKED_TOKENS_SHOWN = 1_000_000, 200_000
 _MOST_TOKENS_SPELT = 20_000
+_MOST_INPUTS_SHOWN, _MOST_ODD_SHOWN = 20, 5
 
 
 class SplitFigures(msgspec.Struct, kw_only=True):
@@ -38,6 +52,8 @@ class SplitFigures(msgspec.Struct, kw_only=True):
     documents: int | None
     rows: int | UnsetType = UNSET
     lengths: Lengths | None
+    # The tokens that came from each input file, if the dataset records its sources.
+    inputs: dict[str, int] | UnsetType = UNSET
 
     def lines(self, name: str) -> list[tuple[str, str]]:
         if self.rows is UNSET or self.trained_tokens is UNSET:
@@ -90,6 +106,23 @@ class InspectFigures(Figures, kw_only=True):
     documents: int | None
     splits: dict[str, SplitFigures]
     document: ShownDocument
+    # Set for token data that `convert --pack` made rows of.
+    packed_tokens: bool | UnsetType = UNSET
+    # Only --list has all documents scanned.
+    odd_documents: int | UnsetType = UNSET
+    list_file: str | UnsetType = msgspec.field(name="list", default=UNSET)
+
+    def input_tables(self) -> list[Table]:
+        """For the split that is shown, if it has several inputs."""
+        split = self.splits[self.document.split]
+        if len(split.inputs or {}) < 2:
+            return []
+        largest = Counter(split.inputs or {}).most_common(_MOST_INPUTS_SHOWN)
+        cells = [[name, f"{n:,}", percent(n / max(1, split.tokens))] for name, n in largest]
+        title = f"Tokens of {self.document.split} by input"
+        if len(largest) < len(split.inputs or {}):
+            title += f", the largest {len(largest)}"
+        return [Table(title, ["input", "tokens", "share"], cells)]
 
     def length_bars(self) -> Bars | None:
         lengths = self.splits[self.document.split].lengths
@@ -100,29 +133,52 @@ class InspectFigures(Figures, kw_only=True):
         rows = [("tokenizer", self.tokenizer)] if self.tokenizer else []
         for name, split in self.splits.items():
             rows += split.lines(name)
+        if self.odd_documents is not UNSET:
+            rows.append(("odd", f"{count(self.odd_documents, 'document')}, in {self.list_file}"))
+        tables = self.input_tables()
         if shown.trained is not UNSET:
             marked = Marked(shown.title(), shown.pieces)
-            return Summary(f"{self.path}: chat, {self.layout}", rows, bars=bars, marked=marked)
+            headline = (
+                f"{self.path}: {'packed tokens' if self.packed_tokens else 'chat'}, {self.layout}"
+            )
+            return Summary(headline, rows, bars=bars, tables=tables, marked=marked)
         content = " ".join(map(str, shown.ids)) if shown.text is None else shown.text
         headline = f"{self.path}: {listing(filter(None, [self.layout, self.dtype]))}"
-        return Summary(headline, rows, f"{shown.title()}:\n{content}", bars, tokens=shown.pieces)
+        return Summary(
+            headline, rows, f"{shown.title()}:\n{content}", bars, tables, tokens=shown.pieces
+        )
 
 
 @hints_name_keywords
 def inspect(
-    path: StrPath,
+    path: StrPath | Mapping[str, Any],
     *,
     document: int | None = None,
     split: str | None = None,
     tokenizer: StrPath | None = None,
     dtype: DTypeLike | None = None,
     eot: str | int | None = None,
+    list: StrPath | None = None,
+    workers: int | None = None,
+    progress: OnProgress | None = None,
 ) -> Report:
     """The layout, width, counts and document lengths of any dataset of ids, and one document.
 
     Without `document`, the start of the first is shown. For chat data, a document is a sequence,
     and its trained tokens are marked. A damaged dataset raises `tokenproof.Error`.
+
+    With `list`, all documents of the split are scanned, and the odd ones are written to that file.
+    For a plan, it gives the tokens, the share and the epochs of each dataset in each phase.
     """
+    if isinstance(path, Mapping) or is_plan(path):
+        plan = read_plan(path)
+        sources = open_datasets(plan, split, dtype, None if eot is None else literal_id(eot))
+        given = {"--document": document, "--list": list, "--tokenizer": tokenizer}
+        idle = [
+            idle_flag(flag, "it is for a dataset") for flag, v in given.items() if v is not None
+        ]
+        return Report(idle, plan_figures(stream_of(plan, sources, 0, True, "train", None)))
+    target = list and ListFile(list)
     if document is not None:
         document = require_integer("--document", document, 0)
     with system_errors(path):
@@ -150,7 +206,48 @@ def inspect(
     )
     if chosen.mask is not None:
         figures.trained_tokens = sum(each.trained_tokens or 0 for each in splits.values())
+    if dataset.manifest and dataset.manifest.settings.get("repacked") == "tokens":
+        figures.packed_tokens = True
+    if target:
+        with Executor("local", workers, None) as executor, system_errors(path):
+            figures.odd_documents = _list_odd(chosen, target, executor, progress, findings)
+        figures.list_file = str(target.path)
     return Report(findings, figures)
+
+
+def _list_odd(
+    split: Split,
+    target: ListFile,
+    executor: Executor,
+    progress: OnProgress | None,
+    findings: list[Finding],
+) -> int:
+    split.require_documents()
+    odd = [*odd_documents(split, split.decoder(findings), executor, progress)]
+    entries = [*split.entries((number for number, _, _ in odd), findings)]
+    for entry, (_, reason, excerpt) in zip(entries, odd, strict=True):
+        entry |= {"reason": reason, "excerpt": excerpt}
+    target.write(entries)
+    for entry in entries[:_MOST_ODD_SHOWN]:
+        message = f"Document {entry['document']} of {split.name} {entry['reason']}."
+        where = Source.of(entry)._replace(file=entry.get("file") or split.dataset).where
+        findings.append(Finding("document-odd", "warning", message, where, actual=entry["excerpt"]))
+    return len(entries)
+
+
+def _tokens_by_input(split: Split, history: History) -> dict[str, int]:
+    inputs = [entry for origin in history.origins for entry in origin.inputs]
+    firsts, tokens = offsets_from([entry.records for entry in inputs]), np.zeros(len(inputs))
+    records = split.records
+    for first in range(0, len(records or ()), SLICE_ITEMS):
+        assert records is not None
+        numbers = np.arange(first, min(len(split), first + SLICE_ITEMS))
+        owners = np.searchsorted(firsts, records.at(numbers), "right").clip(1, len(inputs)) - 1
+        tokens += np.bincount(owners, split.indexed.spans(numbers)[1], len(inputs))
+    found: Counter[str] = Counter()
+    for entry, own in zip(inputs, tokens.tolist(), strict=True):
+        found[from_here(entry.path or entry.name)] += int(own)
+    return dict(+found)
 
 
 def _figures_of(split: Split) -> SplitFigures:
@@ -159,6 +256,8 @@ def _figures_of(split: Split) -> SplitFigures:
         split.ids.ends.check()
     if split.has_documents:
         figures.documents, figures.lengths = len(split), describe_lengths(split.indexed)
+    if split.history and split.history.is_stored:
+        figures.inputs = _tokens_by_input(split, split.history)
     if split.mask is None:
         figures.files = len(split.ids.files)
     else:

@@ -1,15 +1,25 @@
 """What makes a stretch of training data stand out: the usual causes of a spike in the loss."""
 
 import re
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.core.wording import percent
+from tokenproof.core.progress import OnProgress, Progress
+from tokenproof.core.wording import clip, percent
+from tokenproof.dataset.split import Split
+from tokenproof.dataset.stored import StoredTokens
+from tokenproof.tokenizer.tokenizer import Tokenizer
+from tokenproof.workers.executor import Executor
 
 _GRAM, _SHORTEST_REPEAT, _LEAST_TIMES = 8, 128, 4
 _SHORTEST_TEXT, _LEAST_SHARE_OF_LETTERS = 400, 0.2
+_STRETCH, _OVERLAP, _TOKENS_IN_A_TASK = 2048, 256, 1 << 20
+_EXCERPT_CHARACTERS = 160
 _ENCODED = re.compile(r"[A-Za-z0-9+/=_-]{400}|(?:[A-Za-z0-9+/]{60,76}\r?\n){6}")
 
 
@@ -44,3 +54,37 @@ def oddity(ids: NDArray[Any], text: str | None) -> tuple[str, int] | None:
     if (share := sum(map(str.isalpha, visible)) / len(visible)) < _LEAST_SHARE_OF_LETTERS:
         return f"is only {percent(share)} letters", 0
     return None
+
+
+def odd_documents(
+    split: Split, tokenizer: Tokenizer | None, executor: Executor, progress: OnProgress | None
+) -> Iterator[tuple[int, str, str]]:
+    """Each with its reason and an excerpt. A long one is judged stretch by stretch, as rows are."""
+    groups = split.indexed.document_groups(_TOKENS_IN_A_TASK)
+    with executor.pool(partial(_odd_among, split.indexed, tokenizer), len(groups)) as pool:
+        for group, found in zip(groups, pool.map(groups), strict=True):
+            yield from found
+            if progress:
+                progress(Progress(group.stop / len(split), group.stop))
+
+
+def excerpt_of(ids: NDArray[Any], tokenizer: Tokenizer | None) -> str:
+    if tokenizer is None:
+        return " ".join(map(str, ids[:40].tolist()))
+    text = tokenizer.decode(ids[: 4 * _EXCERPT_CHARACTERS].tolist())
+    return clip(text.strip("\ufffd") or text, _EXCERPT_CHARACTERS)
+
+
+def _odd_among(
+    stored: StoredTokens, tokenizer: Tokenizer | None, documents: range
+) -> list[tuple[int, str, str]]:
+    found, edges = [], stored.bounds(documents.start, documents.stop).tolist()
+    for document, (start, stop) in zip(documents, pairwise(edges), strict=True):
+        # Stretches overlap, so that a cut hides nothing.
+        for first in range(start, max(start + 1, stop - _OVERLAP), _STRETCH - _OVERLAP):
+            ids = stored.read(first, min(stop, first + _STRETCH))
+            decoder = tokenizer if tokenizer and tokenizer.can_decode(ids) else None
+            if odd := oddity(ids, decoder.decode(ids.tolist()) if decoder else None):
+                found.append((document, odd[0], excerpt_of(ids[odd[1] :], decoder)))
+                break
+    return found

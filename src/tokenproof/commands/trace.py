@@ -3,25 +3,29 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tokenproof.commands.outliers import oddity
+from tokenproof.commands.outliers import excerpt_of, oddity
+from tokenproof.commands.step_search import StepFigures, steps_of_documents
 from tokenproof.core.arguments import bad_argument, idle_flag, require_integer
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.findings import Error, Finding, Where
 from tokenproof.core.hints import Hint
+from tokenproof.core.progress import OnProgress
 from tokenproof.core.source import Source
-from tokenproof.core.wording import clip, count, quoted
-from tokenproof.dataset.lists import ListFile
+from tokenproof.core.wording import count, quoted
+from tokenproof.dataset.lists import DocumentList, ListFile
 from tokenproof.dataset.split import not_decoded
-from tokenproof.loader.opening import Paths, checked_shuffle, open_mixture
+from tokenproof.loader.opening import Paths, checked_shuffle, open_datasets, plan_of
 from tokenproof.loader.order import Shuffle
+from tokenproof.loader.plan import Plan, is_plan, read_plan
 from tokenproof.loader.samples import Stretch
-from tokenproof.loader.steps import Place, Steps
+from tokenproof.loader.steps import Place, Steps, stream_of
 from tokenproof.report.keywords import hints_name_keywords
 from tokenproof.report.report import Figures, Report
 from tokenproof.report.summary import Summary, Table
@@ -29,7 +33,6 @@ from tokenproof.storage.paths import as_path, head_of
 
 MOST_ROWS = 100_000
 _MOST_FINDINGS, _MOST_STATE_BYTES = 20, 1 << 20
-_EXCERPT_CHARACTERS = 160
 # Shorter documents are equal by chance.
 _SHORTEST_COPY = 32
 _MOST_ROWS_SHOWN = 500
@@ -88,10 +91,12 @@ class TraceFigures(Figures, kw_only=True):
 @hints_name_keywords
 def trace(
     path: Paths,
-    step: int | str | range,
-    seq_len: int,
-    batch_size: int,
+    step: int | str | range | None = None,
+    seq_len: int | None = None,
+    batch_size: int | None = None,
     *,
+    find: str | None = None,
+    documents: DocumentList | None = None,
     world_size: int = 1,
     seed: int | None = None,
     shuffle: Shuffle | None = None,
@@ -103,62 +108,96 @@ def trace(
     tokenizer: StrPath | None = None,
     dtype: DTypeLike | None = None,
     eot: int | None = None,
+    progress: OnProgress | None = None,
 ) -> Report:
     """The documents that all ranks got at a step of `load`, given the same arguments.
+
+    With `find` or `documents` it goes the other way: from a text or a document list to the steps
+    of the first epoch, or of `step`, that hold it.
 
     `step` counts from 0, or from `state` if one is given; "A:B" and `range(A, B)` are without B.
     `stats["documents"]` has the entries of a document list, which `list` names a file for.
     """
-    wanted, report, target = _steps_of(step), Report(), list and ListFile(list, state)
-    sizes = {"--seq-len": seq_len, "--batch-size": batch_size, "--world-size": world_size}
-    seq_len, batch_size, world_size = (require_integer(*pair, 1) for pair in sizes.items())
-    if (wanted.stop - wanted.start) * batch_size * world_size > MOST_ROWS:
-        raise bad_argument(f"That is more than {MOST_ROWS:,} rows.", "Trace fewer steps at a time.")
-    sources, slots = open_mixture(
-        _weighted(path, weights), split, seq_len, dtype, eot, tokenizer=tokenizer
-    )
+    is_search = find is not None or documents is not None
+    if (step is None and not is_search) or (find is not None and documents is not None):
+        raise bad_argument(Hint("This needs {--step}, or one of {--find} and {--documents}."))
+    wanted, findings = None if step is None else _steps_of(step), Report().findings
+    target = list and ListFile(list, state, documents)
+    plan = _plan(_weighted(path, weights), seq_len)
+    sources = open_datasets(plan, split, dtype, eot, tokenizer=tokenizer)
     order = require_integer("--seed", seed or 0, 0), checked_shuffle(shuffle is None or shuffle)
     epochs = None if epochs is None else require_integer("--epochs", epochs, 1)
+    stream = stream_of(plan, sources, *order, split or "train", epochs)
+    sizes = require_integer("--batch-size", batch_size, 1), 0
     steps = Steps(
-        sources, slots, *order, split or "train", epochs, seq_len, batch_size, 0, world_size, False
+        stream, split or "train", epochs, *sizes, require_integer("--world-size", world_size, 1)
     )
     start = Place(0, 0)
     if state is not None:
         steps, start = steps.resumed(_saved(state))
-        given = {"--seed": (seed, steps.seed), "--shuffle": (shuffle, steps.shuffle)}
+        given = {"--seed": (seed, steps.stream.seed), "--shuffle": (shuffle, steps.stream.shuffle)}
         idle = (flag for flag, (own, saved) in given.items() if own not in (None, saved))
-        report.findings += [idle_flag(flag, "the state brings its own") for flag in idle]
+        findings += [idle_flag(flag, "the state brings its own") for flag in idle]
+
+    figures: TraceFigures | StepFigures
+    if is_search:
+        figures = steps_of_documents(steps, start, wanted, find, documents, progress, findings)
+    else:
+        assert wanted
+        figures = _documents_of_steps(steps, start, wanted, findings)
+    if target:
+        target.write(_distinct(figures.documents))
+        figures.list_file = str(target.path)
+    return Report(findings, figures)
+
+
+def _plan(path: Any, seq_len: int | None) -> Plan:
+    given = path[0] if isinstance(path, list) and len(path) == 1 and is_plan(path[0]) else path
+    if not is_plan(given):
+        return plan_of(path, require_integer("--seq-len", seq_len, 1))
+    plan = read_plan(given)
+    if seq_len not in (None, *(phase.seq_len for phase in plan.phases)):
+        raise bad_argument(Hint("Each phase of a plan has its own {--seq-len}."), "Leave it out.")
+    return plan
+
+
+def _documents_of_steps(
+    steps: Steps, start: Place, wanted: range, findings: list[Finding]
+) -> TraceFigures:
+    too_many = bad_argument(
+        f"That is more than {MOST_ROWS:,} rows.", "Trace fewer steps at a time."
+    )
+    if (wanted.stop - wanted.start) * steps.world_size > MOST_ROWS:
+        raise too_many
     steps.place_of(wanted[-1], start)
     first, last = (steps.after(start, n).position for n in (wanted.start, wanted.stop))
-    stretches = steps.stretches(np.arange(first, last))
-    documents = steps.entries(stretches, report.findings)
-    places = [
-        {"row": row, "step": number, "rank": rank}
-        for number in wanted
-        for rank in range(world_size)
-        for row in range(len(steps.positions(steps.after(start, number), rank)))
-    ]
+    if last - first > MOST_ROWS:
+        raise too_many
+    positions, places = [], []
+    for number, rank in product(wanted, range(steps.world_size)):
+        own = steps.positions(steps.after(start, number), rank).tolist()
+        positions += own
+        places += [{"row": row, "step": number, "rank": rank} for row in range(len(own))]
+    stretches = steps.stream.stretches(np.array(positions))
+    documents = steps.entries(stretches, findings)
     for entry in documents:
         entry |= places[entry["row"]]
-    _describe(documents, [stretch for _, stretch in stretches], report.findings)
+    _describe(documents, [stretch for _, stretch in stretches], findings)
     distinct = _distinct(documents)
-    report.findings += _findings(distinct, sources[0].split.parts[0].dataset)
-    report.figures = TraceFigures(
+    findings += _findings(distinct, steps.stream.sources[0].split.parts[0].dataset)
+    return TraceFigures(
         steps=[wanted.start, wanted.stop],
-        first_sample=first,
+        first_sample=min(positions),
         counted_from=start.position,
-        rows=last - first,
-        world_size=world_size,
-        seed=steps.seed,
-        shuffle=steps.shuffle,
+        rows=len(positions),
+        world_size=steps.world_size,
+        seed=steps.stream.seed,
+        shuffle=steps.stream.shuffle,
         distinct_documents=len(distinct),
         odd_documents=sum("reason" in entry for entry in distinct),
         documents=documents,
-        list_file=str(target.path) if target else None,
+        list_file=None,
     )
-    if target:
-        target.write(distinct)
-    return report
 
 
 def _steps_of(step: object) -> range:
@@ -218,11 +257,7 @@ def _describe(
             reason = f"is the same as {count(others, 'other document')} here"
         if reason:
             entry["reason"] = reason
-        if tokenizer is None or text is None:
-            text = " ".join(map(str, ids[place : place + 40].tolist()))
-        elif place:
-            text = tokenizer.decode(ids[place:].tolist())
-        entry["excerpt"] = clip(text.strip("\ufffd") or text, _EXCERPT_CHARACTERS)
+        entry["excerpt"] = excerpt_of(ids[place:], tokenizer)
 
 
 def _distinct(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -28,6 +28,8 @@ class Batch:
     position_ids: Any = None
     cu_seqlens: Any = None
     max_seqlen: int | None = None
+    # For each row, the place of its dataset in `Loader.datasets`.
+    dataset: Any = None
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.x, self.y))
@@ -61,16 +63,18 @@ class Drawn(NamedTuple):
     # For each token, whether a document or the row begins there.
     is_start: NDArray[np.bool_] | None
     is_trained: NDArray[np.bool_] | None = None
+    datasets: NDArray[np.int64] | None = None
 
     def untrained(self) -> "Drawn":
         return self._replace(is_trained=np.zeros(self.ids.shape, bool))
 
     def part(self, rows: slice | NDArray[np.int64]) -> "Drawn":
-        ids, is_start, is_trained = self
+        ids, is_start, is_trained, datasets = self
         return Drawn(
             ids[rows],
             None if is_start is None else is_start[rows],
             None if is_trained is None else is_trained[rows],
+            None if datasets is None else datasets[rows],
         )
 
 
@@ -83,6 +87,7 @@ def merged(parts: list[tuple[NDArray[np.int64], Drawn]]) -> Drawn:
         np.empty(shape, np.result_type(*{part.ids.dtype for _, part in parts})),
         None if parts[0][1].is_start is None else np.empty(shape, bool),
         None if all(part.is_trained is None for _, part in parts) else np.ones(shape, bool),
+        None if parts[0][1].datasets is None else np.empty(shape[0], np.int64),
     )
     for rows, part in parts:
         for target, values in zip(whole, part, strict=True):
@@ -92,9 +97,9 @@ def merged(parts: list[tuple[NDArray[np.int64], Drawn]]) -> Drawn:
 
 
 def batch_of(drawn: Drawn) -> Batch:
-    rows, is_start, is_trained = drawn
+    rows, is_start, is_trained, datasets = drawn
     # Two contiguous copies: callers flatten them, and mask y in place.
-    batch = Batch(rows[:, :-1].astype(np.int64), rows[:, 1:].astype(np.int64))
+    batch = Batch(rows[:, :-1].astype(np.int64), rows[:, 1:].astype(np.int64), dataset=datasets)
     if is_trained is not None:
         batch.y[~is_trained[:, 1:]] = IGNORED
     if is_start is not None:

@@ -10,16 +10,17 @@ from tokenproof.core.arguments import bad_argument, require_integer
 from tokenproof.core.findings import Error
 from tokenproof.dataset.lists import DocumentList
 from tokenproof.loader.batch import Batch
-from tokenproof.loader.opening import Paths, checked_shuffle, open_mixture
+from tokenproof.loader.opening import Paths, checked_shuffle, open_datasets, plan_of
 from tokenproof.loader.order import Shuffle
 from tokenproof.loader.ranks import rank_from_environment, require_alone
-from tokenproof.loader.steps import Place, Steps
+from tokenproof.loader.steps import Place, Steps, stream_of
 from tokenproof.report.keywords import hints_name_keywords
 
 if TYPE_CHECKING:
     from tokenproof.loader.torch_dataset import TorchDataset
     from tokenproof.loader.trainer_dataset import TrainerDataset
 
+_SEQ_LEN = 1024
 _SHUFFLE_IS_SLOW = (
     'With the plain shuffle, each sample from a URL is a request of its own. Pass shuffle="block".'
 )
@@ -28,7 +29,7 @@ _SHUFFLE_IS_SLOW = (
 @hints_name_keywords
 def load(
     path: Paths,
-    seq_len: int = 1024,
+    seq_len: int = _SEQ_LEN,
     batch_size: int = 8,
     *,
     seed: int = 0,
@@ -44,10 +45,13 @@ def load(
 ) -> "Loader":
     """Batches from a prepared folder or another tool's token files.
 
-    A list of paths is read as one dataset, and `{path: weight}` as a mixture. `batch_size` is for
-    each rank. With `epochs=None` the stream is endless. `dtype` and `eot` are for bare files that
-    record no width and no index. `boundaries` adds document positions to each batch; packed chat
-    data always has them. `exclude` is a document list, whose documents are not trained.
+    A list of paths is read as one dataset, and `{path: weight}` as a mixture. A `.toml` file, or a
+    dict with "phase", is a plan of phases, each with its own length and mixture.
+
+    `batch_size` is for each rank. With `epochs=None` the stream is endless. `dtype` and `eot` are
+    for bare files that record no width and no index. `boundaries` adds document positions to each
+    batch; packed data always has them. `exclude` is a document list, whose documents are not
+    trained.
     """
     seq_len = require_integer("seq_len", seq_len, 1)
     batch_size = require_integer("batch_size", batch_size, 1)
@@ -55,7 +59,10 @@ def load(
     rank, world_size = _place_among_ranks(rank, require_integer("world_size", world_size, 1))
     epochs = None if epochs is None else require_integer("epochs", epochs, 1)
     seed, shuffle = require_integer("seed", seed, 0), checked_shuffle(shuffle)
-    sources, slots = open_mixture(path, split, seq_len, dtype, eot, exclude)
+    plan = plan_of(path, seq_len)
+    if seq_len not in (_SEQ_LEN, *(phase.seq_len for phase in plan.phases)):
+        raise bad_argument("Each phase of a plan has its own seq_len.", "Leave this one out.")
+    sources = open_datasets(plan, split, dtype, eot, exclude)
     if shuffle is True and any(source.is_remote for source in sources):
         warnings.warn(_SHUFFLE_IS_SLOW, stacklevel=3)
     boundaries = boundaries or any(source.split.row_ends is not None for source in sources)
@@ -64,8 +71,8 @@ def load(
         warnings.warn(message, stacklevel=3)
     for source in sources if boundaries else ():
         source.require_boundaries()
-    order = slots, seed, shuffle, split or "train", epochs
-    steps = Steps(sources, *order, seq_len, batch_size, rank, world_size, boundaries)
+    stream = stream_of(plan, sources, seed, shuffle, split or "train", epochs, boundaries)
+    steps = Steps(stream, split or "train", epochs, batch_size, rank, world_size)
     return Loader(steps, is_alone_by_default)
 
 
@@ -125,6 +132,11 @@ class Loader:
     def __bool__(self) -> bool:
         return True
 
+    @property
+    def datasets(self) -> list[str]:
+        """In order of first mention. `batch.dataset` has each row's place in this list."""
+        return [source.split.dataset for source in self._steps.stream.sources]
+
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON, and the same on every rank after the same number of steps."""
         for dataset in self._datasets:
@@ -148,7 +160,7 @@ class Loader:
         """
         steps = self._steps
         positions = steps.positions(steps.place_of(step, Place(0, 0)), steps.rank)
-        return steps.entries(steps.stretches(positions))
+        return steps.entries(steps.stream.stretches(positions))
 
     def trainer_dataset(self) -> "TrainerDataset":
         """The rows of all ranks for transformers' `Trainer`, from the start or a loaded state."""

@@ -1,8 +1,8 @@
 """From what `load` was given to the datasets of a mixture, and their shares."""
 
-import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import chain, islice
 from numbers import Real
@@ -21,31 +21,41 @@ from tokenproof.dataset.split import Split, concat
 from tokenproof.jobs import older
 from tokenproof.kinds.opening import find_dataset
 from tokenproof.loader.order import SMALLEST_SHARE, Shuffle, slots_for
+from tokenproof.loader.plan import Phase, Plan, are_weights, is_plan, read_plan
 from tokenproof.loader.row_samples import RowSamples
 from tokenproof.loader.samples import Samples
 from tokenproof.loader.token_samples import TokenSamples
 from tokenproof.storage.paths import as_path
 
-# One dataset, several that are read as one, or a mixture of either with weights.
-Paths: TypeAlias = StrPath | Iterable[StrPath] | Mapping[Any, float] | Iterable[tuple[Any, float]]
+# One dataset, several that are read as one, a mixture of either with weights, or a plan.
+Paths: TypeAlias = StrPath | Iterable[StrPath] | Mapping[Any, Any] | Iterable[tuple[Any, float]]
 
 
-def open_mixture(
-    path: Paths,
+def plan_of(path: Paths, seq_len: int) -> Plan:
+    """Anything but a plan is a plan of one phase without an end."""
+    if is_plan(path):
+        return read_plan(path)
+    groups, weights = _mixture(path)
+    return Plan(groups, [Phase(seq_len, tuple(range(len(groups))), slots_for(weights))], seq_len)
+
+
+def open_datasets(
+    plan: Plan,
     split: str | None,
-    seq_len: int,
     dtype: DTypeLike | None,
     eot: int | None,
     exclude: DocumentList | None = None,
     tokenizer: StrPath | None = None,
-) -> tuple[list[Samples], tuple[int, ...]]:
-    """The datasets, and the places that each has in a period.
+) -> list[Samples]:
+    """Each with samples of `max_seq_len`.
 
     Without `split`, a file is itself and anything else gives its training data.
     """
     eot = None if eot is None else require_integer("eot", eot, 0)
-    groups, weights = _mixture(path)
-    opened = [[find_dataset(as_path(p), tokenizer, dtype, eot) for p in group] for group in groups]
+    opened = []
+    for number, group in enumerate(plan.datasets):
+        with _about_dataset(plan, number):
+            opened.append([find_dataset(as_path(path), tokenizer, dtype, eot) for path in group])
     datasets = list(chain.from_iterable(opened))
     require_compatible(datasets)
     parts = []
@@ -58,15 +68,23 @@ def open_mixture(
 
     sources: list[Samples] = []
     remaining = iter(parts)
-    for group in opened:
-        require_distinct(group)
-        whole = concat(list(islice(remaining, len(group))))
-        if whole.mask is None:
-            sources.append(TokenSamples(whole, seq_len))
-        else:
-            pad_id = next((each.folder.pad_id for each in group if each.folder), 0)
-            sources.append(RowSamples(whole, seq_len, pad_id))
-    return sources, slots_for(weights)
+    for number, datasets in enumerate(opened):
+        require_distinct(datasets)
+        whole = concat(list(islice(remaining, len(datasets))))
+        pad_id = next((each.folder.pad_id for each in datasets if each.folder), 0)
+        with _about_dataset(plan, number):
+            if whole.mask is None:
+                sources.append(TokenSamples(whole, plan.max_seq_len))
+            else:
+                sources.append(RowSamples(whole, plan.max_seq_len, pad_id))
+    return sources
+
+
+def _about_dataset(plan: Plan, number: int) -> AbstractContextManager[None]:
+    if plan.is_endless:
+        return nullcontext()
+    first = next(n for n, phase in enumerate(plan.phases) if number in phase.datasets)
+    return plan.about_data(first)
 
 
 def as_read_by_0_2(source: Samples, wanted: str, boundaries: bool) -> Samples:
@@ -104,9 +122,7 @@ def _mixture(path: Paths) -> tuple[list[Sequence[StrPath]], list[float]]:
     if not is_valid or not all(isinstance(weight, Real) for _, weight in pairs):
         raise bad_argument("This is neither a path nor paths with weights.", hint)
     weights = [float(weight) for _, weight in pairs]
-    if not all(
-        0 < weight < math.inf and weight >= SMALLEST_SHARE * sum(weights) for weight in weights
-    ):
+    if not are_weights(weights):
         cause = f"Weights must be positive and at least {SMALLEST_SHARE} of their sum: {weights}."
         raise bad_argument(cause, "Leave out a dataset that is not wanted.")
     return list(groups), weights

@@ -1,52 +1,128 @@
 """The stream of samples: which dataset and which sample stands at each position.
 
-It depends on the datasets' sizes, the weights, the seed and `seq_len`. Saved states rely on it.
+It depends on the datasets' sizes, the plan and the seed. Saved states rely on it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tokenproof.core.arrays import grouped
 from tokenproof.dataset.stored import Positions
+from tokenproof.loader import blocks
 from tokenproof.loader.permutation import permuted
 
 # A mixture repeats its pattern of datasets after this many samples.
 PERIOD = 1 << 18
 SMALLEST_SHARE = 1e-5
-# Under the block shuffle: the tokens that stay together, and the blocks that are mixed at a time.
-BLOCK_TOKENS, WINDOW_BLOCKS = 1 << 18, 32
 
 Shuffle: TypeAlias = bool | Literal["block"]
 
 
+class Member(NamedTuple):
+    """A dataset in one phase. What is shuffled is its units, each of which gives some samples."""
+
+    # Its place among the datasets of the plan, which decides its permutations.
+    number: int
+    units: int
+    samples_in_unit: int = 1
+    # How many of its samples were drawn before this phase, in all epochs.
+    drawn_before: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.units * self.samples_in_unit
+
+
 @dataclass(frozen=True)
 class Order:
-    sizes: tuple[int, ...]
-    # How many places of each period each dataset has.
+    """The order within one phase, whose first sample stands at the position `start`."""
+
+    members: tuple[Member, ...]
+    # How many places of each period each member has.
     slots: tuple[int, ...]
     seed: int
     shuffle: Shuffle
-    seq_len: int
+    unit_tokens: int
+    # Under the block shuffle. 0 stands for the order of release 0.3, which had none.
+    lanes: int = 0
+    start: int = 0
     # If so, the stream is made of passes that each hold every sample of every dataset once.
     covers_all: bool = False
 
-    @property
-    def block(self) -> int:
-        """The samples in a block."""
-        return max(1, BLOCK_TOKENS // self.seq_len)
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(member.size for member in self.members)
 
     def at(self, positions: Positions) -> tuple[Positions, Positions]:
-        """The dataset and the sample in it, for each position."""
-        if len(self.sizes) == 1:
-            return np.zeros(len(positions), np.int64), self._samples(0, positions)
-        owners, draws = self._covering(positions) if self.covers_all else self._mixed(positions)
+        """The member and the sample in it, for each position."""
+        owners, draws = self.draws(positions)
+        if len(self.members) == 1:
+            return owners, self.samples(0, draws).samples
         samples = np.empty(len(positions), np.int64)
         for owner, ours in grouped(owners):
-            samples[ours] = self._samples(owner, draws[ours])
+            samples[ours] = self.samples(owner, draws[ours]).samples
         return owners, samples
+
+    def draws(self, positions: Positions) -> tuple[Positions, Positions]:
+        """Each position's member, and how many samples were drawn from that one before."""
+        positions = positions - self.start
+        if len(self.members) == 1:
+            return np.zeros(len(positions), np.int64), positions + self.members[0].drawn_before
+        owners, draws = self._covering(positions) if self.covers_all else self._mixed(positions)
+        return owners, draws + self._columns.drawn_before[owners]
+
+    def drawn_by(self, position: int) -> Positions:
+        """How many samples this phase has taken from each member before that position."""
+        if len(self.members) == 1:
+            return np.array([position - self.start])
+        periods, rest = divmod(position - self.start, PERIOD)
+        last = np.bincount(self._pattern[0][:rest], minlength=len(self.members))
+        drawn: Positions = periods * self._columns.slots + last
+        return drawn
+
+    def samples(self, owner: int, draws: Positions) -> blocks.InBlocks:
+        """Each with the stretch of samples around it that is read at about the same time."""
+        member = self.members[owner]
+        count, key = member.samples_in_unit, f"{self.seed}/{member.number}"
+        units, pieces = (draws, 0) if count == 1 else np.divmod(draws, count)
+        epochs, places = np.divmod(units, member.units)
+        block = blocks.units_in_block(self.unit_tokens)
+        if self.shuffle is True:
+            chosen = permuted(places, member.units, epochs, key)
+            found = blocks.InBlocks(chosen, chosen, chosen + 1)
+        elif not self.shuffle:
+            found = blocks.in_whole_blocks(places, member.units, block)
+        elif self.lanes:
+            found = blocks.by_lanes(places, member.units, epochs, key, block, self.lanes)
+        else:
+            found = blocks.by_windows(places, member.units, epochs, key, block)
+        if count == 1:
+            return found
+        return blocks.InBlocks(
+            found.samples * count + pieces, found.firsts * count, found.stops * count
+        )
+
+    def readers(self, owners: Positions, draws: Positions, ranks: int) -> Positions:
+        """For each draw, the rank that fetches its lane."""
+        units = draws // self._columns.samples_in_unit[owners]
+        places: Positions = units % self._columns.units[owners]
+        return (places % self.lanes if ranks <= self.lanes else places) % ranks
+
+    def dealt(self, steps: Positions, rows: int, rank: int, ranks: int) -> Positions:
+        """The positions of a rank's rows in the steps that begin at these positions."""
+        if ranks == 1 or not self.has_lanes:
+            own: Positions = (steps[:, None] + rank * rows + np.arange(rows)).ravel()
+            return own
+        positions = steps[:, None] + np.arange(rows * ranks)
+        readers = self.readers(*self.draws(positions.ravel()), ranks).reshape(positions.shape)
+        return positions[blocks.takers(readers, rows, ranks) == rank]  # type: ignore[no-any-return]
+
+    @property
+    def has_lanes(self) -> bool:
+        return self.shuffle == "block" and self.lanes > 0
 
     def length(self, epochs: int) -> int:
         """The samples in a pass of that many epochs."""
@@ -57,19 +133,16 @@ class Order:
         return sum(self.sizes) if self.covers_all else max(self._ends(1))
 
     def _mixed(self, positions: Positions) -> tuple[Positions, Positions]:
-        """Each position's dataset, and how many samples were drawn from that one before."""
         periods, places = np.divmod(positions, PERIOD)
         owners, turns = (table[places] for table in self._pattern)
-        return owners, periods * np.array(self.slots)[owners] + turns
+        return owners, periods * self._columns.slots[owners] + turns
 
     def _covering(self, positions: Positions) -> tuple[Positions, Positions]:
         """Mix by weight until a dataset runs out, then take the rest of each in turn."""
         passes, places = np.divmod(positions, sum(self.sizes))
         owners, draws = self._mixed(places)
         sizes, mixed = np.array(self.sizes), min(self._ends(1))
-        periods, rest = divmod(mixed, PERIOD)
-        drawn = periods * np.array(self.slots)
-        drawn += np.bincount(self._pattern[0][:rest], minlength=len(sizes))
+        drawn = self.drawn_by(mixed)
         stops, is_late = mixed + np.cumsum(sizes - drawn), places >= mixed
         owners[is_late] = late = np.searchsorted(stops, places[is_late], "right")
         draws[is_late] = sizes[late] - (stops[late] - places[is_late])
@@ -85,27 +158,10 @@ class Order:
             ends.append(periods * PERIOD + int(np.flatnonzero(self._pattern[0] == owner)[turn]))
         return ends
 
-    def _samples(self, owner: int, draws: Positions) -> Positions:
-        epochs, places = np.divmod(draws, self.sizes[owner])
-        if not self.shuffle:
-            return places
-        if self.shuffle == "block":
-            return self._by_blocks(places, self.sizes[owner], epochs, f"{self.seed}/{owner}")
-        return permuted(places, self.sizes[owner], epochs, f"{self.seed}/{owner}")
-
-    def _by_blocks(self, places: Positions, size: int, epochs: Positions, key: str) -> Positions:
-        """Shuffles the whole blocks, with the rest after them, and then each window's samples."""
-        width = self.block * WINDOW_BLOCKS
-        (windows, inner), last = np.divmod(places, width), size // width
-        rounds = epochs * (last + 1) + windows
-        for ours, length in ((windows < last, width), (windows == last, size % width)):
-            if ours.any():
-                inner[ours] = permuted(inner[ours], length, rounds[ours], f"{key}/window")
-        blocks, rest = np.divmod(windows * width + inner, self.block)
-        if (whole := blocks < size // self.block).any():
-            blocks[whole] = permuted(blocks[whole], size // self.block, epochs[whole], key)
-        samples: Positions = blocks * self.block + rest
-        return samples
+    @cached_property
+    def _columns(self) -> "_Columns":
+        _, *columns = np.array(self.members, np.int64).T
+        return _Columns(np.array(self.slots), *columns)
 
     @cached_property
     def _pattern(self) -> tuple[Positions, Positions]:
@@ -117,14 +173,16 @@ class Order:
         return owners[by_time], np.concatenate(turns)[by_time]
 
     def __reduce__(self) -> tuple[type["Order"], tuple[object, ...]]:
-        return Order, (
-            self.sizes,
-            self.slots,
-            self.seed,
-            self.shuffle,
-            self.seq_len,
-            self.covers_all,
-        )
+        return Order, tuple(getattr(self, field.name) for field in fields(self))
+
+
+class _Columns(NamedTuple):
+    """The members' figures, as arrays."""
+
+    slots: Positions
+    units: Positions
+    samples_in_unit: Positions
+    drawn_before: Positions
 
 
 def slots_for(weights: list[float]) -> tuple[int, ...]:

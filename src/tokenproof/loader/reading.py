@@ -12,33 +12,41 @@ import numpy as np
 
 from tokenproof.core.arrays import grouped
 from tokenproof.dataset.stored import Positions
+from tokenproof.loader import blocks
 from tokenproof.loader.batch import Drawn, merged
-from tokenproof.loader.order import BLOCK_TOKENS, WINDOW_BLOCKS, Order
+from tokenproof.loader.order import Order
 from tokenproof.loader.samples import Samples
 
 _TOKENS_AT_ONCE, _MOST_TOKENS_AT_ONCE, _MOST_ROWS_AT_ONCE = 1 << 22, 1 << 25, 1 << 15
-_ROWS_OF_A_FILE = 32
+_ROWS_OF_A_FILE, _MOST_ROWS_DEALT = 32, 1 << 20
 # Whole blocks are fetched by a reader that uses at least this share of them. Else, single samples.
 _LEAST_SHARE_OF_A_BLOCK = 1 / 32
 _SINGLE_SAMPLES_AHEAD = 256
 _REQUESTS_AT_ONCE = 16
 # The window that is being read, the one that is coming, and some to spare.
-_BLOCKS_KEPT = 2 * WINDOW_BLOCKS + 8
+_BLOCKS_KEPT = 2 * blocks.LANES + 8
 
 
 class Turns(NamedTuple):
-    """A reader takes `rows` positions from `start`, then from `start + stride`, up to `end`."""
+    """A rank takes its `rows` of the step at `start`, then of that at `start + stride`, and so on.
+
+    No step reaches past `end`.
+    """
 
     start: int
     rows: int
     stride: int
     end: int
+    rank: int = 0
+    ranks: int = 1
     steps: int = 1
 
-    def positions(self) -> Positions:
+    def positions(self, order: Order) -> Positions:
         starts = self.start + self.stride * np.arange(self.steps)
-        positions: Positions = (starts[:, None] + np.arange(self.rows)).ravel()
-        return positions[positions < self.end]
+        return order.dealt(starts[self.fits(starts)], self.rows, self.rank, self.ranks)
+
+    def fits(self, start: Any) -> Any:
+        return start + self.rows * self.ranks <= self.end
 
     def step_of(self, other: "Turns") -> int | None:
         step, rest = divmod(other.start - self.start, self.stride)
@@ -51,6 +59,7 @@ class RowReader:
 
     def __init__(self, sources: list[Samples], order: Order, boundaries: bool) -> None:
         self._sources, self._order, self._boundaries = sources, order, boundaries
+        self._numbers = np.array([member.number for member in order.members])
         self._fetchers: dict[int, Fetcher] = {}
         self._process = os.getpid()
         self._held: tuple[Turns, Drawn] | None = None
@@ -62,61 +71,75 @@ class RowReader:
     def read(self, wanted: Turns) -> Drawn:
         """The rows of the first step."""
         if self._process != os.getpid():  # The threads stayed in the parent.
-            self._forget()
+            self.forget()
         if not self._held or (step := self._held[0].step_of(wanted)) is None:
             try:
                 self._held, step = self._next_lot(wanted), 0
             except BaseException:
-                self._forget()
+                self.forget()
                 raise
         return self._held[1].part(slice(step * wanted.rows, (step + 1) * wanted.rows))
 
     def take(self, positions: Positions) -> Drawn:
         """For a reader whose next positions cannot be foreseen."""
         owners, samples = self._order.at(positions)
-        return merged(
-            [
-                (rows, self._sources[owner].draw(samples[rows], self._boundaries))
-                for owner, rows in grouped(owners)
-            ]
-        )
+        parts = [
+            (rows, self._sources[owner].draw(samples[rows], self._boundaries))
+            for owner, rows in grouped(owners)
+        ]
+        return merged(parts)._replace(datasets=self._numbers[owners])
 
     def _next_lot(self, wanted: Turns) -> tuple[Turns, Drawn]:
-        is_foreseen = self._coming and self._coming[0][:4] == wanted[:4]
+        is_foreseen = self._coming and self._coming[0][:-1] == wanted[:-1]
         turns, wait = self._coming if self._coming and is_foreseen else self._request(wanted)
         drawn, start = wait(), turns.start + turns.steps * turns.stride
         following = turns._replace(start=start, steps=min(4 * turns.steps, self._most_steps(turns)))
-        self._coming = self._request(following) if start < turns.end else None
+        self._coming = self._request(following) if turns.fits(start) else None
         return turns, drawn
 
     def _request(self, turns: Turns) -> tuple[Turns, Callable[[], Drawn]]:
-        owners, samples = self._order.at(turns.positions())
+        owners, draws = self._order.draws(turns.positions(self._order))
         waits: list[tuple[Positions, Callable[[], Drawn]]] = []
         for owner, rows in grouped(owners):
-            if (source := self._sources[owner]).is_remote:
-                if owner not in self._fetchers:
-                    self._fetchers[owner] = Fetcher(source, self._boundaries)
-                block = self._order.block if self._takes_blocks(turns) else 1
-                waits.append((rows, self._fetchers[owner].request(samples[rows], block)))
-            else:
-                waits.append((rows, partial(source.draw, samples[rows], self._boundaries)))
-        return turns, lambda: merged([(rows, wait()) for rows, wait in waits])
+            source, found = self._sources[owner], self._order.samples(owner, draws[rows])
+            if not source.is_remote:
+                waits.append((rows, partial(source.draw, found.samples, self._boundaries)))
+                continue
+            if owner not in self._fetchers:
+                self._fetchers[owner] = Fetcher(source, self._boundaries)
+            is_alone = np.full(len(found.samples), not self._takes_blocks(turns))
+            if self._order.has_lanes:  # A sample of another rank's lane is fetched by itself.
+                is_alone |= (
+                    self._order.readers(owners[rows], draws[rows], turns.ranks) != turns.rank
+                )
+            firsts = np.where(is_alone, found.samples, found.firsts)
+            stops = np.where(is_alone, found.samples + 1, found.stops)
+            waits.append((rows, self._fetchers[owner].request(found.samples, firsts, stops)))
+
+        def drawn() -> Drawn:
+            whole = merged([(rows, wait()) for rows, wait in waits])
+            return whole._replace(datasets=self._numbers[owners])
+
+        return turns, drawn
 
     def _takes_blocks(self, turns: Turns) -> bool:
-        is_dense = turns.rows >= _LEAST_SHARE_OF_A_BLOCK * turns.stride
+        lanes = min(turns.ranks, self._order.lanes) if self._order.has_lanes else 1
+        is_dense = turns.rows * lanes >= _LEAST_SHARE_OF_A_BLOCK * turns.stride
         return is_dense and self._order.shuffle is not True
 
     def _most_steps(self, turns: Turns) -> int:
-        seq_len, files = self._order.seq_len, sum(len(each.files) for each in self._sources)
+        seq_len, files = self._sources[0].seq_len, sum(len(each.files) for each in self._sources)
         if not any(source.is_remote for source in self._sources):
             rows = max(_TOKENS_AT_ONCE // seq_len, _ROWS_OF_A_FILE * files)
             rows = min(rows, _MOST_TOKENS_AT_ONCE // seq_len, _MOST_ROWS_AT_ONCE)
+            if self._order.has_lanes:  # Dealing out rows looks at those of all ranks.
+                rows = min(rows, _MOST_ROWS_DEALT // turns.ranks)
             return max(1, rows // turns.rows)
         if self._takes_blocks(turns):
-            return max(1, BLOCK_TOKENS * WINDOW_BLOCKS // 4 // seq_len // turns.stride)
+            return max(1, blocks.BLOCK_TOKENS * blocks.LANES // 4 // seq_len // turns.stride)
         return max(1, _SINGLE_SAMPLES_AHEAD // turns.rows)
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
         for fetcher in self._fetchers.values():
             fetcher.close()
         self._fetchers, self._process = {}, os.getpid()
@@ -132,19 +155,24 @@ class Fetcher:
         self._threads = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "tokenproof-fetch")
         self.close = weakref.finalize(self, _stop, self._threads, os.getpid())
 
-    def request(self, samples: Positions, block: int) -> Callable[[], Drawn]:
-        """Starts to fetch the blocks of `block` samples that hold these. The result waits."""
-        wanted = [(rows, self._block(n, block)) for n, rows in grouped(samples // block)]
+    def request(
+        self, samples: Positions, firsts: Positions, stops: Positions
+    ) -> Callable[[], Drawn]:
+        """Starts to fetch the stretches that hold these samples. The result waits."""
+        wanted = []
+        for first, rows in grouped(firsts):
+            for stop, own in grouped(stops[rows]):
+                wanted.append((rows[own], first, self._stretch(first, stop)))
         return lambda: merged(
-            [(rows, future.result().part(samples[rows] % block)) for rows, future in wanted]
+            [(rows, future.result().part(samples[rows] - first)) for rows, first, future in wanted]
         )
 
-    def _block(self, number: int, block: int) -> Future[Drawn]:
-        first, stop = key = number * block, min((number + 1) * block, len(self._source))
-        future = self._blocks.pop(key, None) or self._threads.submit(
+    def _stretch(self, first: int, stop: int) -> Future[Drawn]:
+        future = self._blocks.pop((first, stop), None) or self._threads.submit(
             self._source.draw, np.arange(first, stop), self._boundaries
         )
-        self._blocks[key] = future
+        if stop > first + 1:  # A single sample is not needed again.
+            self._blocks[first, stop] = future
         if len(self._blocks) > _BLOCKS_KEPT:
             self._blocks.popitem(last=False)
         return future

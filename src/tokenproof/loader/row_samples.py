@@ -20,6 +20,10 @@ class RowSamples(Samples):
         self._pad_id = pad_id
         self._rows = len(split.row_index)
         self._first_rows = offsets_from([len(part.row_index) for part in split.parts])
+        self.require_fit()
+
+    def require_fit(self) -> None:
+        split, seq_len = self.split, self.seq_len
         if not self._rows:
             cause, hint = f"The {split.name} split has no rows.", "Hold out more of the data."
             raise Error("dataset-too-small", cause, Where(split.dataset), hint)

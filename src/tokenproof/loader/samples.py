@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from copy import copy
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import xxhash
 from numpy.typing import NDArray
@@ -47,6 +48,18 @@ class Samples(ABC):
 
     @abstractmethod
     def stretches(self, sample: int) -> Iterator[Stretch]: ...
+
+    @abstractmethod
+    def require_fit(self) -> None:
+        """Raise unless the data gives samples of `seq_len`."""
+
+    def with_seq_len(self, seq_len: int) -> Self:
+        if seq_len == self.seq_len:
+            return self
+        other = copy(self)
+        other.seq_len = seq_len
+        other.require_fit()
+        return other
 
     def require_boundaries(self) -> None:  # noqa: B027
         """Call it before drawing with boundaries."""

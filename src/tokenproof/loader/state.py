@@ -1,14 +1,18 @@
 """A loader's saved state, as plain JSON. See docs/formats.md."""
 
+from itertools import zip_longest
 from typing import Annotated, Any
 
 import msgspec
 
 from tokenproof.core.findings import Error
+from tokenproof.core.wording import percent
 from tokenproof.loader.order import Shuffle
+from tokenproof.loader.plan import Plan
 
+_AFRESH = "or begin a new stream without loading the state."
 FORMAT = "tokenproof-loader"
-VERSION = 2
+VERSION = 3
 
 
 class DataIdentity(msgspec.Struct):
@@ -17,6 +21,15 @@ class DataIdentity(msgspec.Struct):
     tokens: int
     fingerprint: str | None
     sha256: str | None
+
+
+class PhaseRead(msgspec.Struct):
+    """Phases in a row with the same length and mixture count as one."""
+
+    seq_len: int
+    datasets: list[Annotated[int, msgspec.Meta(ge=0)]]
+    slots: list[int]
+    samples: int
 
 
 class State(msgspec.Struct, kw_only=True):
@@ -32,12 +45,23 @@ class State(msgspec.Struct, kw_only=True):
     slots: list[int]
     # Where the finite loader's current pass began. States of release 0.2 are in the first.
     pass_start: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = 0
+    # Under the block shuffle. States of release 0.3 have its order, without lanes.
+    lanes: Annotated[int, msgspec.Meta(ge=0, le=1024)] = 0
+    # Only a plan has these: its `max_seq_len`, and its phases as far as they were read.
+    max_seq_len: Annotated[int, msgspec.Meta(ge=1, lt=2**31)] | None = None
+    phases: list[PhaseRead] | None = None
+
+    @property
+    def history(self) -> list[PhaseRead]:
+        if self.phases is not None:
+            return self.phases
+        return [PhaseRead(self.seq_len, list(range(len(self.slots))), self.slots, self.position)]
 
 
 def parsed_state(saved: Any) -> State:
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise _refusal("This is not a tokenproof loader's state.", "Pass what state_dict() gave.")
-    if saved.get("version") not in (1, VERSION):
+    if saved.get("version") not in range(1, VERSION + 1):
         cause = f"The state has version {saved.get('version')}; this release reads up to {VERSION}."
         raise _refusal(cause, "Upgrade tokenproof.")
     try:
@@ -46,18 +70,62 @@ def parsed_state(saved: Any) -> State:
         raise _refusal(f"The state is damaged: {error}.", "Pass what state_dict() gave.") from None
 
 
-def require_continuable(state: State, current: State, is_same_data: bool) -> None:
-    """Raise unless the loader whose own state is `current` can go on from `state`."""
-    afresh = "or begin a new stream without loading the state."
-    if state.seq_len != current.seq_len:
-        cause = f"The state was saved with seq_len {state.seq_len}, not {current.seq_len}."
-        raise _refusal(cause, f"Use the same seq_len, {afresh}")
-    if not is_same_data:
-        sizes = (" + ".join(f"{d.tokens:,}" for d in s.data) for s in (state, current))
-        cause = "The state was saved on other data ({} tokens; this has {}).".format(*sizes)
-        raise _refusal(cause, f"Load the same datasets and split in the same order, {afresh}")
-    if state.slots != current.slots:
-        raise _refusal("The state was saved with other weights.", f"Use the same weights, {afresh}")
+def phases_read(plan: Plan, position: int) -> list[PhaseRead]:
+    found: list[PhaseRead] = []
+    previous = None
+    for phase in plan.phases:
+        samples = position if phase.samples is None else min(position, phase.samples)
+        if previous and previous.has_mixture_of(phase):
+            found[-1].samples += samples
+        elif samples or previous is None:
+            found.append(PhaseRead(phase.seq_len, list(phase.datasets), list(phase.slots), samples))
+        else:
+            break
+        position, previous = position - samples, phase
+    return found
+
+
+def other_data(saved: list[DataIdentity], own: list[DataIdentity]) -> Error:
+    sizes = (" + ".join(f"{each.tokens:,}" for each in side) for side in (saved, own))
+    cause = "The state was saved on other data ({} tokens; this has {}).".format(*sizes)
+    return _refusal(cause, f"Load the same datasets and split in the same order, {_AFRESH}")
+
+
+def require_same_samples(state: State, plan: Plan) -> None:
+    """Raise unless the plan gives the state's samples up to its position."""
+    same_start = 0
+    for then, now in zip_longest(state.history, phases_read(plan, state.position)):
+        if then == now:
+            same_start += then.samples
+            continue
+        if then and now and then.seq_len != now.seq_len:
+            cause, what = f"with seq_len {then.seq_len}, not {now.seq_len}", "seq_len"
+        elif then and now and (then.datasets, then.slots) != (now.datasets, now.slots):
+            cause, what = "with other weights", "weights"
+        else:
+            ours = then.samples * then.seq_len if then else 0
+            theirs = now.samples * now.seq_len if now else 0
+            cause, what = f"after {ours:,} tokens of a phase that has {theirs:,} here", "tokens"
+        hint = f"Use the same {what}, {_AFRESH}"
+        if what != "tokens":
+            tokens = then.samples * then.seq_len
+            hint += f" For a change from here on, end that phase of a plan at tokens = {tokens}."
+        where = f" from sample {same_start:,} on" if same_start else ""
+        raise _refusal(f"The state was saved {cause}{where}.", hint)
+
+
+def no_room(saved: int, wanted: int, epochs: float) -> Error:
+    """`epochs` is the most that was read of any dataset."""
+    cause = (
+        f"The state was saved with room for samples of {saved:,} tokens, and seq_len {wanted:,} "
+        "does not divide that."
+    )
+    hint = (
+        "Begin a plan of the remaining phases alone, with another seed and without the state. "
+        f"Up to {percent(min(1, epochs))} of what it takes from a dataset has then been trained "
+        "before. Next time, set max_seq_len in a plan from the start."
+    )
+    return _refusal(cause, hint)
 
 
 def _refusal(cause: str, hint: str) -> Error:

@@ -1,6 +1,6 @@
 """One rank's view of the stream: the batch, the next step and the state at any position."""
 
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,17 +8,19 @@ import msgspec
 import numpy as np
 
 from tokenproof.core.arguments import bad_argument, require_integer
-from tokenproof.core.findings import Error, Finding
-from tokenproof.core.wording import count, listing
+from tokenproof.core.findings import Finding
+from tokenproof.core.wording import count
 from tokenproof.dataset.stored import Positions
+from tokenproof.loader import blocks
 from tokenproof.loader.batch import Batch, batch_of
-from tokenproof.loader.opening import as_read_by_0_2
-from tokenproof.loader.order import Order, Shuffle
-from tokenproof.loader.reading import RowReader, Turns
+from tokenproof.loader.order import Shuffle
+from tokenproof.loader.plan import Plan
+from tokenproof.loader.reading import Turns
+from tokenproof.loader.resuming import resumed_stream, state_of
 from tokenproof.loader.samples import Samples, Stretch
-from tokenproof.loader.state import State, parsed_state, require_continuable
+from tokenproof.loader.state import parsed_state
+from tokenproof.loader.stream import LaidPhase, Stream
 
-_LAST_POSITION = 2**62
 # `cu_seqlens` counts a batch's tokens in int32.
 _MOST_BATCH_TOKENS = 2**31 - 1
 _MOST_RANKS = 1 << 24
@@ -31,51 +33,73 @@ class Place(NamedTuple):
     pass_start: int
 
 
+class _Run(NamedTuple):
+    """Steps of one phase, each of `size` samples. The last of a pass may have fewer."""
+
+    laid: LaidPhase
+    start: int
+    end: int
+    size: int
+
+    @property
+    def steps(self) -> int:
+        return len(range(self.start, self.end, self.size))
+
+
+def stream_of(
+    plan: Plan,
+    sources: list[Samples],
+    seed: int,
+    shuffle: Shuffle,
+    split: str,
+    epochs: int | None,
+    boundaries: bool = False,
+) -> Stream:
+    if epochs is not None and not plan.is_endless:
+        raise bad_argument("A plan says itself how long the run is.", "Leave out epochs.")
+    is_validation = epochs == 1 and (split != "train" or not shuffle)
+    return Stream(plan, sources, seed, shuffle, blocks.LANES, boundaries, is_validation)
+
+
 @dataclass
 class Steps:
-    """A step takes the next `size` samples, and rank r gets the rth slice of them.
+    """A step takes the next samples of the stream, and each rank gets a share of them.
 
-    At the end of a pass, the samples that are left are spread evenly, so that every rank has as
-    many steps. If they are fewer than the ranks, the step before leaves some of its own.
+    At the end of a phase, samples that do not fill a step are passed over. At the end of a pass
+    they are spread evenly, so that every rank has as many steps. If they are fewer than the ranks,
+    the step before leaves some of its own.
     """
 
-    sources: list[Samples]
-    slots: tuple[int, ...]
-    seed: int
-    shuffle: Shuffle
+    stream: Stream
     split: str
     epochs: int | None
-    seq_len: int
     batch_size: int
     rank: int
     world_size: int
-    boundaries: bool
 
     def __post_init__(self) -> None:
-        if self.batch_size * self.seq_len > _MOST_BATCH_TOKENS or self.world_size > _MOST_RANKS:
-            raise bad_argument(
-                f"A batch may have up to {_MOST_BATCH_TOKENS:,} tokens, and there may be "
-                f"{_MOST_RANKS:,} ranks.",
-                "Check seq_len, batch_size and world_size.",
-            )
-        is_validation = self.epochs == 1 and (self.split != "train" or not self.shuffle)
-        sizes = tuple(map(len, self.sources))
-        self.order = Order(sizes, self.slots, self.seed, self.shuffle, self.seq_len, is_validation)
-        self.reader = RowReader(self.sources, self.order, self.boundaries)
-        self.size = self.batch_size * self.world_size
+        self.is_plan = not self.stream.plan.is_endless
+        for number, laid in enumerate(self.stream.phases):
+            self._require_sizes(number, laid)
         # An endless loader's loops never end, but through torch each begins an epoch later.
-        self.pass_length = self.order.length(self.epochs or 1)
+        self.pass_length = self.stream.phases[-1].end
+        if not self.is_plan:
+            self.pass_length = self.stream.phases[0].order.length(self.epochs or 1)
+        self._last_read: LaidPhase | None = None
 
     def count(self) -> int:
-        if self.epochs is None:
+        if self.epochs is None and not self.is_plan:
             raise TypeError("an endless loader has no length; pass epochs= to load()")
-        return len(range(0, self.pass_length, self.size))
+        return self.steps_left(Place(0, 0))
 
     def start_of_pass(self, number: int) -> Place:
         start = number * self.pass_length
         return Place(start, start if self.epochs else 0)
 
     def next_pass(self, place: Place) -> Place:
+        """A plan has only one."""
+        if self.is_plan:
+            return place
         if self.epochs is None:
             return self.start_of_pass(place.position // self.pass_length + 1)
         start = max(place.position, place.pass_start + self.pass_length)
@@ -83,17 +107,21 @@ class Steps:
 
     def after(self, place: Place, steps: int) -> Place:
         """That many steps on, but not past the end of the pass."""
-        later = place.position + steps * self.size
-        end = self.end_of_pass(place)
-        if steps and self.batch_size > 1 and end - self.world_size < later < end:
-            later = end - self.world_size  # That leaves a sample for each rank.
-        return Place(max(place.position, min(later, end)), place.pass_start)
+        position = place.position
+        for run in self._runs(place):
+            if steps <= 0:
+                break
+            position = min(run.start + steps * run.size, run.end)
+            if run.size > self.world_size and run.end - self.world_size < position < run.end:
+                position = run.end - self.world_size  # That leaves a sample for each rank.
+            steps -= run.steps
+        return Place(position, place.pass_start)
 
     def steps_left(self, place: Place) -> int:
-        return len(range(place.position, self.end_of_pass(place), self.size))
+        return sum(run.steps for run in self._runs(place))
 
     def end_of_pass(self, place: Place) -> int:
-        return place.pass_start + self.pass_length if self.epochs else _LAST_POSITION
+        return place.pass_start + self.pass_length if self.epochs else self.stream.phases[-1].end
 
     def place_of(self, step: int, start: Place) -> Place:
         """That many steps after `start`. Raises if the pass has no such step."""
@@ -103,60 +131,58 @@ class Steps:
             raise bad_argument(cause, "Steps count from 0. More epochs give more steps.")
         return self.after(start, step)
 
+    def step_of(self, position: int, start: Place) -> int | None:
+        """The step that holds this position, counted from `start`. None if it is passed over."""
+        before = 0
+        for run in self._runs(start):
+            if run.start <= position < run.end:
+                step = before + (position - run.start) // run.size
+                return step + (position >= self.after(start, step + 1).position)
+            before += run.steps
+        return None
+
     def positions(self, place: Place, rank: int) -> Positions:
-        """Of that rank's samples in the step that begins at `place`."""
-        share, spare = divmod(self.after(place, 1).position - place.position, self.world_size)
-        first = place.position + rank * share + min(rank, spare)
+        """Of that rank's samples in the next step from `place`."""
+        run = next(self._runs(place))
+        size = self.after(place, 1).position - run.start
+        share, spare = divmod(size, self.world_size)
+        if size == run.size:
+            return run.laid.order.dealt(np.array([run.start]), share, rank, self.world_size)
+        first = run.start + rank * share + min(rank, spare)
         return np.arange(first, first + share + (rank < spare))
 
     def state_at(self, place: Place) -> dict[str, Any]:
-        return dict(msgspec.to_builtins(self._state(place)))
+        return dict(msgspec.to_builtins(state_of(self.stream, *place)))
 
     def resumed(self, state: dict[str, Any]) -> tuple["Steps", Place]:
         """These steps in the saved order, and the saved place."""
-        saved, steps = parsed_state(state), self
-        if not (is_same := _is_same_data(saved, self.sources)):
-            with suppress(Error):
-                old = [as_read_by_0_2(each, self.split, self.boundaries) for each in self.sources]
-                if is_same := _is_same_data(saved, old):
-                    steps = replace(self, sources=old)
+        saved = parsed_state(state)
         place = Place(saved.position, min(saved.pass_start, saved.position) if self.epochs else 0)
-        require_continuable(saved, steps._state(place), is_same)
-        for then, now in zip(steps.sources, self.sources, strict=True):
-            _require_no_held_out_files(then, now)
-        return replace(steps, seed=saved.seed, shuffle=saved.shuffle), place
+        return replace(self, stream=resumed_stream(self.stream, saved, self.split)), place
 
     def batch_at(self, place: Place, every: int = 1) -> Batch | None:
         """`every` says how many steps later the caller will want its next batch."""
-        end = self.end_of_pass(place)
-        if place.position >= end:
+        if (run := next(self._runs(place), None)) is None:
             return None
-        if self.after(place, 1).position - place.position == self.size:
-            start = place.position + self.rank * self.batch_size
-            return batch_of(self.reader.read(Turns(start, self.batch_size, every * self.size, end)))
+        laid, start, end, size = run
+        if self._last_read is not laid:  # What was read ahead in the phase before can go.
+            if self._last_read:
+                self._last_read.reader.forget()
+            self._last_read = laid
+        if end - start >= size + self.world_size or self.after(place, 1).position == start + size:
+            rows = size // self.world_size
+            turns = Turns(start, rows, every * size, end, self.rank, self.world_size)
+            return batch_of(laid.reader.read(turns))
         if len(positions := self.positions(place, self.rank)):
-            return batch_of(self.reader.take(positions))
+            return batch_of(laid.reader.take(positions))
         # No sample is left for this rank, but the others would wait for it.
-        return batch_of(self.reader.take(np.array([place.position])).untrained())
-
-    def stretches(self, positions: Positions) -> list[tuple[int, Stretch]]:
-        """The documents in the samples at these positions, each with the number of its row."""
-        owners, samples = self.order.at(positions)
-        for owner in set(owners.tolist()):
-            for part in self.sources[owner].split.parts:
-                part.require_sound_index()
-        pairs = zip(owners.tolist(), samples.tolist(), strict=True)
-        return [
-            (row, stretch)
-            for row, (owner, sample) in enumerate(pairs)
-            for stretch in self.sources[owner].stretches(sample)
-        ]
+        return batch_of(laid.reader.take(np.array([start])).untrained())
 
     def entries(
         self, stretches: list[tuple[int, Stretch]], findings: list[Finding] | None = None
     ) -> list[dict[str, Any]]:
         """Their lines in a document list, with where they stand."""
-        parts, known = [part for source in self.sources for part in source.split.parts], {}
+        parts, known = [part for source in self.stream.sources for part in source.split.parts], {}
         for part in parts:
             own = sorted({stretch.document for _, stretch in stretches if stretch.part is part})
             entries = part.entries(own, findings, names_dataset=len(parts) > 1)
@@ -166,31 +192,25 @@ class Steps:
             for row, each in stretches
         ]
 
-    def _state(self, place: Place) -> State:
-        return State(
-            position=place.position,
-            pass_start=place.pass_start,
-            seed=self.seed,
-            shuffle=self.shuffle,
-            seq_len=self.seq_len,
-            data=[source.identity for source in self.sources],
-            slots=list(self.slots),
-        )
+    def _runs(self, place: Place) -> Iterator[_Run]:
+        """The steps from this place to the end of its pass, phase by phase."""
+        for laid in self.stream.phases[self.stream.number_at(place.position) :]:
+            size = (laid.phase.batch_size or self.batch_size) * self.world_size
+            start = max(place.position, laid.start)
+            end = laid.end - (laid.end - start) % size if self.is_plan else self.end_of_pass(place)
+            if start < end:
+                yield _Run(laid, start, end, size)
 
-
-def _is_same_data(saved: State, sources: list[Samples]) -> bool:
-    pairs = zip(sources, saved.data, strict=False)
-    return len(sources) == len(saved.data) and all(ours.is_same(theirs) for ours, theirs in pairs)
-
-
-def _require_no_held_out_files(old: Samples, now: Samples) -> None:
-    """Release 0.2 trained on files such as eval.bin, and a state from then still counts them."""
-    held_out = set(old.files) - set(now.files)
-    if held_out:
-        names = listing(sorted(path.name for path in held_out))
-        raise Error(
-            "state-mismatch",
-            f"The state was saved on files that include {names}, which is held-out data.",
-            hint="Begin a new stream without it. To go on with those files all the same, give "
-            "load() the list of them, sorted by name.",
-        )
+    def _require_sizes(self, number: int, laid: LaidPhase) -> None:
+        rows = laid.phase.batch_size or self.batch_size
+        if rows * laid.phase.seq_len > _MOST_BATCH_TOKENS or self.world_size > _MOST_RANKS:
+            raise bad_argument(
+                f"A batch may have up to {_MOST_BATCH_TOKENS:,} tokens, and there may be "
+                f"{_MOST_RANKS:,} ranks.",
+                "Check seq_len, batch_size and world_size.",
+            )
+        if self.is_plan and laid.end - laid.start < rows * self.world_size:
+            tokens = rows * self.world_size * laid.phase.seq_len
+            cause = f"they do not fill one step, which takes {tokens:,}."
+            hint = "Give it more tokens, or a smaller batch_size."
+            raise self.stream.plan.mistake(number, "tokens", cause, hint)

@@ -42,9 +42,9 @@ class RowsToDispatch(dict[str, Any]):
     def of(cls, batch: TensorBatch, spare_rows: int) -> "RowsToDispatch":
         """`spare_rows` are added, and train nothing."""
         rows = cls()
-        for name in ("x", "y", "position_ids"):
+        for name in ("x", "y", "position_ids", "dataset"):
             if (values := getattr(batch, name)) is not None:
-                rows[name] = torch.cat([values, values[:1].expand(spare_rows, -1)])
+                rows[name] = torch.cat([values, values[:1].repeat_interleave(spare_rows, 0)])
         rows["y"][len(batch.y) :] = IGNORED
         return rows
 
@@ -59,6 +59,7 @@ class DispatchedBatch(TensorBatch):
     def __init__(self, rows: dict[str, Any]) -> None:
         self._rows = rows
         self.x, self.y, self.position_ids = rows["x"], rows["y"], rows.get("position_ids")
+        self.dataset = rows["dataset"]
 
     def __getitem__(self, name: str) -> Any:
         return self._rows[name]

@@ -31,14 +31,7 @@ class TokenSamples(Samples):
         self._stored = split.ids
         self._part_starts = list(accumulate((len(part.ids) for part in split.parts), initial=0))
         self._delimiter: Delimiter | None = None
-        if len(split.ids) <= seq_len:
-            raise Error(
-                "dataset-too-small",
-                f"The {split.name} split has {count(len(split.ids), 'token')}, but one sample "
-                f"needs {seq_len + 1:,}.",
-                Where(split.dataset),
-                "Pass a smaller seq_len, or prepare more text.",
-            )
+        self.require_fit()
         # The first token of each excluded document, and the one after its last.
         self._excluded: tuple[Positions, Positions] | None = None
         if len(split.excluded):
@@ -47,6 +40,17 @@ class TokenSamples(Samples):
 
     def __len__(self) -> int:
         return (len(self._stored) - 1) // self.seq_len
+
+    def require_fit(self) -> None:
+        split = self.split
+        if len(split.ids) <= self.seq_len:
+            raise Error(
+                "dataset-too-small",
+                f"The {split.name} split has {count(len(split.ids), 'token')}, but one sample "
+                f"needs {self.seq_len + 1:,}.",
+                Where(split.dataset),
+                "Pass a smaller seq_len, or prepare more text.",
+            )
 
     def require_boundaries(self) -> None:
         """An index is believed before a delimiter, which text can sometimes produce."""

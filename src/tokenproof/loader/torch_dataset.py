@@ -59,7 +59,7 @@ class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         # accelerate calls this as a loop begins, with a count that knows of no restored state.
         if processes := self._dispatched_to():
             self._shared[:, _PROCESSES] = processes
-        elif self.has_begun or not self._is_resuming:
+        elif not self._steps.is_plan and (self.has_begun or not self._is_resuming):
             self._shared[:, _NEXT] = self._shared[:, _FIRST] = torch.tensor(place)
 
     def state_after(self, batches: int) -> dict[str, Any]:
@@ -97,7 +97,13 @@ class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
                 "other ranks would be lost.",
                 "Give load() no rank, or keep this DataLoader out of accelerator.prepare().",
             )
-        return 1 if getattr(active, "submesh_tp", None) else int(active.state.num_processes)
+        processes = 1 if getattr(active, "submesh_tp", None) else int(active.state.num_processes)
+        if processes > 1 and self._steps.is_plan:
+            raise bad_argument(
+                "accelerate joins one process's batches into a step, which could span two phases.",
+                'Give load() rank="env", and keep this DataLoader out of accelerator.prepare().',
+            )
+        return processes
 
 
 class _WorkerSteps:
@@ -112,6 +118,7 @@ class _WorkerSteps:
         self._processes = int(self._own_rows[0, _PROCESSES])
         self._start = Place(*self._own_rows[0, _NEXT].tolist())
         self._place = steps.after(self._start, number)
+        self._would_repeat = steps.is_plan and self._own_rows[0, _REACHED] > 0
         self._begin()
         self._own_rows[:, _LOOPS] += 1
 
@@ -120,6 +127,12 @@ class _WorkerSteps:
 
     def __next__(self) -> TensorBatch | RowsToDispatch:
         steps, place = self._steps, self._place
+        if self._would_repeat:
+            raise Error(
+                "state-mismatch",
+                "A plan is read once, and a second loop over this dataset would repeat it.",
+                hint="Keep one iterator, or give a new loader dataset.state_after(batches).",
+            )
         batch = steps.batch_at(place, every=self._workers)
         self._place = steps.after(place, self._workers)
         if batch is None:
@@ -147,14 +160,16 @@ class _WorkerSteps:
                 hint="To change them, give the loader dataset.state_after(batches) instead.",
             )
         self._steps, self._place = self._steps.resumed(state.get("share", state))
-        pass_start = self._place.pass_start
+        pass_start, self._would_repeat = self._place.pass_start, False
         self._start = Place(state.get("loop_start", pass_start), pass_start)
         self._begin()
 
     def _begin(self) -> None:
         self._own_rows[:, _NEXT] = self._steps.next_pass(self._start)
         self._own_rows[:, _FIRST] = self._place
-        self._own_rows[:, _REACHED] = 0
+        if not self._would_repeat:
+            self._own_rows[:, _REACHED] = 0
 
     def _interleaving(self) -> list[int] | None:
-        return [self._workers, self._steps.size] if self._workers > 1 else None
+        size = self._steps.batch_size * self._steps.world_size
+        return [self._workers, size] if self._workers > 1 else None

@@ -10,7 +10,8 @@ import numpy as np
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.extras import require
 from tokenproof.dataset.rows import IGNORED
-from tokenproof.loader.batch import positions_of
+from tokenproof.loader.batch import Drawn, merged, positions_of
+from tokenproof.loader.plan import Plan
 from tokenproof.loader.reading import Turns
 from tokenproof.loader.steps import Place, Steps
 
@@ -53,9 +54,11 @@ class TrainerDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-define
 
     def begin_at(self, steps: Steps, place: Place) -> None:
         self._steps, self._first = steps, place.position
-        if steps.epochs is None:
+        if steps.is_plan:
+            _require_one_shape(steps.stream.plan)
+        if steps.epochs is None and not steps.is_plan:
             # Trainer repeats these rows, so they must hold all of a mixture's largest dataset.
-            self._length = steps.order.covering_length()
+            self._length = steps.stream.phases[0].order.covering_length()
         else:
             self._length = max(0, steps.end_of_pass(place) - place.position)
 
@@ -63,21 +66,39 @@ class TrainerDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-define
         return self._length
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return self.__getitems__([index])[0]
+        return self._as_rows(self._taken([self._first + self._checked(index)]))[0]
 
     def __getitems__(self, indexes: Sequence[int]) -> list[dict[str, Any]]:
         """A DataLoader asks for a batch at once. Batches that come in turn are read ahead."""
-        self._was_read[0] = True
+        stream = self._steps.stream
         rows = [self._first + self._checked(index) for index in indexes]
-        reader = self._steps.reader
         stride, start = rows[0] - self._last_start, rows[0]
-        is_in_turn = rows == list(range(start, start + len(rows))) and stride >= len(rows)
-        is_in_turn &= stride == self._last_stride
-        self._last_start, self._last_stride = start, stride
-        turns = Turns(start, len(rows), stride, self._first + len(self))
-        ids, is_start, is_trained = (
-            reader.read(turns) if is_in_turn else reader.take(np.array(rows))
+        is_run = rows == list(range(start, start + len(rows)))
+        # accelerate fills the last batch up with the first rows.
+        is_last = self._first + len(self) - max(start, self._last_start) <= self._last_stride + len(
+            rows
         )
+        if len(stream.phases) > 1 and not (is_last or (is_run and stride >= 0)):
+            raise bad_argument(
+                "The rows are asked for out of order, which would mix the phases of the plan.",
+                'Give TrainingArguments train_sampling_strategy="sequential", and one epoch.',
+            )
+        is_in_turn = is_run and len(rows) <= stride == self._last_stride
+        self._last_start, self._last_stride = start, stride
+        laid = stream.phases[stream.number_at(start)]
+        turns = Turns(start, len(rows), stride, min(laid.end, self._first + len(self)))
+        if is_in_turn and turns.fits(start):
+            return self._as_rows(laid.reader.read(turns))
+        return self._as_rows(self._taken(rows))
+
+    def _taken(self, rows: list[int]) -> Drawn:
+        positions = np.array(rows)
+        parts = self._steps.stream.by_phase(positions)
+        return merged([(own, laid.reader.take(positions[own])) for laid, own in parts])
+
+    def _as_rows(self, drawn: Drawn) -> list[dict[str, Any]]:
+        self._was_read[0] = True
+        ids, is_start, is_trained, _ = drawn
         columns = {"input_ids": ids.astype(np.int64), "labels": ids.astype(np.int64)}
         if is_trained is not None:
             columns["labels"][~is_trained] = IGNORED
@@ -95,13 +116,22 @@ class TrainerDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-define
     def sources(self, index: int) -> list[dict[str, Any]]:
         """The documents in that row, as `Loader.sources` gives them."""
         row = self._checked(index)
-        stretches = self._steps.stretches(np.array([self._first + row]))
+        stretches = self._steps.stream.stretches(np.array([self._first + row]))
         return self._steps.entries([(row, stretch) for _, stretch in stretches])
 
     def _checked(self, index: int) -> int:
         if not -len(self) <= (index := operator.index(index)) < len(self):
             raise IndexError(f"There is no row {index}: the dataset has {len(self)}.")
         return index % len(self)
+
+
+def _require_one_shape(plan: Plan) -> None:
+    if len({(phase.seq_len, phase.batch_size) for phase in plan.phases}) > 1:
+        raise bad_argument(
+            "Trainer makes its own batches, all of one shape, and the phases of this plan differ "
+            "in seq_len or batch_size.",
+            "Train in a loop of your own, or give each Trainer a plan of phases that are alike.",
+        )
 
 
 def _is_flash_attention_loaded() -> bool:

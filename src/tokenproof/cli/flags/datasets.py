@@ -8,6 +8,7 @@ from tokenproof.cli.flags.common import (
     add_job,
     add_spreading,
     add_token_files,
+    add_workers,
 )
 
 
@@ -48,6 +49,10 @@ def add_inspect(parser: Parser) -> None:
     add_token_files(parser)
     parser.add_argument("--document", type=int, metavar="N", help="show this document, from 0")
     parser.add_argument("--split", metavar="NAME", help="the split that it is in; default: train")
+    parser.add_argument(
+        "--list", metavar="FILE", help="scan all its documents, and write the odd ones as a list"
+    )
+    add_workers(parser)
 
 
 def add_trace(parser: Parser) -> None:
@@ -56,18 +61,19 @@ def add_trace(parser: Parser) -> None:
         "path",
         nargs="+",
         metavar="PATH",
-        help="the dataset that load was given; several are read as one",
+        help="the dataset or plan that load was given; several are read as one",
     )
     add(
         "--step",
-        required=True,
         metavar="N|A:B",
         help="the step, from 0; A:B is from A up to but not including B",
     )
+    add("--find", metavar="TEXT", help="show the steps that hold this text")
+    add("--documents", metavar="LIST", help="show the steps that hold the documents of this list")
     add("--list", metavar="FILE", help="write the documents as a list, for load's exclude")
 
     add = parser.add_argument_group("the order, as load was given it").add_argument
-    add("--seq-len", required=True, type=int, metavar="L", help="the tokens in a row of x")
+    add("--seq-len", type=int, metavar="L", help="the tokens in a row of x; a plan has its own")
     add("--batch-size", required=True, type=int, metavar="B", help="the rows of one rank")
     add("--world-size", type=int, metavar="W", help="default: 1")
     add("--seed", type=int, metavar="S", help="default: 0")
@@ -114,6 +120,8 @@ def add_convert(parser: Parser) -> None:
         metavar="FILE",
         help="a list of documents to leave out; may be repeated",
     )
+    add("--pack", action="store_true", help="fill rows of --max-length with whole documents")
+    add("--max-length", type=int, metavar="N", help="the tokens in a packed row")
 
     add = parser.add_argument_group("other tools' files").add_argument
     add(

@@ -11,6 +11,7 @@ from functools import cache
 WORD = 6
 # A text of fewer words than this is never looked for, since it would be found by chance.
 FEWEST_WORDS = 8
+RUN_WORDS = 13
 _UNSPACED = {
     WORD // 2: ("CJK ", "IDEOGRAPHIC ", "HIRAGANA", "KATAKANA", "BOPOMOFO", "YI "),
     WORD // 3: ("THAI ", "LAO ", "KHMER ", "MYANMAR "),

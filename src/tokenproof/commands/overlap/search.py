@@ -8,8 +8,12 @@ import numpy as np
 
 from tokenproof.commands.overlap.decoding import WINDOW_TOKENS, Decoder, Window
 from tokenproof.commands.overlap.kernels import Array, Index, Words
-from tokenproof.commands.overlap.words import END, find_runs, split_words
+from tokenproof.commands.overlap.reference import RUN_WORDS, WORD
+from tokenproof.commands.overlap.words import END, find_runs, index_of, joined, split_words
+from tokenproof.core.arguments import bad_argument
+from tokenproof.core.hints import Hint
 from tokenproof.core.progress import OnProgress, Progress
+from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import Positions, StoredTokens
 from tokenproof.report.summary import Excerpt
 from tokenproof.workers.executor import Executor
@@ -136,3 +140,15 @@ def _word(words: Words, origin: int, step: int) -> np.ndarray:
     if not 0 <= word < len(words.texts) or words.texts[word] != words.texts[origin]:
         return words.letters[:0]
     return words.letters[words.bounds[word] : words.bounds[word + 1]]
+
+
+def documents_with(split: Split, text: str, progress: OnProgress | None) -> Positions:
+    """Those that hold the words of a short text, or a run of those of a longer one."""
+    weight = int(split_words(joined([text])).weights.sum())
+    if not weight:
+        raise bad_argument(Hint("{--find} needs a text with a letter or a digit."))
+    split.require_documents()
+    index = index_of(joined([text]), min(weight / WORD, RUN_WORDS))
+    searcher = Searcher(split.indexed, Decoder.of(split), index)
+    with Executor("local", None, None) as executor:
+        return np.unique(search(searcher, len(split), executor, progress).matches.documents)

@@ -35,7 +35,7 @@ def as_strings(words: Words) -> list[str]:
     return words.letters[: words.bounds[-1]].tobytes().decode("utf-32-le").split()
 
 
-def index_of(texts: str, length: int) -> Index:
+def index_of(texts: str, length: float) -> Index:
     """Of the runs of `length` words."""
     words, fewest = split_words(texts), min(FEWEST_WORDS, length)
     count = len(words.hashes)
@@ -46,9 +46,9 @@ def index_of(texts: str, length: int) -> Index:
         hashes=np.zeros(count, "u8"),
         same=np.zeros(count, "i4"),
         endings=np.zeros(16 << count.bit_length(), bool),
-        fewest=fewest,
-        least_weight=WORD * fewest,
-        full_weight=WORD * length,
+        fewest=max(1, int(fewest)),
+        least_weight=round(WORD * fewest),
+        full_weight=round(WORD * length),
     )
     kernels.fill_index(index)
     return index

@@ -1,7 +1,10 @@
-"""Converting chat data. Packed rows stay as they are, less their excluded sequences."""
+"""Converting into rows with a mask: chat data, or any data under --pack.
+
+Without --pack, packed rows stay as they are, less their excluded sequences.
+"""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from itertools import pairwise
 from typing import Any
 
@@ -9,7 +12,9 @@ import msgspec
 import numpy as np
 from msgspec import UNSET
 
+from tokenproof.core.arrays import spread_ranges
 from tokenproof.core.findings import Error
+from tokenproof.core.hints import Hint
 from tokenproof.dataset.layouts.layout import narrowest_dtype
 from tokenproof.dataset.layouts.table import LAYOUTS
 from tokenproof.dataset.rows import Rows
@@ -19,11 +24,13 @@ from tokenproof.jobs.manifest import CONVERTED_CHAT, checked
 from tokenproof.jobs.recipe import Assembled
 from tokenproof.jobs.workspace import Staging
 from tokenproof.kinds.chat import serving_files
+from tokenproof.kinds.chat.packability import require_packable
 from tokenproof.kinds.chat.settings import ChatSettings
 from tokenproof.kinds.chat.writing import SplitWriter
 from tokenproof.kinds.converted.lineage import ConvertedChatSettings, Lineage
 from tokenproof.kinds.converted.parts import Part
-from tokenproof.kinds.converted.recipe import Conversion, RecordedTokenizer
+from tokenproof.kinds.converted.recipe import GROUP_TOKENS, Conversion, RecordedTokenizer
+from tokenproof.kinds.converted.tokens import require_one_framing
 from tokenproof.tokenizer.tokenizer import Tokenizer
 from tokenproof.tokenizer.vocabulary import declared_token
 
@@ -39,15 +46,20 @@ class ChatConversion(Conversion):
         tokenizer: RecordedTokenizer,
         layout: str | None,
         exclude: str | None,
+        row_length: int | None,
     ) -> None:
-        folders = [part.folder for part in parts if part.folder]
+        folders = [part.folder for part in parts if part.folder and part.folder.has_mask]
         size = tokenizer.size or 1 << 32
         super().__init__(parts, lineage, tokenizer, narrowest_dtype(size).name)
         first = parts[0].split
         for split in (part.split for part in parts):
-            if (split.row_ends is None) != (first.row_ends is None):
+            if (split.row_ends is None) != (first.row_ends is None) and not row_length:
                 raise _unlike(first.dataset, split.dataset, "packing")
-        self._pad_id = folders[0].pad_id if folders else _pad_id_of(first.tokenizer.get())
+        if first.mask is None:
+            require_one_framing([part for part in parts if len(part.split)])
+            self._pad_id = parts[0].end_id or 0
+        else:
+            self._pad_id = folders[0].pad_id if folders else _pad_id_of(first.tokenizer.get())
         own = [checked(each.path, each.manifest.settings, ChatSettings) for each in folders]
         _require_one_format(dict(zip((str(each.path) for each in folders), own, strict=True)))
 
@@ -63,6 +75,13 @@ class ChatConversion(Conversion):
             "exclude": exclude,
             older.OLD_READING: UNSET,
         }
+        if row_length:
+            was_tokens = first.mask is None or any(
+                each.manifest.settings.get("repacked") == "tokens" for each in folders
+            )
+            changes |= {"pack": True, "max_length": row_length}
+            changes["repacked"] = "tokens" if was_tokens else "chat"
+            _require_packable(parts, row_length, was_tokens)
         self._serving_files = {
             entry.name: folder.path / entry.name
             for folder in folders
@@ -88,7 +107,10 @@ class ChatConversion(Conversion):
             }
             for part, documents in groups:
                 writer = writers[part.split.name]
-                if not self.settings.pack:
+                if self.settings.repacked:
+                    for pieces in _kept_pieces(part, documents, self.settings.max_length or 0):
+                        writer.add(pieces)
+                elif not self.settings.pack:
                     writer.add(_kept_sequences(part, documents))
                 elif rows := _kept_rows(part, documents):
                     writer.write(rows)
@@ -138,6 +160,42 @@ def _kept_sequences(part: Part, documents: range) -> Rows:
     return kept._replace(sources=part.records(kept.sources))
 
 
+def _kept_pieces(part: Part, documents: range, length: int) -> Iterator[Rows]:
+    """A longer document is cut. A piece's first token is not trained, since nothing leads to it."""
+    split = part.split
+    bounds = split.indexed.bounds(documents.start, documents.stop)
+    counts = -(-np.diff(bounds) // length)
+    owners = np.arange(documents.start, documents.stop).repeat(counts)
+    turns = spread_ranges(np.zeros_like(counts), counts)
+    edges = np.append(bounds[:-1].repeat(counts) + turns * length, bounds[-1])
+    is_kept = np.isin(owners, split.kept(documents))
+    cuts = np.searchsorted(edges, np.arange(edges[0], edges[-1], GROUP_TOKENS))
+    for first, stop in pairwise(np.unique([*cuts, len(owners)]).tolist()):
+        start, end = int(edges[first]), int(edges[stop])
+        ids = split.ids.read(start, end)
+        mask = np.ones(len(ids), bool) if split.mask is None else split.mask.read(start, end) != 0
+        mask[edges[first:stop] - start] = False
+        pieces = Rows.unpacked(ids, mask, edges[first : stop + 1] - start, owners[first:stop])
+        kept = pieces.take(np.flatnonzero(is_kept[first:stop]))
+        yield kept._replace(sources=part.records(kept.sources))
+
+
+def _require_packable(parts: list[Part], length: int, may_cut: bool) -> None:
+    tokenizer = None
+    with suppress(Error):  # It may be gone, and only its config.json is wanted.
+        tokenizer = parts[0].split.tokenizer.get()
+    if tokenizer and tokenizer.file:
+        require_packable(tokenizer.file)
+    for split in () if may_cut else (part.split for part in parts):
+        for documents in split.indexed.document_groups(GROUP_TOKENS):
+            kept = split.kept(documents)
+            lengths = split.indexed.spans(kept)[1]
+            if lengths.max(initial=0) > length:
+                cause = f"A sequence has {lengths.max():,} tokens, and a conversation is never cut."
+                where = split.ids.where(int(kept[lengths.argmax()]))
+                raise Error("too-long", cause, where, Hint("Pass a larger {--max-length}."))
+
+
 def _kept_rows(part: Part, documents: range) -> Rows | None:
     """The rows that end in these sequences, if anything is left of them."""
     split = part.split
@@ -152,4 +210,5 @@ def _kept_rows(part: Part, documents: range) -> Rows | None:
 
 
 def _conversations(part: Part) -> int:
-    return len(np.unique(part.records(part.split.kept(range(len(part.split))))))
+    kept = part.split.kept(range(len(part.split)))
+    return len(np.unique(part.records(kept[part.split.indexed.spans(kept)[1] > 0])))

@@ -74,6 +74,8 @@ class ConvertedChatSettings(ChatSettings, frozen=True, kw_only=True):
     """Those of the first source that has any, and a digest of the excluded sequences."""
 
     exclude: str | None = None
+    # Under --pack: what was packed. Its documents then have another order than their sources.
+    repacked: Literal["tokens", "chat"] | msgspec.UnsetType = msgspec.UNSET
 
 
 def converted_token_folder(path: AnyPath, manifest: Manifest) -> Folder:

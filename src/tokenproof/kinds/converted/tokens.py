@@ -52,7 +52,7 @@ class TokenConversion(Conversion):
         dtype = _chosen_dtype(parts, tokenizer, layout, dtype)
         super().__init__(parts, lineage, tokenizer, dtype)
         filled = [part for part in parts if len(part.split)]
-        _require_one_framing(filled)
+        require_one_framing(filled)
         if layout.delimiter_first:
             _require_leading_token(filled, layout)
         foreign = [part for part in parts if not part.folder]
@@ -152,7 +152,7 @@ def _lacks_bos(part: Part) -> bool:
     return part.folder is not None and part.folder.manifest.settings.get("no_bos") is True
 
 
-def _require_one_framing(parts: list[Part]) -> None:
+def require_one_framing(parts: list[Part]) -> None:
     ours = [part for part in parts if part.folder]
     for first, other in (*pairwise(parts), *pairwise(ours)):
         names = " and ".join(f"{p.split.dataset} ({p.split.name})" for p in (first, other))

@@ -27,6 +27,7 @@ from tokenproof.jobs.manifest import FILENAME, checked, damaged_manifest
 from tokenproof.kinds.chat.checkpoint import checkpoint_faults
 from tokenproof.kinds.chat.settings import ChatSettings
 from tokenproof.kinds.converted.lineage import EXCLUDED, Excluded, Lineage, PartEntry
+from tokenproof.kinds.converted.packed import PackedSplit, pieces_expected
 from tokenproof.kinds.opening import find_dataset
 from tokenproof.kinds.verification import FolderFigures, Verification
 from tokenproof.tables.files import TableFile, table_format
@@ -65,7 +66,14 @@ def verify_converted(run: Verification) -> list[Finding]:
     entries = checked(folder.path, run.manifest.contents, Lineage).parts
     sources = {n: _opened(run, entry) for n, entry in enumerate(entries) if entry.inputs}
     step = 1 if run.recomputes_all else max(1, (figures.documents or 0) // SAMPLE_DOCUMENTS)
-    batches, counted = _sample(sources, _excluded(folder), step)
+    excluded = _excluded(folder)
+    batches, counted = _sample(sources, excluded, step)
+    compare = partial(_compare, entries, sources, run.splits)
+    if run.manifest.settings.get("repacked"):
+        length = settings.max_length or 1
+        counted = pieces_expected(sources, excluded, length)
+        packed = {name: PackedSplit(split, length) for name, split in run.splits.items()}
+        compare = partial(_compare_packed, entries, sources, packed)
     for name, split in run.splits.items():
         if counted[name] != len(split):
             message = f"The sources give another number of {name} documents than is stored."
@@ -74,7 +82,7 @@ def verify_converted(run: Verification) -> list[Finding]:
 
     own = run.executor.own_of(batches, lambda batch: len(batch.documents))
     figures.reference = "the sources"
-    with run.executor.pool(partial(_compare, entries, sources, run.splits), len(own)) as pool:
+    with run.executor.pool(compare, len(own)) as pool:
         for done, (batch, outcome) in enumerate(zip(own, pool.map(own), strict=True), 1):
             if isinstance(outcome, Finding):
                 return [outcome]
@@ -155,6 +163,28 @@ def _compare(
             difference = _Difference("source-differs", "record", found.expected, found.actual)
             return fault(found.position, difference)
     return int(output.ids.spans(batch.places)[1].sum())
+
+
+def _compare_packed(
+    entries: list[PartEntry],
+    sources: dict[int, Split],
+    stored: dict[str, PackedSplit],
+    batch: _Batch,
+) -> Finding | int:
+    entry, source = entries[batch.part], sources[batch.part]
+    records = source.records if entry.has_records else CountingIndex(len(source), 0)
+    if records is None:  # A source of release 0.2 needs its inputs for that.
+        return 0
+    own = (entry.first_record + records.at(batch.documents)).tolist()
+    for document, record in zip(batch.documents.tolist(), own, strict=True):
+        if (token := stored[entry.split].first_missing(source, document, record)) is not None:
+            message = (
+                f"No row holds document {document} of {entry.dataset} as it is there, from its "
+                f"token {token} on."
+            )
+            where = Where(str(stored[entry.split].split.ids.file_at(0)))
+            return Finding("ids-differ", "fault", message, where, hint=_AGAIN)
+    return int(source.indexed.spans(batch.documents)[1].sum())
 
 
 def _differences(

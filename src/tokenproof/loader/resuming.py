@@ -1,0 +1,85 @@
+"""From a stream to its saved state, and back."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from tokenproof.core.findings import Error
+from tokenproof.core.wording import listing
+from tokenproof.loader.opening import as_read_by_0_2
+from tokenproof.loader.samples import Samples
+from tokenproof.loader.state import State, no_room, other_data, phases_read, require_same_samples
+from tokenproof.loader.stream import Stream
+
+
+def state_of(stream: Stream, position: int, pass_start: int) -> State:
+    plan = stream.plan
+    phases = phases_read(plan, position)
+    # Datasets are numbered as they are first mentioned, so those that were read come first.
+    datasets = 1 + max(max(phase.datasets) for phase in phases)
+    is_plain = plan.is_endless and plan.max_seq_len == phases[0].seq_len
+    return State(
+        position=position,
+        pass_start=pass_start,
+        seed=stream.seed,
+        shuffle=stream.shuffle,
+        lanes=stream.lanes if stream.shuffle == "block" else 0,
+        seq_len=phases[-1].seq_len,
+        data=[source.identity for source in stream.sources[:datasets]],
+        slots=phases[-1].slots,
+        max_seq_len=None if is_plain else plan.max_seq_len,
+        phases=None if is_plain else phases,
+    )
+
+
+def resumed_stream(stream: Stream, saved: State, split: str) -> Stream:
+    """The stream in the saved order. Raises unless it has the saved samples up to the position."""
+    plan, sources = stream.plan, stream.sources
+    read = len(sources) if plan.is_endless else len(saved.data)
+    if not _is_same_data(saved, sources[:read]):
+        sources = [*_as_read_then(saved, sources[:read], split, stream.boundaries), *sources[read:]]
+    require_same_samples(saved, plan)
+    room = saved.max_seq_len or saved.seq_len
+    for phase in plan.phases:
+        if room % phase.seq_len:
+            raise no_room(room, phase.seq_len, max(stream.epochs_at(saved.position)))
+    plan = plan._replace(max_seq_len=room)
+    return replace(
+        stream,
+        plan=plan,
+        sources=sources,
+        seed=saved.seed,
+        shuffle=saved.shuffle,
+        lanes=saved.lanes,
+    )
+
+
+def _as_read_then(
+    saved: State, sources: list[Samples], split: str, boundaries: bool
+) -> list[Samples]:
+    """Release 0.2 took other files for a split, and in another order."""
+    old = []
+    with suppress(Error):
+        old = [as_read_by_0_2(each, split, boundaries) for each in sources]
+    if not (old and _is_same_data(saved, old)):
+        raise other_data(saved.data, [source.identity for source in sources])
+    for then, now in zip(old, sources, strict=True):
+        _require_no_held_out_files(then, now)
+    return old
+
+
+def _is_same_data(saved: State, sources: list[Samples]) -> bool:
+    pairs = zip(sources, saved.data, strict=False)
+    return len(sources) == len(saved.data) and all(ours.is_same(theirs) for ours, theirs in pairs)
+
+
+def _require_no_held_out_files(old: Samples, now: Samples) -> None:
+    """Release 0.2 trained on files such as eval.bin, and a state from then still counts them."""
+    held_out = set(old.files) - set(now.files)
+    if held_out:
+        names = listing(sorted(path.name for path in held_out))
+        raise Error(
+            "state-mismatch",
+            f"The state was saved on files that include {names}, which is held-out data.",
+            hint="Begin a new stream without it. To go on with those files all the same, give "
+            "load() the list of them, sorted by name.",
+        )
