@@ -169,7 +169,8 @@ def test_a_manifest_with_a_wrong_count_or_without_a_key(kind, tmp_path):
         return  # Other tools' files have nothing to plant this in.
     path = data.path / "manifest.json"
     sound = json.loads(path.read_text())
-    for key in sound["contents"].keys() - {"excluded"}:
+    # Folders of earlier releases lack these.
+    for key in sound["contents"].keys() - {"excluded", "fields_left_out"}:
         contents = {name: value for name, value in sound["contents"].items() if name != key}
         path.write_text(json.dumps(sound | {"contents": contents}))
         assert faults(tokenproof.verify(data.path, workers=1)) == ["manifest-damaged"], key

@@ -8,7 +8,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
@@ -114,7 +114,8 @@ def test_a_run_can_be_changed_from_a_checkpoint_on(folder, phases, later, stop, 
     assert before + steps_of(changed, 1, 1, loader.state_dict()) == unbroken
 
     tokens, seq_len, weights = done[-1]
-    assume(tokens > seq_len and later[1:] != (seq_len, weights) and len(later[2]) > len(weights))
+    if tokens == seq_len or len(later[2]) <= len(weights):
+        return  # The samples that were read might be the same under the other plan.
     with pytest.raises(tokenproof.Error) as caught:
         load(
             plan(folder, *done[:-1], (tokens - seq_len, seq_len, weights), later),

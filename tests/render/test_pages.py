@@ -4,9 +4,12 @@ import json
 import os
 import shutil
 from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 import tokenproof
 from tests import tiny_tokenizers
@@ -16,6 +19,7 @@ from tests.entropy.recorded_files import HUB
 from tests.helpers import command, jsonl, slow_except, write
 from tokenproof.cli.commands import build_parser
 from tokenproof.cli.main import main
+from tokenproof.tokenizer.opening import find_tokenizer
 
 HOSTILE = "<img src=x onerror=alert(1)><script>document.title=1<\\/script>\x1b[2J\u202e\"'{{7*7}}"
 BROWSER_FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
@@ -53,7 +57,8 @@ def made(tmp_path_factory):
     chats = write(folder / "chats.jsonl", lines([chat(HOSTILE, HOSTILE), *many(20)]))
     tokenproof.prepare_chat(chats, folder / "chat", model_folder(folder / "chat-model"))
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a"]
-    return SimpleNamespace(
+    yield SimpleNamespace(
+        servers=(servers := ExitStack()),
         folder=folder,
         source=source,
         chats=chats,
@@ -62,6 +67,7 @@ def made(tmp_path_factory):
         good=tiny_tokenizers.bpe(folder / "good"),
         bad=tiny_tokenizers.bpe(folder / "bad", special=(HOSTILE,), decoder=None),
     )
+    servers.close()
 
 
 def faulty_model(made):
@@ -71,6 +77,19 @@ def faulty_model(made):
     (broken := tiny.bert()).encoder.layer[1].output.dense.bias.data += 0.1
     broken.encoder.layer[1].output.dense.weight.data *= 1.1
     return [made.folder / "model", "--against", tiny.export_bert(made.folder / "m.onnx", broken)]
+
+
+def faulty_server(made):
+    from examples.export_gguf import export
+    from tests.server.conftest import SMOLLM2, require_program, save_model
+    from tests.server.running import llama_server
+
+    require_program("llama-server")
+    find_tokenizer(SMOLLM2).settings("tokenizer_config.json")
+    original = save_model(made.folder / "served", Path(hf_hub_download(SMOLLM2, "tokenizer.json")))
+    file = export(original, made.folder / "served.gguf")
+    url = made.servers.enter_context(llama_server(file, "--chat-template", "chatml"))
+    return [url, "--against", original, "--data", made.chats, "--limit", 2]
 
 
 # The arguments, the start of the verdict, and a picture with how many of its parts must show.
@@ -116,6 +135,7 @@ PAGES = {
         2,
     ),
     "check model": (faulty_model, "FAILED", ".chart .fault rect", 3),
+    "check server": (faulty_server, "FAILED", ".chip.differs", 2),
 }
 
 

@@ -124,9 +124,9 @@ def test_a_short_outage_is_retried_and_after_a_long_one_the_state_resumes(
     data, server, monkeypatch
 ):
     remote, taken = load(f"{server.url}/bin", epochs=1), []
+    monkeypatch.setattr(store, "PATIENCE_SECONDS", 2)
     server.failures = 5
     taken += islice(remote, 3)
-    monkeypatch.setattr(store, "PATIENCE_SECONDS", 0.2)
     server.failures = 10**9
     with pytest.raises(tokenproof.Error, match="no proper answer"):
         taken.extend(remote)

@@ -58,7 +58,7 @@ class _ListReader:
         self._datasets = datasets
         self._by_path: dict[str, list[int]] = defaultdict(list)
         for place, each in enumerate(datasets):
-            self._by_path[_real(each.dataset)].append(place)
+            self._by_path[real_name(each.dataset)].append(place)
         # For each dataset and split that the list names, the places of those that it stands for.
         self._owners: dict[tuple[str | None, str], list[int]] = {}
         self._strangers: set[str] = set()
@@ -95,7 +95,7 @@ class _ListReader:
         if entry.dataset is None:
             if entry.sha256 or len(self._by_path) == 1:
                 return in_split
-        elif named := self._by_path.get(_real(entry.dataset)):
+        elif named := self._by_path.get(real_name(entry.dataset)):
             return [place for place in named if place in in_split]
         elif entry.sha256 or os.path.exists(entry.dataset):
             # A dataset may have moved since the list was made. Then its hashes show which it is.
@@ -158,5 +158,5 @@ def _mismatch(entry: _Entry, documents: Split) -> BadRecord:
     return BadRecord("list-mismatch", cause, remedy=_OTHER_DATA)
 
 
-def _real(name: str) -> str:
+def real_name(name: str) -> str:
     return name.rstrip("/") if is_url(name) or "\0" in name else os.path.realpath(name)

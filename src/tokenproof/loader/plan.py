@@ -14,6 +14,7 @@ from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.findings import Error, Where
 from tokenproof.core.hints import Hint
 from tokenproof.core.wording import listing
+from tokenproof.dataset.lists import real_name
 from tokenproof.loader.order import SMALLEST_SHARE, slots_for
 from tokenproof.storage.paths import as_path, head_of, is_url
 
@@ -170,7 +171,11 @@ class _PlanReader:
         path, file = os.path.expanduser(name), self.plan.file
         if file and not is_url(path):
             path = os.path.join(os.path.dirname(file), path)
-        identity = path.rstrip("/") if is_url(path) or "\0" in path else os.path.realpath(path)
+            # The shorter spelling is for reports, and a link may rule it out.
+            short = os.path.normpath(path)
+            if not is_url(path) and real_name(short) == real_name(path):
+                path = short
+        identity = real_name(path)
         if identity not in self._places:
             self._places[identity] = len(self.plan.datasets)
             self.plan.datasets.append([path])

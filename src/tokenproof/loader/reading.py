@@ -136,7 +136,7 @@ class RowReader:
                 rows = min(rows, _MOST_ROWS_DEALT // turns.ranks)
             return max(1, rows // turns.rows)
         if self._takes_blocks(turns):
-            return max(1, blocks.BLOCK_TOKENS * blocks.LANES // 4 // seq_len // turns.stride)
+            return max(1, blocks.BLOCK_TOKENS * blocks.LANES // seq_len // turns.stride)
         return max(1, _SINGLE_SAMPLES_AHEAD // turns.rows)
 
     def forget(self) -> None:
