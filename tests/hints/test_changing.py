@@ -7,6 +7,7 @@ from pathlib import Path
 from tests.converting.test_tokens import forge
 from tests.helpers import jsonl
 from tests.hints.following import Case, after, each_of, findings_of, take
+from tests.hints.test_chat import CHAT, LONG, given
 from tests.hints.test_checking import ids
 from tests.hints.test_preparing import DOCUMENTS, TOKENS, bpe
 from tests.layouts import foreign
@@ -50,6 +51,12 @@ CASES = [
         BARE,
         ["--allow-cut"],
     ),
+    Case(
+        "Pass a larger --max-length.",
+        [*given(LONG), CHAT],
+        f"{CONVERT} --pack --max-length 9",
+        ["--max-length 999"],
+    ),
     Case("Give -o another folder", [DOCUMENTS, TOKENS], "convert out -o out", ["-o new"]),
     Case(
         "Pass a wider --dtype",
@@ -82,6 +89,6 @@ def test_following(case, tmp_path, monkeypatch):
 def test_the_hint_on_boilerplate_turns_it_into_a_fault(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     take([{"a.jsonl": jsonl([LICENCE] * 12)}, QUIZ, TOKENS])
-    status, [warning] = findings_of(check := "check overlap out --against quiz.jsonl")
+    status, [warning] = findings_of(check := "check overlap out --against quiz.jsonl --words 13")
     flag = re.search(r"--boilerplate \d+", warning["hint"])[0]
     assert (status, findings_of(f"{check} {flag}")[0]) == (0, 1)

@@ -101,9 +101,12 @@ def test_one_field_can_be_chosen(data):
 
 def test_words_do_not_run_across_documents_or_fields(tmp_path):
     first, second = QUESTION.split(", ")
-    assert check(prepared(tmp_path / "a", [first, second], eot="none"), [{"q": QUESTION}]).ok
+    apart = prepared(tmp_path / "a", [first, second], eot="none")
+    assert check(apart, [{"q": QUESTION}], words=13).ok
+    assert check(apart, [{"q": QUESTION}]).ok
     rest = " ".join(OTHER.split()[:7])
-    assert check(prepared(tmp_path / "b"), [{"a": f"{rest} {first}", "b": f"{second} {rest}"}]).ok
+    fields = [{"a": f"{rest} {first}", "b": f"{second} {rest}"}]
+    assert check(prepared(tmp_path / "b"), fields, words=13).ok
 
 
 def test_short_texts_must_match_whole_and_chinese_goes_by_characters(tmp_path):
@@ -115,13 +118,13 @@ def test_short_texts_must_match_whole_and_chinese_goes_by_characters(tmp_path):
         (CHINESE, True),
         (CHINESE[1:], False),
     ):
-        assert check(data, [{"q": text}]).ok != is_found, text
+        assert check(data, [{"q": text}], words=13).ok != is_found, text
 
 
 def test_boilerplate_is_counted_apart_with_the_words_that_chance_puts_beside_it(tmp_path):
     texts = [f"{LICENCE} {word} page {n}" for n, word in enumerate(["Which", *"abcdefghijk"])]
     data = prepared(tmp_path / "data", [*texts, f"{LICENCE} {QUESTION}"])
-    report = check(data, [{"q": f"{LICENCE} {OTHER}"}], list=tmp_path / "list.jsonl")
+    report = check(data, [{"q": f"{LICENCE} {OTHER}"}], words=13, list=tmp_path / "list.jsonl")
     assert (codes(report), report.ok, listed(tmp_path / "list.jsonl")) == (
         ["boilerplate"],
         True,
@@ -129,7 +132,7 @@ def test_boilerplate_is_counted_apart_with_the_words_that_chance_puts_beside_it(
     )
     assert report.stats["documents_with_only_boilerplate"] == 13
     assert report.stats["benchmarks"][0]["boilerplate"] == 1
-    assert check(data, [{"q": f"{LICENCE} {QUESTION}"}]).stats["documents_found"] == 1
+    assert check(data, [{"q": f"{LICENCE} {QUESTION}"}], words=13).stats["documents_found"] == 1
     assert check(data, [{"q": LICENCE}], boilerplate=13).stats["documents_found"] == 13
 
 

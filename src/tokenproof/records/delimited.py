@@ -5,6 +5,8 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from tokenproof.core.findings import Finding
@@ -26,7 +28,7 @@ _SEPARATORS = ",\t;|"
 _EXCEL_DECLARATION = re.compile(r'"?sep=(.)"?\s*')
 _LONGEST_NAME = 30
 _ID_OR_LABEL = re.compile(r"[\w./:-]{1,100}")
-_HEADER_SEARCH_LINES = 10
+_HEADER_SEARCH_LINES, _ROWS_COMPARED = 10, 20
 _QUOTE_HINT = Hint(
     "Put the cell in quotes and double the quotes inside it. For tab-separated text in "
     "which quotes are ordinary characters, pass {--input-format tsv-unquoted}."
@@ -61,9 +63,7 @@ def find_header(head: bytes, options: ReadOptions, tabs: bool = False) -> Header
         splits = [(mark, next(csv.reader([line], delimiter=mark), [])) for mark in separators]
         for separator, names in sorted(splits, key=lambda split: -len(split[1])):
             if options.takes_any_fields and names:
-                # Names do not matter here. A row with a whole sentence in it is data, as in MMLU.
-                is_data = any(len(name) > _LONGEST_NAME for name in names)
-                return Header(number - is_data, separator, list(map(str, range(len(names)))), 0)
+                return _header_of_any_names(lines[number:], separators, number)
             try:
                 [name] = first_path(dict.fromkeys(names), wanted)
             except BadRecord as bad:
@@ -79,6 +79,41 @@ def find_header(head: bytes, options: ReadOptions, tabs: bool = False) -> Header
         if titles >= _HEADER_SEARCH_LINES:
             break
     raise failure
+
+
+def _header_of_any_names(lines: list[str], separators: str, lines_above: int) -> Header:
+    """The first row may be data, as in MMLU. Its columns are then named by their numbers."""
+
+    def first_rows(separator: str) -> list[list[str]]:
+        rows: list[list[str]] = []
+        with suppress(csv.Error):
+            rows += islice(filter(None, csv.reader(lines, delimiter=separator)), _ROWS_COMPARED)
+        return rows or [[""]]
+
+    def evenness(separator: str) -> tuple[bool, int]:
+        widths = list(map(len, first_rows(separator)))
+        return widths[0] > 1 and len(set(widths[:-1] or widths)) == 1, widths[0]
+
+    separator = max(separators, key=evenness)
+    first, *rest = first_rows(separator)
+    columns = [[row[n] for row in rest if n < len(row)] for n in range(len(first))]
+    is_data = any(map(_is_like_data, first, columns))
+    names = [
+        str(number) if is_data or name in first[:number] else name
+        for number, name in enumerate(first)
+    ]
+    return Header(lines_above - is_data, separator, names, 0)
+
+
+def _is_like_data(cell: str, column: list[str]) -> bool:
+    """A sentence, or a cell like those below it: the same, a number, or an answer's letter."""
+    if len(cell) > _LONGEST_NAME or "\n" in cell or cell.endswith(("?", "？", "。")):
+        return True
+    is_letter = (
+        len(cell) == 1 and cell.isupper() and all(len(c) == 1 and c.isupper() for c in column)
+    )
+    is_number = cell.isdecimal() and all(map(str.isdecimal, column))
+    return bool(cell and column) and (is_letter or is_number or (len(cell) > 1 and cell in column))
 
 
 def blocks(

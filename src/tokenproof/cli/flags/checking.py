@@ -91,12 +91,12 @@ def add_check_overlap(parser: Parser) -> None:
         metavar="INPUT",
         help="a benchmark in any input format, or token data; default: look for exact copies",
     )
-    add("--words", type=int, metavar="N", help="how many words in a row make a match; default: 13")
+    add("--words", type=int, metavar="N", help="match any N words in a row, and not whole records")
     add(
         "--boilerplate",
         type=int,
         metavar="N",
-        help="a match in more than N documents is no fault; default: 10",
+        help="match runs of words, but none that is in more than N documents",
     )
     add("--split", metavar="NAME", help="the split to search; default: train, or all for copies")
     add("--list", metavar="FILE", help="write the documents found, for convert --exclude")

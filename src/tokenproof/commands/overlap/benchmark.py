@@ -1,10 +1,14 @@
 """What is looked for: every text of every record, from files of records or from token data."""
 
 import os
-from collections.abc import Callable
+import re
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
+from typing import Any
 
 from tokenproof.commands.overlap.decoding import WINDOW_TOKENS, Decoder
 from tokenproof.commands.overlap.words import END
@@ -29,6 +33,7 @@ from tokenproof.storage.paths import AnyPath, as_path, members
 from tokenproof.tables.files import format_by_suffix
 
 MOST_CHARACTERS = 200_000_000
+_SENTENCE_END = re.compile(r"[.?!。？！؟।][\"')”]?\s*\Z")
 
 
 @dataclass
@@ -36,7 +41,8 @@ class Benchmark:
     files: list[str] = field(default_factory=list)
     records: list[RecordPlace] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
-    # For each text, its place in `records`.
+    # For each text, the name of its field, and its place in `records`.
+    keys: list[str] = field(default_factory=list)
     owners: list[int] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     _characters: int = 0
@@ -45,8 +51,14 @@ class Benchmark:
         file, number, line = self.records[record]
         return Source(self.files[file], number, line).where
 
-    def add_texts(self, record: RecordPlace, texts: list[str]) -> None:
+    def source(self, record: int) -> dict[str, Any]:
+        file, number, line = self.records[record]
+        return {"file": self.files[file], "record": number, "line": line}
+
+    def add_texts(self, record: RecordPlace, named: list[tuple[str, str]]) -> None:
+        texts = [text for _, text in named]
         self.records.append(record)
+        self.keys += [sys.intern(key) for key, _ in named]
         self.texts += texts
         self.owners += [len(self.records) - 1] * len(texts)
         self._characters += sum(map(len, texts)) + len(texts)
@@ -61,8 +73,13 @@ def _too_large(name: str) -> Error:
 
 
 def read_benchmark(
-    against: Inputs, reader: Reader, opener: Callable[[AnyPath], Dataset], searched: Split
+    against: Inputs,
+    reader: Reader,
+    opener: Callable[[AnyPath], Dataset],
+    searched: Split,
+    cuts_text: bool,
 ) -> Benchmark:
+    """With `cuts_text`, a file of plain text has a record on each line, or in each paragraph."""
     benchmark, found = Benchmark(), Discovery()
     given = [against] if isinstance(against, str | os.PathLike) else against
     if isinstance(given, list | tuple) and all(isinstance(e, str | os.PathLike) for e in given):
@@ -74,7 +91,7 @@ def read_benchmark(
     else:
         found.add(given, "train")
     if found.inputs:
-        _add_records(benchmark, found, reader)
+        _add_records(benchmark, found, reader, cuts_text)
     if not benchmark.files:
         raise bad_argument(Hint("{--against} names nothing but the split that is searched."))
     return benchmark
@@ -107,14 +124,16 @@ def _add_dataset(benchmark: Benchmark, dataset: Dataset, searched: Split) -> Non
         for group in stored.document_groups(WINDOW_TOKENS):
             texts = decoder.whole(stored, group).split(END)[:-1]
             for number, text in enumerate(texts, group.start):
-                benchmark.add_texts(RecordPlace(len(benchmark.files) - 1, number, None), [text])
+                benchmark.add_texts(
+                    RecordPlace(len(benchmark.files) - 1, number, None), [("", text)]
+                )
 
 
 def _files_of(split: Split) -> list[AnyPath]:
     return [file.known_as.resolve() for file in split.ids.files]
 
 
-def _add_records(benchmark: Benchmark, found: Discovery, reader: Reader) -> None:
+def _add_records(benchmark: Benchmark, found: Discovery, reader: Reader, cuts_text: bool) -> None:
     first_file = len(benchmark.files)
     benchmark.files += [each.name for each in found.inputs]
     reader.missing_flags = ("--on-error", "--include")
@@ -122,19 +141,43 @@ def _add_records(benchmark: Benchmark, found: Discovery, reader: Reader) -> None
         ledger = corpus.ledger()
         records = corpus.each_record(ledger, partial(_texts_of, reader.options.text_field))
         for place, texts in records:
-            benchmark.add_texts(place._replace(file=first_file + place.file), texts)
+            place = place._replace(file=first_file + place.file)
+            if not isinstance(texts, str):
+                benchmark.add_texts(place, texts)
+            elif cuts_text:
+                for number, (line, text) in enumerate(_lines_or_paragraphs(texts)):
+                    benchmark.add_texts(RecordPlace(place.file, number, line), [("", text)])
+            else:
+                benchmark.add_texts(place, [("", texts)])
     benchmark.findings += found.findings() + ledger.findings()
 
 
-def _texts_of(text_field: str | None, form: str, source: str) -> list[str]:
+def _lines_or_paragraphs(text: str) -> Iterator[tuple[int, str]]:
+    """Each with its line. Paragraphs are taken if there are several, and most lines run on."""
+    lines = [(n, line) for n, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
+    # In a paragraph, a line's number goes up with its place in the list.
+    groups = groupby(enumerate(lines), lambda pair: pair[1][0] - pair[0])
+    paragraphs = [[line for _, line in group] for _, group in groups]
+    ended = sum(bool(_SENTENCE_END.search(line[-20:])) for _, line in lines)
+    if len(paragraphs) < 2 or 2 * ended > len(lines):
+        return iter(lines)
+    return ((own[0][0], "\n".join(line for _, line in own)) for own in paragraphs)
+
+
+def _texts_of(text_field: str | None, form: str, source: str) -> str | list[tuple[str, str]]:
+    """Plain text as it is, or else each string and whole number with the name of its field."""
     if form in ("plain", "separated"):
-        return [source]
+        return source
     record = parsed_record(source)
-    waiting, texts = [field_value(record, text_field) if text_field else record], []
+    waiting, texts = [("", field_value(record, text_field) if text_field else record)], []
     while waiting:
-        value = waiting.pop()
+        key, value = waiting.pop()
         if isinstance(value, str):
-            texts.append(value)
-        elif isinstance(value, dict | list):
-            waiting += reversed(value.values() if isinstance(value, dict) else value)
+            texts.append((key, value))
+        elif isinstance(value, float) and value.is_integer():
+            texts.append((key, f"{value:.0f}"))
+        elif isinstance(value, dict):
+            waiting += reversed(value.items())
+        elif isinstance(value, list):
+            waiting += ((key, each) for each in reversed(value))
     return texts

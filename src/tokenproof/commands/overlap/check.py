@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from tokenproof.commands.overlap.copies import check_copies
+from tokenproof.commands.overlap.reference import RUN_WORDS
 from tokenproof.core.arguments import bad_argument, idle_flag, require_integer
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.hints import Hint
@@ -21,7 +22,7 @@ from tokenproof.report.report import Report
 from tokenproof.storage.paths import as_path
 from tokenproof.workers.executor import Executor
 
-WORDS, MOST_WORDS = 13, 200
+MOST_WORDS = 200
 # The GPT-3 paper, whose rule of 13 words this is, also passes over runs in more than 10 documents.
 BOILERPLATE = 10
 
@@ -49,14 +50,17 @@ def check_overlap(
     shard: str | tuple[int, int] | None = None,
     progress: OnProgress | None = None,
 ) -> Report:
-    """Find the documents that share a run of `words` words with a text of `against`: a fault.
+    """Find the documents that hold a record of `against`, which is a fault.
+
+    That is most of its question, or a short question with its choices. With `words` or
+    `boilerplate`, any run of so many words is a match instead.
 
     `against` is a benchmark, given as the inputs of `prepare_tokens` are, or other token data.
     Without it, exact copies of earlier documents are found: a warning. `list` names a file for the
     documents, which `convert` and `load` take as `exclude`.
     """
     running, target = Executor(executor, workers, shard), list and ListFile(list, against)
-    length = WORDS if words is None else require_integer("--words", words, 1)
+    length = RUN_WORDS if words is None else require_integer("--words", words, 1)
     if length > MOST_WORDS:
         raise bad_argument(Hint("{--words} must be at most {}; got {}.", MOST_WORDS, length))
     most = BOILERPLATE if boilerplate is None else require_integer("--boilerplate", boilerplate, 1)
@@ -91,12 +95,19 @@ def check_overlap(
             # These import Numba, which takes half a second.
             from tokenproof.commands.overlap.benchmark import read_benchmark
             from tokenproof.commands.overlap.decoding import Decoder
+            from tokenproof.commands.overlap.records import FoundRecords
             from tokenproof.commands.overlap.shared import SharedWords
 
             decoder = Decoder.of(splits[0])
-            benchmark = read_benchmark(against, reader, opener, splits[0])
-            shared = SharedWords(splits[0], decoder, benchmark, length, findings)
-            figures, entries = shared.check(most, running, progress)
+            by_records = words is None and boilerplate is None
+            cuts_text = by_records and documents is None and separator is None
+            benchmark = read_benchmark(against, reader, opener, splits[0], cuts_text)
+            if by_records:
+                records = FoundRecords(splits[0], decoder, benchmark, findings)
+                figures, entries = records.check(running, progress)
+            else:
+                shared = SharedWords(splits[0], decoder, benchmark, length, findings)
+                figures, entries = shared.check(most, running, progress)
         if target:
             target.write(entries)
             figures.list_file = str(target.path)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from tokenproof.core.findings import Finding
+from tokenproof.core.findings import Error, Finding, Severity, Where
 from tokenproof.core.hints import Hint
 from tokenproof.core.source import Source, document_name
 from tokenproof.core.wording import count, percent
@@ -79,6 +79,13 @@ class MatchExample(msgspec.Struct):
     documents: int
     document: dict[str, Any]
     benchmark: dict[str, Any]
+    # Of the record's text that matched. The rule of --words has none.
+    share: float | UnsetType = UNSET
+
+    def title(self) -> str:
+        if self.share is UNSET:
+            return f"{count(self.words, 'word')} in common"
+        return f"{percent(self.share)} of a record's text"
 
     def pair(self, title: str) -> SideBySide:
         theirs = str(Source.of(self.benchmark)), self.benchmark["text"]
@@ -86,22 +93,26 @@ class MatchExample(msgspec.Struct):
 
 
 class MatchFigures(OverlapFigures, kw_only=True):
-    words: int
     benchmarks: list[BenchmarkFile]
-    documents_with_only_boilerplate: int
     examples: list[MatchExample]
-    boilerplate_examples: list[MatchExample]
+    # These three are for the rule of --words.
+    words: int | None = None
+    documents_with_only_boilerplate: int = 0
+    boilerplate_examples: list[MatchExample] = msgspec.field(default_factory=list)
 
     def summary(self, findings: list[Finding]) -> Summary:
         rows, common = self.rows(), self.documents_with_only_boilerplate
         if common:
             rows.append(("apart", f"{count(common, 'document')} with only boilerplate"))
-        cells = [
-            [f.file, f"{f.records:,}", f"{f.found:,}", percent(f.share), f"{f.boilerplate:,}"]
-            for f in self.benchmarks
-        ]
-        table = Table("Records", ["file", "all", "found", "share", "only boilerplate"], cells)
-        pairs = [each.pair(f"{count(each.words, 'word')} in common") for each in self.examples]
+        last = "only boilerplate" if self.words else "too short"
+        cells = []
+        for own in self.benchmarks:
+            rest = own.boilerplate if self.words else own.records - own.searched
+            cells.append(
+                [own.file, f"{own.records:,}", f"{own.found:,}", percent(own.share), f"{rest:,}"]
+            )
+        table = Table("Records", ["file", "all", "found", "share", last], cells)
+        pairs = [each.pair(each.title()) for each in self.examples]
         for each in self.boilerplate_examples:
             pairs.append(each.pair(f"Boilerplate, in {count(each.documents, 'document')}"))
         records = count(sum(each.records for each in self.benchmarks), "record")
@@ -122,6 +133,31 @@ class Overlap(NamedTuple):
 
     figures: OverlapFigures
     entries: Iterator[dict[str, Any]]
+
+
+def found_fault(file: BenchmarkFile, entry: dict[str, Any], where: Where) -> Finding:
+    """`entry` is the document that holds the record at `where`."""
+    message = (
+        f"The {entry['split']} split holds words of {file.found:,} of this file's "
+        f"{count(file.records, 'record')} ({percent(file.share)}). "
+        f"This one is in {_name_of(entry)}."
+    )
+    return Finding("benchmark-found", "fault", message, where, hint=DROP_THEM)
+
+
+def too_short(files: list[str], cause: str) -> Error:
+    hint = Hint("Check that these are the right files, or pass a smaller {--words}.")
+    return Error("benchmark-too-short", cause, Where(files[0]) if len(files) == 1 else None, hint)
+
+
+def unsearched_records(files: list[BenchmarkFile], reason: str) -> Iterator[Finding]:
+    for own in files:
+        if (short := own.records - own.searched) or not own.records:
+            message = (
+                f"Of {count(own.records, 'record')}, {short:,} could not be looked for: {reason}."
+            )
+            severity: Severity = "warning" if 2 * own.searched <= own.records else "note"
+            yield Finding("records-too-short", severity, message, Where(own.file))
 
 
 def _name_of(entry: dict[str, Any]) -> str:

@@ -1,8 +1,8 @@
 """Searching a dataset for a benchmark's runs, in memory that follows the benchmark."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import Positions, StoredTokens
 from tokenproof.report.summary import Excerpt
 from tokenproof.workers.executor import Executor
+
+Result = TypeVar("Result")
 
 _CONTEXT_CHARACTERS, _MOST_SHARED_CHARACTERS = 60, 400
 
@@ -54,38 +56,61 @@ class Searcher:
         return Matches(holders + documents.start, runs)
 
     def windows(self, documents: range) -> Iterator[tuple[Window, Words, Array]]:
-        for window in self.decoder.windows(self.stored, documents):
-            words = split_words(window.texts)
-            start, stop = int(window.is_cut_at_start), len(words.hashes) - window.is_cut_at_end
+        for window, words, start, stop in windows_of_words(self.decoder, self.stored, documents):
             yield window, words, find_runs(self.index, words, start, stop)
+
+
+def windows_of_words(
+    decoder: Decoder, stored: StoredTokens, documents: range
+) -> Iterator[tuple[Window, Words, int, int]]:
+    """Each with the range of its words that no cut has touched."""
+    for window in decoder.windows(stored, documents):
+        words = split_words(window.texts)
+        yield window, words, int(window.is_cut_at_start), len(words.hashes) - window.is_cut_at_end
+
+
+class Scan:
+    """A pass over this shard's documents, in groups."""
+
+    def __init__(
+        self, stored: StoredTokens, executor: Executor, progress: OnProgress | None
+    ) -> None:
+        groups = stored.document_groups(4 * WINDOW_TOKENS)
+        sizes = np.diff([stored.start_of(n) for n in (0, *(g.stop for g in groups))]).tolist()
+        own = executor.own(sizes)
+        self._groups, self._executor, self._progress = (
+            groups[own.start : own.stop],
+            executor,
+            progress,
+        )
+        self.documents, self.tokens = sum(map(len, self._groups)), sum(sizes[own.start : own.stop])
+
+    def map(self, search_group: Callable[[range], Result]) -> Iterator[Result]:
+        done = 0
+        with self._executor.pool(search_group, len(self._groups)) as pool:
+            for group, found in zip(self._groups, pool.map(self._groups), strict=True):
+                yield found
+                done += len(group)
+                if self._progress:
+                    self._progress(Progress(done / self.documents, done))
 
 
 def search(
     searcher: Searcher, boilerplate: int, executor: Executor, progress: OnProgress | None
 ) -> Found:
     """A run is boilerplate if more than that many documents hold it."""
-    stored, size = searcher.stored, len(searcher.index.same)
-    groups = stored.document_groups(4 * WINDOW_TOKENS)
-    sizes = np.diff([stored.start_of(n) for n in (0, *(g.stop for g in groups))]).tolist()
-    own = executor.own(sizes)
+    scan, size = Scan(searcher.stored, executor, progress), len(searcher.index.same)
     holders, first_holder = np.zeros(size, np.int64), np.full(size, np.iinfo(np.int64).max)
-    kept, with_any, searched = [np.zeros((2, 0), np.int64)], 0, 0
-    with executor.pool(searcher, len(own)) as pool:
-        for number, found in zip(own, pool.map(groups[n] for n in own), strict=True):
-            np.add.at(holders, found.runs, 1)
-            np.minimum.at(first_holder, found.runs, found.documents)
-            kept += (
-                [np.array(found)[:, holders[found.runs] <= boilerplate]] if len(found.runs) else []
-            )
-            with_any += len(np.unique(found.documents))
-            searched += len(groups[number])
-            if progress:
-                progress(Progress((number - own.start + 1) / len(own), searched))
+    kept, with_any = [np.zeros((2, 0), np.int64)], 0
+    for found in scan.map(searcher):
+        np.add.at(holders, found.runs, 1)
+        np.minimum.at(first_holder, found.runs, found.documents)
+        if len(found.runs):
+            kept.append(np.array(found)[:, holders[found.runs] <= boilerplate])
+        with_any += len(np.unique(found.documents))
     pairs = np.concatenate(kept, axis=1)
     matches = Matches(*pairs[:, holders[pairs[1]] <= boilerplate])
-    return Found(
-        matches, holders, first_holder, with_any, searched, sum(sizes[own.start : own.stop])
-    )
+    return Found(matches, holders, first_holder, with_any, scan.documents, scan.tokens)
 
 
 class Example(NamedTuple):

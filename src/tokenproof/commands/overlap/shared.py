@@ -1,4 +1,4 @@
-"""`check overlap --against`: which records of a benchmark were found, and in which documents."""
+"""`check overlap --against` with --words or --boilerplate: any run of so many words is a match."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,20 +8,22 @@ import numpy as np
 from tokenproof.commands.overlap.benchmark import Benchmark
 from tokenproof.commands.overlap.decoding import Decoder
 from tokenproof.commands.overlap.figures import (
-    DROP_THEM,
     BenchmarkFile,
     MatchExample,
     MatchFigures,
     Overlap,
+    found_fault,
+    too_short,
+    unsearched_records,
 )
 from tokenproof.commands.overlap.search import Found, Matches, Searcher, example_of, excerpt, search
 from tokenproof.commands.overlap.words import index_of, joined
 from tokenproof.core.arrays import offsets_from
-from tokenproof.core.findings import Error, Finding, Where
+from tokenproof.core.findings import Finding
 from tokenproof.core.hints import Hint, Option
 from tokenproof.core.progress import OnProgress
-from tokenproof.core.source import Source, document_name
-from tokenproof.core.wording import count, percent, quoted
+from tokenproof.core.source import Source
+from tokenproof.core.wording import count, quoted
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import Positions
 from tokenproof.workers.executor import Executor
@@ -50,12 +52,8 @@ class SharedWords:
         self._searcher, self._length = Searcher(split.indexed, decoder, index), length
         self._runs = np.flatnonzero(index.same >= 0)
         if not len(self._runs):
-            raise Error(
-                "benchmark-too-short",
-                f"No text here has the {index.fewest} words that a match needs.",
-                Where(benchmark.files[0]) if len(benchmark.files) == 1 else None,
-                Hint("Check that these are the right files, or pass a smaller {--words}."),
-            )
+            cause = f"No text here has the {index.fewest} words that a match needs."
+            raise too_short(benchmark.files, cause)
         self._record_of = np.array(benchmark.owners, np.int64)[index.words.texts]
         self._file_of = np.array([record.file for record in benchmark.records])
 
@@ -129,8 +127,7 @@ class SharedWords:
             runs.tolist(), found.holders[same].tolist(), entries, strict=True
         ):
             example = example_of(self._searcher, self._texts, entry["document"], run)
-            file, record, line = self._benchmark.records[self._record_of[run]]
-            theirs = {"file": self._benchmark.files[file], "record": record, "line": line}
+            theirs = self._benchmark.source(self._record_of[run])
             ours = entry | {"text": example.in_document}
             examples.append(
                 MatchExample(example.words, holders, ours, theirs | {"text": example.in_benchmark})
@@ -144,14 +141,8 @@ class SharedWords:
         for number, run, entry in zip(
             numbers.tolist(), rare[firsts].tolist(), entries, strict=True
         ):
-            own = files[number]
-            message = (
-                f"The {entry['split']} split holds words of {own.found:,} of this file's "
-                f"{count(own.records, 'record')} ({percent(own.share)}). This one is in "
-                f"{document_name(entry['document'], entry['split'], Source.of(entry))}."
-            )
             where = self._benchmark.where(self._record_of[run])
-            faults.append(Finding("benchmark-found", "fault", message, where, hint=DROP_THEM))
+            faults.append(found_fault(files[number], entry, where))
         return faults
 
     def _listed(self, matches: Matches) -> Iterator[dict[str, Any]]:
@@ -176,13 +167,4 @@ def _warnings(
         )
         hint = Hint("If that is a leak, pass {}.", Option("--boilerplate", str(example.documents)))
         yield Finding("boilerplate", "warning", message, Source.of(theirs).where, hint=hint)
-    for own in files:
-        if (short := own.records - own.searched) or not own.records:
-            message = (
-                f"Of {count(own.records, 'record')}, {short:,} could not be looked for: they "
-                f"have no text of {fewest} words."
-            )
-            is_most = 2 * own.searched <= own.records
-            yield Finding(
-                "records-too-short", "warning" if is_most else "note", message, Where(own.file)
-            )
+    yield from unsearched_records(files, f"they have no text of {fewest} words")
