@@ -80,6 +80,43 @@ def peak_megabytes(command: Command, output: Path) -> tuple[float, float]:
     return proportional / 1e6, resident / 1e6
 
 
+def thread_seconds(command: Command, output: Path) -> tuple[float, dict[int, float]]:
+    """The CPU time of all its processes, and that of each thread of the first. Linux only.
+
+    The main thread has the key 0.
+    """
+    clear(output)
+    before, process, threads = resource.getrusage(resource.RUSAGE_CHILDREN), start(command), {}
+    while process.poll() is None:
+        for path in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
+            with suppress(OSError):
+                threads[int(path.parent.name) - process.pid] = (
+                    int(path.read_text().split()[0]) / 1e9
+                )
+        time.sleep(0.01)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, threads
+
+
+def peak_disk_share(command: Command, output: Path) -> float:
+    """The most that its output folder held, as a multiple of what it holds in the end."""
+
+    def held() -> int:
+        total = 0
+        for folder, _, names in os.walk(output):
+            for name in names:
+                with suppress(OSError):
+                    total += os.stat(os.path.join(folder, name)).st_blocks
+        return total
+
+    clear(output)
+    process, most = start(command), 0
+    while process.poll() is None:
+        most = max(most, held())
+        time.sleep(0.02)
+    return max(1.0, most / held())
+
+
 def print_table(title: str, header: list[str], rows: list[list[object]]) -> None:
     print(f"\n{title}\n")
     for row in (header, ["---"] * len(header), *rows):

@@ -6,16 +6,21 @@ import sys
 import time
 from itertools import islice
 from pathlib import Path
+from statistics import median
 
+from chat import prepare as prepare_chat
+from chat import write_chats
 from huggingface_hub import hf_hub_download
 from measure import (
     clear,
     medians,
+    peak_disk_share,
     peak_megabytes,
     print_ratios,
     print_table,
     run,
     start,
+    thread_seconds,
     tokenproof,
 )
 from setting import GPT2, Setting, main, s3_server
@@ -97,6 +102,62 @@ def bucket(setting: Setting) -> None:
         print_ratios("GPT-2 on 4 times the corpus, with the server on the same cores", dict(rows))
 
 
+def cores(setting: Setting) -> None:
+    """How many cores a default run could keep busy. A run on a few records gives the start-up."""
+    corpus, tiny = large_corpus(setting, 4), setting.write_jsonl("tiny.jsonl", iter(["Hi"]))
+    chats = write_chats(setting, "chats.jsonl", setting.enlarged(2))
+    (one_chat := setting.scratch / "chat.jsonl").write_text(chats.read_text().partition("\n")[0])
+    for name, source in (("data", corpus), ("tiny", tiny)):
+        run(
+            tokenproof(
+                "prepare", "tokens", source, "-o", setting.scratch / name, "--tokenizer", GPT2
+            )
+        )
+    commands = {
+        "prepare tokens": [setting.prepare(GPT2, inputs=[each]) for each in (corpus, tiny)],
+        "prepare chat": [prepare_chat(setting, each) for each in (chats, one_chat)],
+        "convert": [
+            tokenproof(
+                "convert", setting.scratch / name, "-o", setting.output, "--layout", "megatron"
+            )
+            for name in ("data", "tiny")
+        ],
+    }
+    rows: list[list[object]] = []
+    for name, (command, idle) in commands.items():
+        ratios = []
+        for _ in range(setting.rounds):
+            start_up, idle_threads = thread_seconds(idle, setting.output)
+            total, threads = thread_seconds(command, setting.output)
+            threads[0] -= idle_threads[0]
+            ratios.append((total - start_up) / max(threads.values()))
+        busiest = ", ".join(f"{each:.2f}" for each in sorted(threads.values())[:-4:-1])
+        disk = peak_disk_share(command, setting.output)
+        rows.append(
+            [
+                name,
+                total - start_up,
+                threads[0],
+                busiest,
+                median(ratios),
+                min(ratios),
+                max(ratios),
+                disk,
+            ]
+        )
+    header = [
+        "Command",
+        "CPU s",
+        "Main thread",
+        "Busiest threads",
+        "Usable cores",
+        "Least",
+        "Most",
+        "Peak disk",
+    ]
+    print_table("Outside the workers", header, rows)
+
+
 def serial_steps(setting: Setting) -> None:
     """What one core must do alone: the last shard's assembling, and hashing a file."""
     corpus = large_corpus(setting, 4)
@@ -118,4 +179,4 @@ def serial_steps(setting: Setting) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, planning, serial_steps, ray, bucket)
+    main(__doc__, planning, cores, serial_steps, ray, bucket)

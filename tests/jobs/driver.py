@@ -14,10 +14,11 @@ from tokenproof.workers.tuning import tune_process
 if __name__ == "__main__":
     tune_process()
     from tokenproof.cli.main import console
-    from tokenproof.jobs import assembly
+    from tokenproof.jobs import assembling_stage, assembly
     from tokenproof.records import reader
 
     reader.CHUNK_BYTES = 10_000
+    assembling_stage.LEAST_DROPPED_BYTES = 1_000
     steps, last = itertools.count(), int(os.environ.get("DIE_AT_STEP", "-1"))
 
     def die_in_time(event, _):

@@ -104,20 +104,26 @@ class StagedFile:
         self._written_back = 0
 
     def write(self, data: Bytes) -> None:
-        if self._follows_old_content and self._file.read(len(data)) != bytes(data):
-            self._follows_old_content = False
-            self._file.seek(self.size)
-        if not self._follows_old_content:
-            self._file.write(data)
+        self._store(data, self.size)
+        self._hash(data)
         self.size += len(data)
+
+    def _hash(self, data: Bytes) -> None:
         if self._digest:
             self._digest.update(data)
-        if self.size - self._written_back >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+
+    def _store(self, data: Bytes, start: int) -> None:
+        if self._follows_old_content and self._file.read(len(data)) != bytes(data):
+            self._follows_old_content = False
+            self._file.seek(start)
+        if not self._follows_old_content:
+            self._file.write(data)
+        if start - self._written_back >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
             # This starts the disk's work now, so that the closing fsync has little to wait for,
             # and frees the pages that are on disk, which are cheaper to reuse than fresh ones.
-            start = max(0, self._written_back - 16 * _WRITEBACK_BYTES)
-            os.posix_fadvise(self._file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
-            self._written_back = self.size
+            behind = max(0, self._written_back - 16 * _WRITEBACK_BYTES)
+            os.posix_fadvise(self._file.fileno(), behind, 0, os.POSIX_FADV_DONTNEED)
+            self._written_back = start
 
     def replace_start(self, data: bytes) -> None:
         """For a header that is known only at the end. The file is then hashed by reading it."""

@@ -9,6 +9,7 @@ import msgspec
 from tokenproof.core.files import system_errors
 from tokenproof.core.findings import Finding
 from tokenproof.core.hints import Hint, options_in
+from tokenproof.jobs.assembling_stage import AssemblingStage
 from tokenproof.jobs.manifest import REJECTED, Manifest, OutputEntry, input_entries
 from tokenproof.jobs.recipe import Assembled, Recipe
 from tokenproof.jobs.results import Result, with_data
@@ -79,8 +80,9 @@ def _with_overwrite(finding: Finding) -> Finding:
 def _write_outputs(
     recipe: Recipe, results: Iterable[Result], workspace: Workspace
 ) -> tuple[Assembled, list[StagedOutput]]:
-    with system_errors(workspace.output), Staging(workspace, resumable=True) as out:
-        loaded = overlapped(partial(with_data, workspace.results), results, [workspace.output])
+    with system_errors(workspace.output), AssemblingStage(workspace) as out:
+        load = partial(with_data, workspace.results)
+        loaded = out.taking(overlapped(load, results, [workspace.output]))
         assembled = recipe.assemble(loaded, out)
         assert next(loaded, None) is None, "A recipe must take all results."
         return assembled, out.finish()

@@ -46,7 +46,7 @@ class BucketWorkspace(Workspace):
         with tempfile.TemporaryDirectory(prefix="tokenproof-") as folder:
             yield Path(folder)
 
-    def keep(self, name: str, path: Path, sha256: str) -> StagedOutput:
+    def keep(self, name: str, path: Path, sha256: str, in_place: bool = False) -> StagedOutput:
         staged = StagedOutput(name, path.stat().st_size, sha256, is_waiting=self.replaces)
         place = self.place_of(staged)
         self.require_ours()

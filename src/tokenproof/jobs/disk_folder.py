@@ -15,31 +15,39 @@ from tokenproof.core.files import StagedFile, sha256_file, sync_folder
 from tokenproof.core.findings import Error, Where
 from tokenproof.jobs.folder import CLAIMS, OutputFolder
 from tokenproof.jobs.manifest import FILENAME, Manifest
-from tokenproof.jobs.workspace import WORK, StagedOutput, Workspace, short_digest
+from tokenproof.jobs.workspace import (
+    OUTPUTS,
+    WORK,
+    StagedOutput,
+    Workspace,
+    partial_name,
+    short_digest,
+)
 
 _LOCK = "lock"
-_OUTPUTS = "outputs"
 # A shard may arrive just as the last one clears up.
 _SHARD_WAITS_SECONDS = 5
 
 
 class DiskWorkspace(Workspace):
-    """Outputs wait under names made from their content, so that no job can replace another's."""
+    """A task's outputs wait under names made from their content, so no other job replaces them."""
 
     output: Path
 
     @property
     def outputs(self) -> Path:
-        return self.output / WORK / self.job / _OUTPUTS
+        return self.output / WORK / self.job / OUTPUTS
 
     def path_of(self, staged: StagedOutput) -> Path:
+        if staged.is_in_place:
+            return self.outputs / partial_name(staged.name)
         return self.outputs / short_digest([staged.name, staged.sha256])
 
     def scratch(self) -> AbstractContextManager[Path]:
         return nullcontext(self.outputs)
 
-    def keep(self, name: str, path: Path, sha256: str) -> StagedOutput:
-        staged = StagedOutput(name, path.stat().st_size, sha256)
+    def keep(self, name: str, path: Path, sha256: str, in_place: bool = False) -> StagedOutput:
+        staged = StagedOutput(name, path.stat().st_size, sha256, is_in_place=in_place)
         path.replace(self.path_of(staged))
         return staged
 
@@ -85,7 +93,7 @@ class DiskFolder(OutputFolder[Path]):
             raise self._other_job()
         for other in others:
             shutil.rmtree(other, ignore_errors=True)
-        for name in (workspace.results.name, workspace.shards.name, _OUTPUTS):
+        for name in (workspace.results.name, workspace.shards.name, OUTPUTS):
             (self.work / job / name).mkdir(parents=True, exist_ok=True)
         # In a job array, a temporary file may be one that another shard is writing.
         for path in [] if self._shard else list(self.work.rglob("*.tmp")):

@@ -11,7 +11,7 @@ from tokenproof.core.findings import Error, Finding, Mismatch, Where
 from tokenproof.core.progress import OnProgress
 from tokenproof.jobs.figures import JobFigures
 from tokenproof.jobs.folder import OutputFolder
-from tokenproof.jobs.results import Result
+from tokenproof.jobs.results import Result, has_lost_data
 from tokenproof.jobs.tasks import Plan, with_progress
 from tokenproof.jobs.workspace import Workspace, short_digest
 from tokenproof.records.chunks import FileSegment, Tallied
@@ -97,6 +97,7 @@ class JobArray:
                 listed
                 and listed.method == self.method
                 and all(result.key in keys for result in listed.results)
+                and not any(has_lost_data(self.workspace.results, each) for each in listed.results)
                 and self.workspace.holds([f for result in listed.results for f in result.files])
             ):
                 results += listed.results

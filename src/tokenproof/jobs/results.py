@@ -1,20 +1,22 @@
 """Results, and the files that keep them so that no task has to be done twice.
 
 A result's file holds the length of its header (uint32), the header as JSON, the data, and an
-XXH3-128 of all that. The file's name is the result's key.
+XXH3-128 of all that. The file's name is the result's key. Once a part of the data has been
+copied into an output, the header only says where it is, so that a run needs little extra disk.
 """
 
 import struct
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
-from typing import Any, TypeAlias
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 import xxhash
 
 from tokenproof.core.files import Bytes, system_errors
 from tokenproof.core.findings import Error, Where
-from tokenproof.jobs.workspace import StagedOutput
+from tokenproof.jobs.workspace import OUTPUTS, StagedOutput
 from tokenproof.records.chunks import Tallied
 from tokenproof.storage.paths import AnyPath, read_if_there, remove, write_whole
 
@@ -24,6 +26,14 @@ _LENGTH = struct.Struct("<I")
 _CHECKSUM_BYTES = 16
 
 
+class Copy(NamedTuple):
+    """Where a part of a result's data is, among the outputs that are being written."""
+
+    file: str
+    start: int
+    checksum: str
+
+
 class Result(Tallied):
     """The files that one task wrote, and its counts."""
 
@@ -31,6 +41,7 @@ class Result(Tallied):
     counts: Counts = msgspec.field(default_factory=dict)
     files: list[StagedOutput] = msgspec.field(default_factory=list)
     data_bytes: list[int] = msgspec.field(default_factory=list)
+    copies: dict[int, Copy] = msgspec.field(default_factory=dict)
     # Filled in only for `Recipe.assemble`, so that the data does not travel between processes.
     data: list[memoryview] = msgspec.field(default_factory=list)
     is_reused: bool = False
@@ -38,8 +49,9 @@ class Result(Tallied):
 
 def save_result(folder: AnyPath, result: Result, data: Sequence[Bytes]) -> None:
     result.data_bytes = list(map(len, data))
-    header = msgspec.json.encode(result, enc_hook=str)
-    buffers, checksum = [_LENGTH.pack(len(header)), header, *data], xxhash.xxh3_128()
+    header = msgspec.json.encode(msgspec.structs.replace(result, data=[]), enc_hook=str)
+    kept = [part for number, part in enumerate(data) if number not in result.copies]
+    buffers, checksum = [_LENGTH.pack(len(header)), header, *kept], xxhash.xxh3_128()
     for buffer in buffers:
         checksum.update(buffer)
     with system_errors(folder / result.key):
@@ -57,9 +69,43 @@ def load_result(folder: AnyPath, key: str) -> Result | None:
         result = msgspec.json.decode(content[_LENGTH.size : start], type=Result)
     except msgspec.DecodeError:
         return None
-    edges = accumulate(result.data_bytes, initial=start)
-    result.data = [content[begin:end] for begin, end in pairwise(edges)]
+    for number, size in enumerate(result.data_bytes):
+        if number not in result.copies:
+            result.data.append(content[start : start + size])
+            start += size
+        elif (part := _read_copy(folder, result.copies[number], size)) is not None:
+            result.data.append(memoryview(part))
+        else:
+            return None
     return result if result.key == key else None
+
+
+def _read_copy(folder: AnyPath, copy: Copy, size: int) -> bytes | None:
+    path = folder.with_name(OUTPUTS) / copy.file
+    with system_errors(path), suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(copy.start)
+        if xxhash.xxh3_128_hexdigest(part := file.read(size)) == copy.checksum:
+            return part
+    return None
+
+
+def drop_copied_data(folder: AnyPath, key: str, places: dict[int, tuple[str, int]]) -> None:
+    """`places` has the file and the start of each part that has been copied."""
+    if result := load_result(folder, key):
+        result.copies = {
+            number: Copy(*place, xxhash.xxh3_128_hexdigest(result.data[number]))
+            for number, place in places.items()
+        }
+        save_result(folder, result, result.data)
+
+
+def has_lost_data(folder: AnyPath, result: Result) -> bool:
+    """Whether its file points to an output that no longer has that data."""
+    if not isinstance(folder, Path) or (folder / result.key).stat().st_size > sum(
+        result.data_bytes
+    ):
+        return False
+    return load_result(folder, result.key) is None
 
 
 def with_data(folder: AnyPath, result: Result) -> Result:

@@ -48,6 +48,9 @@ class TaskRunner:
         found = (finding for _, tally in result.tallies for finding in tally.findings)
         if any(f.severity == "fault" and f.code not in self._reader.settled for f in found):
             return None
+        if result.copies:  # If an earlier input has changed, this run will write over them.
+            result.copies = {}
+            save_result(self._workspace.results, result, result.data)
         return msgspec.structs.replace(result, data=[], is_reused=True)
 
     def _new_result(self, task: Task) -> Result:

@@ -15,10 +15,16 @@ from tokenproof.jobs.manifest import OutputName
 from tokenproof.storage.paths import AnyPath, temporary_beside, write_whole
 
 WORK = ".tokenproof"
+# On a disk, the folder beside the results in which outputs are written.
+OUTPUTS = "outputs"
 
 
 def short_digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:24]
+
+
+def partial_name(name: str) -> str:
+    return f"{short_digest(name)}.partial"
 
 
 class StagedOutput(msgspec.Struct):
@@ -30,6 +36,8 @@ class StagedOutput(msgspec.Struct):
     version: int | None = None
     # In a bucket: whether it waits under a temporary name, because its own is still in use.
     is_waiting: bool = False
+    # On a disk: whether it keeps the name that it was written under, which results point to.
+    is_in_place: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,7 @@ class Workspace(ABC):
         """A local folder for outputs that are being written."""
 
     @abstractmethod
-    def keep(self, name: str, path: Path, sha256: str) -> StagedOutput:
+    def keep(self, name: str, path: Path, sha256: str, in_place: bool = False) -> StagedOutput:
         """Take a finished file out of the scratch folder, to be published under `name`."""
 
     @abstractmethod
@@ -76,23 +84,19 @@ class Workspace(ABC):
 
 
 class Staging(ExitStack):
-    """Writes outputs into a workspace. Use it in a `with` block, and end with `finish`.
+    """Writes outputs into a workspace. Use it in a `with` block, and end with `finish`."""
 
-    With `resumable`, a broken run leaves its half-written files, and the next one only compares
-    what is there already. That is safe only where no other process writes the same files.
-    """
-
-    def __init__(self, workspace: Workspace, resumable: bool = False) -> None:
+    def __init__(self, workspace: Workspace) -> None:
         super().__init__()
-        self._workspace, self._resumable = workspace, resumable
+        self._workspace = workspace
         self._open: dict[str, StagedFile] = {}
         self._finished: list[StagedOutput] = []
 
     def file(self, name: str) -> StagedFile:
         """The file that will be published under this name."""
         if name not in self._open:
-            self._open[name] = StagedFile(
-                self._path(name), lambda file: self._keep(name, file.path, file.sha256)
+            self._open[name] = self._new_file(
+                name, lambda file: self._keep(name, file.path, file.sha256)
             )
             self.callback(self._open[name].abandon)
         return self._open[name]
@@ -111,11 +115,12 @@ class Staging(ExitStack):
     def _scratch(self) -> Path:
         return self.enter_context(self._workspace.scratch())
 
+    def _new_file(self, name: str, on_finish: Callable[[StagedFile], None]) -> StagedFile:
+        return StagedFile(self._path(name), on_finish)
+
     def _path(self, name: str) -> Path:
-        path = self._scratch / f"{short_digest(name)}.partial"
-        if not self._resumable:
-            path = temporary_beside(path)
-            self.callback(path.unlink, missing_ok=True)
+        path = temporary_beside(self._scratch / partial_name(name))
+        self.callback(path.unlink, missing_ok=True)
         return path
 
     def _keep(self, name: str, path: Path, sha256: str) -> None:

@@ -29,6 +29,7 @@ from tokenproof.kinds.chat.settings import RECIPE, ChatSettings
 from tokenproof.kinds.chat.totals import Totals
 from tokenproof.kinds.chat.writing import SplitWriter
 from tokenproof.kinds.tokens.lost_text import LossWatch
+from tokenproof.kinds.tokens.settings import SPLITS
 from tokenproof.records.chunks import ParsedChunk
 from tokenproof.records.reader import Reader
 from tokenproof.tokenizer.engine import Encoded
@@ -62,8 +63,9 @@ class ChatRecipe(Recipe):
         return Reader(self.settings)
 
     def methods(self) -> list[Method]:
-        plain = _Encoding(self._reference, ChatEncoder(self._format, "plain"))
-        fast = _Encoding(f"spliced, proven by {self._reference}", ChatEncoder(self._format, "fast"))
+        plain = _Encoding(self._reference, ChatEncoder(self._format, "plain"), self._dtype)
+        name = f"spliced, proven by {self._reference}"
+        fast = _Encoding(name, ChatEncoder(self._format, "fast"), self._dtype)
         return [plain] if self._prove == "all" else [fast, plain]
 
     def assemble(self, results: Iterator[Result], out: Staging) -> Assembled:
@@ -75,9 +77,8 @@ class ChatRecipe(Recipe):
             }
             for result in results:
                 totals.add(result.counts)
-                sequences, is_held_out = _sequences_of(result)
                 for name, split in splits.items():
-                    split.add(sequences.take(np.flatnonzero(is_held_out == (name == "val"))))
+                    split.add(_sequences_of(result, name, self._dtype))
             counts = {name: split.finish() for name, split in splits.items()}
         if not counts["train"].sequences:
             hint = Hint("Pass a smaller {--val}, or more conversations.")
@@ -146,10 +147,11 @@ class ChatRecipe(Recipe):
 
 @dataclass
 class _Encoding:
-    """Its data is the ids and the mask, then each sequence's length, record and split."""
+    """Its data is, for each split, the ids, the mask, and each sequence's length and record."""
 
     name: str
     encode: ChatEncoder
+    dtype: np.dtype[Any]
 
     def __call__(self, chunks: Iterator[ParsedChunk[Any]], out: Staging, number: int) -> Output:
         chunk = next(chunks)
@@ -166,7 +168,11 @@ class _Encoding:
         totals.losses = self._losses.count(texts, Encoded(rows.ids, rows.offsets))
         unmarked = [own for each in prepared if not each.rendered.marker for own in each.sequences]
         totals.differs_in_transformers = int(self._auto_tokenizer.differs_on(unmarked))
-        data = [rows.ids, rows.mask, np.array(facts, "<i8")]
+        table, data = np.array(facts, "<i8").reshape(-1, 3), []
+        for split in SPLITS:
+            chosen = np.flatnonzero(table[:, 2] == (split == "val"))
+            own = rows.take(chosen)
+            data += [own.ids.astype(self.dtype, copy=False), own.mask, table[chosen, :2]]
         return Output(msgspec.to_builtins(totals), [array.tobytes() for array in data])
 
     @cached_property
@@ -178,8 +184,9 @@ class _Encoding:
         return LossWatch(self.encode.chat_format.file, self.encode.chat_format.tokenizer)
 
 
-def _sequences_of(result: Result) -> tuple[Rows, Any]:
-    ids, mask, facts = map(np.frombuffer, result.data, ("<u4", "?", "<i8"))
-    lengths, records, is_held_out = facts.reshape(-1, 3).T
-    sources = result.first_record + records
-    return Rows.unpacked(ids, mask, offsets_from(lengths), sources), is_held_out
+def _sequences_of(result: Result, split: str, dtype: np.dtype[Any]) -> Rows:
+    first = 3 * SPLITS.index(split)
+    ids, mask, facts = result.data[first : first + 3]
+    lengths, records = np.frombuffer(facts, "<i8").reshape(-1, 2).T
+    arrays = np.frombuffer(ids, dtype), np.frombuffer(mask, np.bool_)
+    return Rows.unpacked(*arrays, offsets_from(lengths), result.first_record + records)

@@ -22,12 +22,15 @@ class SplitWriter:
         sinks: dict[str, Sink] = {file.rpartition(".")[2]: out.file(file) for file in files}
         self._writer = layout.row_writer(sinks, dtype, settings.pack)
         self._packer = Packer(settings.max_length if settings.pack else None)
+        self._needs_windows = settings.pack or layout.is_table
         self._counts = SplitCounts()
 
     def add(self, sequences: Rows) -> None:
-        """They wait for a whole window, which is packed if the settings say so."""
+        """For packing, and for a table's row groups, they wait for a whole window."""
+        if not len(sequences.sources):
+            return
         self._counts.conversations += len(np.unique(sequences.sources))
-        for rows in self._packer.add(sequences):
+        for rows in self._packer.add(sequences) if self._needs_windows else [sequences]:
             self.write(rows)
 
     def write(self, rows: Rows) -> None:

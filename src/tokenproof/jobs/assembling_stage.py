@@ -1,0 +1,110 @@
+"""Writing the outputs that join all results, beside the workers and with little extra disk."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tokenproof.core.background import Background
+from tokenproof.core.files import Bytes, StagedFile
+from tokenproof.jobs.results import Result, drop_copied_data
+from tokenproof.jobs.workspace import StagedOutput, Staging, Workspace, partial_name
+
+# Dropping less from a result is not worth writing its file again.
+LEAST_DROPPED_BYTES = 1 << 14
+
+
+class AssemblingStage(Staging):
+    """Storing, hashing and shrinking results each have a thread, so that no one step limits a run.
+
+    A broken run leaves its half-written files, and the next only compares what is there already.
+    So only one process may assemble at a time.
+    """
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace)
+        self._storing, self._hashing, self._shrinking = Background(), Background(), Background()
+        for thread in (self._shrinking, self._hashing, self._storing):
+            self.callback(thread.close)
+        self._current_data: list[memoryview] = []
+        # For parts of the current result's data: the file that got each, and the place in it.
+        self._copies: dict[int, tuple[str, int]] = {}
+
+    def taking(self, results: Iterator[Result]) -> Iterator[Result]:
+        """The same results. Data that the recipe writes as it is gets dropped from their files."""
+        folder = self._workspace.results
+        for result in results:
+            self._current_data, self._copies = result.data, {}
+            yield result
+            if self._copies and isinstance(folder, Path):
+                # It goes through `_storing`, so that it waits until the data is in the file.
+                drop = drop_copied_data, folder, result.key, self._copies
+                self._storing.submit(self._shrinking.submit, *drop)
+
+    def finish(self) -> list[StagedOutput]:
+        finished = super().finish()
+        self._storing.wait()
+        self._shrinking.wait()
+        return finished
+
+    def _new_file(self, name: str, on_finish: Callable[[StagedFile], None]) -> StagedFile:
+        return _BackgroundFile(
+            self._path(name), on_finish, self._storing, self._hashing, self._note
+        )
+
+    def _note(self, file: StagedFile, data: memoryview) -> None:
+        if len(data) < LEAST_DROPPED_BYTES:
+            return
+        for number, part in enumerate(self._current_data):
+            if len(part) == len(data) and np.may_share_memory(part, data):
+                self._copies[number] = file.path.name, file.size
+
+    def _path(self, name: str) -> Path:
+        return self._scratch / partial_name(name)
+
+    def _keep(self, name: str, path: Path, sha256: str) -> None:
+        self._finished.append(self._workspace.keep(name, path, sha256, in_place=True))
+
+
+class _BackgroundFile(StagedFile):
+    def __init__(
+        self,
+        path: Path,
+        on_finish: Callable[[StagedFile], None],
+        storing: Background,
+        hashing: Background,
+        on_write: Callable[[StagedFile, memoryview], None],
+    ) -> None:
+        super().__init__(path, on_finish)
+        self._storing, self._hashing, self._on_write = storing, hashing, on_write
+
+    def write(self, data: Bytes) -> None:
+        if not len(data):
+            return
+        # The caller may fill a buffer of its own again before the threads have read it.
+        view = memoryview(data if memoryview(data).readonly else bytes(data))
+        self._on_write(self, view)
+        self._storing.submit(self._store_for_others, view, self.size)
+        self._hashing.submit(self._hash, view)
+        self.size += len(view)
+
+    def replace_start(self, data: bytes) -> None:
+        self._wait()
+        super().replace_start(data)
+
+    def finish(self) -> None:
+        self._wait()
+        super().finish()
+
+    def abandon(self) -> None:
+        self._storing.close()
+        super().abandon()
+
+    def _store_for_others(self, data: Bytes, start: int) -> None:
+        """A result may soon point here, so nothing may stay in a buffer."""
+        self._store(data, start)
+        self._file.flush()
+
+    def _wait(self) -> None:
+        self._storing.wait()
+        self._hashing.wait()
