@@ -11,6 +11,7 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 from measure import (
+    Command,
     clear,
     medians,
     peer,
@@ -28,8 +29,13 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def race(title: str, commands: dict[str, list[object]], setting: Setting) -> None:
-    """Time commands that must all write the same train.bin."""
+def race(
+    title: str,
+    commands: dict[str, Command],
+    setting: Setting,
+    inexact: dict[str, Command] | None = None,
+) -> None:
+    """Time commands that must all write the same train.bin, and others that need not."""
     digests = set()
     for command in commands.values():
         clear(setting.output)
@@ -37,28 +43,29 @@ def race(title: str, commands: dict[str, list[object]], setting: Setting) -> Non
         digests.add(sha256(setting.output / "train.bin"))
     if len(digests) != 1:
         raise SystemExit(f"{title}: the outputs differ")
-    print_ratios(title, medians(commands, setting.output, setting.rounds))
+    print_ratios(title, medians(commands | (inexact or {}), setting.output, setting.rounds))
 
 
-def against_fastokens(title: str, file: object, dtype: str, end: int, setting: Setting) -> None:
+def against_scripts(title: str, file: object, dtype: str, end: int, setting: Setting) -> None:
     arguments = (file, dtype, end, setting.output / "train.bin", *setting.files)
     commands = {
         "orjson into fastokens, no checks": peer("fastokens_script.py", *arguments),
         "tokenproof": setting.prepare(file, "--no-bos", "--eot", end),
     }
-    race(title, commands, setting)
+    # Its ids differ on rare characters, so its output is not compared.
+    race(title, commands, setting, {"gigatoken": peer("gigatoken_script.py", *arguments)})
 
 
 def gpt2(setting: Setting) -> None:
-    against_fastokens("GPT-2", hf_hub_download(GPT2, "tokenizer.json"), "uint16", 50256, setting)
+    against_scripts("GPT-2", hf_hub_download(GPT2, "tokenizer.json"), "uint16", 50256, setting)
 
 
 def llama3(setting: Setting) -> None:
-    against_fastokens("Llama 3", modern() / "llama3/tokenizer.json", "uint32", 128001, setting)
+    against_scripts("Llama 3", modern() / "llama3/tokenizer.json", "uint32", 128001, setting)
 
 
 def qwen(setting: Setting) -> None:
-    against_fastokens("Qwen", modern() / "qwen/tokenizer.json", "uint32", 151643, setting)
+    against_scripts("Qwen", modern() / "qwen/tokenizer.json", "uint32", 151643, setting)
 
 
 def mistral(setting: Setting) -> None:

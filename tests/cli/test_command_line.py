@@ -142,3 +142,9 @@ def test_an_expanded_glob_after_text_is_refused(check):
     status, [finding] = findings_of(f"check {check} ./name --text a.txt b.txt c.txt d.txt")
     assert status == 2
     assert "`--text a.txt --text b.txt --text c.txt ...`" in finding["hint"]
+
+
+@pytest.mark.parametrize("kind", ["tokens", "chat"])
+def test_the_tokenizer_can_begin_to_load_before_numpy_is_imported(kind):
+    code = f"import sys, tokenproof.kinds.{kind}.prepare; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

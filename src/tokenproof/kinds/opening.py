@@ -35,7 +35,7 @@ from tokenproof.kinds.bert.settings import sample_files
 from tokenproof.kinds.chat.contents import chat_folder
 from tokenproof.kinds.converted.lineage import converted_chat_folder, converted_token_folder
 from tokenproof.kinds.entropy.shard_files import find_shards, shard_tables
-from tokenproof.kinds.tokens.settings import token_folder
+from tokenproof.kinds.tokens.contents import token_folder
 from tokenproof.records.side_files import is_side_file
 from tokenproof.report.keywords import hints_name_keywords
 from tokenproof.storage.paths import AnyPath, as_path, members

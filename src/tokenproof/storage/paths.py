@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -27,7 +28,8 @@ Result = TypeVar("Result")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 # A wrong address should not be retried for as long as a server that was there a moment ago.
 FIRST_CONTACT_SECONDS = 8.0
-_REQUESTS_AT_ONCE = 16
+_REQUESTS_AT_ONCE, _HASHED_AT_ONCE = 16, 4
+_LARGE_FILE_BYTES = 1 << 20
 _WORTH_A_LISTING = 50
 # File times can be this coarse, so a file that was just written may change again unseen.
 SETTLING_SECONDS = 2.0
@@ -157,15 +159,19 @@ def overlapped(
     request: Callable[[Item], Result], items: Iterable[Item], places: Iterable[AnyPath]
 ) -> Iterator[Result]:
     """`map`, with several requests under way at once if any of the `places` they use is remote."""
-    if not any(isinstance(path, RemotePath) for path in places):
-        yield from map(request, items)
-        return
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+    is_remote = any(isinstance(path, RemotePath) for path in places)
+    yield from _in_threads(request, items, _REQUESTS_AT_ONCE) if is_remote else map(request, items)
+
+
+def _in_threads(
+    request: Callable[[Item], Result], items: Iterable[Item], at_once: int
+) -> Iterator[Result]:
+    with ThreadPoolExecutor(at_once) as threads:
         pending = []
         try:
             for item in items:
                 pending.append(threads.submit(request, item))
-                if len(pending) >= _REQUESTS_AT_ONCE:
+                if len(pending) >= at_once:
                     yield pending.pop(0).result()
             while pending:
                 yield pending.pop(0).result()
@@ -219,4 +225,12 @@ def hash_files(paths: Sequence[AnyPath], cancelled: threading.Event | None = Non
     After `cancelled` is set, the result is wrong and must not be used.
     """
     wanted = takewhile(lambda _: not (cancelled and cancelled.is_set()), paths)
-    return list(overlapped(lambda path: sha256_file(path, cancelled), wanted, paths))
+    digest = partial(sha256_file, cancelled=cancelled)
+    if len(paths) > 1 and _is_large(paths[len(paths) // 2]):
+        return list(_in_threads(digest, wanted, _HASHED_AT_ONCE))
+    return list(overlapped(digest, wanted, paths))
+
+
+def _is_large(path: AnyPath) -> bool:
+    """Threads would slow down the hashing of small files."""
+    return isinstance(path, Path) and path.is_file() and path.stat().st_size > _LARGE_FILE_BYTES

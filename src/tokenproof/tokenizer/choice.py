@@ -1,8 +1,8 @@
 """Which engine is faster than the reference for a tokenizer, if any."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from threading import Thread
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 from tokenproof.tokenizer import fastokens_engine, reference
 from tokenproof.tokenizer.engine import FastEngine, LoadEngine
@@ -20,24 +20,29 @@ def fast_engine_for(file: TokenizerFile) -> LoadEngine | None:
 
 
 @contextmanager
-def loading_fast_engine(file: TokenizerFile | None, parse_special: bool) -> Iterator[None]:
-    """Load the fast engine ahead, so that forked workers can share it."""
-    load_engine = file and fast_engine_for(file)
-    if not (file and load_engine):
+def loading_ahead(
+    file: TokenizerFile | None, parse_special: bool, with_fast_engine: bool
+) -> Iterator[None]:
+    """Load the tokenizer beside the block. Forked workers then share it, and the fast engine."""
+    if file is None:
         yield
-    elif load_engine is load_word_engine:  # It loads in Python, so a thread would gain nothing.
+        return
+    load_engine = fast_engine_for(file) if with_fast_engine else None
+    # These loads free Python's lock. One that fails is tried again, and raises, when it is needed.
+    with ThreadPoolExecutor(1) as loader:
+        if load_engine is fastokens_engine.load_fastokens:
+            loader.submit(load_engine, file, parse_special)
+        elif reference.IS_COMPILED:
+            loader.submit(reference.load_reference, file, parse_special)
+            with suppress(ValueError, TypeError):  # The load names what is wrong with the file.
+                _ = file.largest_listed_id
         yield
-        load_engine(file, parse_special)
-    else:
-        loader = Thread(target=load_engine, args=(file, parse_special))
-        loader.start()
-        try:
-            yield
+        if load_engine is load_word_engine:
+            load_engine(file, parse_special)
+        elif load_engine:
             from tokenproof.tokenizer.disputed_characters import revealing_pair
 
             revealing_pair(file, load_engine)
-        finally:
-            loader.join()
 
 
 def load_word_engine(file: TokenizerFile, parse_special: bool) -> FastEngine | None:

@@ -1,6 +1,7 @@
 """The reference for ids. For a tokenizer.json it is `tokenizers`, under either of its two APIs."""
 
 import os
+import threading
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ NAME = f"tokenizers {tokenizers.__version__}"
 IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")
 # Below this many ids a text, a Python list is cheaper than an array for each.
 _SHORT_TEXT_IDS = 32
+_LOADING = threading.RLock()
 
 
 class Reference(Engine, Protocol):
@@ -84,10 +86,8 @@ class JsonReference:
 
     def largest_id(self) -> int:
         """Asking the library for its whole vocabulary would take five times as long."""
-        listed = self._file.model_setting("vocab") or []
-        own = max(listed.values()) if isinstance(listed, dict) else len(listed) - 1
         added = [entry["content"] for entry in self._file.section("added_tokens") or []]
-        return max([own, *filter(None, map(self.token_to_id, added))])
+        return max([self._file.largest_listed_id, *filter(None, map(self.token_to_id, added))])
 
     def token_to_id(self, token: str) -> int | None:
         found: int | None = self._tokenizer.token_to_id(token)
@@ -156,9 +156,14 @@ class Utf8Reference:
         return bytes(ids).replace(b"\xff", b"").decode(errors="replace")
 
 
-@lru_cache(maxsize=2)
 def load_reference(file: TokenizerFile | None, parse_special: bool) -> Reference:
     """Cached, so that forked workers find the one that their parent loaded."""
+    with _LOADING:  # Another thread may be loading this very one.
+        return _loaded_reference(file, parse_special)
+
+
+@lru_cache(maxsize=2)
+def _loaded_reference(file: TokenizerFile | None, parse_special: bool) -> Reference:
     if file is None:
         return Utf8Reference()
     return file.maker(parse_special) if file.maker else JsonReference(file, parse_special)

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +53,12 @@ class TokenizerFile:
     def is_object(self) -> bool:
         """Whether it was passed as a loaded object, and so cannot be found again by its name."""
         return self.loaded_config is not None and self.maker is None
+
+    @cached_property
+    def largest_listed_id(self) -> int:
+        """In the model's vocabulary, which may lack the added tokens."""
+        listed = self.model_setting("vocab") or []
+        return max(listed.values()) if isinstance(listed, dict) else len(listed) - 1
 
     def sections(self) -> dict[str, msgspec.Raw]:
         return _parts(self.source)[0]

@@ -12,7 +12,6 @@ from tokenproof.core.files import StrPath
 from tokenproof.core.findings import Error, Finding, Where
 from tokenproof.core.hints import Hint
 from tokenproof.core.progress import OnProgress
-from tokenproof.jobs.run import earlier_settings
 from tokenproof.kinds.chat.packability import require_packable
 from tokenproof.kinds.chat.settings import ChatSettings, names_in, parsed_options
 from tokenproof.kinds.tokens.settings import splits_for
@@ -22,7 +21,7 @@ from tokenproof.records.selection import Globs, Selection
 from tokenproof.report.keywords import hints_name_keywords
 from tokenproof.report.report import Report
 from tokenproof.storage.paths import AnyPath, as_path
-from tokenproof.tokenizer.choice import loading_fast_engine
+from tokenproof.tokenizer.choice import loading_ahead
 from tokenproof.tokenizer.opening import given_tokenizer
 from tokenproof.tokenizer.sandbox import Refused, Template
 from tokenproof.workers.executor import Executor
@@ -100,8 +99,8 @@ def prepare_chat(
     if settings.pack:
         require_packable(file)
     is_shared = executor == "local" and prove == "sample" and can_fork()
-    with loading_fast_engine(file if is_shared else None, parse_special=True):
-        # These import NumPy and Jinja, which is worth doing beside the engine's load.
+    with loading_ahead(file, parse_special=True, with_fast_engine=is_shared):
+        # These import NumPy and Jinja, which is worth doing while the tokenizer loads.
         from tokenproof.jobs.run import find_inputs, run
         from tokenproof.kinds.chat.chat_format import ChatFormat, with_model_settings
         from tokenproof.kinds.chat.recipe import ChatRecipe
@@ -137,6 +136,8 @@ def template_variables(settings: ChatSettings, where: Where) -> set[str]:
 
 def with_date(settings: ChatSettings, output: AnyPath, overwrite: bool) -> ChatSettings:
     """A job that is resumed on another day, or on another machine, must print the same date."""
+    from tokenproof.jobs.run import earlier_settings
+
     earlier = earlier_settings(output, also_finished=not overwrite).get("template_option")
     kept = earlier.get("date") if isinstance(earlier, dict) else None
     options = {"date": kept or date.today().isoformat(), **settings.template_option}

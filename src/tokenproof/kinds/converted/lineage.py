@@ -10,7 +10,7 @@ from tokenproof.dataset.sources import OriginEntry
 from tokenproof.jobs.manifest import Manifest, checked
 from tokenproof.kinds.chat.contents import masked_folder
 from tokenproof.kinds.chat.settings import ChatSettings
-from tokenproof.kinds.tokens.settings import SplitCounts
+from tokenproof.kinds.tokens.contents import SplitCounts
 from tokenproof.storage.paths import AnyPath
 
 EXCLUDED = "excluded.jsonl"

@@ -25,8 +25,8 @@ from tokenproof.jobs.workspace import Staging
 from tokenproof.kinds.converted.lineage import ConvertedTokenSettings, Lineage
 from tokenproof.kinds.converted.parts import Part
 from tokenproof.kinds.converted.recipe import Conversion, RecordedTokenizer
+from tokenproof.kinds.tokens.contents import SplitCounts
 from tokenproof.kinds.tokens.document_format import require_fitting_dtype
-from tokenproof.kinds.tokens.settings import SplitCounts
 from tokenproof.tokenizer.tokenizer_file import loadable_name
 
 _NO_ENDS: Positions = np.zeros(0, np.int64)

@@ -50,16 +50,25 @@ class MarkerWatch:
         by_start = defaultdict(list)
         for token in added_tokens(file, special_only=True):
             if token.strip():
-                by_start[token[0]].append(re.escape(token))
-        # Looking for one character is far quicker than any pattern, and rules out most texts.
-        self._patterns = {start: re.compile("|".join(own)) for start, own in by_start.items()}
+                by_start[token[0]].append(token)
+        # Looking for single characters is far quicker than any pattern, and rules out most texts.
+        self._patterns = {
+            _shared_start(own): re.compile("|".join(map(re.escape, own)))
+            for own in by_start.values()
+        }
 
     def count(self, texts: list[str]) -> Markers:
         markers, marked = Markers(), set()
         for start, pattern in self._patterns.items():
             for number, text in enumerate(texts):
-                if start in text and (found := pattern.findall(text)):
+                if start[0] in text and start[-1] in text and (found := pattern.findall(text)):
                     marked.add(number)
                     markers.add(Markers(0, len(found), found[0]))
         markers.documents = len(marked)
         return markers
+
+
+def _shared_start(tokens: list[str]) -> str:
+    """Their first character, and the second too if they all share it."""
+    starts = {token[:2] for token in tokens}
+    return starts.pop() if len(starts) == 1 else tokens[0][0]

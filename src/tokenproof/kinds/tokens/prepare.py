@@ -16,7 +16,7 @@ from tokenproof.records.selection import Globs, Selection
 from tokenproof.report.keywords import hints_name_keywords
 from tokenproof.report.report import Report
 from tokenproof.storage.paths import AnyPath, as_path
-from tokenproof.tokenizer.choice import loading_fast_engine
+from tokenproof.tokenizer.choice import loading_ahead
 from tokenproof.tokenizer.opening import given_tokenizer
 from tokenproof.workers.executor import Executor
 from tokenproof.workers.pool import can_fork
@@ -84,8 +84,8 @@ def prepare_tokens(
 
     will_encode = executor == "local" and (overwrite or not _looks_finished(place))
     is_shared = will_encode and prove == "sample" and can_fork()
-    with loading_fast_engine(file if is_shared else None, settings.parse_special):
-        # These import NumPy, which takes long enough to be worth doing beside the engine's load.
+    with loading_ahead(file, settings.parse_special, with_fast_engine=is_shared):
+        # These import NumPy, which is worth doing while the tokenizer loads.
         from tokenproof.dataset.layouts.table import token_layouts
         from tokenproof.dataset.width import as_dtype
         from tokenproof.jobs.run import find_inputs, run

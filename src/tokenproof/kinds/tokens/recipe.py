@@ -16,11 +16,12 @@ from tokenproof.jobs.recipe import Assembled, Method, Output, Recipe
 from tokenproof.jobs.results import Counts, Result
 from tokenproof.jobs.tasks import Plan, one_task_per_segment
 from tokenproof.jobs.workspace import Staging
+from tokenproof.kinds.tokens.contents import Contents, SplitCounts
 from tokenproof.kinds.tokens.document_format import DocumentFormat
 from tokenproof.kinds.tokens.encode import ChunkEncoder
 from tokenproof.kinds.tokens.figures import TokenFigures
 from tokenproof.kinds.tokens.framing import framing_findings
-from tokenproof.kinds.tokens.settings import RECIPE, Contents, SplitCounts, TokenSettings
+from tokenproof.kinds.tokens.settings import RECIPE, TokenSettings
 from tokenproof.kinds.tokens.writing import HeldOutFlags, Totals, write_chunks
 from tokenproof.records.batch import Fragment
 from tokenproof.records.chunks import FileSegment, ParsedChunk

@@ -1,4 +1,4 @@
-"""The settings of `prepare tokens`, and what its manifest says about the result."""
+"""The settings of `prepare tokens`."""
 
 from typing import Literal
 
@@ -6,11 +6,7 @@ import msgspec
 
 from tokenproof.core.arguments import bad_argument, require_text_settings
 from tokenproof.core.hints import Hint
-from tokenproof.dataset.folder import Count, Folder
-from tokenproof.dataset.sources import OriginEntry
-from tokenproof.jobs.manifest import Manifest, checked
-from tokenproof.records.options import ReadOptions, RecordOptions
-from tokenproof.storage.paths import AnyPath
+from tokenproof.records.options import ReadOptions
 
 RECIPE = "tokens"
 SPLITS = ("train", "val")
@@ -42,40 +38,3 @@ def splits_for(val: float | None, val_input: object) -> tuple[str, ...]:
         cause = Hint("{--val} and {--val-input} both choose the validation set.")
         raise bad_argument(cause, "Give only one.")
     return SPLITS if val or val_input is not None else SPLITS[:1]
-
-
-class SplitCounts(msgspec.Struct):
-    documents: Count = 0
-    tokens: Count = 0
-
-
-class Contents(msgspec.Struct, kw_only=True):
-    """`end_id` closes each document, be it the delimiter or the end of the template."""
-
-    dtype: Literal["uint8", "uint16", "uint32", "int32"]
-    vocabulary_size: Count
-    end_id: Count | None
-    text_bytes: Count
-    splits: dict[str, SplitCounts]
-    engine: str
-    prove: str
-    # The library and version whose ids these are, if that is known.
-    reference: str | None
-
-
-def token_folder(path: AnyPath, manifest: Manifest) -> Folder:
-    settings = checked(path, manifest.settings, TokenSettings)
-    contents = checked(path, manifest.contents, Contents)
-    return Folder(
-        path=path,
-        manifest=manifest,
-        layout_name=settings.layout,
-        dtype=contents.dtype,
-        vocabulary_size=contents.vocabulary_size,
-        counts=msgspec.to_builtins(contents.splits),
-        origins=[OriginEntry(RecordOptions.of(settings), manifest.inputs)],
-        val=settings.val,
-        delimiter=settings.eot,
-        end_id=contents.end_id,
-        is_in_parts=settings.part_size is not None,
-    )

@@ -10,9 +10,10 @@ from tokenproof.core.findings import Finding
 from tokenproof.core.splits import is_held_out
 from tokenproof.jobs.manifest import checked
 from tokenproof.kinds.recomputing import IDS_OF_A_WORD, Expected, recompute
+from tokenproof.kinds.tokens.contents import Contents
 from tokenproof.kinds.tokens.document_format import DocumentFormat
 from tokenproof.kinds.tokens.reference import PlainEncoder
-from tokenproof.kinds.tokens.settings import Contents, TokenSettings
+from tokenproof.kinds.tokens.settings import TokenSettings
 from tokenproof.kinds.verification import Verification
 from tokenproof.records import ambiguities
 from tokenproof.records.batch import Fragment

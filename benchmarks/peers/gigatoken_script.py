@@ -1,0 +1,18 @@
+"""gigatoken with its own reader, and no checks. Usage: TOKENIZER DTYPE END OUT INPUT..."""
+
+import sys
+from pathlib import Path
+
+import awkward
+import gigatoken
+import numpy as np
+
+if __name__ == "__main__":
+    file, dtype, end, out, *inputs = sys.argv[1:]
+    engine = gigatoken.Tokenizer.from_json(Path(file).read_text())
+    with open(out, "wb") as output:
+        for name in inputs:
+            documents = engine.encode_files(gigatoken.JsonlFileSource([name], field="text"))
+            ids = awkward.to_numpy(awkward.flatten(documents)).astype(dtype)
+            ends = awkward.to_numpy(awkward.num(documents)).cumsum()
+            output.write(np.insert(ids, ends, int(end)))
