@@ -83,8 +83,26 @@ def test_a_folder_with_sources_and_a_list_of_its_documents():
     assert (next(loader).y == -100).all()
 
 
-def test_a_loader_state_with_shuffled_blocks():
-    saved = json.loads((STORED / "blocks.json").read_text())
+def test_the_state_of_a_plan():
+    saved = json.loads((STORED / "plan.json").read_text())
+    loader = tokenproof.load(STORED / "plan.toml", batch_size=2)
+    loader.load_state_dict(saved["state"])
+    assert [batch.x.tolist() for batch in loader] == saved["next"]
+
+
+def test_a_folder_of_packed_documents():
+    report = tokenproof.verify(STORED / "repacked", full=True)
+    assert (codes(report), report.stats["documents_recomputed"]) == ([], len(TEXTS) + 1)
+
+
+def test_a_chat_folder_with_the_files_to_serve_it_with():
+    folder = STORED / "chat-served"
+    assert codes(tokenproof.verify(folder, full=True, tokenizer=folder / "tokenizer")) == []
+
+
+@pytest.mark.parametrize("name", ["blocks.json", "lanes.json"])
+def test_a_loader_state_with_shuffled_blocks(name):
+    saved = json.loads((STORED / name).read_text())
     loader = tokenproof.load(STORED / "sourced", 4, 2)
     loader.load_state_dict(saved["state"])
     assert [next(loader).x.tolist() for _ in saved["next"]] == saved["next"]
