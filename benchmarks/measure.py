@@ -83,11 +83,16 @@ def peak_megabytes(command: Command, output: Path) -> tuple[float, float]:
 def thread_seconds(command: Command, output: Path) -> tuple[float, dict[int, float]]:
     """The CPU time of all its processes, and that of each thread of the first. Linux only.
 
-    The main thread has the key 0.
+    The main thread has the key 0. Threads that end before the workers begin are left out.
     """
     clear(output)
-    before, process, threads = resource.getrusage(resource.RUSAGE_CHILDREN), start(command), {}
+    before, process = resource.getrusage(resource.RUSAGE_CHILDREN), start(command)
+    threads: dict[int, float] = {}
+    has_workers = False
     while process.poll() is None:
+        if not has_workers and psutil.Process(process.pid).children():
+            has_workers = True
+            threads.clear()
         for path in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
             with suppress(OSError):
                 threads[int(path.parent.name) - process.pid] = (
