@@ -46,6 +46,21 @@ def test_what_is_a_leak(name, tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        "Which metal melts first?,tin,iron,gold,zinc,A",
+        "Which metal melts first? ,tin ,iron ,gold ,zinc ,A ",
+        "A,pure tin,iron,gold,zinc,Which metal melts first?",
+    ],
+)
+def test_the_first_row_of_a_table_without_a_header_is_a_record(row, tmp_path):
+    data = prepared(tmp_path / "data", ["Which metal melts first? Pure tin, iron, gold or zinc"])
+    quiz = write(tmp_path / "quiz.csv", f'{row}\n"{OTHER}",Mars,Venus,Earth,Saturn,B\n')
+    [own] = check(data, quiz).stats["benchmarks"]
+    assert (own["records"], own["found"]) == (2, 1)
+
+
 def test_a_leak_is_one_in_any_number_of_documents_and_shards(tmp_path):
     data = prepared(tmp_path / "data", [f"Page {n}. {QUESTION}" for n in range(40)])
     shards = [check(data, [{"q": QUESTION}], shard=(n, 5)) for n in range(5)]

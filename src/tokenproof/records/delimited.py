@@ -96,8 +96,8 @@ def _header_of_any_names(lines: list[str], separators: str, lines_above: int) ->
 
     separator = max(separators, key=evenness)
     first, *rest = first_rows(separator)
-    columns = [[row[n] for row in rest if n < len(row)] for n in range(len(first))]
-    is_data = any(map(_is_like_data, first, columns))
+    columns = [[row[n].strip() for row in rest if n < len(row)] for n in range(len(first))]
+    is_data = any(map(_is_like_data, map(str.strip, first), columns))
     names = [
         str(number) if is_data or name in first[:number] else name
         for number, name in enumerate(first)

@@ -40,7 +40,8 @@ def questions_among(keys: Sequence[str], texts: Sequence[str], own: Collection[i
     phrases = (n for n in own if " " in texts[n].strip() or not texts[n].isascii())
     longest = max(own, key=lambda n: len(texts[n]), default=None)
     first = next(phrases, longest)
-    return [] if first is None else [first]
+    asking = next((n for n in own if texts[n].rstrip().endswith(("?", "？"))), None)
+    return sorted({n for n in (first, asking) if n is not None})
 
 
 def substance(words: Sequence[str]) -> int:
