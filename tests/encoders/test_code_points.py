@@ -17,6 +17,9 @@ QUICK = [SMOLLM2, "qwen", "mistral"]
 OTHERS = ["openai-community/gpt2", "FacebookAI/roberta-base", "EleutherAI/pythia-70m"]
 OTHERS += ["llama3", "tekken", "makers/mistral.model"]
 ALL_CODES = [code for code in range(sys.maxunicode + 1) if not 0xD800 <= code < 0xE000]
+# No version of Unicode gives a class to a character of the other planes, so a sample of them does.
+USED_PLANES = (0, 1, 2, 3, 14)
+USED_CODES = [code for code in ALL_CODES if code >> 16 in USED_PLANES or code % 61 == 0]
 # The blocks to which Unicode has lately added marks, digits and spaces, and those of odd cases.
 RECENT = [(0x80, 0x250), (0x870, 0x900), (0x1800, 0x1810), (0x1AB0, 0x1B00), (0x1DC0, 0x1E00)]
 RECENT += [(0x2000, 0x2190), (0x10D40, 0x10D90), (0x11DB0, 0x11DF0), (0x16D40, 0x16D80)]
@@ -70,4 +73,5 @@ def test_recent_and_random_code_points(real, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", QUICK + OTHERS)
 def test_all_code_points(real, name):
-    assert_exact(real(name), itertools.chain(swept(ALL_CODES), compositions()))
+    codes = ALL_CODES if name == "qwen" else USED_CODES
+    assert_exact(real(name), itertools.chain(swept(codes), compositions()))

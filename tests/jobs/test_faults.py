@@ -132,7 +132,7 @@ def test_a_second_run_is_turned_away_and_harms_nothing(job):
 def test_a_kill_at_every_step_of_replacing_an_output(tmp_path, out):
     old, new = write(tmp_path / "old.txt", "old"), write(tmp_path / "new.txt", "new")
     for step in itertools.count():
-        tokenproof.prepare_tokens(old, out, val_input=old, overwrite=True)
+        tokenproof.prepare_tokens(old, out, val_input=[{"text": "held out"}], overwrite=True)
         process = start(new, "-o", out, "--overwrite", env={**os.environ, "DIE_AT_STEP": str(step)})
         process.communicate(timeout=60)
         if process.returncode == 0:

@@ -62,6 +62,7 @@ def made(tmp_path_factory):
         folder=folder,
         source=source,
         chats=chats,
+        quiz=write(folder / "quiz.jsonl", jsonl([HOSTILE])),
         text=write(folder / "a.txt", "a a a\na a\n\na a\na\n"),
         vocab=write(folder / "vocab.txt", "\n".join(words)),
         good=tiny_tokenizers.bpe(folder / "good"),
@@ -127,7 +128,7 @@ PAGES = {
         5,
     ),
     "convert": (lambda m: [m.folder / "a", "-o", m.folder / "g"], "Converted", "dd", 4),
-    "check overlap": (lambda m: [m.folder / "a", "--against", m.source], "FOUND", "mark", 4),
+    "check overlap": (lambda m: [m.folder / "a", "--against", m.quiz], "FOUND", "mark", 2),
     "check tokenizer": (
         lambda m: [m.good, m.bad, m.folder, "--against", m.good],
         "FAILED",

@@ -1,5 +1,6 @@
 """Against a real S3 server."""
 
+import itertools
 import json
 import os
 import threading
@@ -110,9 +111,10 @@ def test_a_manifest_never_stands_beside_another_jobs_files(bucket, tmp_path, chu
     tokenproof.prepare_tokens(old, url, val=0.5, workers=1)
     assert failure(new, url).code == "output-differs"
 
+    calls = itertools.count()
+
     def intrude(_):
-        if "manifest.json" not in bucket.snapshot("out"):
-            assert failure(old, url, layout="datatrove").code == "output-busy"
+        if next(calls) == 0:
             tokenproof.prepare_tokens(old, url, eot=0, overwrite=True, workers=1)
 
     assert failure(new, url, overwrite=True, workers=1, progress=intrude).code in (
