@@ -84,6 +84,7 @@ def test_flash_attention_gets_a_batch_in_which_it_sees_the_packing(
 
 @pytest.mark.parametrize("packing", [{}, PACKED], ids=["plain", "packed"])
 def test_the_loss_in_trl(packing, expected_loss, model, tmp_path, out):
+    pytest.importorskip("trl")
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
@@ -116,6 +117,7 @@ def test_packing_is_allowed_for_attention(kind, tmp_path, out):
     "packing", [{}, {"pack": True, "max_length": 400}], ids=["plain", "packed"]
 )
 def test_trl_trains_on_our_labels(packing, model, tmp_path, out):
+    pytest.importorskip("trl")
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 

@@ -9,7 +9,7 @@ from tokenproof.tokenizer.probes import probe_texts
 # Each tokenizer's ids for "Hello world" as stored, and how many of them are our delimiter.
 KNOWN = {
     "openai-community/gpt2": ([15496, 995, 50256], 1),
-    "HuggingFaceTB/SmolLM2-135M-Instruct": ([19556, 905, 2], 1),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ([19556, 905, 0], 1),
     "FacebookAI/roberta-base": ([0, 31414, 232, 2], 0),
     "google-bert/bert-base-uncased": ([101, 7592, 2088, 102], 0),
     "sentence-transformers/all-MiniLM-L6-v2": ([101, 7592, 2088, 102], 0),

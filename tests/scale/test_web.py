@@ -203,7 +203,7 @@ def test_https_needs_a_trusted_certificate(job, secure_web, tmp_path, out, monke
 def test_a_dataset_on_the_hub(job, web, tmp_path, out, bpe):
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
     environment |= {"HF_ENDPOINT": web.url, "HF_HOME": str(tmp_path / "home")}
-    flags = ["--tokenizer", bpe, "--on-error", "skip", "-o", out]
+    flags = ["--tokenizer", bpe, "--on-error", "skip", "--include", "*", "-o", out]
     command("prepare", "tokens", job.inputs, *flags[:-1], tmp_path / "plain")
     result = command("prepare", "tokens", f"hf://{REPOSITORY}/in", *flags, env=environment)
     assert result.returncode == 0, result.stderr

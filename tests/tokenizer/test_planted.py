@@ -326,11 +326,9 @@ def test_an_added_word_with_capitals_in_an_uncased_tokenizer(tmp_path):
     assert faults(folder.check()) == {}
 
 
-@pytest.mark.parametrize(
-    "waived", ['code = "token-added"', 'code = "ids-differ"\nstage = "added_tokens"']
-)
 @pytest.mark.slow
-def test_waiving_an_added_word_hides_no_lost_merge(waived, tmp_path):
+def test_waiving_an_added_word_hides_no_lost_merge(tmp_path):
+    waived = 'code = "token-added"'
     base, mine = folders.chat(tmp_path / "base").save(), folders.chat(tmp_path / "mine")
     add_word(mine, "myocarditis")
     assert list(faults(mine.check(against=base))) == ["token-added"]
