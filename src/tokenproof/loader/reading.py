@@ -152,6 +152,7 @@ class Fetcher:
     def __init__(self, source: Samples, boundaries: bool) -> None:
         self._source, self._boundaries = source, boundaries
         self._blocks: OrderedDict[tuple[int, int], Future[Drawn]] = OrderedDict()
+        self._kept, self._block_samples = 0, blocks.units_in_block(source.seq_len)
         self._threads = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "tokenproof-fetch")
         self.close = weakref.finalize(self, _stop, self._threads, os.getpid())
 
@@ -168,13 +169,17 @@ class Fetcher:
         )
 
     def _stretch(self, first: int, stop: int) -> Future[Drawn]:
-        future = self._blocks.pop((first, stop), None) or self._threads.submit(
+        earlier = self._blocks.pop((first, stop), None)
+        future = earlier or self._threads.submit(
             self._source.draw, np.arange(first, stop), self._boundaries
         )
         if stop > first + 1:  # A single sample is not needed again.
             self._blocks[first, stop] = future
-        if len(self._blocks) > _BLOCKS_KEPT:
-            self._blocks.popitem(last=False)
+            self._kept += 0 if earlier else stop - first
+        # Samples are counted, since the stretches of an epoch's last window are many and short.
+        while self._kept > _BLOCKS_KEPT * self._block_samples:
+            (oldest_first, oldest_stop), _ = self._blocks.popitem(last=False)
+            self._kept -= oldest_stop - oldest_first
         return future
 
 
