@@ -88,3 +88,9 @@ def byte_fallback(path):
 
 def faults(report):
     return {finding.code: finding for finding in report.findings if finding.severity == "fault"}
+
+
+def alarms(report):
+    """Its faults and warnings, but for the warning that transformers is not installed."""
+    loud = [finding for finding in report.findings if finding.severity != "note"]
+    return [finding for finding in loud if finding.code != "loader-not-compared"]

@@ -18,7 +18,7 @@ def test_added_tokens_with_all_else_equal_are_one_finding(tmp_path, special, cod
         mine.file["added_tokens"].append(mine.added(folders.PAD) | entry)
 
     def alarms():
-        return [f for f in mine.check(against=base).findings if f.severity != "note"]
+        return folders.alarms(mine.check(against=base))
 
     [finding] = alarms()
     assert finding.code == code

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 
-import tokenproof
 from tests.helpers import codes, write
 from tests.tiny_tokenizers import END
 from tests.tokenizer import folders
@@ -363,5 +362,4 @@ LOOP = "{% for m in messages %}"
 def test_a_templates_prose_and_its_prompts(old, new, expected, tmp_path):
     folder = folders.chat(tmp_path)
     folder.settings["chat_template"] = folders.TEMPLATE.replace(old, new)
-    findings = tokenproof.check_tokenizer(folder.save()).findings
-    assert [finding.code for finding in findings if finding.severity != "note"] == expected
+    assert [finding.code for finding in folders.alarms(folder.check())] == expected
