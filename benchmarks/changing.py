@@ -46,7 +46,7 @@ def overlap(setting: Setting) -> None:
 
 
 def datatrove(setting: Setting) -> None:
-    """It needs `datatrove[processing]` and spaCy. One round, on every fourth document."""
+    """It needs `datatrove[processing]`, spaCy and xxhash 3. One round, on a quarter."""
     benchmark, texts = write_benchmark(setting), list(islice(setting.texts(), 0, None, 4))
     (setting.scratch / "quarter").mkdir()
     files = [setting.write_jsonl(f"quarter/{n}.jsonl", iter(texts[n::2])) for n in range(2)]

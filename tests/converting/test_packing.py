@@ -20,7 +20,7 @@ def test_token_documents_are_cut_and_packed(source, layout, bpe, tmp_path, out, 
     tokenproof.prepare_tokens(texts, tmp_path / "plain", bpe)
     tokenproof.prepare_tokens(texts, tmp_path / "data", bpe, layout=source)
     options = {"pack": True, "max_length": 64, "exclude": [{"document": 3}], "layout": layout}
-    tokenproof.convert(tmp_path / "data", out, **options)
+    report = tokenproof.convert(tmp_path / "data", out, **options)
     expected = Counter(
         (line, tuple(ids[start : start + 64]))
         for line, ids in enumerate(stored_ids(tmp_path / "plain"), 1)
@@ -35,6 +35,8 @@ def test_token_documents_are_cut_and_packed(source, layout, bpe, tmp_path, out, 
     tokens = sum(len(ids) for _, ids in expected.elements())
     assert sum((batch.y != -100).sum() for batch in batches) == tokens - len(pieces)
     assert tokens > 0.97 * sum(batch.x.size for batch in batches)
+    assert report.stats["fill"] == tokens / sum(batch.x.size for batch in batches)
+    assert "% full" in report.as_text()
     # No token is the target of another document's.
     assert all((b.y[:, :-1][b.position_ids[:, 1:] == 0] == -100).all() for b in batches)
 

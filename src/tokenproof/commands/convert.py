@@ -75,7 +75,8 @@ def convert(
     if not names or not all(isinstance(name, str | os.PathLike) for name in names):
         raise bad_argument("There must be at least one dataset, and each must be a path.")
     if bool(pack) != (max_length is not None):
-        raise bad_argument(Hint("{--pack} and {--max-length} need each other."), "Give both.")
+        cause = Hint("{--pack} and {--max-length} need each other.")
+        raise bad_argument(cause, "Give both: the second is the number of tokens in a row.")
     if max_length is not None:
         max_length = require_integer("--max-length", max_length, 2)
     chosen = None if dtype is None else as_dtype(dtype).name

@@ -20,6 +20,7 @@ _GRAM, _SHORTEST_REPEAT, _LEAST_TIMES = 8, 128, 4
 _SHORTEST_TEXT, _LEAST_SHARE_OF_LETTERS = 400, 0.2
 _STRETCH, _OVERLAP, _TOKENS_IN_A_TASK = 2048, 256, 1 << 20
 _EXCERPT_CHARACTERS = 160
+_SHORTEST_ENCODED_LINE = 60
 _ENCODED = re.compile(r"[A-Za-z0-9+/=_-]{400}|(?:[A-Za-z0-9+/]{60,76}\r?\n){6}")
 
 
@@ -45,9 +46,13 @@ def oddity(ids: NDArray[Any], text: str | None) -> tuple[str, int] | None:
     """What is odd, as a phrase, and the token from which it shows."""
     if repeat := longest_repeat(ids):
         return f"repeats itself for {repeat[1] - repeat[0]:,} tokens", repeat[0]
-    if text is None or len(visible := "".join(text.split())) < _SHORTEST_TEXT:
+    words = (text or "").split()
+    visible = "".join(words)
+    if text is None or len(visible) < _SHORTEST_TEXT:
         return None
-    if found := _ENCODED.search(text):
+    # The search is slow, and most texts have no word that is long enough for it.
+    has_long_word = max(map(len, words)) >= _SHORTEST_ENCODED_LINE
+    if has_long_word and (found := _ENCODED.search(text)):
         return "holds encoded data, such as base64", len(ids) * found.start() // len(text)
     if (share := visible.count("\ufffd") / len(visible)) > 0.05:
         return f"is {percent(share)} broken characters", 0

@@ -20,7 +20,7 @@ from tokenproof.dataset.layouts.table import LAYOUTS
 from tokenproof.dataset.rows import Rows
 from tokenproof.dataset.stored import documents_at
 from tokenproof.jobs import older
-from tokenproof.jobs.manifest import CONVERTED_CHAT, checked
+from tokenproof.jobs.manifest import CONVERTED_CHAT, Manifest, checked
 from tokenproof.jobs.recipe import Assembled
 from tokenproof.jobs.workspace import Staging
 from tokenproof.kinds.chat import serving_files
@@ -120,6 +120,13 @@ class ChatConversion(Conversion):
         for name, own in counts.items():
             own.conversations = sum(_conversations(p) for p in self.parts if p.split.name == name)
         return Assembled({"pad_id": self._pad_id, "splits": msgspec.to_builtins(counts)})
+
+    def describe(self, manifest: Manifest) -> dict[str, Any]:
+        figures = super().describe(manifest)
+        rows = sum(split["rows"] for split in manifest.contents["splits"].values())
+        if self.settings.pack and self.settings.max_length and rows:
+            figures["fill"] = figures["tokens"] / (rows * self.settings.max_length)
+        return figures
 
 
 def _require_one_format(settings: dict[str, ChatSettings]) -> None:

@@ -14,7 +14,7 @@ from msgspec import UNSET, UnsetType
 from tokenproof.core.findings import Error
 from tokenproof.core.hints import Hint
 from tokenproof.core.progress import OnProgress, Progress
-from tokenproof.core.wording import listing
+from tokenproof.core.wording import listing, percent
 from tokenproof.dataset.stored import StoredTokens, damaged, id_out_of_range
 from tokenproof.jobs.figures import OutputFigures, by_split
 from tokenproof.jobs.manifest import Artifact, InputEntry, Manifest
@@ -52,13 +52,16 @@ class ConvertFigures(OutputFigures, kw_only=True):
     # Token data has the first, and chat data the second.
     end_id: int | UnsetType | None = UNSET
     pad_id: int | UnsetType = UNSET
+    fill: float | UnsetType = UNSET  # For packed rows.
 
     def own_rows(self) -> list[tuple[str, str]]:
         unit = "documents" if self.pad_id is UNSET else "sequences"
         dropped = f"; {self.excluded:,} excluded" if self.excluded else ""
+        rows = [("from", listing(self.datasets)), (unit, by_split(self.splits, unit) + dropped)]
+        if self.fill is not UNSET:
+            rows.append(("rows", f"{by_split(self.splits, 'rows')}, {percent(self.fill)} full"))
         return [
-            ("from", listing(self.datasets)),
-            (unit, by_split(self.splits, unit) + dropped),
+            *rows,
             ("tokens", by_split(self.splits, "tokens")),
             ("tokenizer", pinned(self.tokenizer, self.commit)),
             ("layout", f"{self.layout}, {self.dtype}"),
