@@ -267,6 +267,8 @@ def test_flags_that_did_nothing(model, out):
 
 def test_a_column_of_the_type_json_is_decoded_and_keeps_its_nulls(verbose, tmp_path, out):
     datasets = pytest.importorskip("datasets")
+    if not hasattr(datasets, "Json"):
+        pytest.skip("this release of datasets cannot write such a column")
     records = [calling("f", x=None), {"messages": [user('"Zoë"\n'), reply("b")], "tools": []}]
     features = datasets.Features(
         {"messages": datasets.List(datasets.Json()), "tools": datasets.Json()}
