@@ -119,8 +119,8 @@ class Loader:
         if self._must_check_rank:
             require_alone()
             self._must_check_rank = False
-        batch = self._steps.batch_at(self._place)
-        self._place, self._was_just_restored = self._steps.after(self._place, 1), False
+        batch, self._place = self._steps.step_at(self._place)
+        self._was_just_restored = False
         if batch is None:
             raise StopIteration
         return batch

@@ -160,23 +160,26 @@ class Steps:
         place = Place(saved.position, min(saved.pass_start, saved.position) if self.epochs else 0)
         return replace(self, stream=resumed_stream(self.stream, saved, self.split)), place
 
-    def batch_at(self, place: Place, every: int = 1) -> Batch | None:
-        """`every` says how many steps later the caller will want its next batch."""
-        if (run := next(self._runs(place), None)) is None:
-            return None
+    def step_at(self, place: Place, every: int = 1) -> tuple[Batch | None, Place]:
+        """The batch, and the place after it. The caller will want its next `every` steps later."""
+        if (run := self._next_run(place.position, place)) is None:
+            return None, place
         laid, start, end, size = run
         if self._last_read is not laid:  # What was read ahead in the phase before can go.
             if self._last_read:
                 self._last_read.reader.forget()
             self._last_read = laid
-        if end - start >= size + self.world_size or self.after(place, 1).position == start + size:
+        # Only near the end of a run can a step be short, and `after` takes time to tell.
+        is_near_end = end - start < size + self.world_size
+        after = self.after(place, 1) if is_near_end else Place(start + size, place.pass_start)
+        if after.position == start + size:
             rows = size // self.world_size
             turns = Turns(start, rows, every * size, end, self.rank, self.world_size)
-            return batch_of(laid.reader.read(turns))
+            return batch_of(laid.reader.read(turns)), after
         if len(positions := self.positions(place, self.rank)):
-            return batch_of(laid.reader.take(positions))
+            return batch_of(laid.reader.take(positions)), after
         # No sample is left for this rank, but the others would wait for it.
-        return batch_of(laid.reader.take(np.array([start])).untrained())
+        return batch_of(laid.reader.take(np.array([start])).untrained()), after
 
     def entries(
         self, stretches: list[tuple[int, Stretch]], findings: list[Finding] | None = None
@@ -194,12 +197,22 @@ class Steps:
 
     def _runs(self, place: Place) -> Iterator[_Run]:
         """The steps from this place to the end of its pass, phase by phase."""
-        for laid in self.stream.phases[self.stream.number_at(place.position) :]:
+        position = place.position
+        while run := self._next_run(position, place):
+            yield run
+            position = run.end
+
+    def _next_run(self, position: int, in_pass: Place) -> _Run | None:
+        for laid in self.stream.phases[self.stream.number_at(position) :]:
             size = (laid.phase.batch_size or self.batch_size) * self.world_size
-            start = max(place.position, laid.start)
-            end = laid.end - (laid.end - start) % size if self.is_plan else self.end_of_pass(place)
+            start = max(position, laid.start)
+            if self.is_plan:
+                end = laid.end - (laid.end - start) % size
+            else:
+                end = self.end_of_pass(in_pass)
             if start < end:
-                yield _Run(laid, start, end, size)
+                return _Run(laid, start, end, size)
+        return None
 
     def _require_sizes(self, number: int, laid: LaidPhase) -> None:
         rows = laid.phase.batch_size or self.batch_size

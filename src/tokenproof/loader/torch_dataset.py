@@ -133,11 +133,11 @@ class _WorkerSteps:
                 "A plan is read once, and a second loop over this dataset would repeat it.",
                 hint="Keep one iterator, or give a new loader dataset.state_after(batches).",
             )
-        batch = steps.batch_at(place, every=self._workers)
+        batch, after = steps.step_at(place, every=self._workers)
         self._place = steps.after(place, self._workers)
         if batch is None:
             raise StopIteration
-        self._own_rows[0, _REACHED] = reached = steps.after(place, 1).position
+        self._own_rows[0, _REACHED] = reached = after.position
         if not self._processes:
             return TensorBatch.of(batch)
         # If the last rows did not divide evenly, accelerate would train the first ones again.
