@@ -6,11 +6,15 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+
 from tokenproof.commands.overlap.decoding import WINDOW_TOKENS, Decoder
+from tokenproof.commands.overlap.figures import BenchmarkFile
+from tokenproof.commands.overlap.kernels import Array
 from tokenproof.commands.overlap.words import END
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import StrPath, system_errors
@@ -54,6 +58,30 @@ class Benchmark:
     def source(self, record: int) -> dict[str, Any]:
         file, number, line = self.records[record]
         return {"file": self.files[file], "record": number, "line": line}
+
+    @cached_property
+    def file_of(self) -> Array:
+        """For each record, its place in `files`. Use it only after all texts are added."""
+        return np.array([record.file for record in self.records])
+
+    def by_file(
+        self, searched: Array, found: Array, boilerplate: Array | None = None
+    ) -> list[BenchmarkFile]:
+        """Counts these records. `boilerplate` has those that matched only as that."""
+        groups = slice(None), searched, found, slice(0) if boilerplate is None else boilerplate
+        size = len(self.files)
+        counts = [np.bincount(self.file_of[own], minlength=size).tolist() for own in groups]
+        return [
+            BenchmarkFile(name, records, tried, hit, common, hit / max(1, records))
+            for name, records, tried, hit, common in zip(self.files, *counts, strict=True)
+        ]
+
+    def taking_turns(self, records: Array, most: int) -> Array:
+        """The places of some of these records. Each file gets its first before any its second."""
+        order = np.argsort(self.file_of[records], kind="stable")
+        files = self.file_of[records[order]]
+        turns = np.arange(len(files)) - np.searchsorted(files, files)
+        return order[np.argsort(turns, kind="stable")[:most]]
 
     def add_texts(self, record: RecordPlace, named: list[tuple[str, str]]) -> None:
         texts = [text for _, text in named]

@@ -9,7 +9,6 @@ import numpy as np
 from tokenproof.commands.overlap.benchmark import Benchmark
 from tokenproof.commands.overlap.decoding import Decoder, Window
 from tokenproof.commands.overlap.figures import (
-    BenchmarkFile,
     MatchExample,
     MatchFigures,
     Overlap,
@@ -58,7 +57,6 @@ class FoundRecords:
         if not any(benchmark.texts) or not len((index := RecordIndex(benchmark)).searched):
             raise too_short(benchmark.files, "No record here has enough words of its own.")
         self._index, self._searcher = index, _Searcher(split.indexed, decoder, index)
-        self._file_of = np.array([record.file for record in benchmark.records])
 
     def check(self, executor: Executor, progress: OnProgress | None) -> Overlap:
         scan = Scan(self._split.indexed, executor, progress)
@@ -70,15 +68,16 @@ class FoundRecords:
                 by_record = _best(by_record, self._index.record_of[by_record["text"]])
         documents = _sorted(np.concatenate(by_document))
         records = self._index.record_of[by_record["text"]]
-        files = self._by_file(records)
+        files = self._benchmark.by_file(self._index.searched, records)
         self._findings += self._benchmark.findings
 
-        firsts = _best(by_record, self._file_of[records])
+        firsts = _best(by_record, self._benchmark.file_of[records])
         entries = list(self._split.entries(firsts["document"], self._findings))
         for text, entry in zip(firsts["text"].tolist(), entries, strict=True):
             record = self._index.record_of[text]
             where = self._benchmark.where(record)
-            self._findings.append(found_fault(files[self._file_of[record]], entry, where))
+            file = files[self._benchmark.file_of[record]]
+            self._findings.append(found_fault(file, entry, where))
         self._findings += unsearched_records(files, _WHY_UNSEARCHED)
         figures = MatchFigures(
             documents=scan.documents,
@@ -89,22 +88,10 @@ class FoundRecords:
         )
         return Overlap(figures, self._listed(documents))
 
-    def _by_file(self, found: Array) -> list[BenchmarkFile]:
-        names = self._benchmark.files
-        groups = np.arange(len(self._file_of)), self._index.searched, found
-        counts = [np.bincount(self._file_of[own], minlength=len(names)).tolist() for own in groups]
-        return [
-            BenchmarkFile(name, records, searched, hit, 0, hit / max(1, records))
-            for name, records, searched, hit in zip(names, *counts, strict=True)
-        ]
-
     def _shown(self, by_record: Array) -> Array:
-        """The files take turns, so that each has an example if there is room."""
         hits = _sorted(by_record)
-        files = self._file_of[self._index.record_of[hits["text"]]]
-        hits, files = hits[np.argsort(files, kind="stable")], np.sort(files)
-        turns = np.arange(len(hits)) - np.searchsorted(files, files)
-        return _sorted(hits[np.argsort(turns, kind="stable")[:_EXAMPLES]])
+        records = self._index.record_of[hits["text"]]
+        return _sorted(hits[self._benchmark.taking_turns(records, _EXAMPLES)])
 
     def _example(self, wanted: Any) -> MatchExample:
         document, text = int(wanted["document"]), int(wanted["text"])

@@ -55,7 +55,6 @@ class SharedWords:
             cause = f"No text here has the {index.fewest} words that a match needs."
             raise too_short(benchmark.files, cause)
         self._record_of = np.array(benchmark.owners, np.int64)[index.words.texts]
-        self._file_of = np.array([record.file for record in benchmark.records])
 
     def check(self, boilerplate: int, executor: Executor, progress: OnProgress | None) -> Overlap:
         found = search(self._searcher, boilerplate, executor, progress)
@@ -97,28 +96,16 @@ class SharedWords:
         return rare[own[rare + 1] - own[index.firsts[rare]] >= index.least_weight], common
 
     def _by_file(self, rare: Positions, common: Positions) -> list[BenchmarkFile]:
-        names, found = self._benchmark.files, np.unique(self._record_of[rare])
-        groups = (
-            np.arange(len(self._file_of)),
-            np.unique(self._record_of[self._runs]),
-            found,
-            np.setdiff1d(self._record_of[common], found),
-        )
-        counts = [np.bincount(self._file_of[own], minlength=len(names)).tolist() for own in groups]
-        return [
-            BenchmarkFile(name, records, searched, hit, boilerplate, hit / max(1, records))
-            for name, records, searched, hit, boilerplate in zip(names, *counts, strict=True)
-        ]
+        searched, found = np.unique(self._record_of[self._runs]), np.unique(self._record_of[rare])
+        only_common = np.setdiff1d(self._record_of[common], found)
+        return self._benchmark.by_file(searched, found, only_common)
 
     def _first_of_each_record(self, runs: Positions) -> Positions:
         return runs[np.sort(np.unique(self._record_of[runs], return_index=True)[1])]
 
     def _shown(self, rare: Positions) -> Positions:
-        """The files take turns, so that each has an example if there is room."""
         runs = self._first_of_each_record(rare)
-        files = self._file_of[self._record_of[runs]]
-        turns = np.arange(len(runs)) - np.searchsorted(files, files)
-        return np.sort(runs[np.argsort(turns, kind="stable")[:_EXAMPLES]])
+        return np.sort(runs[self._benchmark.taking_turns(self._record_of[runs], _EXAMPLES)])
 
     def _examples(self, runs: Positions, found: Found) -> list[MatchExample]:
         same, examples = self._index.same[runs], []
@@ -135,7 +122,9 @@ class SharedWords:
         return examples
 
     def _faults(self, files: list[BenchmarkFile], rare: Positions, found: Found) -> list[Finding]:
-        numbers, firsts = np.unique(self._file_of[self._record_of[rare]], return_index=True)
+        numbers, firsts = np.unique(
+            self._benchmark.file_of[self._record_of[rare]], return_index=True
+        )
         holders = found.first_holder[self._index.same[rare[firsts]]].tolist()
         entries, faults = list(self._split.entries(holders, self._findings)), []
         for number, run, entry in zip(
