@@ -56,6 +56,14 @@ class Contents(StoredContents, kw_only=True):
     fields_left_out: list[str] = msgspec.field(default_factory=list)
 
 
+def fill_of(manifest: Manifest, settings: ChatSettings) -> float | None:
+    """The share of packed rows that holds tokens. None if there are no such rows."""
+    splits = manifest.contents["splits"].values()
+    room: int = sum(split["rows"] for split in splits) * (settings.max_length or 0)
+    tokens: int = sum(split["tokens"] for split in splits)
+    return tokens / room if settings.pack and room else None
+
+
 def chat_folder(path: AnyPath, manifest: Manifest) -> Folder:
     settings = checked(path, manifest.settings, ChatSettings)
     checked(path, manifest.contents, Contents)

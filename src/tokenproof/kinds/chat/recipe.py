@@ -22,7 +22,7 @@ from tokenproof.jobs.results import Result
 from tokenproof.jobs.workspace import Staging
 from tokenproof.kinds.chat import serving_files
 from tokenproof.kinds.chat.chat_format import ChatFormat
-from tokenproof.kinds.chat.contents import ChatFigures, Contents, SplitCounts
+from tokenproof.kinds.chat.contents import ChatFigures, Contents, SplitCounts, fill_of
 from tokenproof.kinds.chat.encode import ChatEncoder, accepted
 from tokenproof.kinds.chat.reference import Sequence, rows_of
 from tokenproof.kinds.chat.settings import RECIPE, ChatSettings
@@ -114,14 +114,13 @@ class ChatRecipe(Recipe):
         splits = msgspec.convert(manifest.contents, Contents).splits.values()
         names = ("conversations", "sequences", "rows", "tokens", "trained_tokens")
         sums = {name: sum(getattr(split, name) for split in splits) for name in names}
-        room = sums["rows"] * (self.settings.max_length or 0)
         return (
             manifest.contents
             | sums
             | {
                 "layout": self.settings.layout,
                 "longest_row": max(split.longest_row for split in splits),
-                "fill": sums["tokens"] / room if self.settings.pack else None,
+                "fill": fill_of(manifest, self.settings),
                 "stop_tokens": list(self._format.stops.values()),
                 "template_options": self.settings.template_option,
             }

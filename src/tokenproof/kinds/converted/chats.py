@@ -24,6 +24,7 @@ from tokenproof.jobs.manifest import CONVERTED_CHAT, Manifest, checked
 from tokenproof.jobs.recipe import Assembled
 from tokenproof.jobs.workspace import Staging
 from tokenproof.kinds.chat import serving_files
+from tokenproof.kinds.chat.contents import fill_of
 from tokenproof.kinds.chat.packability import require_packable
 from tokenproof.kinds.chat.settings import ChatSettings
 from tokenproof.kinds.chat.writing import SplitWriter
@@ -123,9 +124,8 @@ class ChatConversion(Conversion):
 
     def describe(self, manifest: Manifest) -> dict[str, Any]:
         figures = super().describe(manifest)
-        rows = sum(split["rows"] for split in manifest.contents["splits"].values())
-        if self.settings.pack and self.settings.max_length and rows:
-            figures["fill"] = figures["tokens"] / (rows * self.settings.max_length)
+        if (fill := fill_of(manifest, self.settings)) is not None:
+            figures["fill"] = fill
         return figures
 
 
