@@ -101,11 +101,11 @@ def drop_copied_data(folder: AnyPath, key: str, places: dict[int, tuple[str, int
 
 def has_lost_data(folder: AnyPath, result: Result) -> bool:
     """Whether its file points to an output that no longer has that data."""
-    if not isinstance(folder, Path) or (folder / result.key).stat().st_size > sum(
-        result.data_bytes
-    ):
+    if not isinstance(folder, Path):
         return False
-    return load_result(folder, result.key) is None
+    # A file that is larger than its data has dropped none, and need not be read.
+    is_whole = (folder / result.key).stat().st_size > sum(result.data_bytes)
+    return not is_whole and load_result(folder, result.key) is None
 
 
 def with_data(folder: AnyPath, result: Result) -> Result:

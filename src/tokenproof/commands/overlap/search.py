@@ -78,12 +78,10 @@ class Scan:
         groups = stored.document_groups(4 * WINDOW_TOKENS)
         sizes = np.diff([stored.start_of(n) for n in (0, *(g.stop for g in groups))]).tolist()
         own = executor.own(sizes)
-        self._groups, self._executor, self._progress = (
-            groups[own.start : own.stop],
-            executor,
-            progress,
-        )
-        self.documents, self.tokens = sum(map(len, self._groups)), sum(sizes[own.start : own.stop])
+        self._executor, self._progress = executor, progress
+        self._groups = groups[own.start : own.stop]
+        self.documents = sum(map(len, self._groups))
+        self.tokens = sum(sizes[own.start : own.stop])
 
     def map(self, search_group: Callable[[range], Result]) -> Iterator[Result]:
         done = 0
