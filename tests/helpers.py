@@ -1,8 +1,10 @@
 """Making inputs, and reading outputs without any of tokenproof's own readers."""
 
 import json
+import os
 import random
 import re
+import shutil
 import subprocess
 import sys
 from itertools import pairwise
@@ -117,3 +119,12 @@ def slow_except(cases, *quick):
     """Parameters of a test. Those that are not named in `quick` are left to the slow tests."""
     rows = (case if isinstance(case, tuple) else (case,) for case in cases)
     return [pytest.param(*row, marks=[pytest.mark.slow] * (row[0] not in quick)) for row in rows]
+
+
+def require_program(name):
+    """The path of an optional program. Without it the test is skipped, unless CI installed it."""
+    found = shutil.which(name)
+    if found is None:
+        stop = pytest.fail if os.environ.get("TOKENPROOF_HAS_PROGRAMS") else pytest.skip
+        stop(f"needs {name} on the PATH")
+    return found

@@ -93,7 +93,8 @@ def run_line(line, monkeypatch):
         return mlperf(words[3:])
     if words[:1] != ["tokenproof"]:
         return None
-    if ELSEWHERE.search(line):
+    lacks_llama_cpp = ".gguf" in line and not shutil.which("llama-tokenize")
+    if ELSEWHERE.search(line) or lacks_llama_cpp:
         return 0 if build_parser().parse_args(words[1:]) else 2
     expanded = [
         found for word in words[1:] for found in (f"'{word}'" not in line and glob(word)) or [word]

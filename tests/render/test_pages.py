@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,7 +15,7 @@ from tests import tiny_tokenizers
 from tests.chat.conversations import chat, lines, many, model_folder
 from tests.cli.test_command_line import commands
 from tests.entropy.recorded_files import HUB
-from tests.helpers import command, jsonl, slow_except, write
+from tests.helpers import command, jsonl, require_program, slow_except, write
 from tokenproof.cli.commands import build_parser
 from tokenproof.cli.main import main
 from tokenproof.tokenizer.opening import find_tokenizer
@@ -34,9 +33,7 @@ pytestmark = pytest.mark.xdist_group("browser")
 
 @pytest.fixture(scope="module")
 def browser():
-    found = shutil.which("chromium") or shutil.which("google-chrome")
-    if found is None and not os.environ.get("CI"):
-        pytest.skip("needs chromium on PATH")
+    found = require_program("chromium")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:

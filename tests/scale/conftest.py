@@ -1,5 +1,4 @@
 import gzip
-import shutil
 import uuid
 from types import SimpleNamespace
 
@@ -10,7 +9,7 @@ from pyarrow import parquet
 import tokenproof
 from tests.chat.conversations import lines, many, model_folder
 from tests.entropy.recorded_files import HUB
-from tests.helpers import STORIES, jsonl, prose, write
+from tests.helpers import STORIES, jsonl, prose, require_program, write
 from tests.jobs.toy import prepare_shout
 from tests.scale.seaweed import Prefix, Seaweed
 from tokenproof.records import reader
@@ -19,8 +18,7 @@ from tokenproof.storage.remote import store_for
 
 @pytest.fixture(scope="session")
 def seaweed(tmp_path_factory):
-    if shutil.which("weed") is None:
-        pytest.skip("needs SeaweedFS's weed on PATH: conda-forge has it as seaweedfs")
+    require_program("weed")
     server = Seaweed(tmp_path_factory.mktemp("seaweed"))
     server.start()
     try:

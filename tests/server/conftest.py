@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 
 import pytest
@@ -8,15 +7,11 @@ from tokenizers import Tokenizer
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from examples.export_gguf import export
+from tests.helpers import require_program
 from tests.server.running import llama_server
 from tokenproof.tokenizer.opening import find_tokenizer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def require_program(name):
-    if not shutil.which(name):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name} on the PATH")
 
 
 def save_model(folder, tokenizer, seed=0):

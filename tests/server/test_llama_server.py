@@ -11,9 +11,9 @@ import pytest
 import tokenproof
 from examples.export_gguf import export
 from tests.chat.conversations import CASES, CHATML, chat, lines
-from tests.helpers import ROOT, codes, write
+from tests.helpers import ROOT, codes, require_program, write
 from tests.manual.guides import matches, steps_of
-from tests.server.conftest import SMOLLM2, faults, require_program, save_model, template_of
+from tests.server.conftest import SMOLLM2, faults, save_model, template_of
 from tests.server.running import llama_server
 from tokenproof.testing import assert_matching_server
 

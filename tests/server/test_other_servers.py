@@ -9,8 +9,8 @@ import pytest
 import tokenproof
 from examples.export_gguf import export
 from tests.chat.conversations import CASES, chat, lines
-from tests.helpers import codes, write
-from tests.server.conftest import faults, require_program
+from tests.helpers import codes, require_program, write
+from tests.server.conftest import faults
 from tests.server.running import ollama, vllm_renderer
 from tokenproof.server_check.cases import rule_and_cases
 from tokenproof.server_check.client import Client

@@ -1,6 +1,5 @@
 """GGUF files with planted faults, run by the real llama.cpp and checked without it."""
 
-import os
 import shutil
 import struct
 
@@ -10,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenproof
-from tests.helpers import STORIES, codes, command, write
+from tests.helpers import STORIES, codes, command, require_program, write
 from tests.tokenizer import folders, gguf_files
 from tests.tokenizer.folders import BOS, CLOSE, OPEN, TEMPLATE
 from tokenproof.tokenizer.gguf_file import read_gguf
@@ -21,8 +20,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.fixture
 def llama_cpp():
-    if not shutil.which(PROGRAM):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {PROGRAM} on the PATH")
+    require_program(PROGRAM)
 
 
 @pytest.fixture
