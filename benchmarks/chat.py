@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import subprocess
 from collections.abc import Iterator
 from itertools import islice
@@ -14,13 +15,13 @@ from setting import Setting, main, modern
 WORDS = {"system": 40, "user": 100, "assistant": 300}
 
 
-def write_chats(setting: Setting, name: str, texts: Iterator[str]) -> Path:
+def write_chats(setting: Setting, name: str, texts: Iterator[str], scale: float = 1) -> Path:
     """The text cut into one to four exchanges each. Every third has a system message."""
     words = (word for text in texts for word in text.split(" ") if word)
     draw = random.Random(0)
 
     def message(role: str) -> dict[str, str]:
-        taken = zip(range(draw.randint(5, WORDS[role])), words, strict=False)
+        taken = zip(range(draw.randint(5, round(scale * WORDS[role]))), words, strict=False)
         return {"role": role, "content": " ".join(word for _, word in taken).strip()[:8000]}
 
     with (path := setting.scratch / name).open("w", encoding="utf-8") as file:
@@ -89,6 +90,19 @@ def traces(setting: Setting) -> None:
     print_ratios("Verifying traces", medians(verifying, setting.output, setting.rounds))
 
 
+def tables(setting: Setting) -> None:
+    """`verify` on another tool's table of 100,000 conversations, beside preparing them."""
+    chats = write_chats(setting, "short.jsonl", setting.texts(), scale=0.2)
+    chats.write_bytes(b"".join(chats.read_bytes().splitlines(True)[:100_000]))
+    preparing = prepare(setting, chats)
+    run(prepare(setting, chats, "--layout", "parquet"))
+    table = shutil.copy(setting.output / "train.parquet", setting.scratch / "theirs.parquet")
+    verifying = tokenproof("verify", table, "--tokenizer", modern() / "llama3")
+    commands = {"prepare chat": preparing, "verify": verifying}
+    print_ratios("A table", medians(commands, setting.output, setting.rounds))
+    print_peaks("A table", commands, setting.output)
+
+
 def memory(setting: Setting) -> None:
     flags = "--workers", 2, "--pack", "--max-length", 8192, "--too-long", "skip"
     commands = {
@@ -111,4 +125,4 @@ def packing(setting: Setting) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, speed, traces, memory, packing)
+    main(__doc__, speed, traces, tables, memory, packing)

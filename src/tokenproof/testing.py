@@ -16,10 +16,16 @@ __all__ = [
     "assert_matching_model",
     "assert_matching_server",
     "assert_same_dataset",
+    "assert_sound_dataset",
 ]
 
 # pytest then shows the caller's line, not ours.
 __tracebackhide__ = True
+
+
+def assert_sound_dataset(data: Any, tokenizer: Any = None, **options: Any) -> Report:
+    """See `tokenproof.verify`."""
+    return _passed(tokenproof.verify(data, tokenizer=tokenizer, **options))
 
 
 def assert_same_dataset(a: StrPath, b: StrPath, **options: Any) -> Report:

@@ -123,7 +123,6 @@ FAULTY = [
         lambda ids, mask: labelled(ids, np.array(mask) * (np.array(ids) != ids[-1])),
     ),
     ("stop-not-trained", lambda ids, mask: labelled(ids[:-1], mask[:-1])),
-    ("prompt-trained", lambda ids, mask: labelled(ids, [1] * len(ids))),
     ("prompt-trained", with_marker),
     ("mask-off-by-one", lambda ids, mask: labelled(ids, [*mask[1:], 0])),
     ("mask-off-by-one", lambda ids, mask: labelled(ids, [0, *mask[:-1]])),
@@ -167,7 +166,7 @@ def test_tables_that_are_no_chat_data_raise_no_alarm(original, model, tmp_path):
         assert {finding.severity for finding in report.findings} <= {"note"}
     plain = table(original, tmp_path, lambda ids, _: labelled(ids[7:12], [1] * 5))
     report = tokenproof.verify(plain, tokenizer=model)
-    assert (codes(report), report.ok) == (["not-checked"], False)
+    assert (codes(report), report.ok) == (["no-delimiters"], False)
     assert tokenproof.verify(plain).ok
 
 

@@ -83,7 +83,8 @@ def test_a_moved_boundary_under_a_matching_hash(prepared):
     ends[9] += 1
     ends.tofile(prepared / "train.bin.index")
     rehash(prepared)
-    assert [(f.code, f.where.record) for f in verify(prepared).findings][-1] == ("ids-differ", 9)
+    found = [(f.code, f.where.record) for f in verify(prepared).findings]
+    assert found[-2:] == [("ids-differ", 9), ("index-mismatch", 9)]
 
 
 @pytest.mark.parametrize(

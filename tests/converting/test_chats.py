@@ -67,4 +67,4 @@ def test_other_formats_are_refused(prepared, tmp_path, out):
 def test_verify_finds_a_mask_that_was_moved(prepared, out):
     tokenproof.convert(prepared("data"), out)
     forge(out, "train.bin.mask", [0, stored(out)[0][1].index(1)], [1, 0], "u1")
-    assert codes(tokenproof.verify(out, workers=1)) == ["mask-differs"]
+    assert codes(tokenproof.verify(out, workers=1)) == ["mask-differs", "mask-off-by-one"]

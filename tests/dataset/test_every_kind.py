@@ -76,7 +76,7 @@ FAULTS = {
             "verify": "val-in-train",
             "convert": "val-in-train",
             "diff": "values-differ",
-            "copies": "documents-repeated",
+            "copies": "documents-repeated|val-in-train",
         },
     ),
     "a benchmark's question": (

@@ -98,7 +98,15 @@ def test_a_table_trains_what_its_mask_says(row, suffix, tmp_path):
 @pytest.mark.parametrize(
     ("row", "code"),
     [
-        (ROW | {"labels": [-100, 7, 8, -100]}, "labels-differ"),
+        (ROW | {"labels": [-100, 7, 8, -100]}, "labels-shifted"),
+        (ROW | {"labels": [-100, 6, 5, -100]}, "labels-differ"),
+        (ROW | {"labels": [None, None, 7, 8]}, "labels-differ"),
+        (ROW | {"labels": "[-100, -100, 7, 8]"}, "labels-differ"),
+        (ROW | {"labels": [7, 8]}, "labels-differ"),
+        (ROW | {"position_ids": [0, 1, 5, 6]}, "bad-shape"),
+        ({"input_ids": [5, 6, 7, 8], "response_mask": [1, 1]}, "labels-differ"),
+        ({"input_ids": [5, 6, 7, 8], "entrainer": [0, 0, 1, 1]}, "labels-differ"),
+        ({"prompt_ids": [5], "chosen_ids": [6], "rejected_ids": [7]}, "not-a-dataset"),
         (ROW | {"input_ids": [5, -6, 7, 8]}, "id-out-of-range"),
         (ROW | {"attention_mask": [1]}, "bad-shape"),
         ({"input_ids": [5, 6, 7, 8], "prompt_mask": [1, 1, 0, 0]}, "labels-differ"),

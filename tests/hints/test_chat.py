@@ -212,13 +212,13 @@ CASES = [
         "Pass --tokenizer with the model's own",
         [*given(SHORT), f"{CHAT} --layout parquet", lambda: shutil.copy("out/train.parquet", ".")],
         "verify train.parquet",
-        ["--tokenizer tok"],
+        ["--tokenizer tok", "--only labels,vocabulary"],
     ),
     Case(
-        "on purpose, leave out --tokenizer",
-        [*given(), table("a.parquet", input_ids=[[1, 2, 3]], labels=[[-100, 2, 3]])],
+        "If they have another format on purpose",
+        [*given(), table("a.parquet", input_ids=[[1, 2, 3]], labels=[[-100, -100, 3]])],
         "verify a.parquet --tokenizer tok",
-        ["verify a.parquet"],
+        ["--only labels,vocabulary"],
     ),
 ]
 

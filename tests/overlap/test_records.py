@@ -8,7 +8,7 @@ import pytest
 import tokenproof
 from tests.helpers import codes, jsonl, prose, write
 from tests.overlap.test_check import OTHER, QUESTION, check, listed, prepared
-from tokenproof.commands.overlap import decoding, record_rule
+from tokenproof.commands.overlap import decoding, record_kernels, record_rule
 
 SUM = "Mia buys 14 pencils at 35 cents each and 3 rulers at 120 cents each. How much does she pay?"
 METAL = {"question": "Which metal melts first?", "choices": ["tin", "iron", "gold", "zinc"]}
@@ -120,6 +120,10 @@ def test_the_documents_found_are_those_of_the_plain_rule(seed, tmp_path, monkeyp
         ]
         for _ in range(25)
     ]
+    for record in records[:6]:
+        record.append((draw.choice(["passage", "answer"]), text(60)))
+    template = text(9)
+    records += [[("question", f"{template} {n} ka"), ("A", text(2))] for n in range(seed % 2 * 12)]
     documents = [
         " ".join([text(9), *(spoiled(own) for _, own in record[: draw.randint(1, 5)]), text(9)])
         for record in draw.choices(records, k=50)
@@ -131,3 +135,73 @@ def test_the_documents_found_are_those_of_the_plain_rule(seed, tmp_path, monkeyp
     assert 0 < len(expected) < len(documents)
     assert {each["document"] for each in listed(tmp_path / "list.jsonl")} == expected
     assert report.stats["benchmarks"][0]["found"] == len(set().union(*held))
+
+
+STEM = "Which of the following would be the best title for the text?"
+PASSAGE = (
+    "Eels hatch in the open ocean and drift for two years before they reach a river. There they "
+    "grow for a decade, turn silver, stop eating, and swim back to spawn where they began."
+)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"article": PASSAGE, "question": STEM, "options": ["The life of an eel", "On dams"]},
+        {"query": STEM, "A": "The life of an eel", "B": "On dams", "Lesetext": PASSAGE},
+    ],
+)
+def test_a_stock_question_needs_its_passage_or_its_choices(record, tmp_path):
+    pages = [f"Guilds set the price of bread.\n{STEM}\nA. Bakers", PASSAGE, f"{STEM}\nA. On dams"]
+    report = check(prepared(tmp_path, pages), [record], list=tmp_path / "list.jsonl")
+    assert sorted(each["document"] for each in listed(tmp_path / "list.jsonl")) == [1, 2]
+    assert not report.ok
+
+
+def test_a_short_question_with_a_long_solution_is_a_leak_by_itself(tmp_path):
+    assert not check(prepared(tmp_path, [STEM]), [{"problem": STEM, "solution": PASSAGE}]).ok
+
+
+def test_boilerplate_does_not_make_a_record_count_as_searched(tmp_path):
+    questions = [SUM, "Solve: 96 = 8 k", "Expand: 3(k-2)"]
+    licence = "Free to share, with credit to the club"
+    records = [{"question": each, "terms": licence} for each in questions]
+    [counts] = check(prepared(tmp_path, questions), records).stats["benchmarks"]
+    assert (counts["searched"], counts["found"]) == (1, 1)
+
+
+@pytest.mark.parametrize("slot", ["{}", "name{}x"])
+def test_records_from_one_template_each_meet_only_their_own_documents(slot, tmp_path, monkeypatch):
+    middle = "walks along the old harbour wall every single morning and then counts all of the"
+    questions = [f"If {slot.format(n % 20)} {middle} {slot.format(n // 20)}?" for n in range(400)]
+    compared, follow = [], record_kernels.follow_questions
+
+    def counting(known, words, candidates, *others):
+        compared.append(len(candidates))
+        follow(known, words, candidates, *others)
+
+    monkeypatch.setattr(record_kernels, "follow_questions", counting)
+    report = check(prepared(tmp_path, questions), [{"question": each} for each in questions])
+    assert report.stats["benchmarks"][0]["found"] == 400
+    assert max(compared) == 400
+
+
+@pytest.mark.parametrize("title", ["# Exported: 2026-07-21", "Quiz,,", "Quiz of the year\n"])
+def test_a_table_may_have_a_title(title, tmp_path):
+    quiz = write(tmp_path / "quiz.csv", f'{title}\nid,question,answer\n1,"{SUM}",850\n')
+    report = check(prepared(tmp_path, [SUM]), quiz)
+    assert (report.stats["benchmarks"][0]["records"], report.ok) == (1, False)
+
+
+def test_a_copy_across_splits_is_a_fault_and_one_inside_a_split_is_not(tmp_path):
+    def verdict(name, held_out):
+        rows = [{"text": each} for each in (SUM, SUM, "Yes.")]
+        tokenproof.prepare_tokens(rows, tmp_path / "train", overwrite=True)
+        tokenproof.prepare_tokens([{"text": held_out}], tmp_path / "val", overwrite=True)
+        for split in ("train", "val"):
+            write(tmp_path / name / f"{split}.bin", (tmp_path / split / "train.bin").read_bytes())
+        report = tokenproof.check_overlap(tmp_path / name, dtype="uint8")
+        return report.ok, codes(report)
+
+    assert verdict("short", "Yes.") == (True, ["documents-repeated"])
+    assert verdict("long", SUM) == (False, ["val-in-train", "documents-repeated"])

@@ -9,6 +9,8 @@ from dataclasses import replace
 import msgspec
 from numpy.typing import DTypeLike
 
+from tokenproof.check.data.checks import CUTS
+from tokenproof.check.data.datasets import verify_foreign
 from tokenproof.core.arguments import bad_argument, idle_flag, require_integer
 from tokenproof.core.files import StrPath, system_errors
 from tokenproof.core.findings import Error, Finding, Severity, Where
@@ -28,7 +30,6 @@ from tokenproof.kinds.converted.chats import ChatConversion
 from tokenproof.kinds.converted.parts import Part, inputs_and_lineage, moved_path
 from tokenproof.kinds.converted.recipe import Conversion, RecordedTokenizer
 from tokenproof.kinds.converted.tokens import TokenConversion
-from tokenproof.kinds.foreign import verify_files
 from tokenproof.kinds.opening import find_dataset
 from tokenproof.records.input import Input
 from tokenproof.report.keywords import hints_name_keywords
@@ -36,9 +37,8 @@ from tokenproof.report.report import Report
 from tokenproof.storage.paths import AnyPath, as_path
 from tokenproof.workers.executor import Executor
 
-_CUTS = ("file-cut", "delimiters-missing", "documents-truncated", "ids-padded", "replies-cut")
 # Converting checks the ids and the delimiter itself, and `verify` still finds a leak afterwards.
-_FOUND_ELSEWHERE = ("id-out-of-range", "no-delimiters", "no-tokens", "val-in-train")
+_FOUND_ELSEWHERE = ("id-out-of-range", "no-delimiters", "no-tokens", "val-in-train", "not-checked")
 
 
 @hints_name_keywords
@@ -102,6 +102,7 @@ def convert(
         recipe = ChatConversion(parts, lineage, recorded, layout, digest, max_length)
     else:
         recipe = TokenConversion(parts, lineage, recorded, layout, chosen, digest)
+    recipe.allow_cut = bool(allow_cut)
     recipe.progress = progress if executor == "local" else None
     with running:
         running.require_visible([file.path for part in parts for file in part.split.ids.files])
@@ -193,11 +194,11 @@ def _recorded_tokenizer(datasets: list[Dataset], output: AnyPath) -> RecordedTok
 
 def _require_sound(dataset: Dataset, eot: str | int | None, allow_cut: bool) -> None:
     """Raise for each fault of `verify` that a new index and manifest would hide."""
-    for fault in verify_files(dataset, eot)[0]:
+    for fault in verify_foreign(dataset, eot)[0]:
         is_told = eot is not None and fault.code == "delimiters-missing"
         if fault.severity != "fault" or fault.code in _FOUND_ELSEWHERE or is_told:
             continue
-        if fault.code not in _CUTS:
+        if fault.code not in CUTS:
             code = "tokenizer-differs" if fault.code == "tokenizer-unfit" else fault.code
             raise Error(code, fault.message, fault.where, fault.hint)
         if not allow_cut:

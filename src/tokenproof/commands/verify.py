@@ -1,45 +1,55 @@
-"""`verify`: is this dataset whole, and is it what its inputs give?
+"""`verify`: is this dataset whole, and is it what its reference gives?
 
 For a folder of ours, this checks the hashes and the counts, has the folder's kind recompute a
-sample, and blames a changed input for any difference. Under --shard, each shard hashes and
-recomputes its share, and the first also makes the checks that need the whole dataset.
+sample, and blames a changed input for any difference. What has no inputs to be rebuilt from gets
+the checks of `check.data`. Under --shard, each shard hashes and recomputes its share, and the first
+also makes the checks that need the whole dataset.
 """
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tokenproof.core.arguments import bad_argument, idle_flag
+from tokenproof.check.data.checks import NAMES
+from tokenproof.check.data.datasets import check_folder, verify_foreign
+from tokenproof.core.arguments import bad_argument, idle_flag, named_checks
 from tokenproof.core.files import StrPath, system_errors
-from tokenproof.core.findings import Damaged, Error, Finding, is_ok
+from tokenproof.core.findings import Damaged, Error, Finding, Where, is_ok
 from tokenproof.core.hints import Hint
 from tokenproof.core.progress import OnProgress
-from tokenproof.dataset.dataset import TABLES
+from tokenproof.core.wording import listing
+from tokenproof.dataset.dataset import TABLES, Dataset
 from tokenproof.dataset.folder import Folder
-from tokenproof.dataset.leaks import leaks
+from tokenproof.dataset.lazy_tokenizer import LazyTokenizer
+from tokenproof.dataset.memory import dataset_in_memory
 from tokenproof.dataset.split import Split
 from tokenproof.jobs.freshness import damaged_outputs
 from tokenproof.jobs.manifest import CONVERTED_CHAT, CONVERTED_TOKENS
+from tokenproof.kinds.bert.features import is_bert
+from tokenproof.kinds.bert.rules import check_records
 from tokenproof.kinds.bert.verify import verify_samples
+from tokenproof.kinds.bert.vocabulary import find_vocabulary
 from tokenproof.kinds.chat.verify import verify_chat
 from tokenproof.kinds.converted.verify import verify_converted
 from tokenproof.kinds.entropy.shard_files import no_shards
 from tokenproof.kinds.entropy.verify import verify_shards
-from tokenproof.kinds.foreign import verify_files
 from tokenproof.kinds.opening import find_dataset
 from tokenproof.kinds.tokens.verify import verify_tokens
-from tokenproof.kinds.verification import FolderFigures, Verification
+from tokenproof.kinds.verification import FolderFigures, Verification, VerifyFigures
 from tokenproof.report.keywords import hints_name_keywords
 from tokenproof.report.report import Report
 from tokenproof.storage.paths import as_path
+from tokenproof.storage.remote import RemotePath
 from tokenproof.storage.store import is_storage_error
+from tokenproof.tables.files import first_records
 from tokenproof.workers.executor import Executor
 
 _SEQUENCES_AT_ONCE = 1024
@@ -56,10 +66,11 @@ _KINDS: dict[str, Callable[[Verification], list[Finding]]] = {
 
 @hints_name_keywords
 def verify(
-    path: StrPath,
+    path: StrPath | Any,
     *,
     full: bool = False,
-    tokenizer: StrPath | None = None,
+    tokenizer: StrPath | Any = None,
+    only: str | Iterable[str] | None = None,
     dtype: DTypeLike | None = None,
     eot: str | int | None = None,
     model: StrPath | None = None,
@@ -70,12 +81,12 @@ def verify(
     shard: str | tuple[int, int] | None = None,
     progress: OnProgress | None = None,
 ) -> Report:
-    """Check a prepared folder, or token files, chat data or tables that another tool wrote.
+    """Check a prepared folder, another tool's files or tables, or data in memory.
 
     A folder of ours has every hash checked and a sample of its documents recomputed; with `full`,
-    all of them. Other token files are checked for structure, width, ids, delimiters, truncation and
-    overlap, as far as `tokenizer`, `dtype` and `eot` or the files themselves allow.
-
+    all of them. Other data must be what `tokenizer` and its chat template would give; `only` names
+    the checks to make. In place of a path, pass a dataset of rows with `input_ids`, or an iterable
+    of batches, of which the first 10,000 rows are read unless `full` is set.
     Stored entropies are recomputed with `model`, within `max_error` and `mean_error` for each row.
 
     Damage is a fault in the report; only a check that cannot run raises `tokenproof.Error`.
@@ -83,15 +94,21 @@ def verify(
     if not all(limit is None or 0 <= limit < math.inf for limit in (max_error, mean_error)):
         raise bad_argument(Hint("{--max-error} and {--mean-error} must be zero or more."))
     running = Executor(executor, workers, shard)
-    place = as_path(path).absolute() if executor == "ray" else as_path(path)
+    checks = None if only is None else named_checks(only, NAMES)
+    place = as_path("<memory>")
+    if is_path := isinstance(path, str | os.PathLike | RemotePath):
+        place = as_path(path).absolute() if executor == "ray" else as_path(path)
     try:
         with running, system_errors(place):
-            dataset = find_dataset(place, tokenizer, dtype, eot)
+            if is_path:
+                dataset = find_dataset(place, tokenizer, dtype, eot)
+            else:
+                dataset = dataset_in_memory(path, LazyTokenizer(tokenizer), eot, is_whole=full)
             if model is not None and dataset.kind not in ("entropy", "bert"):
                 raise no_shards(place)
             run = Verification(dataset, full, eot, running, progress, model, max_error, mean_error)
             with closing(run):
-                _verify(run)
+                _verify(run, checks)
     except Error as error:
         if isinstance(error, Damaged) or error.finding.code == "not-a-dataset":
             return Report([error.finding])
@@ -102,26 +119,51 @@ def verify(
         raise Error(gap.code, gap.message, gap.where, hint)
     if running.shard:
         run.figures.shard = str(running.shard)
-    return Report(run.findings + _idle_flags(run, dtype), run.figures)
+    return Report(run.findings + _idle_flags(run, dtype, only), run.figures)
 
 
-def _verify(run: Verification) -> None:
+def _verify(run: Verification, only: list[str] | None) -> None:
     dataset, executor = run.dataset, run.executor
     if dataset.manifest:
-        _verify_folder(run)
+        _verify_folder(run, only)
     elif dataset.kind in _KINDS:
         run.findings += _KINDS[dataset.kind](run)
     elif executor.shard:
         raise bad_argument(
             Hint("{--shard} needs a prepared folder, or entropy shards."), "Leave it out."
         )
+    elif not dataset.splits:
+        run.findings, run.figures = executor.call(partial(_verify_other_tables, dataset))
     else:
-        run.findings, run.figures = executor.call(partial(verify_files, dataset, run.eot))
+        # Ray's workers cannot see what was unpacked here, and each does its checks alone.
+        is_remote = executor.cluster is not None and bool(dataset.files)
+        workers = 1 if is_remote else executor.workers
+        verify_ids = partial(verify_foreign, dataset, run.eot, run.full, only, workers)
+        run.findings, run.figures = executor.call(verify_ids) if is_remote else verify_ids()
     if dataset.folder:
         run.findings = [_with_source(finding, run) for finding in run.findings]
 
 
-def _verify_folder(run: Verification) -> None:
+def _verify_other_tables(dataset: Dataset) -> tuple[list[Finding], VerifyFigures]:
+    """BERT samples obey their rules, and any other table can only be read to its end."""
+    findings: list[Finding] = []
+    tables, named = dataset.all_tables, dataset.lazy_tokenizer.path
+    first = first_records(tables)
+    vocabulary = None
+    where = Where(str(dataset.path))
+    if first and is_bert(first):
+        vocabulary = None if named is None else find_vocabulary(named).ids
+    elif first and "input_ids" in first.columns:
+        message = "input_ids must be a list of whole numbers in every record."
+        findings.append(Finding("bad-shape", "fault", message, where, hint="Make the file again."))
+    elif first and dataset.lazy_tokenizer.named is not None:
+        message = f"There is no column input_ids to compare, only {listing(first.columns)}."
+        hint = "Tokenize it first, as `prepare` does."
+        findings.append(Finding("not-checked", "fault", message, where, hint=hint))
+    return findings, check_records(tables, vocabulary, findings)
+
+
+def _verify_folder(run: Verification, only: list[str] | None) -> None:
     outputs = run.executor.own_of(run.manifest.outputs, lambda entry: entry.bytes)
     run.findings += damaged_outputs(run.path, outputs, run.executor)
     run.damaged_files = {finding.where.file for finding in run.findings if finding.where}
@@ -146,6 +188,10 @@ def _verify_folder(run: Verification) -> None:
         raise failure
     elif not run.damaged_files:  # Otherwise the wrong hash has said it already.
         run.findings.append(failure.finding)
+    if run.dataset.folder and failure is None and run.is_first_shard:
+        assert isinstance(run.figures, FolderFigures)
+        is_rebuilt = bool(run.figures.tokens_recomputed) and not differences
+        run.findings += check_folder(run, is_rebuilt, only)
 
 
 def _check_ids(run: Verification, folder: Folder) -> None:
@@ -170,10 +216,6 @@ def _check_ids(run: Verification, folder: Folder) -> None:
         if folder.end_id is not None and len(split.ids):
             edge = 0 if folder.layout.delimiter_first else len(split.ids) - 1
             run.check_manifest("end id", folder.end_id, int(split.ids.read(edge, edge + 1)[0]))
-    # --val splits by a hash of the text, which cannot put one document in both.
-    if folder.val is None:
-        for check in leaks({name: split.ids for name, split in splits.items()}):
-            run.findings += check() if folder.layout.is_table else run.executor.call(check)
 
 
 def _counts_of(split: Split) -> dict[str, int]:
@@ -208,12 +250,14 @@ def _with_source(finding: Finding, run: Verification) -> Finding:
     return finding
 
 
-def _idle_flags(run: Verification, dtype: DTypeLike | None) -> list[Finding]:
+def _idle_flags(run: Verification, dtype: DTypeLike | None, only: object) -> list[Finding]:
     dataset = run.dataset
     is_entropy = dataset.kind == "entropy"
+    is_foreign = bool(dataset.splits) and not dataset.manifest
     has_width = bool(dataset.splits) and dataset.kind != TABLES
     flags = [
-        ("--eot", run.eot, bool(dataset.files), "it is for token files without a manifest"),
+        ("--eot", run.eot, is_foreign, "it is for token files without a manifest"),
+        ("--only", only, bool(dataset.splits), "it is for token and chat data"),
         ("--dtype", dtype, has_width, "it is for token files"),
         ("--tokenizer", dataset.lazy_tokenizer.named, not is_entropy, "entropies have none"),
         ("--model", run.model, is_entropy, "it is for entropies"),

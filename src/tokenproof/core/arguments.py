@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 
 from tokenproof.core.findings import Error, Finding
@@ -20,6 +20,15 @@ def idle_flag(flag: str, reason: str) -> Finding:
 def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
         raise _refusal(name, f"one of {', '.join(choices)}", value)
+
+
+def named_checks(only: str | Iterable[str], choices: Sequence[str]) -> list[str]:
+    """The value of --only, as a list of names or as one text with commas."""
+    given = only.split(",") if isinstance(only, str) else only
+    names = [str(name).strip() for name in given]
+    for name in names or [""]:
+        require_choice("--only", name, choices)
+    return names
 
 
 def require_integer(name: str, value: object, minimum: int) -> int:

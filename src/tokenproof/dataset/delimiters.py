@@ -48,7 +48,9 @@ def find_delimiter(
     last = stored.read(max(0, len(stored) - 1), len(stored)).tolist()
     candidates = delimiter_candidates(tokenizer, eot)
     token: int | None
-    if eot is not None:
+    if eot is not None or (
+        candidates and stored.ends and Delimiter(candidates[0], False).share_in(stored) > 0.5
+    ):
         token = candidates[0]
     elif candidates:
         seen = [evident_delimiter(stored, layout_puts_first), *last]

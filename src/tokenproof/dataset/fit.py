@@ -4,7 +4,7 @@ A tokenizer's own ids, decoded and encoded again, come back the same. Another to
 for jumbled word pieces, which it would have cut differently.
 """
 
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from tokenproof.core.findings import Finding, Where
 from tokenproof.core.hints import Hint
@@ -42,10 +42,16 @@ def _changed_share(stored: StoredTokens, tokenizer: Tokenizer) -> float:
     for start in range(0, len(stored), max(_WINDOW_IDS, len(stored) // _WINDOWS)):
         ids = stored.read(start, start + _WINDOW_IDS).tolist()
         ids = [number for number in ids if 0 <= number < tokenizer.size]
-        again = set(pairwise(tokenizer.encode(tokenizer.decode(ids))))
-        found = [pair in again for pair in pairwise(ids) if special.isdisjoint(pair)]
-        pairs += len(found)
-        changed += found.count(False)
+        for is_special, group in groupby(ids, special.__contains__):
+            stretch = [] if is_special else list(group)
+            encoded = tokenizer.encode(tokenizer.decode(stretch))
+            if not special.isdisjoint(encoded):  # The text spells a special token.
+                continue
+            again = set(pairwise(encoded))
+            # Some tokenizers put a space before a text, which changes its first id.
+            found = [pair in again for pair in pairwise(stretch[1:])]
+            pairs += len(found)
+            changed += found.count(False)
     return changed / pairs if pairs >= _FEWEST_PAIRS else 0
 
 

@@ -1,5 +1,6 @@
 """The tokenizer of a dataset. Loading one is slow, and most readers of ids never need it."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -31,7 +32,7 @@ class LazyTokenizer:
     @property
     def path(self) -> StrPath | None:
         """The name or path that the user gave."""
-        return None if isinstance(self.named, Tokenizer) else self.named
+        return self.named if isinstance(self.named, str | os.PathLike) else None
 
     @property
     def is_recorded(self) -> bool:

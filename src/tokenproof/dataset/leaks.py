@@ -1,8 +1,7 @@
 """Validation documents that are also in the training set."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator
 
 import numpy as np
 import xxhash
@@ -16,15 +15,7 @@ from tokenproof.dataset.stored import SLICE_ITEMS, Positions, StoredTokens
 SHORTEST_TOKENS = 8
 
 
-def leaks(splits: Mapping[str, StoredTokens]) -> list[Callable[[], list[Finding]]]:
-    """A check for each held-out split, which may be run on another machine."""
-    if "train" not in splits:
-        return []
-    held_out = (name for name in splits if name != "train")
-    return [partial(_in_train, splits["train"], splits[name], name) for name in held_out]
-
-
-def _in_train(train: StoredTokens, held_out: StoredTokens, name: str) -> list[Finding]:
+def leak_into_train(train: StoredTokens, held_out: StoredTokens, name: str) -> list[Finding]:
     """Memory grows with the held-out documents alone."""
     first_with: dict[bytes, int] = {}
     copies: Counter[bytes] = Counter()

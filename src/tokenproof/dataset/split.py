@@ -100,6 +100,29 @@ class Documents(Sequence[Document]):
             raise IndexError(f"There is no document {place}: there are only {held}.") from None
 
 
+@dataclass
+class TableFacts:
+    """What unpacking a table showed, beside its ids and its mask."""
+
+    # The temporary folder that it was unpacked into, which is removed with this object.
+    scratch: object
+    records: int = 0
+    # Where each row ends, counted in documents, also if there is no mask.
+    row_ends: DocumentIndex | None = None
+    # For each document, the JSON of the conversation that the table has beside it, or nothing.
+    conversations: StoredTokens | None = None
+    # What is wrong with its columns, by code, and why it cannot be loaded or converted.
+    findings: dict[str, Finding] = field(default_factory=dict)
+    refusal: Finding | None = None
+    # False for the data of a classifier, a tagger or a masked language model.
+    is_causal: bool = True
+    # Whether these are only the first rows of an iterable.
+    is_excerpt: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "scratch": None}
+
+
 @dataclass(eq=False, repr=False)
 class Split(Sequence[Document]):
     """A layout fills in what its files hold, and `Dataset` adds the name and the history.
@@ -113,10 +136,7 @@ class Split(Sequence[Document]):
     mask: StoredTokens | None = None
     # Where each row ends, counted in documents. Without it, no documents share a row.
     row_ends: DocumentIndex | None = None
-    # Set if the files have labels that a mask cannot stand for.
-    label_fault: Finding | None = None
-    # The temporary folder that a table was unpacked into. It is removed with the split.
-    scratch: object = None
+    table: TableFacts | None = None
 
     name: str = "train"
     # The dataset's path, as the user gave it.
@@ -133,9 +153,6 @@ class Split(Sequence[Document]):
     excluded: Positions = field(default_factory=lambda: np.zeros(0, np.int64))
     # The splits that `concat` has joined.
     joined_from: tuple["Split", ...] = ()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "scratch": None}
 
     def __repr__(self) -> str:
         return f"<{self.name} of {self.dataset}: {count(len(self.ids), 'token')}>"
@@ -158,7 +175,6 @@ class Split(Sequence[Document]):
     def without(self, documents: Positions) -> "Split":
         """The documents keep their numbers: `convert` drops these, and `load` masks them."""
         smaller = copy(self)
-        smaller.scratch = self.scratch
         smaller.excluded = np.union1d(self.excluded, documents)
         return smaller
 
@@ -205,8 +221,8 @@ class Split(Sequence[Document]):
             raise Damaged.of(damage)
 
     def require_trainable(self) -> None:
-        if self.label_fault:
-            raise Error.of(self.label_fault)
+        if self.table and self.table.refusal:
+            raise Error.of(self.table.refusal)
 
     def span(self, document: int) -> tuple[int, int]:
         start, stop = self.indexed.bounds(document, document + 1).tolist()

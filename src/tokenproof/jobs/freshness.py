@@ -136,13 +136,14 @@ def _changed_inputs(old: Manifest, corpus: Corpus) -> list[str]:
         each.name
         for entry, each in zip(entries, corpus.inputs, strict=True)
         if entry.sha256_of == "bytes"
+        and old.is_known_by_hash(entry)
         and None not in (entry.bytes, each.size)
         and entry.bytes != each.size
     ]
     changed = resized or [
         each.name
         for entry, each, digest in zip(entries, corpus.inputs, corpus.digests(), strict=True)
-        if (entry.sha256, entry.sha256_of) != digest
+        if (entry.sha256, entry.sha256_of) != digest and old.is_known_by_hash(entry)
     ]
     return [f"the content of {listing(changed)} has changed"] if changed else []
 

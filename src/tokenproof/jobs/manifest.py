@@ -107,6 +107,10 @@ class Manifest(msgspec.Struct, kw_only=True):
     def command(self) -> str:
         return "convert" if self.is_converted else f"prepare {self.recipe}"
 
+    def is_known_by_hash(self, entry: InputEntry) -> bool:
+        """False for a source's manifest, which a later release may rewrite for the same data."""
+        return not (self.is_converted and entry.name == FILENAME)
+
     def require_artifact(self, name: str, sha256: str | None) -> None:
         """Raise unless this is the tokenizer or model that was used. Bytes have no `sha256`."""
         recorded, kind = self.tokenizer or self.model, "model" if self.model else "tokenizer"

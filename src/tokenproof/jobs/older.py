@@ -24,6 +24,8 @@ _SPLIT_WORDS_OF_0_2 |= dict.fromkeys(["val", "valid", "validation", "dev"], "val
 
 def upgrade(manifest: "Manifest") -> None:
     """Add what today's manifest would say."""
+    if manifest.is_converted and re.match(r"tokenproof 0\.[34]\.", manifest.written_by):
+        manifest.contents["allow_cut"] = True  # It may have been given, and was not recorded.
     if not re.match(r"tokenproof 0\.[123]\.", manifest.written_by):
         return
     manifest.settings[OLD_READING] = True

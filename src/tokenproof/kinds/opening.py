@@ -13,7 +13,7 @@ from tokenproof.core.hints import Hint
 from tokenproof.core.splits import numeric_order
 from tokenproof.dataset.dataset import TABLES, TOKEN_FILES, Dataset, Splits
 from tokenproof.dataset.folder import Folder
-from tokenproof.dataset.layouts.columns import has_ids
+from tokenproof.dataset.id_columns import has_ids
 from tokenproof.dataset.layouts.layout import Widths, narrowest_dtype
 from tokenproof.dataset.layouts.table import id_suffixes, read_files, read_tables
 from tokenproof.dataset.lazy_tokenizer import LazyTokenizer

@@ -1,27 +1,16 @@
-"""Encoding a sample of a folder's records again with the plain reference, and comparing.
-
-A stored document is found by the number of its record, so every kind of ids is compared alike.
-"""
+"""Encoding a sample of a folder's records again with the plain reference, and comparing."""
 
 import random
-import sys
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tokenproof.core.arrays import first_difference, offsets_from, spread_ranges
+from tokenproof.core.arrays import offsets_from
 from tokenproof.core.findings import Error, Finding, Where
 from tokenproof.core.hints import Hint
 from tokenproof.core.progress import Progress
-from tokenproof.core.source import document_name
-from tokenproof.core.wording import count, quoted
-from tokenproof.dataset.split import Split
-from tokenproof.dataset.stored import MemoryIndex, Positions, documents_at
+from tokenproof.core.wording import count
 from tokenproof.jobs.tasks import (
     PlanEntry,
     Task,
@@ -30,6 +19,7 @@ from tokenproof.jobs.tasks import (
     start_workers,
     with_progress,
 )
+from tokenproof.kinds.comparer import Comparer, Comparison, Expected, Sample
 from tokenproof.kinds.verification import REBUILD, FolderFigures, Verification
 from tokenproof.records.batch import Fragment, Unreadable
 from tokenproof.records.chunks import FileSegment, ParsedChunk
@@ -42,24 +32,7 @@ from tokenproof.tokenizer.reference import IS_COMPILED
 SAMPLE_CHARACTERS = 20_000_000 if IS_COMPILED else 2_000_000
 # A character can change the ids of its whole word, which has at most about this many.
 IDS_OF_A_WORD = 16
-# Longer documents are compared more quickly one by one.
-_SHORT_DOCUMENT_IDS = 500
 _CHUNKS_IN_A_SEGMENT = 8
-_IDS_SHOWN_BEFORE = 8
-
-
-class Expected(NamedTuple):
-    """The documents that the reference gives for some texts. A chat record may give several."""
-
-    ids: NDArray[Any]
-    offsets: Positions
-    mask: NDArray[np.bool_] | None
-    # For each document: the place of its text, and whether --val holds it out.
-    owners: Positions
-    held_out: NDArray[np.bool_]
-    # For a document with a character that Unicode added lately: that character, and the first of
-    # the ids that it may have changed.
-    recent: dict[int, tuple[str, int]]
 
 
 class PlainReference(Protocol):
@@ -70,27 +43,10 @@ class PlainReference(Protocol):
     def __call__(self, texts: list[str], fragment: Fragment, finds_recent: bool) -> Expected: ...
 
 
-class _Sample(NamedTuple):
+class _Encoded(NamedTuple):
     # The places in the chunk of the texts that were chosen.
     places: list[int]
     expected: Expected
-
-
-@dataclass
-class _Outcome:
-    fault: Finding | None = None
-    records: int = 0
-    tokens: int = 0
-    matched: Counter[str] = field(default_factory=Counter)
-    # The documents that differ only from a recent character on, each with that character.
-    by_version: list[tuple[Finding, str]] = field(default_factory=list)
-
-    def add(self, other: "_Outcome") -> None:
-        self.fault = self.fault or other.fault
-        self.records += other.records
-        self.tokens += other.tokens
-        self.matched += other.matched
-        self.by_version += other.by_version
 
 
 def recompute(
@@ -108,11 +64,12 @@ def recompute(
     share = 1 if run.recomputes_all else SAMPLE_CHARACTERS / max(1, characters)
     sampler = _Sampler(reference, reader, share, made_by not in (None, reference.name))
     corpus = run.corpus(reader)
+    compare = Comparer(splits, "The reference", Hint("{} and {--prove all}.", REBUILD))
     # Under --limit the inputs are read in one run, so every shard does all of this.
     if run.executor.is_spread and reader.options.limit is None:
-        outcome = _compare_in_workers(run, corpus, sampler, splits)
+        outcome = _compare_in_workers(run, corpus, sampler, compare)
     else:
-        outcome = _compare_here(run, corpus, sampler, splits)
+        outcome = _compare_here(run, corpus, sampler, compare)
 
     assert isinstance(run.figures, FolderFigures)
     run.figures.reference = reference.name
@@ -130,25 +87,25 @@ def recompute(
 
 
 def _compare_here(
-    run: Verification, corpus: Corpus, sampler: "_Sampler", splits: dict[str, Split]
-) -> _Outcome:
+    run: Verification, corpus: Corpus, sampler: "_Sampler", compare: Comparer
+) -> Comparison:
     most = 1 if corpus.is_small() else None
     with start_workers(sampler, corpus.reader, run.executor, most, large_answers=True) as do:
         corpus.start_hashing()
         chunks = do(one_task_per_chunk(corpus.segments()))
         chunks = with_progress(chunks, corpus.total_bytes, run.progress)
-        return _Comparer(splits).run(corpus.ledger().accepted(chunks))
+        return compare(_samples(corpus.ledger().accepted(chunks)))
 
 
 def _compare_in_workers(
-    run: Verification, corpus: Corpus, sampler: "_Sampler", splits: dict[str, Split]
-) -> _Outcome:
+    run: Verification, corpus: Corpus, sampler: "_Sampler", compare: Comparer
+) -> Comparison:
     """On a cluster or in a job array, each worker compares a segment itself, so no ids travel."""
     segments = corpus.file_segments("--shard", _CHUNKS_IN_A_SEGMENT * corpus.reader.block_bytes)
     own = run.executor.own([segment.size for segment in segments])
     first_records = _first_records(run, corpus, segments, own)
-    outcome = _Outcome()
-    with run.executor.pool(partial(_compare_segment, sampler, _Comparer(splits))) as pool:
+    outcome = Comparison()
+    with run.executor.pool(partial(_compare_segment, sampler, compare)) as pool:
         corpus.start_hashing(run.own_inputs())
         tasks = ((number, segments[number], first_records[number]) for number in own)
         for done, found in enumerate(pool.map(tasks), 1):
@@ -179,12 +136,12 @@ def _count_records(reader: Reader, segment: FileSegment) -> int:
 
 
 def _compare_segment(
-    sampler: "_Sampler", comparer: "_Comparer", task: tuple[int, FileSegment, int]
-) -> _Outcome:
+    sampler: "_Sampler", compare: Comparer, task: tuple[int, FileSegment, int]
+) -> Comparison:
     number, segment, first_record = task
     on_error = sampler.reader.options.on_error
 
-    def chunks() -> Iterator[ParsedChunk[_Sample]]:
+    def chunks() -> Iterator[ParsedChunk[_Encoded]]:
         record = first_record
         for chunk in answers(sampler, sampler.reader, PlanEntry(number, segment)):
             if chunk.is_fatal(on_error):
@@ -195,7 +152,7 @@ def _compare_segment(
             record += chunk.ended_records
             yield chunk
 
-    return comparer.run(without_skipped_documents(chunks(), on_error))
+    return compare(_samples(without_skipped_documents(chunks(), on_error)))
 
 
 @dataclass(frozen=True)
@@ -207,7 +164,7 @@ class _Sampler:
     share: float
     is_other_version: bool
 
-    def __call__(self, task: Task) -> ParsedChunk[_Sample]:
+    def __call__(self, task: Task) -> ParsedChunk[_Encoded]:
         [chunk] = (each.parse(self.reader.options) for each in task.chunks(self.reader))
         draw = random.Random(task.name).random
         places = [place for place in range(len(chunk.records)) if draw() < self.share]
@@ -223,173 +180,17 @@ class _Sampler:
             chunk.failure = chunk.tallies[-1][0], failure
         for _, tally in chunk.tallies:
             tally.document_lines = []
-        return chunk.with_records(_Sample(places, expected))
+        return chunk.with_records(_Encoded(places, expected))
 
 
-class _Comparer:
-    def __init__(self, splits: dict[str, Split]) -> None:
-        self._splits = splits
-        self._orders: dict[str, tuple[Positions, MemoryIndex]] = {}
-        self._outcome = _Outcome()
-        # Of the long document that is under way: whether it is held out, and how many of its ids
-        # were compared. That is None once a recent character has made it differ.
-        self._held_out = np.zeros(0, bool)
-        self._offset: int | None = 0
-
-    def run(self, chunks: Iterable[ParsedChunk[_Sample]]) -> _Outcome:
-        """Stops at the first fault."""
-        self._outcome = _Outcome()
-        for chunk in chunks:
-            if chunk.records.places and (fault := self._fault_in(chunk)):
-                self._outcome.fault = fault
-                break
-        return self._outcome
-
-    def _fault_in(self, chunk: ParsedChunk[_Sample]) -> Finding | None:
+def _samples(chunks: Iterable[ParsedChunk[_Encoded]]) -> Iterator[Sample]:
+    for chunk in chunks:
         places, expected = chunk.records
-        records = chunk.own_records()[places]
-        begins_here = chunk.fragment in (None, "first")
-        if begins_here:
-            self._held_out, self._offset = expected.held_out | (chunk.split == "val"), 0
-        for name, split in self._splits.items():
-            own = np.flatnonzero(self._held_out == (name == "val"))
-            documents = self._documents_from(split, records)
-            self._outcome.matched[name] += len(documents) * begins_here
-            fault = _miscount(split, documents, records[expected.owners[own]])
-            if split.row_ends is not None and not fault:
-                own, documents = _paired_by_content(split, documents, expected, own)
-            if fault := fault or self._first_difference(chunk, own, split, documents):
-                return fault
-        self._outcome.records += len(np.unique(expected.owners)) * begins_here
-        self._outcome.tokens += len(expected.ids)
-        return None
-
-    def _documents_from(self, split: Split, records: Positions) -> Positions:
-        """The stored documents of these records, in the order of the records."""
-        index, order = split.records, None
-        assert index is not None
-        if split.row_ends is not None:  # Packing changes the order.
-            if split.name not in self._orders:
-                stored = index.at(np.arange(len(index)))
-                order = np.argsort(stored, kind="stable")
-                self._orders[split.name] = order, MemoryIndex(stored[order])
-            order, index = self._orders[split.name]
-        firsts = documents_at(index, records - 1)
-        counts = np.maximum(documents_at(index, records) - firsts, 0)
-        places = spread_ranges(firsts, counts)
-        return places if order is None else order[places]
-
-    def _first_difference(
-        self, chunk: ParsedChunk[_Sample], own: Positions, split: Split, documents: Positions
-    ) -> Finding | None:
-        expected = chunk.records.expected
-        if chunk.fragment is None and _are_short_and_equal(expected, own, split, documents):
-            return None
-        for number, document in zip(own.tolist(), documents.tolist(), strict=True):
-            if chunk.fragment is None:
-                self._offset = 0
-            if self._offset is None:
-                continue
-            tokens = slice(*expected.offsets[number : number + 2])
-            ids, mask = (
-                expected.ids[tokens],
-                None if expected.mask is None else expected.mask[tokens],
-            )
-            ends_here = chunk.fragment in (None, "last")
-            fault = _document_fault(split, document, ids, mask, self._offset, ends_here)
-            character, doubtful_from = expected.recent.get(number, ("", sys.maxsize))
-            if fault is None:
-                self._offset += len(ids)
-            elif fault.where and (fault.where.position or 0) - self._offset >= doubtful_from:
-                self._outcome.by_version.append((fault, character))
-                self._offset = None
-            else:
-                return fault
-        return None
+        if places:
+            yield Sample(chunk.own_records()[places], expected, chunk.split, chunk.fragment)
 
 
-def _document_fault(
-    split: Split,
-    document: int,
-    ids: NDArray[Any],
-    mask: NDArray[Any] | None,
-    offset: int,
-    ends_here: bool,
-) -> Finding | None:
-    """Compares a stored document, from its token `offset` on, with what the reference gives."""
-    start, stop = split.span(document)
-    start = max(0, start) + offset
-    # One more than expected is read, to see a stored document that goes on.
-    stop = min(stop, start + len(ids) + ends_here)
-    code, what, hint = "ids-differ", "ids", Hint("{} and {--prove all}.", REBUILD)
-    found = first_difference(ids, split.ids.read(start, stop))
-    if not found and mask is not None and split.mask is not None:
-        code, what = "mask-differs", "trained tokens"
-        found = first_difference(mask.astype(int), split.mask.read(start, stop).astype(int))
-    if not found:
-        return None
-    position = offset + found.position
-    message = (
-        f"The reference gives other {what} for {document_name(document, split.name)}: they first "
-        f"differ at token {position}"
-    )
-    before = ids[max(0, found.position - _IDS_SHOWN_BEFORE) : found.position].tolist()
-    message += f", after {quoted(split.tokenizer.require().decode(before))}." if before else "."
-    where = split.ids.where(document, position)
-    return Finding(code, "fault", message, where, found.expected, found.actual, hint)
-
-
-def _are_short_and_equal(
-    expected: Expected, own: Positions, split: Split, documents: Positions
-) -> bool:
-    """Compares many short documents at once."""
-    lengths = np.diff(expected.offsets)[own]
-    if not len(own) or lengths.sum() > _SHORT_DOCUMENT_IDS * len(own):
-        return False
-    starts, stored_lengths = split.ids.spans(documents)
-    is_inside = starts.min() >= 0 and (starts + lengths).max() <= len(split.ids)
-    if not (is_inside and np.array_equal(lengths, stored_lengths)):
-        return False
-    ours, theirs = spread_ranges(expected.offsets[own], lengths), spread_ranges(starts, lengths)
-    if not np.array_equal(expected.ids[ours], split.ids.take(theirs)):
-        return False
-    if expected.mask is None or split.mask is None:
-        return True
-    return np.array_equal(expected.mask[ours], split.mask.take(theirs))
-
-
-def _miscount(split: Split, documents: Positions, expected_records: Positions) -> Finding | None:
-    assert split.records is not None and split.history
-    stored_records = split.records.at(documents)
-    if np.array_equal(stored_records, expected_records):
-        return None
-    expected, stored = Counter(expected_records.tolist()), Counter(stored_records.tolist())
-    record = min((expected - stored) + (stored - expected), default=int(stored_records.sum()))
-    [source] = split.history.sources_of(np.array([record]), [], lines=True)
-    message = f"The {split.name} split holds another number of documents than this record gives."
-    counts = expected[record], stored[record]
-    return Finding("count-mismatch", "fault", message, source.where, *counts, REBUILD + ".")
-
-
-def _paired_by_content(
-    split: Split, documents: Positions, expected: Expected, own: Positions
-) -> tuple[Positions, Positions]:
-    """Packing also changes the order of one record's documents, so both sides are sorted."""
-    owners = expected.owners[own].tolist()
-
-    def order(ids: Iterable[NDArray[Any]]) -> list[int]:
-        keys = [
-            (n, len(each), each.astype("<u4").tobytes())
-            for n, each in zip(owners, ids, strict=True)
-        ]
-        return sorted(range(len(keys)), key=keys.__getitem__)
-
-    ours = order(expected.ids[expected.offsets[n] : expected.offsets[n + 1]] for n in own)
-    theirs = order(split.ids.read(*split.span(document)) for document in documents.tolist())
-    return own[ours], documents[theirs]
-
-
-def _version_warning(outcome: _Outcome, made_by: str | None, running: str) -> list[Finding]:
+def _version_warning(outcome: Comparison, made_by: str | None, running: str) -> list[Finding]:
     if not outcome.by_version:
         return []
     first, character = outcome.by_version[0]

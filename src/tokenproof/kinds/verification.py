@@ -96,12 +96,13 @@ class TableFigures(VerifyFigures, kw_only=True):
     format: str
     files: int
     records: int = 0
-    # The replies that were found in chat data.
-    replies: int | UnsetType = UNSET
 
     def data_rows(self) -> list[tuple[str, str]]:
         files = count(self.files, f"{self.format} file")
         return [("data", f"{count(self.records, 'record')} in {files}")]
+
+    def has_recomputed_nothing(self) -> bool:
+        return self.checked is not UNSET and set(self.checked) <= {"structure", "checksums"}
 
 
 @dataclass
@@ -204,7 +205,8 @@ class Verification:
         hint = Hint("Prepare the data again with {--overwrite}, or restore the input.")
         found = []
         for place, now in digests.items():
-            if (then := entries[place].sha256) != now:
+            then = entries[place].sha256
+            if then != now and self.manifest.is_known_by_hash(entries[place]):
                 where = Where(corpus.inputs[place].name)
                 found.append(Finding("input-changed", "fault", message, where, then, now, hint))
         return found

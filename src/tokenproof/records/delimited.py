@@ -63,6 +63,8 @@ def find_header(head: bytes, options: ReadOptions, tabs: bool = False) -> Header
         splits = [(mark, next(csv.reader([line], delimiter=mark), [])) for mark in separators]
         for separator, names in sorted(splits, key=lambda split: -len(split[1])):
             if options.takes_any_fields and names:
+                if _is_title(lines[number:], separators):
+                    break
                 return _header_of_any_names(lines[number:], separators, number)
             try:
                 [name] = first_path(dict.fromkeys(names), wanted)
@@ -79,6 +81,24 @@ def find_header(head: bytes, options: ReadOptions, tabs: bool = False) -> Header
         if titles >= _HEADER_SEARCH_LINES:
             break
     raise failure
+
+
+def _is_title(lines: list[str], separators: str) -> bool:
+    """Whether the first line is a comment or one cell, above a table of several columns."""
+    if lines[0].count('"') % 2:  # Its cell goes on in the next line.
+        return False
+    is_above_table = False
+    for separator in separators:
+        with suppress(csv.Error, ValueError):
+            rows = filter(None, csv.reader(lines, delimiter=separator))
+            first, *rest = islice(rows, _ROWS_COMPARED)
+            widths = {len(row) for row in rest[len(rest) // 2 : -1] or rest}
+            if len(widths) != 1 or widths == {1}:
+                continue
+            if _filled(first) > 1 and (len(first) in widths or not lines[0].startswith("#")):
+                return False
+            is_above_table = True
+    return is_above_table
 
 
 def _header_of_any_names(lines: list[str], separators: str, lines_above: int) -> Header:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from tokenproof.core.arguments import bad_argument, require_choice, require_integer
+from tokenproof.core.arguments import bad_argument, named_checks, require_integer
 from tokenproof.core.files import StrPath
 from tokenproof.core.findings import Error, Finding
 from tokenproof.core.hints import Hint
@@ -94,10 +94,7 @@ def check_server(
 
 
 def _checks_named(only: str | Iterable[str] | None) -> dict[str, None]:
-    given = only.split(",") if isinstance(only, str) else only
-    names = [str(name).strip() for name in (CHECKS if given is None else given)]
-    for name in names or [""]:
-        require_choice("--only", name, CHECKS)
+    names = CHECKS if only is None else named_checks(only, CHECKS)
     return dict.fromkeys(name for name in CHECKS if name in names)
 
 

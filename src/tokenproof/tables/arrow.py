@@ -1,6 +1,6 @@
 """Every column of a Parquet or Arrow file."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from tokenproof.records.columnar import damage_as_unreadable, open_arrow, open_p
 from tokenproof.tables.columns import RECORDS_AT_ONCE, Column, Records, column_of
 
 
-def read(file: IO[bytes], kind: str) -> Iterator[Records]:
+def read(file: IO[bytes], kind: str, nested: Collection[str]) -> Iterator[Records]:
     with damage_as_unreadable("Parquet" if kind == "parquet" else "Arrow"):
         if kind == "parquet":
             batches = open_parquet(file).iter_batches(RECORDS_AT_ONCE, use_threads=False)
@@ -19,10 +19,21 @@ def read(file: IO[bytes], kind: str) -> Iterator[Records]:
             _, batches = open_arrow(file, kind == "arrow-stream")
         for batch in batches:
             batch.validate(full=True)
-            for start in range(0, batch.num_rows, RECORDS_AT_ONCE):
-                part = batch.slice(start, RECORDS_AT_ONCE)
-                named = zip(part.schema.names, part.columns, strict=True)
-                yield Records(part.num_rows, {n: c for pair in named for n, c in _columns(*pair)})
+            yield from records_of([batch], nested)
+
+
+def records_of(batches: Iterable[Any], nested: Collection[str]) -> Iterator[Records]:
+    """Arrow's record batches. The fields in `nested` are not flattened."""
+    for batch in batches:
+        for start in range(0, batch.num_rows, RECORDS_AT_ONCE):
+            part = batch.slice(start, RECORDS_AT_ONCE)
+            records = Records(part.num_rows, {})
+            for name, array in zip(part.schema.names, part.columns, strict=True):
+                if name in nested:
+                    records.nested[name] = array.to_pylist()
+                else:
+                    records.columns.update(_columns(name, array))
+            yield records
 
 
 def numbers_of(array: Any) -> NDArray[Any]:

@@ -1,7 +1,9 @@
 """Records held by field, the one form that every format is read into."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from array import array as typed_array
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +46,8 @@ class Column(NamedTuple):
 class Records:
     count: int
     columns: dict[str, Column]
+    # The fields that the reader was asked to leave as they are, with a value for each record.
+    nested: dict[str, list[Any]] = field(default_factory=dict)
 
     def column(self, name: str) -> Column:
         if name in self.columns:
@@ -91,13 +95,20 @@ def records_of_arrays(arrays: Mapping[str, Any]) -> Iterator[Records]:
         yield Records(min(step, total - start), columns)
 
 
-def records_of_rows(rows: Sequence[object]) -> Iterator[Records]:
+def records_of_rows(rows: Sequence[Any], nested: Collection[str] = ()) -> Iterator[Records]:
     """Each row is a dict of fields, or the value of the only field."""
     for start in range(0, len(rows), RECORDS_AT_ONCE):
-        part = [_fields(row, "") for row in rows[start : start + RECORDS_AT_ONCE]]
-        names = dict.fromkeys(name for row in part for name in row)
-        columns = {name: column_of([row.get(name, _Absent) for row in part]) for name in names}
-        yield Records(len(part), columns)
+        part = rows[start : start + RECORDS_AT_ONCE]
+        kept = {}
+        if nested and all(isinstance(row, dict) for row in part):
+            present = (name for name in nested if any(name in row for row in part))
+            kept = {name: [row.get(name) for row in part] for name in present}
+        if kept:
+            part = [{name: row[name] for name in row if name not in kept} for row in part]
+        flat = [_fields(row, "") for row in part]
+        names = dict.fromkeys(name for row in flat for name in row)
+        columns = {name: column_of([row.get(name, _Absent) for row in flat]) for name in names}
+        yield Records(len(flat), columns, kept)
 
 
 def refused_value(cause: str) -> Unreadable:
@@ -139,6 +150,9 @@ def _flattened(value: object) -> tuple[NDArray[Any], str]:
             else str(value).encode(errors="surrogatepass")
         )
         return np.array([bytes(data)], object), ""
+    if value and type(value[0]) is int:
+        with suppress(TypeError, OverflowError):  # Lists of ids take this quick way.
+            return np.frombuffer(typed_array("q", value), np.int64), ""
     if all(type(item) in _NUMBERS for item in value):
         return np.array(value), ""
     flat, forms = zip(*(_flattened(item) for item in value), strict=True)

@@ -3,10 +3,12 @@
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import IO, NamedTuple
+
+import msgspec
 
 from tokenproof.core.files import system_errors
 from tokenproof.core.findings import Damaged, Error, Where
@@ -41,7 +43,7 @@ _BY_NAME = {
     "jsonl": re.compile(r"\.(jsonl?|ndjson)(\.(gz|zst|bz2|xz))?$"),
 }
 _JSON = json.JSONDecoder(strict=False)
-_JSON_WITH_IDS = re.compile(rb'"input_ids"\s*:\s*\[')
+_JSON_WITH_IDS = re.compile(rb'"(input|chosen|chosen_input)_ids"\s*:\s*\[')
 
 
 class TableFile(NamedTuple):
@@ -69,8 +71,9 @@ def table_format(path: AnyPath, is_named: bool = True) -> str | None:
     return kind
 
 
-def read_table(path: AnyPath, kind: str) -> Iterator[Records]:
-    return _read_json(path) if kind == "jsonl" else _read_binary(path, kind)
+def read_table(path: AnyPath, kind: str, nested: Collection[str] = ()) -> Iterator[Records]:
+    """In JSON, Parquet and Arrow, the fields in `nested` are left as they are."""
+    return _read_json(path, nested) if kind == "jsonl" else _read_binary(path, kind, nested)
 
 
 def first_records(tables: list[TableFile]) -> Records | None:
@@ -87,33 +90,40 @@ def first_records(tables: list[TableFile]) -> Records | None:
     return None
 
 
-def _read_json(path: AnyPath) -> Iterator[Records]:
+def _read_json(path: AnyPath, nested: Collection[str]) -> Iterator[Records]:
     reader = Reader(AnyRecordOptions(input_format="json"))
     reader.missing_flags = ("--on-error", "--encoding", "--include")
     try:
         with Corpus([file_input(path, "train")], reader) as corpus:
-            found = corpus.each_record(corpus.ledger(), lambda _, text: parsed_record(text, _JSON))
+            found = corpus.each_record(corpus.ledger(), lambda _, text: _parsed(text))
             while batch := [record for _, record in islice(found, RECORDS_AT_ONCE)]:
-                yield from records_of_rows(batch)
+                yield from records_of_rows(batch, nested)
     except Error as error:
         if is_storage_error(error) or error.finding.code == "system-error":
             raise
         raise Damaged.of(error.finding) from None
 
 
-def _read_binary(path: AnyPath, kind: str) -> Iterator[Records]:
+def _parsed(text: str) -> object:
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError):  # `json` is slower, but reads NaN and names the fault.
+        return parsed_record(text, _JSON)
+
+
+def _read_binary(path: AnyPath, kind: str, nested: Collection[str]) -> Iterator[Records]:
     with opened(path) as (head, file):
         if kind == "tfrecord":
             yield from tfrecord.read(file)
         elif not head:
             raise Unreadable("file-cut", "The file is empty.", "Copy or make it again.", None)
         elif file.seekable() and (kind != "npy" or local_path(path)):
-            yield from _read_seekable(file, kind)
+            yield from _read_seekable(file, kind, nested)
         else:
             with tempfile.TemporaryFile() as copy:
                 copy.writelines(buffers_of(file))
                 copy.seek(0)
-                yield from _read_seekable(copy, kind)
+                yield from _read_seekable(copy, kind, nested)
 
 
 @contextmanager
@@ -139,9 +149,9 @@ def _is_compressed(head: bytes) -> bool:
     return not (is_false_gzip or tfrecord.starts_tfrecord(head))
 
 
-def _read_seekable(file: IO[bytes], kind: str) -> Iterator[Records]:
+def _read_seekable(file: IO[bytes], kind: str, nested: Collection[str]) -> Iterator[Records]:
     if kind in ("npy", "npz"):
         return npy.read(file, kind)
     if kind in COLUMNAR:
-        return arrow.read(file, kind)
+        return arrow.read(file, kind, nested)
     return pickles.read(file) if kind == "pickle" else hdf5.read(file)

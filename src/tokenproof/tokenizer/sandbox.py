@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox, utils
+from jinja2 import ext, meta, nodes, parser, sandbox, utils
 from jinja2.runtime import Context, LoopContext
 
 from tokenproof.core.confined import allow_more_time
@@ -58,6 +58,11 @@ class Template:
     def names(self) -> set[str]:
         """The variables and functions that it reads. Parsing runs none of its code."""
         return {node.name for node in self._tree.find_all(nodes.Name) if node.ctx == "load"}
+
+    @cached_property
+    def undeclared(self) -> set[str]:
+        """The variables that it takes from outside."""
+        return meta.find_undeclared_variables(self._tree) - self._globals.keys()
 
     @cached_property
     def texts(self) -> list[str]:

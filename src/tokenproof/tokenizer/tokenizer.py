@@ -32,6 +32,8 @@ class Tokenizer:
     """Without a file, the ids are the bytes of UTF-8."""
 
     file: TokenizerFile | None
+    # Whether text such as <|endoftext|> is encoded as that token.
+    parse_special: bool = False
 
     @property
     def name(self) -> str:
@@ -39,7 +41,7 @@ class Tokenizer:
 
     @property
     def reference(self) -> Reference:
-        return load_reference(self.file, False)
+        return load_reference(self.file, self.parse_special)
 
     @cached_property
     def size(self) -> int:
@@ -56,6 +58,11 @@ class Tokenizer:
         if self.file is None:
             return {BYTE_DELIMITER: ""}
         return self._ids_of(added_tokens(self.file, special_only=True))
+
+    @cached_property
+    def framing_ids(self) -> set[int]:
+        """The special tokens that never stand for text, as the unknown one does."""
+        return {number for number, token in self.special_ids.items() if "unk" not in token.lower()}
 
     def vocabulary(self, eot: str | int | None) -> Vocabulary:
         """What stands around each document, given the value of --eot."""

@@ -31,6 +31,9 @@ def add_verify(parser: Parser) -> None:
     parser.add_argument(
         "--full", action="store_true", help="recompute every document, not a sample"
     )
+    parser.add_argument(
+        "--only", metavar="CHECKS", help="make only these checks, such as labels,vocabulary"
+    )
     add_spreading(parser.add_argument_group("running"))
 
 

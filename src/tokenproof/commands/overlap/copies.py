@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from tokenproof.commands.overlap.figures import DROP_THEM, CopyExample, CopyFigures, Overlap
 from tokenproof.core.arrays import offsets_from, spread_ranges
-from tokenproof.core.findings import Finding
+from tokenproof.core.findings import Finding, Severity
 from tokenproof.core.progress import OnProgress, Progress
 from tokenproof.core.source import Source, document_name
 from tokenproof.core.wording import count, percent
+from tokenproof.dataset.leaks import SHORTEST_TOKENS
 from tokenproof.dataset.split import Split, concat
 from tokenproof.dataset.stored import Positions, StoredTokens
 from tokenproof.workers.executor import Executor, Shard
@@ -62,17 +63,28 @@ def check_copies(
     examples = [CopyExample(entry_of(copy), entry_of(original)) for copy, original in pairs]
     slices = (copies.documents[n : n + _AT_ONCE] for n in range(0, len(copies.documents), _AT_ONCE))
     tokens = sum(int(stored.spans(some)[1].sum()) for some in slices)
-    if examples:
-        split, document = located(copies.documents[0])
-        holder, original = located(copies.originals[0])
-        message = (
-            f"The data has {count(len(copies.documents), 'copy', 'copies')} of earlier documents, "
-            f"with {percent(tokens / max(1, len(stored)))} of its tokens. This one is the same as "
-            f"{document_name(original, holder.name)}."
-        )
-        source = Source.of(examples[0].document)
+
+    def finding(place: int, code: str, severity: Severity, summary: str) -> Finding:
+        split, document = located(copies.documents[place])
+        holder, original = located(copies.originals[place])
+        message = f"{summary} This one is the same as {document_name(original, holder.name)}."
+        source = Source.of(entry_of(copies.documents[place]))
         where = source.where if source.file else split.indexed.where(document)
-        findings.append(Finding("documents-repeated", "warning", message, where, hint=DROP_THEM))
+        return Finding(code, severity, message, where, hint=DROP_THEM)
+
+    held_out = copies.documents.searchsorted(firsts[1])
+    own_splits, their_splits = (firsts.searchsorted(each[held_out:], "right") for each in copies)
+    is_long = stored.spans(copies.documents[held_out:])[1] >= SHORTEST_TOKENS
+    leaks = held_out + np.flatnonzero((own_splits != their_splits) & is_long)
+    if len(leaks):
+        summary = f"Another split has a copy of {count(len(leaks), 'held-out document')}."
+        findings.append(finding(leaks[0], "val-in-train", "fault", summary))
+    if len(copies.documents) > len(leaks):
+        summary = (
+            f"The data has {count(len(copies.documents), 'copy', 'copies')} of earlier documents, "
+            f"with {percent(tokens / max(1, len(stored)))} of its tokens."
+        )
+        findings.append(finding(0, "documents-repeated", "warning", summary))
     figures = CopyFigures(
         documents=int(firsts[-1]),
         tokens=len(stored),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from tokenproof.core.findings import Error, Finding, Severity, Where
+from tokenproof.core.findings import Error, Finding, Severity, Where, is_ok
 from tokenproof.core.hints import Hint
 from tokenproof.core.source import Source, document_name
 from tokenproof.core.wording import count, percent
@@ -56,6 +56,8 @@ class CopyFigures(OverlapFigures, kw_only=True):
             return Summary("OK: no exact copies.", self.rows())
         cells = [[_name_of(each.document), _name_of(each.original)] for each in self.examples]
         headline = f"Found {count(self.documents_found, 'exact copy', 'exact copies')}."
+        if not is_ok(findings):
+            headline = f"FAILED: the splits share documents. {headline}"
         return Summary(
             headline, self.rows(), tables=[Table("Examples", ["copy", "original"], cells)]
         )

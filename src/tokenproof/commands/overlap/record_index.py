@@ -40,23 +40,35 @@ class _Folded(NamedTuple):
         return cls(keys[:count], places[:count])
 
 
-class _RunTable:
-    """Finds runs of one length. Each digest comes with its place in the benchmark."""
+class _DigestTable:
+    """Each digest comes with its origin in the benchmark."""
+
+    def __init__(self, digests: Array, origins: Array) -> None:
+        order = np.argsort(digests, kind="stable")
+        self._digests, self._origins = digests[order], origins[order]
+
+    def matches(self, digests: Array) -> tuple[Array, Array]:
+        """Pairs of a place among these digests, and an origin."""
+        firsts = np.searchsorted(self._digests, digests)
+        places = np.flatnonzero(self._digests.take(firsts, mode="clip") == digests)
+        counts = np.searchsorted(self._digests, digests[places], "right") - firsts[places]
+        return places.repeat(counts), self._origins[spread_ranges(firsts[places], counts)]
+
+
+class _RunTable(_DigestTable):
+    """Finds runs of one length."""
 
     def __init__(self, length: int, digests: Array, origins: Array) -> None:
-        order = np.argsort(digests, kind="stable")
-        self._length, self._digests, self._origins = length, digests[order], origins[order]
+        super().__init__(digests, origins)
+        self._length = length
         self._marks = np.zeros(_MARKS_FOR_A_RUN << max(10, len(digests).bit_length()), bool)
         kernels.set_marks(digests, self._marks)
 
     def find(self, keys: Array) -> tuple[Array, Array]:
         """Pairs of a run's start among these keys, and its origin."""
         starts, digests = _runs(keys, self._length, self._marks)
-        firsts = np.searchsorted(self._digests, digests)
-        is_known = self._digests.take(firsts, mode="clip") == digests
-        starts, digests, firsts = starts[is_known], digests[is_known], firsts[is_known]
-        counts = np.searchsorted(self._digests, digests, "right") - firsts
-        return starts.repeat(counts), self._origins[spread_ranges(firsts, counts)]
+        places, origins = self.matches(digests)
+        return starts[places], origins
 
 
 class RecordIndex:
@@ -66,11 +78,18 @@ class RecordIndex:
         bounds = np.searchsorted(words.texts, np.arange(len(benchmark.texts) + 1))
         roles = _Roles(benchmark, words, bounds)
         self._text_of_word, self._weights = words.texts.copy(), words.weights.copy()
-        self._texts = _texts_of(words, bounds, self.record_of)
+        self._texts = _texts_of(words, bounds, self.record_of, roles.is_template)
+        self._needs_follower = roles.is_stock
         self._index_runs(words, roles)
         self._anchors = list(self._anchor_tables(roles.is_question))
-        can_match = self._has_runs | self._can_be_followed(roles.is_question)
-        self.searched = np.unique(self.record_of[can_match])
+        questions = np.flatnonzero(roles.is_question)
+        may_vary, lengths = self._texts.may_vary[questions], np.diff(bounds)[questions]
+        digests = _span_digests(words, bounds[questions], lengths, may_vary)
+        self._questions = _DigestTable(digests, questions)
+        # Boilerplate, such as a licence, may follow a question. No leak can be expected to have it.
+        self.can_find_any = self._can_be_found(roles, self._texts.may_follow).any()
+        can_be_found = self._can_be_found(roles, self._texts.may_follow & roles.is_own)
+        self.searched = np.unique(self.record_of[can_be_found])
 
     def hits(self, words: Words, start: int, stop: int) -> Array:
         """Among the words from `start` to `stop`. `document` counts their texts, from 0."""
@@ -129,30 +148,46 @@ class RecordIndex:
             _, numbers, counts = np.unique(digests, return_inverse=True, return_counts=True)
             order = np.lexsort((counts[numbers], texts[starts]))
             rarest = order[_changes(texts[starts[order]])]
+            # Questions from one template share their run. One stands for all that have it at the
+            # same place and have the same length, and the digest of the whole tells them apart.
+            questions = texts[starts[rarest]]
+            first, stop = known.bounds[questions], known.bounds[questions + 1]
+            shapes = (
+                numbers[rarest],
+                starts[rarest] - first,
+                stop - first,
+                known.may_vary[questions],
+            )
+            rarest = rarest[np.unique(np.stack(shapes), axis=1, return_index=True)[1]]
             yield _RunTable(length, digests[rarest], starts[rarest])
 
-    def _can_be_followed(self, is_question: Array) -> Array:
-        """Whether a question would have enough substance, with all that may follow it."""
+    def _can_be_found(self, roles: "_Roles", may_follow: Array) -> Array:
+        """For each text: by its runs, or as a question with all that may follow it."""
         known = self._texts
         first, stop = known.first_neighbours, known.last_neighbours + 1
-        counts, sums = map(offsets_from, (known.may_follow, known.substance * known.may_follow))
-        followers = counts[stop] - counts[first] - known.may_follow
-        substance = sums[stop] - sums[first] + known.substance * ~known.may_follow
-        found: Array = is_question & _is_enough(followers, substance)
+        counts, sums = map(offsets_from, (may_follow, known.substance * may_follow))
+        followers = counts[stop] - counts[first] - may_follow
+        substance = sums[stop] - sums[first] + known.substance * ~may_follow
+        found: Array = self._has_runs | (roles.is_question & _is_enough(followers, substance))
         return found
 
     def _by_question(self, words: Words) -> Array:
-        pairs = [np.zeros((0, 2), np.int64)]
+        known, pairs = self._texts, [np.zeros((0, 2), np.int64)]
         for table in self._anchors:
             starts, origins = table.find(words.hashes)
-            questions = self._text_of_word[origins]
-            pairs.append(np.stack([questions, starts - origins + self._texts.bounds[questions]], 1))
+            alike = self._text_of_word[origins]
+            starts = starts - origins + known.bounds[alike]
+            lengths = known.bounds[alike + 1] - known.bounds[alike]
+            digests = _span_digests(words, starts, lengths, known.may_vary[alike])
+            places, questions = self._questions.matches(digests)
+            pairs.append(np.stack([questions, starts[places]], 1))
         candidates = np.concatenate(pairs)
         out = np.zeros((len(candidates), 4), np.int64)
         scratch = np.empty(2 * rule.NEIGHBOURS + 1, bool)
         kernels.follow_questions(self._texts, words, candidates, rule.MOST_LABEL, scratch, out)
         _, followers, substance, changed = out.T
-        is_found = _is_enough(followers, substance) & ((changed == 0) | (followers > 0))
+        may_stand_alone = (changed == 0) & ~self._needs_follower[candidates[:, 0]]
+        is_found = _is_enough(followers, substance) & (may_stand_alone | (followers > 0))
         questions, firsts = candidates[is_found].T
         ends, _, _, changed = out[is_found].T
         lengths = self._texts.bounds[questions + 1] - self._texts.bounds[questions]
@@ -213,18 +248,26 @@ class _Roles:
         sharing = Counter(text for texts in first_with for text in set(texts))
 
         weights = np.diff(offsets_from(words.weights)[bounds])
-        is_own = np.array([sharing[text] < self.many for text in same], bool) & (weights > 0)
-        self.is_question = np.zeros(len(same), bool)
+        self.is_own = np.array([sharing[text] < self.many for text in same], bool) & (weights > 0)
+        self.is_question, self.is_stock = np.zeros((2, len(same)), bool)
         for own in records:
             part = slice(own.start, own.stop)
-            places = np.flatnonzero(is_own[part]).tolist()
-            for place in rule.questions_among(benchmark.keys[part], benchmark.texts[part], places):
+            keys, places = benchmark.keys[part], np.flatnonzero(self.is_own[part]).tolist()
+            for place in rule.questions_among(keys, benchmark.texts[part], places):
                 self.is_question[own[place]] = True
+                is_stock = rule.is_about_a_passage(place, keys, weights[part].tolist(), places)
+                self.is_stock[own[place]] = is_stock
         wholes = np.bincount(benchmark.owners, weights, len(records))[benchmark.owners]
-        self.is_main = self.is_question | (is_own & (3 * weights >= wholes))
+        self.is_main = (self.is_question | (self.is_own & (3 * weights >= wholes))) & ~self.is_stock
+
+        shapes = _span_digests(words, bounds[:-1], np.diff(bounds), np.ones(len(same), bool))
+        owners = np.array(benchmark.owners, np.uint64)
+        pairs = np.unique(np.stack([shapes, owners])[:, self.is_first_copy[owners]], axis=1)
+        known, holders = np.unique(pairs[0], return_counts=True)
+        self.is_template = np.isin(shapes, known[holders >= rule.MANY_RECORDS])
 
 
-def _texts_of(words: Words, bounds: Array, record_of: Array) -> kernels.Texts:
+def _texts_of(words: Words, bounds: Array, record_of: Array, is_template: Array) -> kernels.Texts:
     substance, may_follow = [], []
     for start, stop in pairwise(bounds.tolist()):
         edges = words.bounds[start], words.bounds[min(stop, start + rule.WORDS_WEIGHED)]
@@ -244,7 +287,7 @@ def _texts_of(words: Words, bounds: Array, record_of: Array) -> kernels.Texts:
         bounds=bounds,
         is_number=is_number,
         substance=np.array(substance, np.int64),
-        may_vary=np.bincount(words.texts[starts], minlength=len(record_of)) > 0,
+        may_vary=(np.bincount(words.texts[starts], minlength=len(record_of)) > 0) & ~is_template,
         may_follow=np.array(may_follow, bool),
         first_neighbours=firsts,
         last_neighbours=lasts,
@@ -264,6 +307,12 @@ def _runs(keys: Array, length: int, marks: Array | None = None) -> tuple[Array, 
     marks = np.ones(1, bool) if marks is None else marks
     count = kernels.marked_runs(keys, length, marks, starts, digests)
     return starts[:count], digests[:count]
+
+
+def _span_digests(words: Words, starts: Array, lengths: Array, may_vary: Array) -> Array:
+    digests = np.empty(len(starts), np.uint64)
+    kernels.span_digests(words, starts.astype(np.int64), lengths, may_vary, digests)
+    return digests
 
 
 def _changes(*columns: Array) -> Array:

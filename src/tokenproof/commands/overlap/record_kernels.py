@@ -79,6 +79,18 @@ def marked_runs(keys: Array, length: int, marks: Array, starts: Array, digests: 
     return count
 
 
+@kernel
+def span_digests(words: Words, starts: Array, lengths: Array, may_vary: Array, out: Array) -> None:
+    """The digest of each span of words, in which any number is the same if it may vary."""
+    for number in range(len(starts)):
+        digest = np.uint64(may_vary[number])
+        if starts[number] >= 0 and starts[number] + lengths[number] <= len(words.hashes):
+            for word in range(starts[number], starts[number] + lengths[number]):
+                is_folded = may_vary[number] and _ZERO <= words.letters[words.bounds[word]] <= _NINE
+                digest = digest * _MIX + (NUMBER if is_folded else words.hashes[word])
+        out[number] = digest
+
+
 @inlined
 def _changed_numbers(known: Texts, text: int, words: Words, place: int, owner: int) -> int:
     """How many of a text's numbers differ at this place, or -1 if more than numbers do."""

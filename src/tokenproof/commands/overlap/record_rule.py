@@ -4,6 +4,7 @@ A document holds a record if it has most of one of its main texts (`has_most_of`
 question with enough of what follows it (`has_question`). `record_index` gives the same, faster.
 """
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import groupby, pairwise
@@ -22,13 +23,16 @@ LEAST_SUBSTANCE = (8 * WORD, 6 * WORD, 6 * WORD, 3 * WORD)
 NEIGHBOURS = 32
 # Substance is judged by the start of a text.
 WORDS_WEIGHED = 64
-_MANY_RECORDS = 10
+MANY_RECORDS = 10
+# A question up to this long may be a stock one, if another text is at least this long.
+_PASSAGE = 20 * WORD
+_ANSWER_KEY = re.compile("answer|solution|code|explanation|rationale|output|target|response")
 _QUESTION_KEYS = ("question", "stem", "problem", "query", "prompt", "input", "instruction", "text")
 
 
 def many_of(records: int) -> int:
     """What so many different records have is boilerplate."""
-    return min(_MANY_RECORDS, max(2, records // 2 + 1))
+    return min(MANY_RECORDS, max(2, records // 2 + 1))
 
 
 def questions_among(keys: Sequence[str], texts: Sequence[str], own: Collection[int]) -> list[int]:
@@ -42,6 +46,15 @@ def questions_among(keys: Sequence[str], texts: Sequence[str], own: Collection[i
     first = next(phrases, longest)
     asking = next((n for n in own if texts[n].rstrip().endswith(("?", "？"))), None)
     return sorted({n for n in (first, asking) if n is not None})
+
+
+def is_about_a_passage(
+    question: int, keys: Sequence[str], weights: Sequence[int], own: Collection[int]
+) -> bool:
+    """A short question beside a long text that is no answer may be asked of any passage."""
+    passages = (n for n in own if not _ANSWER_KEY.search(keys[n].casefold()))
+    longest = max((weights[n] for n in passages if n != question), default=0)
+    return weights[question] <= _PASSAGE <= longest and 2 * weights[question] <= longest
 
 
 def substance(words: Sequence[str]) -> int:
@@ -69,18 +82,22 @@ def records_held(document: str, records: Sequence[Sequence[tuple[str, str]]]) ->
     sharing = Counter(text for own in different for text in set(own))
     runs = Counter(run for own in different for run in {r for text in own for r in _runs(text)})
     boilerplate = {run for run, holders in runs.items() if holders >= many}
+    shapes = Counter(shape for own in different for shape in {tuple(_shape(t)) for t in own})
     words, held = words_of(document), set()
     for number, (record, own) in enumerate(zip(records, texts, strict=True)):
         unshared = [n for n, text in enumerate(own) if text and sharing[text] < many]
-        questions = questions_among([k for k, _ in record], [t for _, t in record], unshared)
-        whole = sum(map(_weight, own))
-        main = [n for n in unshared if n in questions or 3 * _weight(own[n]) >= whole]
+        keys, weights = [key for key, _ in record], list(map(_weight, own))
+        questions = questions_among(keys, [text for _, text in record], unshared)
+        stock = [n for n in questions if is_about_a_passage(n, keys, weights, unshared)]
+        main = [n for n in unshared if n in questions or 3 * weights[n] >= sum(weights)]
+        main = [n for n in main if n not in stock]
         if any(has_most_of(words, own[n], boilerplate) for n in main):
             held.add(number)
         for n in questions:
             others = own[max(0, n - NEIGHBOURS) : n] + own[n + 1 : n + 1 + NEIGHBOURS]
             followers = [text for text in others if text and not is_label(text)]
-            if has_question(words, own[n], followers):
+            is_template = shapes[tuple(_shape(own[n]))] >= MANY_RECORDS
+            if has_question(words, own[n], followers, n in stock, is_template):
                 held.add(number)
     return held
 
@@ -114,18 +131,22 @@ def has_most_of(
 
 
 def has_question(
-    document: Sequence[str], question: Sequence[str], others: Sequence[Sequence[str]]
+    document: Sequence[str],
+    question: Sequence[str],
+    others: Sequence[Sequence[str]],
+    needs_follower: bool,
+    is_template: bool,
 ) -> bool:
     """The others may come in any order. At each place the longest that fits is taken.
 
-    A question with RUN words in a row that are no numbers may have other numbers,
-    if one of the others follows it.
+    A question with RUN words in a row that are no numbers may have other numbers, if one of the
+    others follows it. That does not hold if many records are made from its wording.
     """
 
     def stands_at(text: Sequence[str], place: int) -> bool:
         return tuple(document[place : place + len(text)]) == tuple(text)
 
-    may_vary = any(
+    may_vary = not is_template and any(
         not is_number and len(list(row)) >= RUN for is_number, row in groupby(question, _is_number)
     )
     for start in range(len(document)):
@@ -141,7 +162,8 @@ def has_question(
             left.remove(text)
             place, gap = place + len(text), 0
             total, followers = total + substance(text), followers + 1
-        if total >= LEAST_SUBSTANCE[min(followers, 3)] and (is_same or followers):
+        may_stand_alone = is_same and not needs_follower
+        if total >= LEAST_SUBSTANCE[min(followers, 3)] and (followers or may_stand_alone):
             return True
     return False
 

@@ -54,7 +54,7 @@ class FoundRecords:
         self, split: Split, decoder: Decoder, benchmark: Benchmark, findings: list[Finding]
     ) -> None:
         self._split, self._benchmark, self._findings = split, benchmark, findings
-        if not any(benchmark.texts) or not len((index := RecordIndex(benchmark)).searched):
+        if not any(benchmark.texts) or not (index := RecordIndex(benchmark)).can_find_any:
             raise too_short(benchmark.files, "No record here has enough words of its own.")
         self._index, self._searcher = index, _Searcher(split.indexed, decoder, index)
 
@@ -68,7 +68,7 @@ class FoundRecords:
                 by_record = _best(by_record, self._index.record_of[by_record["text"]])
         documents = _sorted(np.concatenate(by_document))
         records = self._index.record_of[by_record["text"]]
-        files = self._benchmark.by_file(self._index.searched, records)
+        files = self._benchmark.by_file(np.union1d(self._index.searched, records), records)
         self._findings += self._benchmark.findings
 
         firsts = _best(by_record, self._benchmark.file_of[records])

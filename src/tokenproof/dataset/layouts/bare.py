@@ -28,6 +28,8 @@ from tokenproof.dataset.stored import FileArray, Positions, StoredIndex, StoredT
 from tokenproof.dataset.width import evident_dtype
 from tokenproof.storage.paths import AnyPath, head_of
 
+# OLMo's files of bare ids are named .npy, though they have no header.
+_SUFFIXES_OF_IDS = (".bin", ".npy")
 _LITDATA_NAME = re.compile(r"chunk-\d+-\d+(\.\w+)?\.bin")
 _OTHER_FORMATS = re.compile(
     rb"PK\x03\x04|\x1f\x8b\x08[\0-\x1f]|\x28\xb5\x2f\xfd|PAR1\x15|ARROW1\0|\x89HDF|\x80[\x04\x05]\x95"
@@ -35,7 +37,7 @@ _OTHER_FORMATS = re.compile(
 
 
 class Bare(Layout):
-    """Any file may be bare ids, so this is the layout of a file that no other recognises."""
+    """The layout of a file that no other recognises, if its suffix or the user says so."""
 
     name = "bin"
     dtypes: tuple[str, ...] = ("uint8", "uint16", "uint32", "int32")
@@ -48,7 +50,10 @@ class Bare(Layout):
     def read_file(self, path: AnyPath, widths: Widths) -> Split:
         _require_bare_ids(path, widths)
         index, *others = self.files_beside(path)
-        there = [index, *(each for each in others if each.exists())] if index.exists() else []
+        there = [each for each in (index, *others) if each.exists()]
+        if there and index not in there:
+            cause = f"{there[0].name} is here, and it cannot be read without this file."
+            raise damaged(index, "file-missing", cause)
         return self.read_listed([path, *there], bare_dtype(path, widths))
 
     def files_beside(self, path: AnyPath) -> list[AnyPath]:
@@ -144,8 +149,13 @@ def _require_bare_ids(path: AnyPath, widths: Widths) -> None:
         raise Error("not-a-dataset", cause, Where(str(path)), hint)
     if not head:
         raise damaged(path, "file-cut", "The file is empty.")
-    if widths.given is None and _OTHER_FORMATS.match(head):
+    if widths.given is not None:
+        return
+    if _OTHER_FORMATS.match(head):
         cause = "This is an archive, a pickle or a table, not a file of token ids."
-        raise Error(
-            "not-a-dataset", cause, Where(str(path)), Hint("If it is bare ids, pass {--dtype}.")
-        )
+    elif path.suffix not in _SUFFIXES_OF_IDS:
+        cause = "Neither its name nor its first bytes show that this is a file of token ids."
+    else:
+        return
+    hint = Hint("If it is bare ids, pass {--dtype}.")
+    raise Error("not-a-dataset", cause, Where(str(path)), hint)

@@ -70,6 +70,11 @@ class ChatTemplate:
         except BadRecord:
             return None
 
+    def variables(self) -> list[str]:
+        """The variables that the template reads, and that a request may set."""
+        names = (self._default.undeclared | self._for_tools.undeclared) - set(OWN_VARIABLES)
+        return sorted(name for name in names if not name.endswith("_token"))
+
     def options_to_try(self) -> list[tuple[str, Any]]:
         """The switches for reasoning that the template reads, each with the values it may know."""
         names = [
@@ -109,6 +114,8 @@ class ChatTemplate:
         return served
 
     def _with_own_parts(self, message: Json) -> Json:
+        if not isinstance(message["content"], str):
+            return message
         is_parted = self._wants_parts or _PART_BREAK in message["content"]
         return _with_parts(message) if is_parted else message
 

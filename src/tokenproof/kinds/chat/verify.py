@@ -13,7 +13,8 @@ from tokenproof.kinds.chat.encode import ChatEncoder, Prepared
 from tokenproof.kinds.chat.reference import rows_of
 from tokenproof.kinds.chat.rendering import Method
 from tokenproof.kinds.chat.settings import ChatSettings
-from tokenproof.kinds.recomputing import IDS_OF_A_WORD, Expected, recompute
+from tokenproof.kinds.comparer import Expected
+from tokenproof.kinds.recomputing import IDS_OF_A_WORD, recompute
 from tokenproof.kinds.verification import Verification
 from tokenproof.records import ambiguities
 from tokenproof.records.batch import Fragment

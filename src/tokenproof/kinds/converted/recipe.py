@@ -72,6 +72,7 @@ class Conversion(Recipe):
     reads_records = False
     figures_type = ConvertFigures
     progress: OnProgress | None = None
+    allow_cut = False
 
     def __init__(
         self, parts: list[Part], lineage: Lineage, tokenizer: RecordedTokenizer, dtype: str
@@ -107,6 +108,8 @@ class Conversion(Recipe):
             "vocabulary_size": self._size or largest_id + 1,
             "excluded": sum(len(part.split.excluded) for part in self.parts),
         }
+        if self.allow_cut:
+            shared["allow_cut"] = True
         return Assembled(shared | contents | msgspec.to_builtins(self._lineage), findings)
 
     def finish_inputs(self, entries: list[InputEntry]) -> None:

@@ -3,53 +3,53 @@
 This is the plain reference of `convert`. It takes one document at a time.
 """
 
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from tokenproof.core.arrays import first_difference
+from tokenproof.core.arrays import offsets_from
 from tokenproof.core.findings import Finding, Where
 from tokenproof.core.hints import Hint
 from tokenproof.core.progress import Progress
-from tokenproof.core.source import document_name
 from tokenproof.dataset.folder import Folder, require_sizes
 from tokenproof.dataset.layouts.layout import Widths
 from tokenproof.dataset.layouts.table import read_files, read_tables
 from tokenproof.dataset.split import Split
-from tokenproof.dataset.stored import CountingIndex, Positions, damaged
+from tokenproof.dataset.stored import SLICE_ITEMS, CountingIndex, DocumentIndex, Positions, damaged
 from tokenproof.dataset.width import as_dtype
 from tokenproof.jobs.manifest import FILENAME, checked, damaged_manifest
 from tokenproof.kinds.chat.checkpoint import checkpoint_faults
 from tokenproof.kinds.chat.settings import ChatSettings
+from tokenproof.kinds.comparer import Comparer, Comparison, DocumentsByRecord, Expected, Sample
 from tokenproof.kinds.converted.lineage import EXCLUDED, Excluded, Lineage, PartEntry
-from tokenproof.kinds.converted.packed import PackedSplit, pieces_expected
 from tokenproof.kinds.opening import find_dataset
 from tokenproof.kinds.verification import FolderFigures, Verification
+from tokenproof.records.batch import Fragment
 from tokenproof.tables.files import TableFile, table_format
 
 SAMPLE_DOCUMENTS = 10_000
-_DOCUMENTS_IN_A_TASK = 2_000
+_RECORDS_IN_A_TASK = 2_000
 _AGAIN = Hint("Delete manifest.json, then run the convert command again with {--overwrite}.")
 
 
-class _Batch(NamedTuple):
-    """Documents of one part, and the number that each has in the output."""
-
-    part: int
-    documents: Positions
-    places: Positions
+class _Stretch(NamedTuple):
+    ids: NDArray[Any]
+    mask: NDArray[np.bool_] | None
 
 
-class _Difference(NamedTuple):
-    code: str
-    what: str
-    expected: object
-    actual: object
+class _Part(NamedTuple):
+    """One source split, with what `convert` was told to do to it."""
+
+    entry: PartEntry
+    source: Split
+    excluded: Positions
+    # Under --pack, the most tokens in a piece of a document.
+    piece_length: int | None
+    delimiter_first: bool
 
 
 def verify_converted(run: Verification) -> list[Finding]:
@@ -64,32 +64,39 @@ def verify_converted(run: Verification) -> list[Finding]:
         return []
 
     entries = checked(folder.path, run.manifest.contents, Lineage).parts
-    sources = {n: _opened(run, entry) for n, entry in enumerate(entries) if entry.inputs}
-    step = 1 if run.recomputes_all else max(1, (figures.documents or 0) // SAMPLE_DOCUMENTS)
     excluded = _excluded(folder)
-    batches, counted = _sample(sources, excluded, step)
-    compare = partial(_compare, entries, sources, run.splits)
-    if run.manifest.settings.get("repacked"):
-        length = settings.max_length or 1
-        counted = pieces_expected(sources, excluded, length)
-        packed = {name: PackedSplit(split, length) for name, split in run.splits.items()}
-        compare = partial(_compare_packed, entries, sources, packed)
+    piece_length = settings.max_length if run.manifest.settings.get("repacked") else None
+    parts = [
+        _Part(
+            entry,
+            _opened(run, entry),
+            np.array(excluded.get(number, []), np.int64),
+            piece_length,
+            folder.layout.delimiter_first,
+        )
+        for number, entry in enumerate(entries)
+        if entry.inputs
+    ]
     for name, split in run.splits.items():
-        if counted[name] != len(split):
+        counted = sum(_count(part) for part in parts if part.entry.split == name)
+        if counted != len(split):
             message = f"The sources give another number of {name} documents than is stored."
             where = Where(str(folder.path / FILENAME))
-            return [Finding("count-mismatch", "fault", message, where, counted[name], len(split))]
+            return [Finding("count-mismatch", "fault", message, where, counted, len(split))]
 
-    own = run.executor.own_of(batches, lambda batch: len(batch.documents))
+    step = 1 if run.recomputes_all else max(1, (figures.documents or 0) // SAMPLE_DOCUMENTS)
+    tasks = [(n, records) for n, part in enumerate(parts) for records in _chosen(part, step)]
+    tasks = list(run.executor.own_of(tasks, lambda task: len(task[1])))
     figures.reference = "the sources"
-    with run.executor.pool(compare, len(own)) as pool:
-        for done, (batch, outcome) in enumerate(zip(own, pool.map(own), strict=True), 1):
-            if isinstance(outcome, Finding):
-                return [outcome]
-            figures.documents_recomputed += len(batch.documents)
-            figures.tokens_recomputed += outcome
+    compare = _PartComparer(parts, Comparer(run.splits, "Its source", _AGAIN))
+    with run.executor.pool(compare, len(tasks)) as pool:
+        for done, comparison in enumerate(pool.map(tasks), 1):
+            if comparison.fault:
+                return [comparison.fault]
+            figures.documents_recomputed += comparison.matched.total()
+            figures.tokens_recomputed += comparison.tokens
             if run.progress:
-                run.progress(Progress(done / len(own), figures.documents_recomputed))
+                run.progress(Progress(done / len(tasks), figures.documents_recomputed))
     return []
 
 
@@ -120,96 +127,120 @@ def _excluded(folder: Folder) -> dict[int, list[int]]:
     return found
 
 
-def _sample(
-    sources: dict[int, Split], excluded: dict[int, list[int]], step: int
-) -> tuple[list[_Batch], Counter[str]]:
-    """Every `step`th document and the last of each part, and how many each split should have."""
-    batches, counted = [], Counter[str]()
-    for number, source in sources.items():
-        kept = np.setdiff1d(np.arange(len(source)), excluded.get(number, []), assume_unique=True)
-        chosen = np.union1d(np.arange(0, len(kept), step), np.arange(len(kept))[-1:])
-        for first in range(0, len(chosen), _DOCUMENTS_IN_A_TASK):
-            some = chosen[first : first + _DOCUMENTS_IN_A_TASK]
-            batches.append(_Batch(number, kept[some], counted[source.name] + some))
-        counted[source.name] += len(kept)
-    return batches, counted
+def _count(part: _Part) -> int:
+    """How many documents the part must have given."""
+    if part.piece_length is None:
+        return len(part.source) - len(part.excluded)
+    lengths = np.diff(part.source.indexed.bounds(0, len(part.source)))
+    lengths[part.excluded] = 0
+    return int(np.ceil(lengths / part.piece_length).sum())
 
 
-def _compare(
-    entries: list[PartEntry], sources: dict[int, Split], stored: dict[str, Split], batch: _Batch
-) -> Finding | int:
-    """The first fault, or else the number of tokens that were compared."""
-    entry, source = entries[batch.part], sources[batch.part]
-    output = stored[entry.split]
-
-    def fault(number: int, found: _Difference) -> Finding:
-        place, document = int(batch.places[number]), int(batch.documents[number])
-        message = (
-            f"The {found.what} of {document_name(place, entry.split)} is not that of its source, "
-            f"document {document} of {entry.dataset}."
-        )
-        pair = found.expected, found.actual
-        return Finding(found.code, "fault", message, output.ids.where(place), *pair, _AGAIN)
-
-    pairs = zip(batch.documents.tolist(), batch.places.tolist(), strict=True)
-    for number, (document, place) in enumerate(pairs):
-        if difference := next(_differences(source, document, entry, output, place), None):
-            return fault(number, difference)
-    # A source of release 0.2 may need its inputs to tell its records, and they may be gone.
-    records = source.records if entry.has_records else CountingIndex(len(source), 0)
-    if records is not None and output.records is not None:
-        expected = entry.first_record + records.at(batch.documents)
-        if found := first_difference(expected, output.records.at(batch.places)):
-            difference = _Difference("source-differs", "record", found.expected, found.actual)
-            return fault(found.position, difference)
-    return int(output.ids.spans(batch.places)[1].sum())
+def _records_of(part: _Part) -> DocumentIndex | None:
+    """None for a source of release 0.2 that needs its inputs to tell, if they are gone."""
+    return part.source.records if part.entry.has_records else CountingIndex(len(part.source), 0)
 
 
-def _compare_packed(
-    entries: list[PartEntry],
-    sources: dict[int, Split],
-    stored: dict[str, PackedSplit],
-    batch: _Batch,
-) -> Finding | int:
-    entry, source = entries[batch.part], sources[batch.part]
-    records = source.records if entry.has_records else CountingIndex(len(source), 0)
-    if records is None:  # A source of release 0.2 needs its inputs for that.
-        return 0
-    own = (entry.first_record + records.at(batch.documents)).tolist()
-    for document, record in zip(batch.documents.tolist(), own, strict=True):
-        if (token := stored[entry.split].first_missing(source, document, record)) is not None:
-            message = (
-                f"No row holds document {document} of {entry.dataset} as it is there, from its "
-                f"token {token} on."
-            )
-            where = Where(str(stored[entry.split].split.ids.file_at(0)))
-            return Finding("ids-differ", "fault", message, where, hint=_AGAIN)
-    return int(source.indexed.spans(batch.documents)[1].sum())
+def _chosen(part: _Part, step: int) -> Iterator[Positions]:
+    """The records of every `step`th document and of the last, some at a time."""
+    if (index := _records_of(part)) is None:
+        return
+    documents = np.union1d(np.arange(0, len(index), step), [len(index) - 1])
+    records = np.unique(index.at(documents))
+    for first in range(0, len(records), _RECORDS_IN_A_TASK):
+        yield records[first : first + _RECORDS_IN_A_TASK]
 
 
-def _differences(
-    source: Split, document: int, entry: PartEntry, output: Split, place: int
-) -> Iterator[_Difference]:
-    start, stop = source.span(document)
-    our_start, our_stop = output.span(place)
-    if delimiter := entry.delimiter:
+@dataclass
+class _PartComparer:
+    parts: list[_Part]
+    compare: Comparer
+    _documents_of: dict[int, DocumentsByRecord] = field(default_factory=dict)
+
+    def __call__(self, task: tuple[int, Positions]) -> Comparison:
+        number, records = task
+        part, index = self.parts[number], _records_of(self.parts[number])
+        assert index is not None
+        if number not in self._documents_of:
+            is_packed = part.source.row_ends is not None
+            self._documents_of[number] = DocumentsByRecord(index, is_packed)
+        documents = self._documents_of[number](records)
+        documents = documents[~np.isin(documents, part.excluded)]
+        return self.compare(_samples(part, documents, index.at(documents)))
+
+
+def _samples(part: _Part, documents: Positions, records: Positions) -> Iterator[Sample]:
+    """What must be stored for these documents, in samples of bounded size."""
+    waiting: list[tuple[int, _Stretch]] = []
+    tokens = 0
+    for document, record in zip(documents.tolist(), records.tolist(), strict=True):
+        if tokens >= SLICE_ITEMS and record != waiting[-1][0]:
+            yield _sample(part, waiting)
+            waiting, tokens = [], 0
+        start, stop = part.source.span(document)
+        if part.piece_length:
+            waiting += [(record, piece) for piece in _pieces(part, start, stop)]
+        elif stop - start <= SLICE_ITEMS or part.source.mask is not None:
+            waiting += [
+                (record, whole) for whole in _stretches(part, start, stop, stop - start + 1)
+            ]
+        else:
+            yield from _fragments(part, record, _stretches(part, start, stop, SLICE_ITEMS // 2))
+            continue
+        tokens += stop - start
+    if waiting:
+        yield _sample(part, waiting)
+
+
+def _stretches(part: _Part, start: int, stop: int, length: int) -> Iterator[_Stretch]:
+    """A document in stretches of that length, with its delimiter where the output has it."""
+    source, delimiter = part.source, part.entry.delimiter
+    if delimiter and start < stop:
         edge = start if delimiter.comes_first else stop - 1
-        if start < stop and delimiter.id in source.ids.read(edge, edge + 1):
+        if delimiter.id in source.ids.read(edge, edge + 1):
             start, stop = (start + 1, stop) if delimiter.comes_first else (start, stop - 1)
-        is_first = output.layout.delimiter_first
-        edge = our_start if is_first else our_stop - 1
-        stored = output.ids.read(max(0, edge), edge + 1).tolist()
-        if stored != [delimiter.id]:
-            yield _Difference("ids-differ", "delimiter", [delimiter.id], stored)
-        our_start, our_stop = (our_start + 1, our_stop) if is_first else (our_start, our_stop - 1)
-    if stop - start != our_stop - our_start:
-        yield _Difference("ids-differ", "length", stop - start, our_stop - our_start)
-    sides = [("ids-differ", "id", source.ids, output.ids)]
-    if source.mask is not None and output.mask is not None:
-        sides.append(("mask-differs", "mask", source.mask, output.mask))
-    for code, what, theirs, ours in sides:
-        for at, values in theirs.slices(start, stop):
-            first = our_start + at - start
-            if found := first_difference(values, ours.read(first, first + len(values))):
-                token = at - start + found.position
-                yield _Difference(code, f"{what} at token {token}", found.expected, found.actual)
+    for first in range(start, max(stop, start + 1), length):
+        last = min(stop, first + length)
+        ids = source.ids.read(first, last).astype(np.int64)
+        if delimiter and part.delimiter_first and first == start:
+            ids = np.insert(ids, 0, delimiter.id)
+        if delimiter and not part.delimiter_first and last == stop:
+            ids = np.append(ids, delimiter.id)
+        mask = None if source.mask is None else source.mask.read(first, last) != 0
+        yield _Stretch(ids, mask)
+
+
+def _pieces(part: _Part, start: int, stop: int) -> Iterator[_Stretch]:
+    """Under --pack, a document is stored in pieces, whose first tokens are not trained."""
+    assert part.piece_length
+    for first in range(start, stop, part.piece_length):
+        last = min(stop, first + part.piece_length)
+        mask = np.ones(last - first, bool)
+        if part.source.mask is not None:
+            mask = part.source.mask.read(first, last) != 0
+        mask[0] = False
+        yield _Stretch(part.source.ids.read(first, last), mask)
+
+
+def _fragments(part: _Part, record: int, stretches: Iterator[_Stretch]) -> Iterator[Sample]:
+    fragment: Fragment = "first"
+    stretch = next(stretches)
+    for following in stretches:
+        yield _sample(part, [(record, stretch)])._replace(fragment=fragment)
+        fragment, stretch = "middle", following
+    yield _sample(part, [(record, stretch)])._replace(fragment="last")
+
+
+def _sample(part: _Part, stretches: list[tuple[int, _Stretch]]) -> Sample:
+    records, owners = np.unique([record for record, _ in stretches], return_inverse=True)
+    ids = [stretch.ids for _, stretch in stretches]
+    masks = [stretch.mask for _, stretch in stretches if stretch.mask is not None]
+    expected = Expected(
+        ids=np.concatenate(ids),
+        offsets=offsets_from(list(map(len, ids))),
+        mask=np.concatenate(masks) if masks else None,
+        owners=owners,
+        held_out=np.zeros(len(owners), bool),
+        recent={},
+    )
+    return Sample(part.entry.first_record + records, expected, part.entry.split)

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from tokenproof.core.findings import Finding
 from tokenproof.core.splits import is_held_out
 from tokenproof.jobs.manifest import checked
-from tokenproof.kinds.recomputing import IDS_OF_A_WORD, Expected, recompute
+from tokenproof.kinds.comparer import Expected
+from tokenproof.kinds.recomputing import IDS_OF_A_WORD, recompute
 from tokenproof.kinds.tokens.contents import Contents
 from tokenproof.kinds.tokens.document_format import DocumentFormat
 from tokenproof.kinds.tokens.reference import PlainEncoder

@@ -1,22 +1,24 @@
-"""The faults that token files show by themselves: in their ids, delimiters, padding and lengths."""
+"""The faults that ids show by themselves: in their range, their padding and their lengths."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import xxhash
 
 from tokenproof.core.findings import Finding, Severity, Where
 from tokenproof.core.hints import Hint
-from tokenproof.dataset.delimiters import Delimiter, evident_delimiter
-from tokenproof.dataset.lengths import length_counts
-from tokenproof.dataset.stored import SLICE_ITEMS, FileArray, StoredTokens
+from tokenproof.dataset.split import Split
+from tokenproof.dataset.stored import SLICE_ITEMS, FileArray, Positions, StoredTokens
 
 _UINT16 = 1 << 16
 _LARGER_THAN_ANY_VOCABULARY = 1 << 24
 # So many ids in the last quarter below 65,536, and none above, do not happen by chance.
 _HIGH_IDS_AS_EVIDENCE = 100
-# Text has long runs of spaces or dashes, but hardly at a file's very end, or of these ids.
-_RUN_AT_END, _RUN_INSIDE = 128, 1024
+# Text has long runs of spaces or dashes, but hardly at a file's very end, or of the id 0.
+_RUN_AT_END, _RUN_OF_ZEROS = 128, 1024
+# Blocks of this length are tested, so a run of twice as many special tokens is always found.
+_RUN_OF_SPECIAL = 8
 _SHORTEST_COPY = 64
 _SHORTEST_LIMIT = 30
 _FEWEST_CUT = 5
@@ -75,87 +77,30 @@ def _wrapped(stored: StoredTokens, size: int | None, largest: int, high: int) ->
     return [Finding("ids-wrapped", "fault", message, where, hint=hint)]
 
 
-def delimiter_faults(
-    stored: StoredTokens, delimiter: Delimiter, may_end_inside: bool
-) -> list[Finding]:
-    """`stored` has ends only if its files have an index. A piece of a stream may end anywhere."""
-    found = sum(int(np.count_nonzero(ids == delimiter.id)) for _, ids in stored.slices())
-    if not found:
-        other = evident_delimiter(stored, delimiter.comes_first)
-        instead = "" if other in (None, delimiter.id) else f" The id {other} stands in its place."
-        return [
-            Finding(
-                "no-delimiters",
-                "fault",
-                f"The delimiter {delimiter.id} never occurs, so documents run into each other."
-                + instead,
-                Where(str(stored.file_at(0))),
-                hint=Hint(
-                    "Name another delimiter with {--eot}, or pass {--eot none} if that is intended."
-                ),
-            )
-        ]
-    if stored.ends is not None:
-        return _against_index(stored, delimiter, found)
-    last = len(stored) - 1
-    if may_end_inside or delimiter.comes_first or delimiter.id in stored.read(last, last + 1):
-        return []
-    return [
-        Finding(
-            "file-cut",
-            "fault",
-            "The file ends inside a document: its last id is not the delimiter.",
-            stored.where_at(last),
-            delimiter.id,
-            int(stored.read(last, last + 1)[0]),
-            "Copy or make it again. If it is one shard of several, check them together.",
-        )
-    ]
-
-
-def _against_index(stored: StoredTokens, delimiter: Delimiter, found: int) -> list[Finding]:
-    marked, unmarked, first_unmarked = 0, 0, 0
-    for _, bounds in stored.bound_slices():
-        edges = (bounds[:-1] if delimiter.comes_first else bounds[1:] - 1)[np.diff(bounds) > 0]
-        is_marked = stored.take(edges) == delimiter.id
-        if not unmarked and not is_marked.all():
-            first_unmarked = int(edges[is_marked.argmin()])
-        marked, unmarked = marked + int(is_marked.sum()), unmarked + int((~is_marked).sum())
-    if not unmarked:
-        return []
-    # Truncated documents also lack their delimiter. Only a shifted index leaves delimiters inside
-    # documents.
-    is_shifted = found > marked
-    message = f"{unmarked:,} of the index's documents lack the delimiter; this is the first."
-    return [
-        Finding(
-            "index-mismatch" if is_shifted else "delimiters-missing",
-            "fault",
-            message + (" Delimiters stand inside documents instead." if is_shifted else ""),
-            stored.where_at(first_unmarked),
-            delimiter.id,
-            int(stored.read(first_unmarked, first_unmarked + 1)[0]),
-            Hint("Make the files again, or pass {--eot none} if documents were cut on purpose."),
-        )
-    ]
-
-
-def padding(stored: StoredTokens, delimiter: Delimiter | None, is_meant: bool) -> list[Finding]:
-    """A run of any id that ends a file, or a run of zeros or delimiters anywhere."""
-    fillers = [0, delimiter.id] if delimiter else [0]
-    # Text may end in a long run of another id, so only these are a fault.
-    faulty = [] if is_meant else fillers
-    ends = (stop for stop, file in zip(stored.starts[1:], stored.files, strict=True) if file.length)
-    for stop in ends:
+def padding(stored: StoredTokens, split: Split, special: set[int]) -> list[Finding]:
+    """A trained run of a special token anywhere, a long one of zeros, or one that ends a file."""
+    runs = []
+    for stop, file in zip(stored.starts[1:], stored.files, strict=True):
         tail = stored.read(max(0, stop - _RUN_AT_END - 1), stop)
-        if len(tail) > _RUN_AT_END and (tail[:-1] == tail[0]).all():
-            return [_run_at(stored, stop - 2, faulty)]
+        if file.length and len(tail) > _RUN_AT_END and (tail[:-1] == tail[0]).all():
+            runs.append(stop - 2)
     for start, ids in stored.slices():
-        rows = ids[: len(ids) // _RUN_INSIDE * _RUN_INSIDE].reshape(-1, _RUN_INSIDE)
-        for row in np.flatnonzero(np.isin(rows[:, 0], fillers)).tolist():
-            if (rows[row] == rows[row, 0]).all():
-                return [_run_at(stored, start + row * _RUN_INSIDE, faulty)]
-    return []
+        for tokens, length in ((list(special), _RUN_OF_SPECIAL), ([0], _RUN_OF_ZEROS)):
+            blocks = ids[: len(ids) // length * length].reshape(-1, length)
+            alike = np.flatnonzero(blocks[:, 0] == blocks[:, -1])
+            alike = alike[np.isin(blocks[alike, 0], tokens)]
+            starts = start + length * alike[(blocks[alike] == blocks[alike, :1]).all(axis=1)]
+            if split.mask is not None:
+                starts = starts[split.mask.take(starts + length - 1) != 0]
+            runs += starts[:1].tolist()
+    if split.mask is not None:
+        runs = [inside for inside in runs if split.mask.read(inside + 1, inside + 2).all()]
+    if not runs:
+        return []
+    # Text may end in a long run of an ordinary token, so that is only a warning.
+    faulty = [] if split.layout.pads_last_file else [0, *special]
+    code = "ids-padded" if split.mask is None else "padding-trained"
+    return [_run_at(stored, runs[0], faulty, code)]
 
 
 def repeated_files(files: list[FileArray]) -> list[Finding]:
@@ -170,10 +115,10 @@ def repeated_files(files: list[FileArray]) -> list[Finding]:
     if not repeated:
         return []
     (file, first), others = repeated[0], len(repeated) - 1
-    message = f"This file holds the same ids as {first.path.name}."
+    message = f"This file holds the same ids as {first.known_as.name}."
     message += f" {others:,} more are copies too." if others else ""
     hint = "Remove the copy, and look for the file whose place it took."
-    return [Finding("file-repeated", "fault", message, Where(str(file.path)), hint=hint)]
+    return [Finding("file-repeated", "fault", message, Where(str(file.known_as)), hint=hint)]
 
 
 def _digest(file: FileArray) -> bytes:
@@ -183,7 +128,7 @@ def _digest(file: FileArray) -> bytes:
     return digest.digest()
 
 
-def _run_at(stored: StoredTokens, inside: int, faulty: list[int]) -> Finding:
+def _run_at(stored: StoredTokens, inside: int, faulty: list[int], code: str) -> Finding:
     first = max(0, inside - SLICE_ITEMS)
     ids, token = stored.read(first, inside + SLICE_ITEMS), int(stored.read(inside, inside + 1)[0])
     others = first + np.flatnonzero(ids != token)
@@ -192,15 +137,17 @@ def _run_at(stored: StoredTokens, inside: int, faulty: list[int]) -> Finding:
     message = f"The id {token} comes {stop - start:,} times in a row or more, as padding would."
     hint = "A model would be trained on these. Cut them off, or make the file again."
     severity: Severity = "fault" if token in faulty else "warning"
-    return Finding("ids-padded", severity, message, stored.where_at(start), hint=hint)
+    return Finding(code, severity, message, stored.where_at(start), hint=hint)
 
 
-def truncation(stored: StoredTokens) -> list[Finding]:
-    """Find truncation.
-
-    Long documents are normally rare, but a limit leaves many of the greatest length.
-    """
-    counts = length_counts(stored)
+def truncation(
+    stored: StoredTokens, spans: Callable[[], Iterator[tuple[Positions, Positions]]]
+) -> list[Finding]:
+    """Long documents are normally rare, but a limit leaves many of the greatest length."""
+    counts: Counter[int] = Counter()
+    for starts, stops in spans():
+        lengths, numbers = np.unique(stops - starts, return_counts=True)
+        counts.update(dict(zip(lengths.tolist(), numbers.tolist(), strict=True)))
     longest = max(counts, default=0)
     cut, total = counts[longest], counts.total()
     nearby = sum(counts[longest - step] for step in range(1, _NEIGHBOURS + 1)) / _NEIGHBOURS
@@ -212,11 +159,8 @@ def truncation(stored: StoredTokens) -> list[Finding]:
     stands_out = cut >= 3 * others and cut >= total / 100
     if not (is_round or stands_out):
         return []
-    first = next(
-        start + int(np.diff(bounds).argmax())
-        for start, bounds in stored.bound_slices()
-        if np.diff(bounds).max() == longest
-    )
+    places = (starts[stops - starts == longest] for starts, stops in spans())
+    first = int(stored.documents_at(next(each for each in places if len(each))[:1])[0])
     return [
         Finding(
             "documents-truncated",

@@ -1,0 +1,1 @@
+"""Checks, each of which compares something with its reference."""

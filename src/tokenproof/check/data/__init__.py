@@ -1,0 +1,1 @@
+"""The checks that `verify` makes on a split, whatever holds it."""

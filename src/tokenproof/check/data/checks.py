@@ -1,0 +1,258 @@
+"""The one list of checks on a split. Each says what it needs, and runs wherever that is there."""
+
+import math
+import random
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from tokenproof.check.data import conversations, ids
+from tokenproof.check.data.frames import check_frames
+from tokenproof.check.data.masks import EVERY, LAST, SOME, WHOLE
+from tokenproof.check.data.own_messages import compare_with_messages
+from tokenproof.check.data.subject import Setting, Subject
+from tokenproof.core.findings import Damaged, Finding, Severity, Where
+from tokenproof.core.hints import Hint
+from tokenproof.dataset.fit import wrong_width
+from tokenproof.dataset.leaks import leak_into_train
+from tokenproof.dataset.split import Split
+from tokenproof.dataset.stored import SLICE_ITEMS
+
+# About how many tokens are rendered again from a table's own messages, unless all are.
+_TOKENS_RENDERED = 100_000
+# Fewer groups of rows than this do not repay starting the workers.
+_FEWEST_GROUPS_FOR_WORKERS = 4
+
+
+class Check(NamedTuple):
+    name: str
+    needs: Callable[[Subject], object]
+    run: Callable[[Subject], list[Finding]]
+
+
+class Outcome(NamedTuple):
+    findings: list[Finding]
+    # The names of the checks that ran.
+    checked: list[str]
+    # The splits that could be read.
+    subjects: list[Subject]
+
+
+def check_splits(
+    splits: Iterable[Callable[[], Split]], setting: Setting, only: Collection[str] | None = None
+) -> Outcome:
+    """`splits` open each one, so that a damaged split hides no other."""
+    findings, checked = [], ["structure"]
+    for open_split in splits:
+        try:
+            split = open_split()
+            faults = _structure(split)
+        except Damaged as damage:
+            faults = [damage.finding]
+        if not faults and setting.is_foreign and not split.layout.is_table:
+            checked.append("width")
+            faults = wrong_width(split.ids)
+        findings += faults
+        if not faults:  # Ids that are misread would fail every other check too.
+            setting.subjects.append(Subject(split, setting))
+
+    for subject in setting.subjects:
+        for check in CHECKS:
+            if (only is None or check.name in only) and check.needs(subject):
+                checked.append(check.name)
+                findings += [_in_its_table(each, subject) for each in check.run(subject)]
+    if setting.subjects:
+        findings += _not_checked(setting.subjects[0], only)
+    findings = [finding for finding in findings if finding.code not in setting.excused]
+    return Outcome(findings, list(dict.fromkeys(checked)), setting.subjects)
+
+
+def _structure(split: Split) -> list[Finding]:
+    if split.ids.ends is not None:
+        split.ids.ends.check()
+    if len(split.ids) or split.counts:  # A manifest may list an empty split.
+        return []
+    return [Finding("no-tokens", "fault", "There are no ids.", Where(str(split.ids.file_at(0))))]
+
+
+def _labels(subject: Subject) -> list[Finding]:
+    split = subject.split
+    findings = list(split.table.findings.values()) if split.table else []
+    if split.mask is None or not subject.is_causal:
+        return findings
+    count, first = 0, None
+    for documents in split.ids.document_groups(SLICE_ITEMS):
+        rows = split.sequences(documents.start, documents.stop)
+        trained = np.flatnonzero(rows.mask)
+        # Nothing predicts a sequence's first token, and packing may leave a piece of one token.
+        is_idle = trained.searchsorted(rows.offsets[:-1] + 1) >= trained.searchsorted(
+            rows.offsets[1:]
+        )
+        if split.row_ends is not None:
+            is_idle &= np.diff(rows.offsets) > 1
+        count += int(is_idle.sum())
+        if first is None and count:
+            first = documents.start + int(is_idle.argmax())
+    if first is not None:
+        message = f"{count:,} of {len(split):,} sequences have nothing to train."
+        hint = "Look for a prompt that fills the length limit, or a mask that missed the reply."
+        findings.append(
+            Finding("nothing-trained", "fault", message, split.ids.where(first), hint=hint)
+        )
+    return findings
+
+
+def _vocabulary(subject: Subject) -> list[Finding]:
+    size = subject.tokenizer.size if subject.tokenizer else None
+    unfit = subject.setting.unfit if _is_first(subject) else []
+    return unfit + ids.id_faults(subject.documents, size)
+
+
+def _padding(subject: Subject) -> list[Finding]:
+    tokenizer, delimiter = subject.tokenizer, subject.delimiter
+    special = tokenizer.framing_ids if tokenizer and not subject.setting.unfit else set()
+    fillers = special | {delimiter.id} if delimiter else special
+    return ids.padding(subject.documents, subject.split, fillers)
+
+
+def _replies(subject: Subject) -> list[Finding]:
+    split, setting = subject.split, subject.setting
+    assert setting.grammar
+    longest = max(int(np.diff(bounds).max()) for _, bounds in split.ids.bound_slices())
+    groups = split.ids.document_groups(conversations.GROUP_TOKENS)
+    judge = conversations.RowJudge(split, setting.grammar, longest)
+    tally = conversations.Tally()
+    with setting.executor.pool(judge, len(groups) // _FEWEST_GROUPS_FOR_WORKERS or 1) as pool:
+        for part in pool.map(groups):
+            tally.add(part)
+    findings = conversations.findings_of(tally, len(split), is_ours=not setting.is_foreign)
+    subject.replies = tally.replies
+    subject.has_cut_rows = bool(tally.counts["replies-cut"])
+    subject.styles.update({style: tally.counts[style] for style in (WHOLE, EVERY, LAST, SOME)})
+    return findings
+
+
+def _messages(subject: Subject) -> list[Finding]:
+    split, grammar = subject.split, subject.setting.grammar
+    assert grammar
+    lengths = np.diff(split.ids.bounds(0, len(split)))
+    is_cut = (lengths == lengths.max()) & subject.has_cut_rows
+    documents = np.flatnonzero(~is_cut).tolist()
+    if not subject.full and len(split.ids) > _TOKENS_RENDERED:
+        wanted = math.ceil(len(documents) * _TOKENS_RENDERED / len(split.ids))
+        documents = sorted(random.Random(len(split)).sample(documents, wanted))
+    render = subject.setting.render_messages
+    findings, compared = compare_with_messages(split, grammar, render, documents)
+    subject.compared_with_messages = compared
+    return findings
+
+
+def _copies(subject: Subject) -> list[Finding]:
+    subjects = subject.setting.subjects
+    return ids.repeated_files([file for each in subjects for file in each.split.ids.files])
+
+
+def _overlap(subject: Subject) -> list[Finding]:
+    train = _training_data(subject)
+    assert train
+    return leak_into_train(train.documents, subject.documents, subject.split.name)
+
+
+def _is_first(subject: Subject) -> bool:
+    return subject is subject.setting.subjects[0]
+
+
+def _training_data(subject: Subject) -> Subject | None:
+    """The split that this one is held out from, if the documents of both are known."""
+    for other in subject.setting.subjects:
+        if other.split.name == "train" and other is not subject:
+            are_known = other.documents.ends is not None and subject.documents.ends is not None
+            return other if are_known else None
+    return None
+
+
+def _has_messages(subject: Subject) -> bool:
+    table = subject.split.table
+    has_column = table is not None and bool(table.conversations)
+    return has_column and subject.is_decodable and subject.setting.grammar is not None
+
+
+def _has_shifted_labels(subject: Subject) -> bool:
+    """Shifted labels would be reported a second time, as a shifted mask."""
+    table = subject.split.table
+    return table is not None and "labels-shifted" in table.findings
+
+
+def _is_foreign_text(subject: Subject) -> bool:
+    return subject.is_foreign and subject.is_text
+
+
+CHECKS = [
+    Check("labels", lambda each: each.split.mask is not None or each.split.table, _labels),
+    Check("vocabulary", lambda each: True, _vocabulary),
+    Check("padding", _is_foreign_text, _padding),
+    Check("delimiters", lambda each: each.is_text and each.delimiter, check_frames),
+    Check(
+        "lengths",
+        lambda each: _is_foreign_text(each) and each.documents.ends,
+        lambda each: ids.truncation(each.documents, each.spans),
+    ),
+    Check("replies", lambda each: each.is_chat and not _has_shifted_labels(each), _replies),
+    Check("messages", _has_messages, _messages),
+    Check("copies", lambda each: each.is_foreign and _is_first(each), _copies),
+    Check("overlap", _training_data, _overlap),
+]
+# What is found in data that was cut or padded, which may have been meant.
+CUTS = ("file-cut", "delimiters-missing", "documents-truncated", "ids-padded", "replies-cut")
+NAMES = ["structure", *(check.name for check in CHECKS)]
+
+
+def _not_checked(subject: Subject, only: Collection[str] | None) -> list[Finding]:
+    """What could not be compared. For chat data, that is the main work."""
+    tokenizer, where = subject.tokenizer, Where(str(subject.split.ids.file_at(0)))
+    findings = []
+    if not subject.is_causal:
+        message = "The labels are not next tokens, so only the structure and the ids were checked."
+        findings.append(Finding("not-checked", "note", message))
+    wants_replies = (
+        subject.is_causal and subject.has_prompts and (only is None or "replies" in only)
+    )
+    if wants_replies and tokenizer is None:
+        message = "Without a tokenizer, these rows were not compared with a chat template."
+        hint = Hint(
+            "Pass {--tokenizer} with the model's own, or name the other checks with {--only}."
+        )
+        # A folder's rows are compared with their sources instead.
+        severity: Severity = "note" if subject.split.counts else "fault"
+        findings.append(Finding("not-checked", severity, message, where, hint=hint))
+    elif wants_replies and tokenizer and subject.setting.grammar is None:
+        message = "The tokenizer has no chat template, so the rows were checked as plain text."
+        findings.append(Finding("not-checked", "warning", message, Where(tokenizer.name)))
+    elif tokenizer is None and subject.split.ids.dtype.itemsize > 1 and only is None:
+        message = "The ids were not checked against a vocabulary."
+        findings.append(Finding("not-checked", "note", message, hint=Hint("Pass {--tokenizer}.")))
+    is_sought = only is None or "delimiters" in only
+    is_unknown = subject.is_text and subject.delimiter is None and subject.setting.eot is None
+    if is_sought and is_unknown and subject.is_foreign:
+        message = "No id stands out as a delimiter: there may be none."
+        hint = Hint("Pass {--tokenizer} or {--eot} to check.")
+        findings.append(Finding("delimiter-unknown", "warning", message, where, hint=hint))
+    return findings
+
+
+def _in_its_table(finding: Finding, subject: Subject) -> Finding:
+    """A finding about a table's sequence names the table's row, which may hold several."""
+    split = subject.split
+    where, table = finding.where, split.table
+    if table is None or split.counts or finding in table.findings.values():
+        return finding
+    if where is None or where.record is None:
+        return finding
+    # In samples, the delimiters gave the documents their numbers.
+    position = subject.documents.start_of(where.record) + (where.position or 0)
+    document = split.ids.where_at(position) if subject.documents is not split.ids else where
+    [source] = split.sources([document.record or 0], [], lines=False)
+    place = Where(source.file, record=source.record, position=document.position)
+    return msgspec.structs.replace(finding, where=place)

@@ -1,0 +1,153 @@
+"""Giving a dataset's splits to the checks, with what its manifest or the user says about them."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from msgspec import UNSET, UnsetType
+
+from tokenproof.check.data.checks import CUTS, NAMES, Outcome, check_splits
+from tokenproof.check.data.subject import Setting
+from tokenproof.core.findings import Error, Finding
+from tokenproof.core.wording import count, listing
+from tokenproof.dataset.dataset import TABLES, Dataset
+from tokenproof.dataset.listing import doubtful_splits
+from tokenproof.dataset.memory import MOST_ROWS
+from tokenproof.jobs.manifest import checked
+from tokenproof.kinds.chat.chat_format import ChatFormat, with_model_settings
+from tokenproof.kinds.chat.settings import ChatSettings
+from tokenproof.kinds.verification import IdFigures, Verification, VerifyFigures
+from tokenproof.tokenizer.tokenizer import Tokenizer
+from tokenproof.workers.executor import Executor
+
+
+class ForeignFigures(IdFigures, kw_only=True):
+    files_by_split: dict[str, list[str]]
+    # For tables and data in memory.
+    format: str | UnsetType = UNSET
+    files: int | UnsetType = UNSET
+    records: int | UnsetType = UNSET
+    is_excerpt: bool | UnsetType = UNSET
+    # For chat data. `trained` has the number of sequences that train each thing.
+    replies: int | UnsetType = UNSET
+    trained: dict[str, int] | UnsetType = UNSET
+    compared_with_messages: int | UnsetType = UNSET
+
+    def data_rows(self) -> list[tuple[str, str]]:
+        rows = super().data_rows()
+        if self.records is not UNSET:
+            place = count(self.files, f"{self.format} file") if self.files else "memory"
+            rows[-1] = ("rows", f"{self.records:,} in {place}")
+        if self.is_excerpt:
+            rows.append(("read", f"only the first {MOST_ROWS:,} rows; full=True reads all"))
+        if len(self.files_by_split) > 1:
+            rows += [(split, listing(names, 4)) for split, names in self.files_by_split.items()]
+        if self.replies is not UNSET:
+            replies = count(self.replies, "reply", "replies")
+            rows.append(
+                ("compared", f"every sequence with the template, and {replies} with the rule")
+            )
+        if self.compared_with_messages:
+            rows.append(
+                ("rendered", f"{count(self.compared_with_messages, 'row')} from `messages`")
+            )
+        if self.trained:
+            rows.append(
+                ("trained", ", ".join(f"{what} in {n:,}" for what, n in self.trained.items()))
+            )
+        return rows
+
+
+def verify_foreign(
+    dataset: Dataset,
+    eot: str | int | None,
+    full: bool = False,
+    only: Collection[str] | None = None,
+    workers: int = 1,
+) -> tuple[list[Finding], VerifyFigures]:
+    """For token files, tables and data in memory, which have no manifest."""
+    tokenizer = dataset.tokenizer
+    if tokenizer and dataset.kind == TABLES:
+        tokenizer = replace(tokenizer, parse_special=True)  # As the template needs it loaded.
+    chat = _model_format(tokenizer, eot)
+    setting = Setting(tokenizer, chat, eot, full, Executor(workers=workers))
+    splits = [partial(dataset.splits.__getitem__, name) for name in dataset.splits]
+    outcome = check_splits(splits, setting, only)
+    findings = doubtful_splits(dataset.files) + outcome.findings
+    return findings, _figures(dataset, outcome) if outcome.subjects else VerifyFigures()
+
+
+def check_folder(
+    run: Verification, is_rebuilt: bool, only: Collection[str] | None
+) -> list[Finding]:
+    """`is_rebuilt` says that the folder agrees with its inputs, which leaves little to ask."""
+    folder, settings = run.folder, run.manifest.settings
+    is_foreign = any(origin.options is None for origin in folder.origins)
+    names = set(NAMES) if is_foreign or not is_rebuilt else {"overlap"}
+    if folder.val is not None:  # It splits by a hash of the text, so no document is in both.
+        names.discard("overlap")
+    if settings.get("repacked") == "tokens":  # Long documents were cut into pieces.
+        names -= {"delimiters", "lengths"}
+    if settings.get("special_tokens") == "parse":  # The text may then hold any marker.
+        names -= {"delimiters", "replies"}
+    names.intersection_update(only or NAMES)
+    if not names or (names == {"overlap"} and len(run.splits) == 1):
+        return []
+
+    tokenizer, chat = None, None
+    if names != {"overlap"}:
+        try:
+            tokenizer = run.dataset.lazy_tokenizer.get()
+        except Error:  # The report says already that it is missing, or another one.
+            return []
+        chat = _model_format(tokenizer, None)
+    if tokenizer and tokenizer.file and settings.get("template"):
+        chat = ChatFormat(tokenizer.file, checked(folder.path, settings, ChatSettings))
+    excused = ["replies-cut"] if settings.get("too_long") == "truncate" else []
+    if run.manifest.contents.get("allow_cut"):
+        excused += CUTS
+    is_remote = run.executor.cluster is not None and not folder.layout.is_table
+    executor = Executor(workers=1 if is_remote else run.executor.workers)
+    setting = Setting(tokenizer, chat, None, run.full, executor, is_foreign, excused)
+    splits = [partial(run.splits.__getitem__, name) for name in run.splits]
+    check = partial(_findings, splits, setting, names)
+    return run.executor.call(check) if is_remote else check()
+
+
+def _findings(*arguments: Any) -> list[Finding]:
+    return check_splits(*arguments).findings
+
+
+def _model_format(tokenizer: Tokenizer | None, eot: str | int | None) -> ChatFormat | None:
+    if tokenizer is None or tokenizer.file is None or tokenizer.file.maker:
+        return None
+    stop = None if eot == "none" else eot
+    return ChatFormat(
+        tokenizer.file, with_model_settings(ChatSettings(), tokenizer.file, None, stop)
+    )
+
+
+def _figures(dataset: Dataset, outcome: Outcome) -> ForeignFigures:
+    subjects, first = outcome.subjects, outcome.subjects[0].split
+    ends = [subject.documents.ends for subject in subjects]
+    figures = ForeignFigures(
+        layout=first.layout.name,
+        dtype=first.ids.dtype.name,
+        tokens=sum(len(subject.split.ids) for subject in subjects),
+        documents=None if None in ends else sum(len(each or ()) for each in ends),
+        files_by_split={name: [file.name for file in own] for name, own in dataset.files.items()},
+        checked=outcome.checked,
+    )
+    if dataset.kind == TABLES:
+        tables = [subject.split.table for subject in subjects if subject.split.table]
+        figures.format, figures.files = first.layout.name, len(dataset.all_tables)
+        figures.records = sum(table.records for table in tables)
+        figures.is_excerpt = any(table.is_excerpt for table in tables)
+    if "replies" in outcome.checked:
+        figures.replies = sum(subject.replies for subject in subjects)
+        figures.trained = dict(sum((subject.styles for subject in subjects), Counter()))
+    if "messages" in outcome.checked:
+        figures.compared_with_messages = sum(each.compared_with_messages for each in subjects)
+    return figures
