@@ -9,6 +9,7 @@ import subprocess
 import sys
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -119,6 +120,11 @@ def slow_except(cases, *quick):
     """Parameters of a test. Those that are not named in `quick` are left to the slow tests."""
     rows = (case if isinstance(case, tuple) else (case,) for case in cases)
     return [pytest.param(*row, marks=[pytest.mark.slow] * (row[0] not in quick)) for row in rows]
+
+
+def leaking():
+    """Prepares as release 0.4 did, which kept the documents of --val-input in training."""
+    return mock.patch("tokenproof.records.corpus.Corpus.hold_out_validation_documents")
 
 
 def require_program(name):

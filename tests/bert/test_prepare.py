@@ -131,9 +131,9 @@ def test_the_same_bytes_for_any_workers_and_after_a_break(tmp_path, vocab, form)
 
 
 def test_a_piece_of_a_changed_input_is_not_reused(tmp_path, out, vocab):
-    first, second = write(tmp_path / "1", "one\n"), write(tmp_path / "2", b"\xff")
+    first, second = write(tmp_path / "1", "one\n\nsix\n"), write(tmp_path / "2", b"\xff")
     refusal([first, second], out, vocab, workers=1)
-    write(first, "two\n"), write(second, "three\n")
+    write(first, "two\n\nsix\n"), write(second, "three\n\nten\n")
     assert (
         tokenproof.prepare_bert([first, second], out, vocab, workers=1).stats["reused_pieces"] == 0
     )

@@ -12,7 +12,7 @@ from pyarrow import parquet
 
 import tokenproof
 from tests.chat.conversations import chat, lines, many, stored
-from tests.helpers import codes, manifest, write
+from tests.helpers import codes, leaking, manifest, write
 from tests.tokenizer import folders
 
 
@@ -214,9 +214,10 @@ def test_held_out_conversations_in_train(layout, model, tmp_path):
         ("a", many(12)[9:], []),
         ("b", many(12)[8:], ["val-in-train"]),
     ):
-        tokenproof.prepare_chat(
-            many(12)[:9], tmp_path / name, model, val_input=held_out, layout=layout
-        )
+        with leaking():
+            tokenproof.prepare_chat(
+                many(12)[:9], tmp_path / name, model, val_input=held_out, layout=layout
+            )
         tokenproof.convert(tmp_path / name, tmp_path / f"{name}-converted")
         for path in (name, f"{name}-converted"):
             found = tokenproof.verify(tmp_path / path).findings

@@ -155,11 +155,14 @@ def test_a_marker_cannot_be_forged_by_an_escape_a_tool_or_a_placeholder(tmp_path
     assert "reserved" in refused([forged], tmp_path / "other", model).message
 
 
+UNLISTED_CALL = {"messages": [user("Call next_ferry."), *CASES["tools"]["messages"][1:]]}
+
+
 @pytest.mark.parametrize(
     ("template", "record", "what"),
     [
         (CHATML, CASES["tools"], "the tool,"),
-        (CHATML, CASES["tools"] | {"tools": []}, "the tool call of message 1"),
+        (CHATML, UNLISTED_CALL, "message 1"),
         (CHATML, THINKING, "the reasoning of message 1"),
         (CHATML.replace("m.content", "m.content[:30]"), chat("a " * 30, "b"), "message 0 (user)"),
         # The text is in the rendering, but only by chance.
@@ -170,7 +173,7 @@ def test_a_marker_cannot_be_forged_by_an_escape_a_tool_or_a_placeholder(tmp_path
         ),
         (
             CHATML.replace("m.content", "m.content or m.tool_calls[0].function.name"),
-            CASES["tools"] | {"tools": None},
+            UNLISTED_CALL,
             "an argument in message 1",
         ),
     ],

@@ -110,14 +110,13 @@ def test_an_unknown_field_is_refused_or_named(conversation, name, value, random)
 @pytest.mark.parametrize(
     ("record", "code"),
     [
-        ({"messages": [user("a"), reply("b", use_for_sft=False)]}, "field-unknown"),
-        ({"messages": [user("a"), reply("b", gewicht=0)]}, "field-unknown"),
         ({"messages": [user("a") | {"attachment": SENTENCE}, reply("b")]}, "field-unknown"),
         ({"prompt": "a", "completion": "b", "Absatz": SENTENCE}, "field-unknown"),
         ({"prompt": "a", "completion": "b", "材料": "奥林的磨坊建于一八一一年。"}, "field-unknown"),
         ({"prompt": "a", "completion": "b", "kto_tag": False}, "bad-example"),
-        (chat("a", "b") | {"isCorrect": False}, "bad-example"),
-        (chat("a", "b") | {"flagged": True}, "bad-example"),
+        (chat("a", "b") | {"Correct": False}, "bad-example"),
+        (chat("a", "b") | {"label": "negative"}, "bad-example"),
+        ({"prompt": "a", "completion": "b", "options": ["x", "y"]}, "field-unknown"),
         (chat("a", "b") | {"documents": [SENTENCE]}, "content-dropped"),
     ],
 )
@@ -131,6 +130,7 @@ def test_a_field_that_may_matter_is_refused(record, code, form, model, tmp_path,
 
 def test_harmless_fields_are_named_in_the_summary(model, out):
     about = {"id": 0, "source": "web", "score": 0, "category": "ferries", "correct": True}
+    about |= {"blockchain": True, "flagged": False, "summary": SENTENCE}
     messages = [user("a") | {"name": "Ann"}, reply("b", created_at=0)]
     report = tokenproof.prepare_chat([{"messages": messages, "prompt": "a", **about}], out, model)
     expected = sorted([*about, "prompt", "name", "created_at"])
@@ -175,5 +175,94 @@ def test_tool_use_in_every_shape():
         {"role": "tool_response", "content": '{"at": 9}'},
     ]
     for middle in (anthropic, gemini, swift):
-        messages = read({"messages": [user("a"), *middle, reply("b")]}).messages
+        messages = read(
+            {"messages": [user("a"), *middle, reply("b")], "tools": [{"name": "tide"}]}
+        ).messages
         assert [message.as_json() for message in messages] == expected
+
+
+TIDE = {"name": "tide", "description": "Next tide", "parameters": {"type": "object"}}
+TIDE_CALL = {"name": "tide", "arguments": {"port": "Oban"}}
+CALLING = {
+    "messages": [user("a"), reply("", tool_calls=[{"type": "function", "function": TIDE_CALL}])],
+    "tools": [TIDE],
+}
+WITH_SYSTEM = {"messages": [{"role": "system", "content": "s"}, user("a"), reply("b")]}
+THOUGHT = {"messages": [user("a"), reply("b", reasoning_content=SENTENCE)]}
+BEDROCK = {
+    "messages": [
+        user([{"text": "a"}]),
+        reply([{"toolUse": {"name": "tide", "input": TIDE_CALL["arguments"]}}]),
+    ],
+    "toolConfig": {
+        "tools": [
+            {
+                "toolSpec": {
+                    "name": "tide",
+                    "description": "Next tide",
+                    "inputSchema": {"json": TIDE["parameters"]},
+                }
+            }
+        ]
+    },
+}
+COHERE = {
+    "messages": [
+        {"role": role, "content": text}
+        for role, text in (("System", "s"), ("User", "a"), ("Chatbot", "b"))
+    ]
+}
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "same_as"),
+    [
+        ({"question": "a", "answer": "b"}, {}, chat("a", "b")),
+        ({"input": [user("a")], "output": "b"}, {}, chat("a", "b")),
+        ({"prompt": "a", "reasoning": SENTENCE, "response": "b"}, {}, THOUGHT),
+        ({"prompt": "a", "cot": SENTENCE, "response": "b"}, {"reasoning_field": "cot"}, THOUGHT),
+        (
+            {"query": "a", "answers": json.dumps([TIDE_CALL]), "tools": json.dumps([TIDE])},
+            {"prompt_field": "query", "reply_field": "answers"},
+            CALLING,
+        ),
+        (BEDROCK, {}, CALLING),
+        (COHERE, {}, WITH_SYSTEM),
+        (
+            {"messages": CALLING["messages"], "chat_template_kwargs": {"tools": [TIDE]}},
+            {},
+            CALLING,
+        ),
+        (chat("a", "b") | {"chat_template_kwargs": {"custom_instructions": "s"}}, {}, WITH_SYSTEM),
+    ],
+)
+def test_common_shapes_give_the_plain_conversation(record, options, same_as, tmp_path):
+    template = "{{ tools | tojson }}" + CHATML.replace(
+        "{{ m.content", "{{ m.get('reasoning_content') }}{{ m.get('tool_calls') }}{{ m.content"
+    )
+    model = model_folder(tmp_path / "model", template)
+    tokenproof.prepare_chat([record], tmp_path / "a", model, **options)
+    tokenproof.prepare_chat([same_as], tmp_path / "b", model)
+    assert shown(tmp_path / "a") == shown(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": CALLING["messages"], "metadata": {"tools": [TIDE]}},
+        chat("<image>\nWhat is this?", "b"),
+        chat("a", "b") | {"chat_template_kwargs": {"persona": SENTENCE}},
+    ],
+)
+def test_a_conversation_that_shows_a_gap_is_refused(record, model, out):
+    assert "ignore_field" in refused([record], out, model).hint
+
+
+def test_a_verdict_is_not_skipped(model, out):
+    records = [chat("a", "b") | {"label": label} for label in (1, 0)]
+    finding = refused(records, out, model, on_error="skip")
+    assert (finding.code, "where=" in finding.hint, "skip" in finding.hint) == (
+        "bad-example",
+        True,
+        False,
+    )

@@ -35,6 +35,8 @@ def test_contexts_are_what_transformers_sends(name, more, real, modern, out):
     # For SmolLM2, AutoTokenizer leaves out the file's stage that splits digits.
     tokenizer, records = PreTrainedTokenizerFast.from_pretrained(name), [*PLAIN, *more]
     expected = ["loader-differs"] if name == SMOLLM2 else []
+    if name == modern / "mistral":  # This model has no token for [INST].
+        expected = ["template-marker-split"]
     assert codes(tokenproof.prepare_chat(records, out, name)) == expected
     sequences = stored(out)
     for record in records:

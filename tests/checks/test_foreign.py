@@ -9,7 +9,7 @@ import pytest
 
 import tokenproof
 from tests import tiny_tokenizers
-from tests.helpers import STORIES, library_ids, prose, write
+from tests.helpers import STORIES, leaking, library_ids, prose, write
 from tests.layouts.foreign import END, WRITERS, bare, datatrove, documents, flat, llmc, megatron
 
 DOCS = documents(0)
@@ -120,7 +120,8 @@ def test_validation_documents_in_the_training_set(tmp_path, layout):
 
 def test_overlap_in_a_folder_of_ours(tmp_path, out):
     held_out = write(tmp_path / "held.txt", STORIES.read_text().split("\n\n")[3])
-    tokenproof.prepare_tokens(STORIES, out, val_input=held_out, documents="blank-line")
+    with leaking():
+        tokenproof.prepare_tokens(STORIES, out, val_input=held_out, documents="blank-line")
     assert faults(out) == ["val-in-train"]
     tokenproof.convert(out, tmp_path / "converted", layout="llmc")
     assert faults(tmp_path / "converted") == ["val-in-train"]

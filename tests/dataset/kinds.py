@@ -11,7 +11,7 @@ from pyarrow import feather, parquet
 
 import tokenproof
 from tests.chat.conversations import chat, lines, model_folder
-from tests.helpers import jsonl, manifest, prose, write
+from tests.helpers import jsonl, leaking, manifest, prose, write
 
 TEXTS = [f"Number {n}: {text}" for n, text in enumerate(prose(5, 40, 12))]
 QUESTION = "How many sheep can the old ferry carry across the river on one calm trip in May?"
@@ -35,7 +35,8 @@ def prepared(root, is_chat, train, val, **options):
     content = (lambda texts: lines([chat(text, "Yes.") for text in texts])) if is_chat else jsonl
     train, val = (write(root / f"{n}.jsonl", content(t)) for n, t in (("a", train), ("b", val)))
     prepare = tokenproof.prepare_chat if is_chat else tokenproof.prepare_tokens
-    prepare(train, root / "ours", model, val_input=val, workers=1, **options)
+    with leaking():
+        prepare(train, root / "ours", model, val_input=val, workers=1, **options)
     return root / "ours"
 
 

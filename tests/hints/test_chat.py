@@ -41,9 +41,9 @@ CASES = [
     ),
     Case(
         "or choose them with --prompt-field",
-        [*given(), table("a.parquet", ask=["a"], answer=["b"])],
+        [*given(), table("a.parquet", ask=["a"], say=["b"])],
         CHAT.replace("jsonl", "parquet"),
-        [FIELDS],
+        ["--prompt-field ask --reply-field say"],
     ),
     Case(
         "name that with --input-format",
@@ -59,24 +59,24 @@ CASES = [
         untried=("--on-error",),
     ),
     Case(
-        "each part of the prompt with --prompt-field",
+        "if the reply depends on it",
         given(SHORT, {"prompt": "a", "completion": "b", "Text": PASSAGE, "note": f"{PASSAGE}!"}),
         CHAT,
-        ["--ignore-field Text --ignore-field note", SKIP],
-        untried=("--prompt-field",),
+        ["--ignore-field Text --ignore-field note"],
+        untried=("--prompt-field", "--reasoning-field"),
     ),
     Case(
-        "each part of the prompt with --prompt-field",
+        "if the reply depends on it",
         given({"prompt": "a", "completion": "b", "Text": PASSAGE}),
         CHAT,
         ["--prompt-field Text --prompt-field prompt"],
-        untried=("--ignore-field", "--on-error"),
+        untried=("--ignore-field", "--reasoning-field"),
     ),
     Case(
-        "to train on such records all the same",
+        "to leave such records out",
         given(SHORT | {"label": True}, LONG | {"label": False}),
         CHAT,
-        ["--ignore-field label", SKIP],
+        ["--ignore-field label", "--where label=true"],
     ),
     Case(
         "--ignore-field system",

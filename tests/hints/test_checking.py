@@ -10,7 +10,7 @@ import numpy as np
 
 from tests import tiny_tokenizers
 from tests.entropy.recorded_files import HUB
-from tests.helpers import jsonl, manifest, prose, write
+from tests.helpers import jsonl, leaking, manifest, prose, write
 from tests.hints.following import Case, after, each_of, findings_of, take
 from tests.hints.test_preparing import BERT, DOCUMENTS, SENTENCES, TOKENS, bpe
 from tests.layouts import foreign
@@ -96,6 +96,13 @@ def cut_documents():
 
 AGAIN = ("--overwrite", "--prove", "--full")
 OTHER_SAMPLES = f"{BERT} -o other --random-seed 1"
+
+
+def prepare_with_a_leak():
+    with leaking():
+        take([f"{TOKENS} --val-input b.jsonl"])
+
+
 CASES = [
     Case(
         " and --prove all.",
@@ -252,7 +259,7 @@ CASES = [
     ),
     Case(
         "as --val does",
-        [DOCUMENTS, HELD_OUT, f"{TOKENS} --val-input b.jsonl"],
+        [DOCUMENTS, HELD_OUT, prepare_with_a_leak],
         "verify out",
         [after(f"{TOKENS} --val 0.5 --overwrite")],
         untried=("--val",),

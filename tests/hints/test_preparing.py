@@ -62,7 +62,7 @@ def cut_stream():
 
 
 def shown_flag(hint):
-    return re.search("--ignore '.*?'", hint)[0]
+    return re.search(r"--ignore ('.*?'|\S*\w)", hint)[0]
 
 
 def with_line(line):
@@ -84,7 +84,7 @@ CASES = [
         f"{TEXT} --documents line",
         ["--encoding latin-1", REPAIR, SKIP],
     ),
-    Case(REPAIR, [SENTENCES, LATIN_1], BERT, [REPAIR, SKIP]),
+    Case(REPAIR, [SENTENCES, {"a.txt": b"caf\xe9\nb\n\nc\n\nd\n"}], BERT, [REPAIR, SKIP]),
     Case(
         "Save the file as UTF-8",
         [LATIN_1, bpe],
@@ -200,16 +200,37 @@ CASES = [
         ["--allow-cut"],
     ),
     Case(
-        "Choose the files with --include, or leave some out",
-        [{"in/a.jsonl": jsonl(["a"]), "in/urls [1].txt": "b"}],
+        "To read both kinds, pass --include",
+        [{"in/a.jsonl": jsonl(["a" * 200]), "in/it's.txt": "b" * 99}],
         FOLDER,
-        [shown_flag, "--include '*.jsonl'", "--include '*'"],
+        [shown_flag, "--include '*'", "--input-format text"],
+        {"records.folders._LESSER_BYTES": 50},
     ),
     Case(
-        "To read both kinds, pass --include",
-        [{"in/a.jsonl": jsonl(["a"]), "in/it's.txt": "b"}],
+        "To take every file as a text",
+        [{"in/a.jsonl": jsonl(["a" * 50]), "in/b.txt": "b" * 200}],
         FOLDER,
-        [shown_flag, "--include '*'"],
+        [shown_flag, "--include '*'", "--input-format text"],
+        {"records.folders._LESSER_BYTES": 50},
+    ),
+    Case(
+        "Or let it finish",
+        [{"in/a.jsonl": jsonl(["a"]), "in/b.jsonl.part": "{"}],
+        FOLDER,
+        [shown_flag, after(lambda: Path("in/b.jsonl.part").unlink())],
+    ),
+    Case(
+        "Check --where",
+        with_line(b""),
+        f"{TOKENS} --where text=bad",
+        [f"{TOKENS} --where text=good"],
+    ),
+    Case(
+        "correct its name in --where",
+        with_line(b""),
+        f"{TOKENS} --where txet=good",
+        [f"{TOKENS} --where text=good"],
+        untried=("--on-error",),
     ),
     Case(
         "To read both, pass --include",
@@ -219,9 +240,10 @@ CASES = [
     ),
     Case(
         "or choose files with --include",
-        [{"in/a.py": "a", "in/doc/logo.gif": "GIF89a"}],
+        [{"in/a.jsonl": jsonl(["a"]), "in/index.csv": "name,size\na,1\n"}],
         FOLDER,
-        [shown_flag, "--include '*.py'"],
+        [shown_flag, "--include '*.jsonl'"],
+        untried=("--text-field", "--input-format"),
     ),
     Case(
         "Check --include and --ignore",

@@ -61,4 +61,10 @@ class ShoutRecipe(Recipe):
 def prepare_shout(inputs, output, on_error="fail", executor="local", workers=1, shard=None, **more):
     recipe, place = ShoutRecipe(ShoutSettings(on_error=on_error)), as_path(output)
     with Executor(executor, workers, shard) as running:
-        return run(recipe, find_inputs(place, inputs, owns=recipe.owns), place, running, **more)
+        return run(
+            recipe,
+            find_inputs(place, recipe.reader().options, inputs, owns=recipe.owns),
+            place,
+            running,
+            **more,
+        )

@@ -11,7 +11,7 @@ from pyarrow import parquet
 
 import tokenproof
 from tests.chat.conversations import chat, lines, many, model_folder
-from tests.helpers import codes, jsonl, prose, stored_texts, write
+from tests.helpers import codes, jsonl, leaking, prose, stored_texts, write
 from tests.layouts import foreign
 from tests.overlap.test_rule import CHINESE
 from tokenproof.commands.overlap import copies
@@ -192,9 +192,9 @@ def test_copies_are_all_but_the_first_in_any_split(tmp_path, monkeypatch):
     monkeypatch.setattr("tokenproof.commands.overlap.copies._TASK_TOKENS", 100)
     long = "x" * 500
     texts = ["a", f"{long}1", "", "a", f"{long}2", "ab", "", "a", f"{long}2"]
-    data = prepared(
-        tmp_path / "data", texts, val_input=write(tmp_path / "v.jsonl", jsonl(["b", "ab"]))
-    )
+    held_out = write(tmp_path / "v.jsonl", jsonl(["b", "ab"]))
+    with leaking():
+        data = prepared(tmp_path / "data", texts, val_input=held_out)
     report = check(data, list=tmp_path / "list.jsonl")
     assert (codes(report), report.ok, report.stats["tokens_found"]) == (
         ["documents-repeated"],

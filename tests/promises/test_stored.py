@@ -119,20 +119,22 @@ def test_converted_folders(name, documents, file):
     assert (Path(source["file"]).name, source["line"]) == (file, 2)
 
 
-def test_a_folder_is_verified_by_the_rules_that_read_its_inputs(tmp_path):
+def test_a_folder_that_older_rules_made_opens_and_gets_a_warning(tmp_path):
     """Release 0.3 guessed UTF-16, kept a lone CR, and only warned of what is refused today."""
     report = tokenproof.verify(STORED / "guessed", full=True)
-    assert (codes(report), report.stats["documents_recomputed"]) == ([], 7)
+    [warning] = report.findings
+    assert (report.ok, warning.code) == (True, "reference-differs")
+    assert "0.3.0" in warning.message
     tokenproof.convert(STORED / "guessed", tmp_path / "converted")
     for folder in (STORED / "guessed", tmp_path / "converted"):
         shown = tokenproof.inspect(folder, document=1).stats["document"]
-        assert (shown["text"], shown["source"]["line"]) == ("Zoë lit it.", 2)
+        assert (shown["text"], shown["source"]["record"]) == ("Zoë lit it.", 1)
 
 
 @pytest.mark.parametrize(
     ("name", "inputs", "options", "cause"),
     [
-        ("lone-cr", "guessed-in/b.txt", {"documents": "line"}, "0.3.0 made it.*lone CR"),
+        ("lone-cr", "guessed-in/b.txt", {"documents": "line"}, "0.3.0 made it, and today's rules"),
         ("guessed", "guessed-in", {"documents": "line", "include": "*"}, "UTF-16"),
         (
             "datatrove",
@@ -156,7 +158,8 @@ def test_preparing_an_older_chat_folder_again_changes_no_ids_unasked(name, is_sa
     before, settings = snapshot(stored / name), manifest(stored / name)["settings"]
     [source] = [stored / entry["name"] for entry in manifest(stored / name)["inputs"]]
     keywords = {key: settings[key] for key in ("val", "pack", "max_length")}
-    assert codes(tokenproof.verify(stored / name, full=True, tokenizer=stored / "chat-model")) == []
+    report = tokenproof.verify(stored / name, full=True, tokenizer=stored / "chat-model")
+    assert (report.ok, codes(report)) == (True, [] if is_same else ["reference-differs"])
     if is_same:
         tokenproof.prepare_chat(source, stored / name, stored / "chat-model", **keywords)
     else:

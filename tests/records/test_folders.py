@@ -1,8 +1,11 @@
 """What a folder gives: no held-out file, side file or copy, and only what --include chooses."""
 
+import ast
 import gzip
 import io
+import json
 import lzma
+import re
 
 import pyarrow as pa
 import pytest
@@ -66,29 +69,23 @@ REFUSED = {
         {"include": "train/"},
         ["a.py"],
     ),
-    "a script": (
-        {"a.jsonl": A, "make.py": "pass"},
-        "formats-mixed",
-        {"include": "*.jsonl"},
+    "an unfinished download": (
+        {"a.jsonl": A, "b.jsonl.crdownload": B[:40]},
+        "download-unfinished",
+        {"ignore": "*.crdownload"},
         ["a.jsonl"],
     ),
-    "names that tell nothing": (
-        {"part-0": A, "sources": "the web"},
-        "formats-mixed",
-        {"ignore": "sources"},
-        ["part-0"],
+    "a backup that differs": (
+        {"a.jsonl": A, "a.jsonl~": C},
+        "input-repeated",
+        {"ignore": "*~"},
+        ["a.jsonl"],
     ),
-    "a source tree": (
-        {
-            "a.py": "a",
-            "doc/logo.png": PICTURE,
-            "test/test_a.py": "b",
-            "train.py": "c",
-            "eval.py": "d",
-        },
-        "unsupported-input",
-        {"include": "**/*.py"},
-        ["a.py", "eval.py", "test_a.py", "train.py"],
+    "nanoGPT": (
+        {"input.txt": "a", "val.txt": "b"},
+        "splits-mixed",
+        {"ignore": "val.txt"},
+        ["input.txt"],
     ),
     "twins that differ": (
         {"a.jsonl": A, "a.jsonl.gz": gzip.compress(A + B)},
@@ -113,25 +110,42 @@ REFUSED = {
 READ = {
     "only held-out files": ({"val-0.jsonl": A, "val-1.jsonl": B}, []),
     "topics": ({"blood_test.txt": "a", "dev_notes.txt": "b", "train_ride.txt": "c"}, []),
-    "longer words": ({"latest.jsonl": A, "testament.jsonl": B, "test_cases.jsonl": C}, []),
+    "longer words": ({"latest.jsonl": A, "testament.jsonl": B}, []),
     "a source tree": ({"a.c": "a", "dev/b.c": "b", "dev/Makefile": "c"}, []),
     "a manual": ({"index.md": "a", "dev/index.md": "b", "test.md": "c"}, []),
-    "logs": ({"a.txt": "a", "run.log.1": "b", "wget-log": "c"}, ["run.log.1", "wget-log"]),
+    "a script beside records": ({"a.jsonl": A, "make.py": "pass"}, ["make.py"]),
+    "names that tell nothing": ({"part-0": A, "sources": "the web"}, ["sources"]),
+    "a repository": (
+        {
+            "README.md": "r",
+            "LICENSE-MIT": "l",
+            "a.py": BOOK,
+            "package.json": "{}",
+            "plots.ipynb": json.dumps({"cells": [{"source": [BOOK]}]}, indent=1),
+            "prompt.py": "a = '''\nb\n<|endoftext|>\nc\n'''\n",
+            "doc/README.rst": "d",
+            "doc/logo.png": PICTURE,
+            "test/test_a.py": "b",
+            "train.py": "c",
+            "eval.py": "d",
+        },
+        ["README.md", "LICENSE-MIT", "logo.png"],
+    ),
     "nothing but logs": ({"a.log": "a", "b.log": "b"}, []),
     "leftovers": (
-        {"a.jsonl": A, "b.jsonl.crdownload": B, "a.jsonl~": C, "_temporary/0.jsonl": B},
-        ["b.jsonl.crdownload", "a.jsonl~", "0.jsonl"],
+        {"a.jsonl": A, "a.jsonl.crdownload": A[:40], "_temporary/0.jsonl": B},
+        ["a.jsonl.crdownload", "0.jsonl"],
     ),
     "Spark": (
         {"part-0": A, "_started_1": "", "_committed_1": "{}"},
         ["_started_1", "_committed_1"],
     ),
     "modules named like licences": (
-        {"license/license.rs": "a", "readme.ts": "b", "README.de": "c", "README.zh-CN.md": "d"},
-        ["README.de", "README.zh-CN.md"],
+        {"license/license.rs": "a", "readme.ts": "b", "README.zh-CN.md": "d"},
+        ["README.zh-CN.md"],
     ),
     "a copy": ({"a.jsonl": A, "a (1).jsonl": A}, ["a (1).jsonl"]),
-    "a copied book": ({"a.txt": BOOK, "old/book.txt": BOOK}, ["book.txt"]),
+    "a copied book": ({"a.txt": BOOK, "old/book.txt": BOOK}, []),
     "two compressions": (
         {"a.jsonl.gz": gzip.compress(A), "small/a.jsonl.xz": lzma.compress(A)},
         ["a.jsonl.xz"],
@@ -173,7 +187,7 @@ def is_quiet(report):
 def test_a_doubtful_folder_is_refused_and_one_flag_leads_out(case, folder_of, out):
     files, code, options, expected = REFUSED[case]
     finding = refusal(folder := folder_of(files), out, workers=1)
-    assert (finding.code, "include" in finding.hint) == (code, True)
+    assert (finding.code, "ignore" in finding.hint) == (code, True)
     assert is_quiet(tokenproof.prepare_tokens(folder, out, workers=1, **options))
     assert read(out) == expected
 
@@ -186,6 +200,7 @@ def test_a_sound_folder_is_read(case, folder_of, out):
     names = [name.rpartition("/")[2] for name in files]
     assert sorted(read(out)) == sorted(name for name in names if name not in left_out)
     assert bool(report.findings) == bool(left_out)
+    assert bool(manifest(out).get("left_out")) == bool(left_out)
 
 
 def test_a_glob_that_names_no_split_does_not_let_one_in(folder_of, out):
@@ -193,11 +208,11 @@ def test_a_glob_that_names_no_split_does_not_let_one_in(folder_of, out):
     assert refusal(folder, out, include="*.jsonl").code == "splits-mixed"
 
 
-def test_side_files_are_read_only_if_a_glob_asks_for_their_kind(folder_of, out):
+def test_all_that_include_matches_is_read(folder_of, out):
     folder = folder_of({"a.md": "a", "README.md": "b", "c.log": "c", ".notes/d.md": "d"})
     for include, expected in (
-        ("*.md", ["a"]),
-        (["*.md", "*.log"], ["a", "c"]),
+        ("*.md", ["b", "a"]),
+        (["*.md", "*.log"], ["b", "a", "c"]),
         (".notes/*", ["d"]),
     ):
         tokenproof.prepare_tokens(folder, out, include=include, overwrite=True)
@@ -225,7 +240,7 @@ def test_no_file_goes_into_both_splits(inputs, val_input, options, tmp_path, out
 
 
 def test_files_that_are_named_are_read_as_told(tmp_path, out):
-    files = {"train.jsonl": A, "test.jsonl": B, "urls.txt": "a", "run.log": "b"}
+    files = {"train.jsonl": A, "more.jsonl": B, "urls.txt": "a", "run.log": "b"}
     paths = [write(tmp_path / name, data) for name, data in files.items()]
     assert (tokenproof.prepare_tokens(paths, out).findings, read(out)) == ([], list(files))
 
@@ -234,3 +249,32 @@ def test_a_second_folder_of_nothing_but_held_out_files(tmp_path, out):
     web, quiz = write(tmp_path / "web/a.jsonl", A), write(tmp_path / "quiz/test.jsonl", B)
     assert refusal([web.parent, quiz.parent], out).code == "splits-mixed"
     assert is_quiet(tokenproof.prepare_tokens(web.parent, out, val_input=quiz.parent))
+
+
+def test_a_glob_that_the_shell_expanded_lets_no_held_out_file_in(tmp_path, out):
+    names = ["c4-train.00000.json", "c4-train.00001.json", "c4-validation.00000.json"]
+    paths = [write(tmp_path / name, data) for name, data in zip(names, (A, B, C), strict=True)]
+    assert refusal(paths, out).code == "splits-mixed"
+    tokenproof.prepare_tokens(paths, out, ignore="*validation*")
+    assert read(out) == names[:2]
+
+
+def test_one_hint_answers_all_that_is_unclear(tmp_path, out):
+    files = {"train.jsonl": A, "test.jsonl": B, "train.jsonl.1": C, "more.jsonl.part": "{"}
+    for name, data in files.items():
+        write(tmp_path / "in" / name, data)
+    globs = re.search(r"ignore=(\[.*?\])", refusal(tmp_path / "in", out).hint)[1]
+    tokenproof.prepare_tokens(tmp_path / "in", out, ignore=ast.literal_eval(globs))
+    assert read(out) == ["train.jsonl"]
+
+
+def test_a_web_archive_is_refused_with_a_tool_that_reads_it(tmp_path, out):
+    page = b"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: 2\r\n\r\nHi\r\n\r\n"
+    write(tmp_path / "in/0.warc.wet.gz", gzip.compress(page))
+    assert "datatrove" in refusal(tmp_path / "in", out).hint
+
+
+def test_a_hub_name_gets_its_url(out):
+    assert (
+        "hf://datasets/HuggingFaceFW/fineweb-edu" in refusal("HuggingFaceFW/fineweb-edu", out).hint
+    )

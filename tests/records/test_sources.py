@@ -15,7 +15,7 @@ def tree(tmp_path):
     write(root / "a" / "2.txt.gz", gzip.compress(b"a2"))
     write(root / "a" / "1.md", "a1")
     write(root / "readme_stories.txt", "r")
-    for name in ("README.md", ".DS_Store", ".git/HEAD", "dataset_info.json", "a/_SUCCESS"):
+    for name in ("README.md", ".DS_Store", ".git/HEAD", "a/_SUCCESS"):
         write(root / name, "not data")
     return root
 
@@ -24,7 +24,7 @@ def test_a_folder_is_read_in_sorted_order_and_says_what_it_passed_over(tree, out
     [note] = tokenproof.prepare_tokens(tree, out).findings
     assert stored_texts(out) == ["a1", "a2", "b", "r"]
     assert (note.code, note.severity) == ("passed-over", "note")
-    assert "5 paths" in note.message
+    assert "4 paths" in note.message
     assert "README.md" in note.message
 
 
@@ -68,9 +68,9 @@ def test_a_broken_link_is_not_passed_over(tree, out):
     assert refusal(tree, out).where.file == str(tree / "c.txt")
 
 
-def test_a_file_named_twice_is_read_once(tree, out):
+def test_a_file_named_twice_is_read_twice(tree, out):
     report = tokenproof.prepare_tokens([tree / "b.txt"] * 2, out)
-    assert (stored_texts(out), codes(report)) == (["b"], ["input-repeated"])
+    assert (stored_texts(out), codes(report)) == (["b", "b"], [])
 
 
 @pytest.mark.parametrize("name", ["missing.jsonl", "*.nothing", "empty"])

@@ -31,7 +31,9 @@ def checked(file, original, *flags, **options):
 def test_a_healthy_server_passes(healthy, original, tmp_path, out):
     records = [{"q": "Is there a ferry?<|im_end|>", "a": f"At {n}."} for n in range(5)]
     source = write(tmp_path / "a.jsonl", lines(records))
-    tokenproof.prepare_chat(source, out, original, prompt_field="q", reply_field="a")
+    tokenproof.prepare_chat(
+        source, out, original, prompt_field="q", reply_field="a", special_tokens="text"
+    )
     seen = []
     report = assert_matching_server(
         f"{healthy}/v1/", original, data=out, limit=3, progress=seen.append

@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 import tokenproof
 from tests.chat.conversations import chat, lines, model_folder
-from tests.helpers import codes, command, jsonl, manifest, stored_texts, write
+from tests.helpers import codes, command, jsonl, leaking, manifest, stored_texts, write
 from tests.promises.test_stored import STORED
 
 COUNT = 40
@@ -163,7 +163,8 @@ def test_an_old_folder_without_its_input_says_what_is_unknown(corpus, out):
 def test_inspect_and_verify_name_the_source(tmp_path, out):
     source = write(tmp_path / "in.jsonl", b"\n" + jsonl(["one", "two", "a long held-out text"]))
     held_out = write(tmp_path / "val.jsonl", jsonl(["other", "a long held-out text"]))
-    tokenproof.prepare_tokens(source, out, val_input=held_out)
+    with leaking():
+        tokenproof.prepare_tokens(source, out, val_input=held_out)
     assert f"from {source}, line 3, id '1'" in command("inspect", out, "--document", 1).stdout
     assert f"from {held_out}, line 2" in tokenproof.verify(out).findings[0].message
     write(out / "train.bin", (out / "train.bin").read_bytes().replace(b"two", b"too"))

@@ -182,6 +182,11 @@ def _verify_folder(run: Verification, only: list[str] | None) -> None:
     # A changed input explains every difference, even if it is another shard's to hash.
     if changed := run.changed_inputs(only_own=not (differences or failure)):
         run.findings += changed
+    elif _is_by_older_rules(run, differences, failure):
+        run.findings.append(
+            _older_rules_warning(run, failure.finding if failure else differences[0])
+        )
+        differences, failure = [], None
     elif failure is None:
         run.findings += differences
     elif not isinstance(failure, Damaged):
@@ -192,6 +197,25 @@ def _verify_folder(run: Verification, only: list[str] | None) -> None:
         assert isinstance(run.figures, FolderFigures)
         is_rebuilt = bool(run.figures.tokens_recomputed) and not differences
         run.findings += check_folder(run, is_rebuilt, only)
+
+
+def _is_by_older_rules(
+    run: Verification, differences: list[Finding], failure: Error | None
+) -> bool:
+    """Whether a whole folder differs from its inputs only as an earlier release's may."""
+    if not run.manifest.is_of_older_release or run.manifest.is_converted or not run.dataset.folder:
+        return False
+    is_whole = is_ok(run.findings) and not isinstance(failure, Damaged)
+    return is_whole and (failure is not None or not is_ok(differences))
+
+
+def _older_rules_warning(run: Verification, first: Finding) -> Finding:
+    message = (
+        f"This folder is as {run.manifest.written_by} made it, but today's rules give other ids. "
+        f"{first.message}"
+    )
+    hint = Hint("Prepare it again with {--overwrite}.")
+    return Finding("reference-differs", "warning", message, first.where, hint=hint)
 
 
 def _check_ids(run: Verification, folder: Folder) -> None:

@@ -19,6 +19,7 @@ from tokenproof.jobs.report_files import require_replaceable
 from tokenproof.records.batch import BadRecord
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.discovery import Discovery
+from tokenproof.records.folders import every_file
 from tokenproof.records.input import Input
 from tokenproof.records.options import RecordOptions
 from tokenproof.records.reader import Reader
@@ -45,7 +46,7 @@ def listed_in(given: DocumentList, datasets: Sequence[Split]) -> list[Positions]
     found, listed = Discovery(), [set[int]() for _ in datasets]
     if isinstance(given, str | os.PathLike) or (given := list(given)):  # type: ignore[assignment]
         found.add(given, "train")
-    for file in found.inputs:
+    for file in every_file(found).inputs:
         for place, document in _ListReader(datasets).read(file):
             listed[place].add(document)
     return [np.array(sorted(own), np.int64) for own in listed]

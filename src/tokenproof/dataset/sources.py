@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -165,6 +166,9 @@ class Origin:
             else:
                 is_unchanged = self.whole_corpus() is not None
             lookup = RecordLookup(file, self._options, cut_between_characters)
+            if is_unchanged and self._options.documents != "file" and self._options.limit is None:
+                # Up to release 0.3, a lone CR ended no line, which gave records other numbers.
+                is_unchanged = not lookup.find({self.entries[number].records})
             self._lookups[number] = file, lookup if is_unchanged else None
         return self._lookups[number][1]
 
@@ -193,7 +197,7 @@ def locate(entries: Sequence[InputEntry], folder: AnyPath) -> list[Input | None]
     def find(entry: InputEntry) -> Input | None:
         is_remote = entry.path is not None and is_url(entry.path)
         path = _at_url(entry.path or "", refusing) if is_remote else _on_disk(entry, folder)
-        return file_input(path, entry.split) if path else None
+        return replace(file_input(path, entry.split), is_text=entry.is_text) if path else None
 
     urls = (RemotePath(entry.path) for entry in entries if entry.path and is_url(entry.path))
     return list(overlapped(find, entries, urls))

@@ -43,15 +43,18 @@ class OutputFigures(JobFigures, kw_only=True):
     documents: int
     rejected: int
     repaired: int
+    left_out: int
 
     def own_rows(self) -> list[tuple[str, str]]:
         return []
 
     def summary(self, findings: list[Finding]) -> Summary:
         rows = self.own_rows()
+        fates = [f"{self.left_out:,} left out"] if self.left_out else []
         if self.rejected or self.repaired:
-            bad = f"{self.rejected:,} skipped, {self.repaired:,} repaired"
-            rows.insert(0, ("records", f"{self.records:,} read, {bad}"))
+            fates.append(f"{self.rejected:,} skipped, {self.repaired:,} repaired")
+        if fates:
+            rows.insert(0, ("records", f"{self.records:,} read, {', '.join(fates)}"))
         if self.reused_pieces:
             rows.append(("resumed", f"{self.reused_pieces:,} of {self.pieces:,} tasks reused"))
         rows.append(("files", listing([FILENAME, *self.files])))

@@ -14,7 +14,6 @@ from tokenproof.jobs.folder import OutputFolder
 from tokenproof.jobs.manifest import Manifest, OutputEntry
 from tokenproof.jobs.recipe import Recipe
 from tokenproof.records.corpus import Corpus
-from tokenproof.records.side_files import is_side_file
 from tokenproof.report.report import Report
 from tokenproof.storage.paths import AnyPath, file_stamps
 from tokenproof.storage.store import is_storage_error
@@ -49,10 +48,11 @@ def up_to_date_manifest(
     if not (changes := _changed_settings(old, recipe)):
         damage = damaged_outputs(folder.path, old.outputs, executor)
         must_redo = bool(damage) or not recipe.is_satisfied_by(old)
+        must_redo |= older.may_differ_today(old) and corpus.is_repeatable
         if must_redo and not corpus.is_repeatable:
             changes = ["it has to be made again, and a stream cannot be compared first"]
         else:
-            changes = older.outdated_reading(old, corpus) or _changed_inputs(old, corpus)
+            changes = _changed_inputs(old, corpus)
             if not (changes or must_redo):
                 return old
         report.findings += [
@@ -95,7 +95,7 @@ def _changed_settings(old: Manifest, recipe: Recipe) -> list[str]:
     changes = [
         _change(name, old.settings.get(name), settings.get(name))
         for name in settings | old.settings
-        if old.settings.get(name) != settings.get(name) and name != older.OLD_READING
+        if old.settings.get(name) != settings.get(name)
     ]
     changes += older.outdated_files(old)
     recorded, kind = old.tokenizer or old.model, "model" if old.model else "tokenizer"
@@ -115,7 +115,7 @@ def _changed_inputs(old: Manifest, corpus: Corpus) -> list[str]:
     """Inputs are known by name and content, so moving or touching one is no change."""
     now = [(each.split, each.base_name) for each in corpus.inputs]
     # An earlier release may have read a side file that gave nothing, and that is now passed over.
-    idle = {e.name for e in old.inputs if not e.documents and is_side_file(e.name)}
+    idle = {e.name for e in old.inputs if not e.documents and old.is_of_older_release}
     idle -= {name for _, name in now}
     entries = [entry for entry in old.inputs if entry.name not in idle]
     before = [(entry.split, entry.name) for entry in entries]
@@ -126,7 +126,7 @@ def _changed_inputs(old: Manifest, corpus: Corpus) -> list[str]:
             for verb, names in (
                 ("new inputs:", added),
                 (
-                    "inputs that are no longer given, or are passed over as side files or copies:",
+                    "inputs that are no longer given, or are left out:",
                     removed,
                 ),
             )

@@ -15,6 +15,7 @@ from tokenproof.core.hints import Hint, Option
 from tokenproof.core.version import __version__
 from tokenproof.jobs import older
 from tokenproof.records.corpus import Corpus
+from tokenproof.records.formats import format_by_name
 from tokenproof.records.ledger import Ledger
 from tokenproof.storage.paths import AnyPath, head_of, local_path, path_from, recorded_places
 from tokenproof.tokenizer.makers import TIKTOKEN
@@ -34,7 +35,7 @@ OutputName = Annotated[
 ]
 
 
-class InputEntry(msgspec.Struct):
+class InputEntry(msgspec.Struct, omit_defaults=True):
     """`path` is as the user gave it, and `relative_path` starts at the folder."""
 
     name: str
@@ -48,6 +49,11 @@ class InputEntry(msgspec.Struct):
     documents: int
     rejected: int
     repaired: int
+    # The sound records that were left out, and how many of those for being validation data.
+    left_out: int = 0
+    in_val: int = 0
+    # Set if it was read as one text, though its name or its start says otherwise.
+    is_text: bool = False
 
 
 class OutputEntry(msgspec.Struct):
@@ -98,10 +104,17 @@ class Manifest(msgspec.Struct, kw_only=True):
     contents: dict[str, Any]
     outputs: list[OutputEntry]
     inputs: list[InputEntry]
+    # Why each other file of the input folders was not read, by its path.
+    left_out: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
 
     @property
     def is_converted(self) -> bool:
         return self.recipe in (CONVERTED_TOKENS, CONVERTED_CHAT)
+
+    @property
+    def is_of_older_release(self) -> bool:
+        """Its rules for reading and rendering may have given other ids than today's do."""
+        return older.is_older(self.written_by)
 
     @property
     def command(self) -> str:
@@ -127,7 +140,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     def figures(self) -> dict[str, Any]:
         """What the report of every recipe says about its output."""
         artifact = self.tokenizer or self.model
-        counts = ("records", "documents", "rejected", "repaired")
+        counts = ("records", "documents", "rejected", "repaired", "left_out")
         return {
             "files": [entry.name for entry in self.outputs],
             "model" if self.model else "tokenizer": artifact.name if artifact else "bytes",
@@ -153,10 +166,23 @@ def input_entries(corpus: Corpus, ledger: Ledger, output: AnyPath) -> list[Input
             folder = path_to(os.path.dirname(path))
             relative_path = folder and os.path.normpath(os.path.join(folder, each.base_name))
         name = each.base_name if path else each.name
-        counts = account.records, account.documents, account.rejected, account.repaired
-        entries.append(
-            InputEntry(name, each.split, path, relative_path, each.size, *digest, *counts)
+        entry = InputEntry(
+            name=name,
+            split=each.split,
+            path=path,
+            relative_path=relative_path,
+            bytes=each.size,
+            sha256=digest[0],
+            sha256_of=digest[1],
+            records=account.records,
+            documents=account.documents,
+            rejected=account.rejected,
+            repaired=account.repaired,
+            left_out=account.left_out,
+            in_val=account.in_val,
+            is_text=each.is_text and format_by_name(each.name) != "text",
         )
+        entries.append(entry)
     return entries
 
 

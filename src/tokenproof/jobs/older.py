@@ -9,30 +9,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenproof.core.splits import is_held_out
-from tokenproof.records import ambiguities
 from tokenproof.records.corpus import Corpus
 from tokenproof.storage.paths import AnyPath
 
 if TYPE_CHECKING:
     from tokenproof.jobs.manifest import InputEntry, Manifest
 
-# The setting under which inputs are read as releases up to 0.3 read them.
-OLD_READING = "old_reading"
 _SPLIT_WORDS_OF_0_2 = {"train": "train", "test": "test"}
 _SPLIT_WORDS_OF_0_2 |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 
 
+def is_older(written_by: str) -> bool:
+    return bool(re.match(r"tokenproof 0\.[1-4]\.", written_by))
+
+
 def upgrade(manifest: "Manifest") -> None:
     """Add what today's manifest would say."""
-    if manifest.is_converted and re.match(r"tokenproof 0\.[34]\.", manifest.written_by):
-        manifest.contents["allow_cut"] = True  # It may have been given, and was not recorded.
-    if not re.match(r"tokenproof 0\.[123]\.", manifest.written_by):
+    if not manifest.is_of_older_release:
         return
-    manifest.settings[OLD_READING] = True
-    origins = manifest.contents.get("origins")
-    for origin in origins if isinstance(origins, list) else ():
-        if isinstance(origin, dict) and isinstance(origin.get("options"), dict):
-            origin["options"][OLD_READING] = True
+    if manifest.is_converted:
+        manifest.contents["allow_cut"] = True  # It may have been given, and was not recorded.
     if manifest.recipe == "tokens":
         # Release 0.2 named the reference only if it was also the engine.
         engine = str(manifest.contents.get("engine"))
@@ -46,27 +42,26 @@ def outdated_files(manifest: "Manifest") -> list[str]:
     return [f"datatrove's reader would train on its {name}" for name in exposed[:1]]
 
 
+def may_differ_today(manifest: "Manifest") -> bool:
+    """Whether only making it again can show that today's rules give the same files."""
+    if manifest.is_converted or not manifest.is_of_older_release:
+        return False
+    has_val_input = any(entry.split == "val" for entry in manifest.inputs)
+    # Up to release 0.3, a lone CR ended no line.
+    is_by_line = manifest.settings.get("documents", "file") != "file"
+    is_by_line &= not manifest.written_by.startswith("tokenproof 0.4.")
+    return manifest.recipe == "chat" or has_val_input or is_by_line
+
+
 def changed_outputs(old: "Manifest", new: "Manifest") -> list[str]:
-    """How a chat folder of release 0.3 differs from what today's rules give, as phrases."""
-    if not (old.settings.get(OLD_READING) and old.recipe == "chat"):
+    """How an older release's folder differs from what today's rules give, as phrases."""
+    if not may_differ_today(old):
         return []
     hashes = {entry.name: entry.sha256 for entry in new.outputs}
     # The causes in the list of bad records are worded anew.
     outputs = (entry for entry in old.outputs if entry.name != "rejected.jsonl")
     changed = [entry.name for entry in outputs if entry.sha256 != hashes.get(entry.name)]
     return [f"{old.written_by} made it, and today's rules give another {n}" for n in changed[:1]]
-
-
-def outdated_reading(manifest: "Manifest", corpus: Corpus) -> list[str]:
-    """Read an older folder's inputs by today's rules, which may refuse them or differ."""
-    if not manifest.settings.get(OLD_READING) or manifest.is_converted:
-        return []
-    ledger = corpus.ledger()
-    for _ in corpus.read(ledger):
-        pass
-    if any(finding.code == ambiguities.LONE_CR for finding in ledger.findings()):
-        return [f"{manifest.written_by} made it, which did not take a lone CR for a line break"]
-    return []
 
 
 def records_of_split(

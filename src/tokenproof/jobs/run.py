@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +36,9 @@ from tokenproof.jobs.tasks import start_workers, with_progress
 from tokenproof.jobs.workspace import WORK, short_digest
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.discovery import Discovery
+from tokenproof.records.folders import choose_files
 from tokenproof.records.input import Input, Inputs
-from tokenproof.records.screening import require_one_format, screened
+from tokenproof.records.options import ReadOptions
 from tokenproof.records.selection import Selection
 from tokenproof.report.report import Report
 from tokenproof.storage.paths import AnyPath, local_path, read_if_there, write_whole
@@ -60,6 +61,8 @@ class Found:
     settled: frozenset[str] = frozenset()
     # Other files that the run reads, such as a document list.
     also_read: Sequence[AnyPath] = ()
+    # Why each other file of the folders was left out, by its path.
+    left_out: dict[str, str] = field(default_factory=dict)
 
 
 def run(
@@ -78,8 +81,6 @@ def run(
     started = started or time.perf_counter()
     reader = recipe.reader()
     reader.settled |= found.settled
-    if reader.options.input_format is None:
-        require_one_format(found.inputs)
     corpus, shard = Corpus(found.inputs, reader, executor.hash_files), executor.shard
     folder = _folder(output, recipe.owns, corpus.on_error != "fail", shard)
     job = JobFigures(output=str(output), shard=str(shard) if shard else UNSET)
@@ -115,8 +116,11 @@ def run(
         if executor.cluster:
             executor.require_visible([*corpus.files, workspace.probe()])
         methods, mismatches = recipe.methods(), list[Finding]()
-        if len(methods) > 1:
+        has_val_input = recipe.reads_records and any(each.split == "val" for each in found.inputs)
+        if len(methods) > 1 or has_val_input:
             corpus.keep_copy_in(local_path(folder.work))
+        if has_val_input:
+            corpus.hold_out_validation_documents()
 
         for method in methods:
             runner, most = TaskRunner(method, corpus.reader, workspace), recipe.most_workers(corpus)
@@ -142,6 +146,7 @@ def run(
                 mismatches.append(mismatch.finding)
                 report.findings.append(mismatch.finding)
                 continue
+            manifest.left_out = found.left_out or UNSET
             if not overwrite:
                 require_same_as_older(folder, manifest)
             folder.publish(manifest, workspace, files)
@@ -152,6 +157,7 @@ def run(
 
 def find_inputs(
     output: AnyPath,
+    options: ReadOptions,
     train: Inputs,
     val: Inputs | None = None,
     owns: Callable[[str], bool] = lambda _: False,
@@ -159,7 +165,7 @@ def find_inputs(
     settled: frozenset[str] = frozenset(),
     has_val_input: bool = False,
 ) -> Found:
-    """Expand what the user named, without outputs, side files and copies.
+    """Expand what the user named, by the rule for folders.
 
     `has_val_input` says whether the running command has that flag.
     """
@@ -167,8 +173,8 @@ def find_inputs(
     discovery.add(train, "train")
     if val is not None:
         discovery.add(val, "val")
-    inputs, notes = screened(discovery, has_val_input)
-    return Found(inputs, discovery.findings() + notes, settled)
+    choice = choose_files(discovery, options, has_val_input)
+    return Found(choice.inputs, choice.findings, settled, left_out=choice.left_out)
 
 
 def earlier_settings(output: AnyPath, also_finished: bool) -> dict[str, Any]:

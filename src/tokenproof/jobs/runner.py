@@ -28,6 +28,8 @@ class _Fatal(Exception):
 class TaskRunner:
     def __init__(self, method: Method, reader: Reader, workspace: Workspace) -> None:
         self._method, self._reader, self._workspace = method, reader, workspace
+        held_out = xxhash.xxh3_128_hexdigest(b"".join(sorted(reader.held_out)))
+        self._job = f"{workspace.job}|{held_out}"
         # Computing a key ahead costs a pass over the input, so only these tasks look for a result.
         self._tried_before = {key.partition(".")[0] for key in workspace.result_keys()}
 
@@ -38,7 +40,7 @@ class TaskRunner:
     def _earlier_result(self, task: Task) -> Result | None:
         if task.name not in self._tried_before:
             return None
-        key = _Key(self._workspace.job, self._method.name, task.name)
+        key = _Key(self._job, self._method.name, task.name)
         for chunk in task.chunks(self._reader):
             key.add(chunk)
         result = load_result(self._workspace.results, str(key))
@@ -54,7 +56,7 @@ class TaskRunner:
         return msgspec.structs.replace(result, data=[], is_reused=True)
 
     def _new_result(self, task: Task) -> Result:
-        result, key = Result(), _Key(self._workspace.job, self._method.name, task.name)
+        result, key = Result(), _Key(self._job, self._method.name, task.name)
         with suppress(_Fatal), Staging(self._workspace) as out:
             try:
                 output = self._method(chunks := self._parsed(task, key, result), out, task.number)
@@ -71,7 +73,7 @@ class TaskRunner:
         """The task's chunks. Each is added to `key` and counted in `result` as it passes."""
         for chunk in task.chunks(self._reader):
             key.add(chunk)
-            parsed = chunk.parse(self._reader.options)
+            parsed = chunk.parse(self._reader)
             result.tallies += parsed.tallies
             result.input_bytes += parsed.input_bytes
             result.failure = parsed.failure
@@ -101,7 +103,9 @@ def _merged(tallies: list[tuple[int, Tally]]) -> list[tuple[int, Tally]]:
     merged = tallies[:1]
     for number, tally in tallies[1:]:
         last_number, last = merged[-1]
-        is_eventful = tally.fragment or tally.rejections or tally.findings or tally.ids
+        is_eventful = any(
+            (tally.fragment, tally.rejections, tally.findings, tally.ids, tally.left_out)
+        )
         if is_eventful or last.fragment or (number, tally.form) != (last_number, last.form):
             merged.append((number, tally))
         else:

@@ -36,7 +36,7 @@ from tokenproof.kinds.chat.contents import chat_folder
 from tokenproof.kinds.converted.lineage import converted_chat_folder, converted_token_folder
 from tokenproof.kinds.entropy.shard_files import find_shards, shard_tables
 from tokenproof.kinds.tokens.contents import token_folder
-from tokenproof.records.side_files import is_side_file
+from tokenproof.records.file_kinds import is_side_name
 from tokenproof.report.keywords import hints_name_keywords
 from tokenproof.storage.paths import AnyPath, as_path, members
 from tokenproof.tables.columns import UNNAMED
@@ -181,7 +181,7 @@ def _find_tables(path: AnyPath, is_width_given: bool) -> list[TableFile]:
         files = sorted(members(path), key=numeric_order)
         if any(map(_is_token_file, files)):
             return []
-        files = [file for file in files if file.is_file() and not is_side_file(file.name)]
+        files = [file for file in files if file.is_file() and not is_side_name(file.name)]
         found = ((file, table_format(file, is_named=False)) for file in files)
         return [TableFile(file, kind) for file, kind in found if kind]
     # Bare ids can begin like an archive by chance.

@@ -64,6 +64,8 @@ def recompute(
     share = 1 if run.recomputes_all else SAMPLE_CHARACTERS / max(1, characters)
     sampler = _Sampler(reference, reader, share, made_by not in (None, reference.name))
     corpus = run.corpus(reader)
+    if any(entry.in_val for entry in run.manifest.inputs):
+        corpus.hold_out_validation_documents()
     compare = Comparer(splits, "The reference", Hint("{} and {--prove all}.", REBUILD))
     # Under --limit the inputs are read in one run, so every shard does all of this.
     if run.executor.is_spread and reader.options.limit is None:
@@ -132,7 +134,7 @@ def _first_records(
 
 
 def _count_records(reader: Reader, segment: FileSegment) -> int:
-    return sum(chunk.parse(reader.options).ended_records for chunk in segment.chunks(reader))
+    return sum(chunk.parse(reader).ended_records for chunk in segment.chunks(reader))
 
 
 def _compare_segment(
@@ -165,7 +167,7 @@ class _Sampler:
     is_other_version: bool
 
     def __call__(self, task: Task) -> ParsedChunk[_Encoded]:
-        [chunk] = (each.parse(self.reader.options) for each in task.chunks(self.reader))
+        [chunk] = (each.parse(self.reader) for each in task.chunks(self.reader))
         draw = random.Random(task.name).random
         places = [place for place in range(len(chunk.records)) if draw() < self.share]
         if self.share < 1 and chunk.fragment in ("middle", "last"):

@@ -4,7 +4,7 @@ import math
 import os
 import tempfile
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ from tokenproof.model_check.verdict import Verdict
 from tokenproof.model_check.vocabulary import try_every_id
 from tokenproof.model_check.wiring import Rejected, wire
 from tokenproof.records.input import Inputs
-from tokenproof.records.options import ReadOptions
+from tokenproof.records.options import ReadOptions, one_or_several
 from tokenproof.records.sample import read_documents
 from tokenproof.report.keywords import hints_name_keywords
 from tokenproof.report.report import Report
@@ -46,7 +46,7 @@ def check_model(
     *,
     engine: Any = (),
     text: Inputs | None = None,
-    text_field: str | None = None,
+    text_field: str | Sequence[str] | None = None,
     documents: str = "file",
     separator: str | None = None,
     input_format: str | None = None,
@@ -80,7 +80,7 @@ def check_model(
     wanted, graph = _engines_and_graph(engine, against)
     arrays = None if inputs is None else sources.read_arrays(inputs)
     options = ReadOptions(
-        text_field=text_field,
+        text_field=one_or_several(text_field),
         documents=documents,
         separator=separator,
         input_format=input_format,

@@ -7,8 +7,8 @@ unless an option has settled that doubt. So a run that adds the option can reuse
 import glob
 from collections.abc import Iterator
 
-from tokenproof.core.findings import Error, Finding, Where
-from tokenproof.core.hints import Hint, Option
+from tokenproof.core.findings import Finding, Where
+from tokenproof.core.hints import Option
 from tokenproof.records.input import Input
 from tokenproof.records.options import ReadOptions
 
@@ -20,6 +20,8 @@ ROWS_ABOVE_HEADER = "header-unclear"
 STREAM_CUT = "arrow-unterminated"
 RECORDS_AS_SENTENCES = "looks-like-records"
 LONE_CR = "cr-line-ends"
+# A record that is marked as bad stops the run, also under --on-error skip.
+BAD_EXAMPLE = "bad-example"
 # For reading the inputs of a finished folder again: its doubts were settled when it was made.
 ALL = frozenset(
     {
@@ -31,6 +33,7 @@ ALL = frozenset(
         STREAM_CUT,
         RECORDS_AS_SENTENCES,
         LONE_CR,
+        BAD_EXAMPLE,
     }
 )
 
@@ -60,33 +63,3 @@ def ignoring(file: Input) -> Option:
     """The flag that leaves out a file of a folder."""
     pattern = glob.escape(file.inner_path or "").replace("'", "?")
     return Option("--ignore", f"'{pattern}'")
-
-
-def repeated_input(file: Input, cause: str) -> Error:
-    hint = Hint("Leave one out, as {} does. To read both, pass {--include '*'}.", ignoring(file))
-    return Error("input-repeated", cause, Where(file.name), hint)
-
-
-class FolderFormats:
-    """Refuses a folder that gives both plain text and records, since one kind is rarely data."""
-
-    def __init__(self) -> None:
-        self._first: dict[tuple[str, bool], Input] = {}
-
-    def add(self, file: Input, is_text: bool) -> None:
-        if file.found_by is None or not file.size:
-            return
-        self._first.setdefault((file.found_by, is_text), file)
-        if (other := self._first.get((file.found_by, not is_text))) is None:
-            return
-        text, records = (file, other) if is_text else (other, file)
-        cause = (
-            f"This folder holds both plain text, such as {text.inner_path}, and records, such as "
-            f"{records.inner_path}. One kind is probably not data."
-        )
-        hint = Hint(
-            "Choose the files with {--include}, or leave some out, as {} does. To read both "
-            "kinds, pass {--include '*'}.",
-            ignoring(text),
-        )
-        raise Error("formats-mixed", cause, Where(file.found_by), hint)

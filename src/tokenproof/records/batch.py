@@ -21,6 +21,8 @@ Fragment = Literal["first", "middle", "last"] | None
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _EXCERPT_LENGTH = 200
+# What a record that is left out counts for in the size of a block.
+_LEFT_OUT_BYTES = 8
 
 
 class BadRecord(Exception):
@@ -42,6 +44,13 @@ class BadRecord(Exception):
         super().__init__(code, cause)
         self.code, self.cause, self.repaired, self.offset = code, cause, repaired, offset
         self.remedy, self.is_allowed = remedy, is_allowed
+
+
+class LeftOut(BadRecord):
+    """A sound record that --where does not choose."""
+
+    def __init__(self) -> None:
+        super().__init__("left-out", "")
 
 
 class Unreadable(Exception):
@@ -86,6 +95,9 @@ class Tally(msgspec.Struct):
     lines: int = 0
     fragment: Fragment = None
     rejections: list[Rejection] = []
+    # The sound records that were left out, and how many of those because they are validation data.
+    left_out: list[int] = []
+    in_val: int = 0
     findings: list[Finding] = []
     # Which options had a say in reading it: those for text with fields, for plain text (with the
     # separator in it or not), or for records that were never text.
@@ -98,10 +110,22 @@ class Tally(msgspec.Struct):
     size: int = 0
     first_digest: int = 0
 
+    def skipped(self) -> list[int]:
+        """The records that gave no document."""
+        return self.left_out + [each.record for each in self.rejections if not each.repaired]
+
     def document_records(self) -> list[int]:
         """The number of each document among the block's records."""
-        skipped = {each.record for each in self.rejections if not each.repaired}
+        skipped = set(self.skipped())
         return [record for record in range(self.records) if record not in skipped]
+
+    def leave_out_as_val(self, places: list[int]) -> None:
+        """Take out documents, by their places, which rise."""
+        records, gone = self.document_records(), set(places)
+        self.left_out += [records[place] for place in places]
+        self.in_val += len(places)
+        self.document_lines = [line for n, line in enumerate(self.document_lines) if n not in gone]
+        self._forget(places)
 
     def reject_documents(self, bad: dict[int, tuple[BadRecord, object]]) -> None:
         """Turn documents that were read without fault into skipped records, by their places."""
@@ -113,10 +137,14 @@ class Tally(msgspec.Struct):
         # A record that was repaired and then turned down counts only as skipped.
         by_record = {each.record: each for each in (*self.rejections, *new)}
         self.rejections = [by_record[record] for record in sorted(by_record)]
+        self._forget(places)
+
+    def _forget(self, places: list[int]) -> None:
+        gone = set(places)
         for each in self.rejections:
             each.documents_before -= bisect_left(places, each.documents_before)
-        self.ids = {n - bisect_left(places, n): id_ for n, id_ in self.ids.items() if n not in bad}
-        self.documents -= len(bad)
+        self.ids = {n - bisect_left(places, n): id_ for n, id_ in self.ids.items() if n not in gone}
+        self.documents -= len(places)
 
 
 class Parsed(Protocol):
@@ -175,8 +203,11 @@ class Batch:
         """Account for a bad record, and keep its repaired text if that was asked for."""
         text = bad.repaired if options.on_error == "repair" else None
         tally, self._kept_last = self.tally, False
+        if isinstance(bad, LeftOut):
+            tally.left_out.append(tally.records)
+            self.size += _LEFT_OUT_BYTES
         # Only the first one is shown when it stops the run.
-        if options.on_error != "fail" or not tally.rejections:
+        elif options.on_error != "fail" or not tally.rejections:
             rejection = Rejection.of(bad, raw, line, tally.records, tally.documents)
             rejection.repaired = text is not None
             tally.rejections.append(rejection)
@@ -194,11 +225,13 @@ class Batch:
     def keep_first(self, documents: int) -> None:
         """Forget everything after that many documents, bad records included."""
         tally = self.tally
+        records = tally.document_records()[documents - 1] + 1
         del self.records[documents:], tally.document_lines[documents:]
+        tally.left_out = [record for record in tally.left_out if record < records]
         tally.rejections = [bad for bad in tally.rejections if bad.documents_before < documents]
         tally.ids = {place: name for place, name in tally.ids.items() if place < documents}
         tally.documents = documents
-        tally.records = documents + sum(not bad.repaired for bad in tally.rejections)
+        tally.records = documents + len(tally.skipped())
 
 
 def record_too_large(line: int | None = 1, record: int | None = None) -> Unreadable:

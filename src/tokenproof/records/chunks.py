@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -11,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenproof.core.files import system_errors
-from tokenproof.records.batch import BadRecord, Batch, Block, Fragment, Tally, Unreadable
-from tokenproof.records.options import ReadOptions
+from tokenproof.records.batch import BadRecord, Batch, Block, Fragment, Parsed, Tally, Unreadable
 from tokenproof.records.reader import Reader, Span
 
 # What opening one more file costs, in bytes of reading. It bounds the files in a chunk.
@@ -45,7 +45,7 @@ class Tallied(msgspec.Struct, kw_only=True):
         """The record number of each document that ends here. Skipped records are counted too."""
         found, first, is_dropped = [np.zeros(0, np.int64)], self.first_record, False
         for _, tally in self.tallies:
-            skipped = [each.record for each in tally.rejections if not each.repaired]
+            skipped = tally.skipped()
             is_dropped = bool(skipped) or (is_dropped and tally.fragment in ("middle", "last"))
             if tally.fragment is None:
                 numbers = np.arange(first, first + tally.records)
@@ -102,12 +102,14 @@ class Chunk:
     input_bytes: int = 0
     failure: tuple[int, Unreadable] | None = None
 
-    def parse(self, options: ReadOptions) -> ParsedChunk[list[Any]]:
-        batches = [(number, block.parse(options)) for number, block in self.blocks]
+    def parse(self, reader: Reader) -> ParsedChunk[list[Any]]:
+        batches = [(number, block.parse(reader.options)) for number, block in self.blocks]
         for _, batch in batches:
             if isinstance(batch, Batch) and batch.records:
                 batch.tally.size = batch.size
                 batch.tally.first_digest = zlib.crc32(batch.records[0].encode())
+        if reader.held_out and self.split == "train":
+            batches = [(number, _without_held_out(batch, reader)) for number, batch in batches]
         return ParsedChunk(
             self.split,
             [record for _, batch in batches for record in batch.records],
@@ -115,6 +117,17 @@ class Chunk:
             input_bytes=self.input_bytes,
             failure=self.failure,
         )
+
+
+def _without_held_out(batch: Parsed, reader: Reader) -> Parsed:
+    is_held_out = [reader.key_of(document) in reader.held_out for document in batch.records]
+    if batch.tally.fragment or not any(is_held_out):
+        return batch
+    # The block may be parsed again, so it is left as it is.
+    kept = Batch([each for each, flag in zip(batch.records, is_held_out, strict=True) if not flag])
+    kept.tally = deepcopy(batch.tally)
+    kept.tally.leave_out_as_val([place for place, flag in enumerate(is_held_out) if flag])
+    return kept
 
 
 class Entry(NamedTuple):

@@ -21,7 +21,7 @@ from tokenproof.records.batch import (
     decoded,
     record_too_large,
 )
-from tokenproof.records.fields import first_path, id_of, wanted_fields
+from tokenproof.records.fields import first_path, id_of
 from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -171,7 +171,7 @@ def _text_path(schema: Any, options: ReadOptions) -> list[str]:
     if options.takes_any_fields:
         return list(schema.names[:1])
     try:
-        wanted = options.record_fields or wanted_fields(options.text_field)
+        wanted = options.wanted_fields
         return first_path(_as_mapping(schema), wanted)
     except BadRecord as bad:
         hint = (
@@ -181,10 +181,14 @@ def _text_path(schema: Any, options: ReadOptions) -> list[str]:
 
 
 def _record_columns(schema: Any, options: ReadOptions) -> list[str]:
-    if options.takes_any_fields or (options.record_fields and not options.old_reading):
+    """Empty if only the text is read."""
+    if options.takes_records:
         return list(schema.names)
-    fields = [field.casefold() for field in options.record_fields]
-    wanted = {*fields, *(field.partition(".")[0] for field in fields)}
+    if not options.reads_records:
+        return []
+    fields = [*options.wanted_fields, *(each.field for each in options.conditions)]
+    wanted = {name.casefold() for field in fields for name in (field, field.partition(".")[0])}
+    wanted.update(options.id_fields)
     return [name for name in schema.names if name.strip().casefold() in wanted]
 
 
@@ -199,7 +203,7 @@ def _as_mapping(fields: Any) -> Mapping[str, object]:
 
 
 def _cells(batch: Any, path: list[str], options: ReadOptions, block_bytes: int) -> Iterator[Block]:
-    if options.takes_records:
+    if options.reads_records:
         yield from _records(batch, options, block_bytes)
         return
     if batch.schema.names.count(path[0]) > 1:
@@ -228,14 +232,16 @@ def _records(rows: Any, options: ReadOptions, block_bytes: int) -> Iterator[Batc
     rows = rows.select(_record_columns(rows.schema, options))
     rows.validate(full=True)
     batch = Batch()
-    with_json = [] if options.old_reading else list(filter(whole.holds_json, rows.schema))
+    with_json = list(filter(whole.holds_json, rows.schema))
     for number in range(0, rows.num_rows, _RECORDS_AT_ONCE):
         for row in rows.slice(number, _RECORDS_AT_ONCE).to_pylist():
             batch.tally.form = "table"
             try:
-                batch.add(whole.of_value(whole.table_row(row, with_json)))
+                batch.add(whole.of_value(whole.table_row(row, with_json), options))
             except BadRecord as bad:
                 batch.reject(bad, None, row, options)
+            if options.id_fields:
+                batch.name_last(id_of, row, options.id_fields)
             if batch.size >= block_bytes:
                 yield batch
                 batch = Batch()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
@@ -92,13 +93,29 @@ class Corpus:
         for segment in self._local.values():
             segment.keep_copy_in(folder)
 
+    def hold_out_validation_documents(self) -> None:
+        """Reads them, so that any which the training inputs have too is left out there."""
+        numbers = [number for number, each in enumerate(self.inputs) if each.split == "val"]
+        segments: list[Segment] = [self._local[n] for n in numbers if n in self._local]
+        files = (
+            Span(self._files[n], n, 0, self._files[n].size or 0)
+            for n in numbers
+            if n in self._files
+        )
+        segments += [FileSegment([span]) for span in files]
+        keys: set[bytes] = set()
+        for chunk in chain.from_iterable(segment.chunks(self.reader) for segment in segments):
+            if not (parsed := chunk.parse(self.reader)).fragment:
+                keys.update(map(self.reader.key_of, parsed.records))
+        self.reader.held_out = frozenset(keys - {b""})
+
     def ledger(self, on_rejection: Callable[[bytes], None] = lambda _: None) -> Ledger:
         return Ledger(self.inputs, self.reader, on_rejection)
 
     def read(self, ledger: Ledger) -> Iterator[ParsedChunk[list[Any]]]:
         """Every chunk, parsed in this process. A bad record raises, or is counted in `ledger`."""
         chunks = (chunk for segment in self.segments() for chunk in segment.chunks(self.reader))
-        return ledger.accepted(chunk.parse(self.reader.options) for chunk in chunks)
+        return ledger.accepted(chunk.parse(self.reader) for chunk in chunks)
 
     def each_record(
         self, ledger: Ledger, convert: Callable[[str, str], Converted]
@@ -107,7 +124,7 @@ class Corpus:
         for segment in self.segments():
             for chunk in segment.chunks(self.reader):
                 for number, block in chunk.blocks:
-                    parsed = Chunk(chunk.split, [(number, block)]).parse(self.reader.options)
+                    parsed = Chunk(chunk.split, [(number, block)]).parse(self.reader)
                     [(_, tally)] = parsed.tallies
                     before, lines = copy(ledger.accounts[number]), tally.document_lines
                     converted = parsed.converted(partial(convert, tally.form))

@@ -20,7 +20,7 @@ from tokenproof.records.batch import (
     decoded,
     record_too_large,
 )
-from tokenproof.records.fields import first_path, id_of, wanted_fields
+from tokenproof.records.fields import first_path, id_of
 from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 from tokenproof.records.streams import as_file, peek
 
@@ -52,7 +52,7 @@ class Header(NamedTuple):
 
 def find_header(head: bytes, options: ReadOptions, tabs: bool = False) -> Header:
     """The first line that names the text column under some separator, or BadRecord."""
-    lines, wanted = _head_lines(head), options.record_fields or wanted_fields(options.text_field)
+    lines, wanted = _head_lines(head), options.wanted_fields
     separators = "\t" if tabs else _SEPARATORS
     failure = BadRecord("missing-field", "There is no header row.")
     widest, titles = 0, 0
@@ -165,10 +165,11 @@ def blocks(
                 if row is None:
                     break
                 if not _is_empty(row, header):
-                    if options.takes_records:
-                        batch.add(_record(row, header), lines.row_start)
+                    if options.reads_records:
+                        text = _record(row, header, options)
                     else:
-                        batch.add(_text(row, header), lines.row_start if wants_lines else None)
+                        text = _text(row, header)
+                    batch.add(text, lines.row_start if wants_lines else None)
                     if lines.number > lines.row_start and len(batch.tally.findings) < 4:
                         batch.tally.findings += _swallowed_rows(row, header, lines.row_start)
                     if not (batch.records[-1] or _EMPTY_CELLS in batch.tally.findings):
@@ -221,11 +222,14 @@ def _text(row: list[str], header: Header) -> str:
     return text if text.isascii() else decoded(text.encode(errors="surrogateescape"))
 
 
-def _record(row: list[str], header: Header) -> str:
-    """An empty cell is an absent field."""
+def _record(row: list[str], header: Header, options: ReadOptions) -> str:
+    """In a whole record, an empty cell is an absent field."""
     _require_width(row, header)
-    cells = {name: cell for name, cell in zip(header.names, row, strict=False) if cell}
-    return decoded(json.dumps(cells, ensure_ascii=False).encode(errors="surrogateescape"))
+    cells = dict(zip(header.names, row, strict=False))
+    if options.takes_records:
+        cells = {name: cell for name, cell in cells.items() if cell}
+    source = json.dumps(cells, ensure_ascii=False).encode(errors="surrogateescape")
+    return whole.of_json(source, options)
 
 
 def _require_width(row: list[str], header: Header) -> None:

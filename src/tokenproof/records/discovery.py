@@ -1,32 +1,49 @@
-"""From what the user named to the list of things to read."""
+"""From what the user named to the files that may be read."""
 
 import glob
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import chain, islice
 from pathlib import Path
 
 from tokenproof.core.arguments import bad_argument
 from tokenproof.core.files import system_errors
-from tokenproof.core.findings import Error, Finding, Where
+from tokenproof.core.findings import Error, Where
 from tokenproof.core.hints import Hint
-from tokenproof.core.wording import clip, count, listing
+from tokenproof.core.wording import clip
+from tokenproof.records.file_kinds import finished_name, is_side_name
+from tokenproof.records.formats import format_by_name
 from tokenproof.records.input import RECORDS, STDIN, Input, Inputs, file_input, printable
 from tokenproof.records.local import rows_of
-from tokenproof.records.selection import Selection
-from tokenproof.records.side_files import is_log, is_side_file, is_side_folder
+from tokenproof.records.selection import Selection, matches
 from tokenproof.storage.paths import AnyPath, as_path, is_url, name_within
 from tokenproof.storage.remote import WEB, RemotePath
 
 _WILDCARD = re.compile(r"[*?\[]")
-# As the value of --include, it says that every file is meant, just as naming each would.
-EVERY_FILE = "*"
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+# Where the hub's client keeps the files of a download that is under way.
+_HUB_DOWNLOADS = ".cache/huggingface/download"
+IGNORED, SIDE_FILE = "not chosen by --include or --ignore", "hidden, or a tool's own"
 
 
-@dataclass(frozen=True)
+@dataclass
+class Listing:
+    """The files of one folder or glob, or else those that were named one after another."""
+
+    split: str
+    # The folder or the glob. None for named files.
+    name: str | None = None
+    files: list[Input] = field(default_factory=list)
+    # Why each other file or folder was left out, by its path.
+    left_out: dict[str, str] = field(default_factory=dict)
+    # What downloads have left, each with its path inside the folder.
+    leftovers: dict[AnyPath, str] = field(default_factory=dict)
+
+
+@dataclass
 class _Folder:
     """A folder that the user named, or the one at which a glob begins."""
 
@@ -35,22 +52,17 @@ class _Folder:
     selection: Selection
     # The part of the glob that follows `root`.
     pattern: str = ""
-    takes_logs: bool = False
 
-    def leaves_out(self, name: str, is_file: bool) -> bool:
-        """A side file is read only if a glob asks for its kind, as '*.log' and '.config/*' do."""
-        is_side = is_side_file if is_file else is_side_folder
-        if not is_side(name) or (self.takes_logs and is_log(name)):
+    def is_side(self, name: str) -> bool:
+        """A side file is read only if a glob spells its kind, as '.config/*' does."""
+        if not is_side_name(name):
             return False
         parts = "/".join([self.pattern, *self.selection.include]).split("/")
-        return not any(is_side(part) and fnmatchcase(name, part) for part in parts)
+        return not any(is_side_name(part) and fnmatchcase(name, part) for part in parts)
 
 
 class Discovery:
-    """Expands folders and globs, and remembers what it passed over.
-
-    `is_output` says whether a file or folder is something that a run of ours wrote.
-    """
+    """`is_output` says whether a file or folder is something that a run of ours wrote."""
 
     def __init__(
         self,
@@ -58,11 +70,10 @@ class Discovery:
         is_output: Callable[[AnyPath], bool] = lambda _: False,
         selection: Selection | None = None,
     ) -> None:
-        self.inputs: list[Input] = []
-        self.passed_over: dict[AnyPath, None] = {}
+        self.listings: list[Listing] = []
+        self.selection = selection or Selection()
         self._output = output and output.resolve()
         self._is_output = is_output
-        self._selection = selection or Selection()
 
     def add(self, inputs: Inputs, split: str) -> None:
         if isinstance(inputs, str | os.PathLike):
@@ -75,44 +86,74 @@ class Discovery:
             )
         rest = iter(inputs)
         first = list(islice(rest, 1))
-        if first and isinstance(first[0], str | os.PathLike):
-            for item in chain(first, rest):
-                self._add_named(item, split)
-        else:
-            self.inputs.append(Input(RECORDS, split, records=chain(first, rest)))
+        if not (first and isinstance(first[0], str | os.PathLike)):
+            self._named(split).files.append(Input(RECORDS, split, records=chain(first, rest)))
+            return
+        before = len(self.listings)
+        self.listings.append(Listing(split))
+        for item in chain(first, rest):
+            self._add_path(item, split)
+        self._choose_among_named(self.listings[before:], split)
 
-    def findings(self) -> list[Finding]:
-        found = list(self._selection.findings())
-        if self.passed_over:
-            names = listing(dict.fromkeys(printable(path.name) for path in self.passed_over))
-            paths = count(len(self.passed_over), "path")
-            message = f"Passed over {paths} without documents: {names}."
-            hint = "Name a file itself to read it."
-            found.append(Finding("passed-over", "note", message, hint=hint))
-        return found
+    def _named(self, split: str) -> Listing:
+        if not self.listings or (self.listings[-1].name, self.listings[-1].split) != (None, split):
+            self.listings.append(Listing(split))
+        return self.listings[-1]
 
-    def _add_named(self, item: object, split: str) -> None:
+    def _add_path(self, item: object, split: str) -> None:
         if not isinstance(item, str | os.PathLike):
             raise bad_argument("The inputs mix paths and records.", "Pass one kind only.")
         name = os.fspath(item)
         if name == "-":
-            if any(each.name == STDIN for each in self.inputs):
+            if any(file.name == STDIN for each in self.listings for file in each.files):
                 raise bad_argument("Standard input is named twice, but can be read only once.")
-            self.inputs.append(Input(STDIN, split))
+            self._named(split).files.append(Input(STDIN, split))
             return
         if not (is_url(name) or os.path.lexists(name) or "\0" in name):
             name = os.path.expanduser(name)
         path = as_path(name) if is_url(name) else Path(name)
         with system_errors(path):
             if folder := self._as_folder(name, path):
-                self.inputs += self._inputs_in(folder, split)
+                self.listings.append(self._listing_of(folder, split))
                 return
             is_web = isinstance(path, RemotePath) and path.scheme in WEB
             if not is_web and self._is_output(path):
                 cause = "This file is part of the output."
                 hint = "Leave it out, or write to another folder."
                 raise Error("input-is-output", cause, Where(str(path)), hint)
-            self.inputs.append(file_input(path, split))
+            self._named(split).files.append(file_input(path, split))
+
+    def _choose_among_named(self, listings: list[Listing], split: str) -> None:
+        """A shell may have expanded a glob, so --ignore applies to named files too."""
+        named = [listing for listing in listings if listing.name is None]
+        names = [file.name for listing in named for file in listing.files]
+        shared = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071
+        for listing in named:
+            files = [replace(file, inner_path=file.name[shared:]) for file in listing.files]
+            ignored = {file.name for file in files if self.selection.ignores_named(file)}
+            if split != "train" and len(ignored) == len(names):
+                ignored = set()  # The globs were written to keep these out of training.
+            listing.files = [file for file in files if file.name not in ignored]
+            listing.left_out = dict.fromkeys(sorted(ignored), IGNORED)
+            listing.leftovers = self._leftovers_beside(listing.files)
+        if names and not any(listing.files for listing in listings):
+            raise _nothing_chosen(names[0], self.selection)
+
+    def _leftovers_beside(self, files: list[Input]) -> dict[AnyPath, str]:
+        """Those of these files, and of others like them if several come from one folder."""
+        by_folder: dict[Path, list[Input]] = {}
+        for file in files:
+            if isinstance(file.path, Path) and file.size is not None:
+                by_folder.setdefault(file.path.parent, []).append(file)
+        found: dict[AnyPath, str] = {}
+        for folder, own in by_folder.items():
+            endings = {Path(file.name).suffix if len(own) > 1 else file.base_name for file in own}
+            names = [f"{own[0].base_name}.aria2"] if len(own) == 1 else os.listdir(folder)
+            for name in names:
+                is_alike = (finished_name(name) or "").endswith(tuple(filter(None, endings)))
+                if is_alike and (folder / name).exists() and not self.selection.ignores(name):
+                    found[folder / name] = name
+        return found
 
     def _as_folder(self, name: str, path: AnyPath) -> _Folder | None:
         """None for a file."""
@@ -120,80 +161,109 @@ class Discovery:
             if path.scheme in WEB or path.is_file():
                 return None
             if path.is_dir() or not _WILDCARD.search(path.url):
-                return _Folder(str(path), path, self._selection)
+                return _Folder(str(path), path, self.selection)
             base = RemotePath(_WILDCARD.split(path.url)[0]).parent
-            return _Folder(str(path), base, self._selection, name_within(base, path))
+            return _Folder(str(path), base, self.selection, name_within(base, path))
         if os.path.isdir(name):
-            return _Folder(name, path, self._selection)
+            return _Folder(name, path, self.selection)
         if os.path.exists(name):
             return None
         if not _WILDCARD.search(name):
             hint = "Check the path. From Python, pass text as [{'text': ...}]."
+            if _HUB_NAME.fullmatch(name) and not path.parent.exists():
+                hint = f"Check the path. For a dataset on the hub, write hf://datasets/{name}."
             raise Error("input-missing", "No such file or folder.", Where(_shown(name)), hint)
         fixed = next(n for n, part in enumerate(path.parts) if _WILDCARD.search(part))
         root = Path(*path.parts[:fixed])
-        return _Folder(name, root, self._selection, "/".join(path.parts[fixed:]))
+        return _Folder(name, root, self.selection, "/".join(path.parts[fixed:]))
 
-    def _inputs_in(self, folder: _Folder, split: str) -> list[Input]:
-        attempts = [folder, replace(folder, takes_logs=True)]  # A corpus may be nothing but logs.
+    def _listing_of(self, folder: _Folder, split: str) -> Listing:
+        attempts = [folder]
         if split != "train":  # The globs may have been written to keep these out of training.
             attempts.append(replace(folder, selection=Selection()))
         for attempt in attempts:
-            if inputs := list(self._chosen(attempt, split)):
-                return inputs
-        hint = "Hidden files, READMEs and metadata are read only when named one by one."
-        if folder.selection.is_given:
-            hint = Hint(
-                "Check {--include} and {--ignore}, which match a file's path inside the folder."
-            )
-        cause = "There are no data files here."
-        raise Error("input-missing", cause, Where(_shown(folder.name)), hint)
+            listing = Listing(split, printable(folder.name))
+            for path in dict.fromkeys(self._files_in(attempt, listing)):
+                self._add_found(path, attempt, listing)
+            if attempt.pattern:
+                listing.leftovers |= self._leftovers_beside(listing.files)
+            elif isinstance(folder.root, Path) and not attempt.selection.ignores(_HUB_DOWNLOADS):
+                for path in (folder.root / _HUB_DOWNLOADS).rglob("*.incomplete"):
+                    listing.leftovers[path] = _HUB_DOWNLOADS
+            if listing.files or listing.leftovers:
+                return listing
+        raise _nothing_chosen(folder.name, folder.selection)
 
-    def _chosen(self, folder: _Folder, split: str) -> Iterator[Input]:
-        for path in dict.fromkeys(self._files_in(folder)):
-            inner = name_within(folder.root, path)
-            globs = folder.selection.including(inner)
-            if folder.selection.include and not globs:
-                continue
-            self.passed_over.pop(path, None)
-            is_meant = EVERY_FILE in globs or inner in globs
-            found_by = None if is_meant else "/".join([printable(folder.name), *globs[:1]])
-            yield replace(file_input(path, split), inner_path=printable(inner), found_by=found_by)
+    def _add_found(self, path: AnyPath, folder: _Folder, listing: Listing) -> None:
+        inner, selection = name_within(folder.root, path), folder.selection
+        finished = finished_name(inner)
+        if finished and not any(
+            finished_name(each) for each in (folder.pattern, *selection.include)
+        ):
+            if not selection.include or any(matches(each, finished) for each in selection.include):
+                listing.leftovers[path] = printable(inner)
+            return
+        if selection.include and not selection.including(inner):
+            listing.left_out[printable(path)] = IGNORED
+            return
+        # A glob that ends in a bare star says where to look, and nothing about the files there.
+        is_chosen = bool(selection.include or os.path.basename(folder.pattern).strip("*"))
+        file = file_input(path, listing.split)
+        listing.files.append(
+            replace(file, inner_path=printable(inner), folder=listing.name, is_chosen=is_chosen)
+        )
 
-    def _files_in(self, folder: _Folder) -> Iterator[AnyPath]:
+    def _files_in(self, folder: _Folder, listing: Listing) -> Iterator[AnyPath]:
         if isinstance(folder.root, RemotePath):
-            yield from self._remote_files(folder, folder.root)
+            yield from self._remote_files(folder, folder.root, listing)
         elif not folder.pattern:
-            yield from self._walk(folder, folder.root, ())
+            yield from self._walk(folder, folder.root, (), listing)
         else:
             matched = glob.glob(folder.name, recursive=True, include_hidden=True)
             for path in sorted(map(Path, matched)):
                 depths = range(len(folder.root.parts) + 1, len(path.parts) + 1)
-                if not any(self._skips(folder, Path(*path.parts[:depth])) for depth in depths):
-                    yield from self._walk(folder, path, ()) if path.is_dir() else [path]
+                if not any(self._skips(folder, Path(*path.parts[:n]), listing) for n in depths):
+                    yield from self._walk(folder, path, (), listing) if path.is_dir() else [path]
 
-    def _walk(self, folder: _Folder, inner: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    def _walk(
+        self, folder: _Folder, inner: Path, above: tuple[Path, ...], listing: Listing
+    ) -> Iterator[Path]:
         real = inner.resolve()
         if real in above:  # A link leads back to a folder that is being read.
             return
         for path in sorted(inner.iterdir(), key=lambda entry: entry.name):
-            if not self._skips(folder, path):
-                yield from self._walk(folder, path, (*above, real)) if path.is_dir() else [path]
+            if self._skips(folder, path, listing):
+                continue
+            if path.is_dir():
+                yield from self._walk(folder, path, (*above, real), listing)
+            else:
+                yield path
 
-    def _skips(self, folder: _Folder, path: Path) -> bool:
-        if folder.selection.ignores(name_within(folder.root, path)):
-            return True
+    def _skips(self, folder: _Folder, path: Path, listing: Listing) -> bool:
         is_folder = path.is_dir()
-        if is_folder:
-            is_no_input = self._output == path.resolve() != folder.root.resolve()
-        else:  # A socket, a pipe or a device. A broken link is kept, to be reported.
-            is_no_input = not path.is_file() and path.exists()
-        if is_no_input or folder.leaves_out(path.name, not is_folder) or self._is_output(path):
-            self.passed_over[path] = None
+        if is_folder and self._output == path.resolve() and self._output != folder.root.resolve():
             return True
-        return False
+        if folder.selection.ignores(name_within(folder.root, path)):
+            reason = IGNORED
+        elif folder.is_side(path.name):
+            reason = SIDE_FILE
+        elif self._is_output(path):
+            if not is_folder:  # This run's own outputs come and go.
+                return True
+            reason = "an output of tokenproof"
+        elif is_folder or path.is_file():
+            return False
+        elif not path.exists() and format_by_name(path.name):
+            return False  # A broken link to a data file is an error, which reading reports.
+        else:
+            reason = "no regular file"
+        if not path.name.startswith(".tokenproof"):
+            listing.left_out[printable(path) + "/" * is_folder] = reason
+        return True
 
-    def _remote_files(self, folder: _Folder, root: RemotePath) -> Iterator[RemotePath]:
+    def _remote_files(
+        self, folder: _Folder, root: RemotePath, listing: Listing
+    ) -> Iterator[RemotePath]:
         tops = root.glob(folder.pattern) if folder.pattern else [root]
         found = {file for top in tops for file in ([top] if top.known else top.files_below())}
         with_manifest = [file.parent for file in found if file.name == "manifest.json"]
@@ -201,16 +271,23 @@ class Discovery:
         prefixes = tuple(f"{output}/" for output in outputs if output != root)
         for file in sorted(found, key=lambda file: file.url.split("/")):
             inner = name_within(root, file)
-            if folder.selection.ignores(inner):
+            if str(file).startswith(prefixes) or self._is_output(file):
                 continue
-            *above, name = inner.split("/")
-            is_side = folder.leaves_out(name, True) or any(
-                folder.leaves_out(each, False) for each in above
-            )
-            if is_side or str(file).startswith(prefixes) or self._is_output(file):
-                self.passed_over[file] = None
+            if folder.selection.ignores(inner):
+                listing.left_out[str(file)] = IGNORED
+            elif any(map(folder.is_side, inner.split("/"))):
+                listing.left_out[str(file)] = SIDE_FILE
             else:
                 yield file
+
+
+def _nothing_chosen(name: str, selection: Selection) -> Error:
+    hint = "Hidden files and a tool's own are read only when they are named."
+    if selection.is_given:
+        hint = Hint(
+            "Check {--include} and {--ignore}, which match a file's path inside the folder."
+        )
+    return Error("input-missing", "There are no data files here.", Where(_shown(name)), hint)
 
 
 def _can_iterate(value: object) -> bool:

@@ -1,15 +1,13 @@
-"""Finding the text among a record's fields."""
+"""Parsing a record, and finding its fields."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 
 from tokenproof.core.wording import listing
 from tokenproof.records.batch import BadRecord, type_name
 
-_DEFAULT_FIELDS = ("text", "content")
-
-
-def wanted_fields(text_field: str | None) -> tuple[str, ...]:
-    return (text_field,) if text_field else _DEFAULT_FIELDS
+# Python refuses integers of thousands of digits, and we never need their value.
+LENIENT_DECODER = json.JSONDecoder(parse_int=float)
 
 
 def match_name(names: Collection[object], wanted: str) -> str | None:
@@ -23,13 +21,11 @@ def match_name(names: Collection[object], wanted: str) -> str | None:
     return matches[0] if matches else None
 
 
-def field_path(record: Mapping[str, object], text_field: str | None) -> list[str]:
-    """The keys that lead to the text. A name that itself holds dots wins over nesting."""
-    return first_path(record, wanted_fields(text_field))
-
-
 def first_path(record: Mapping[str, object], names: Sequence[str]) -> list[str]:
-    """The keys that lead to the first of these fields that the record has."""
+    """The keys that lead to the first of these fields that the record has.
+
+    A name that itself holds dots wins over nesting.
+    """
     for wanted in names:
         if (path := _path_to(record, wanted)) is not None:
             return path
@@ -38,13 +34,14 @@ def first_path(record: Mapping[str, object], names: Sequence[str]) -> list[str]:
     raise BadRecord("missing-field", f"There is no field {wanted}. {found}")
 
 
-def field_value(record: object, text_field: str | None) -> object:
+def field_value(record: object, names: Sequence[str]) -> object:
+    """Of the first of these fields that the record has."""
     if not isinstance(record, Mapping):
         raise BadRecord(
             "not-a-record", f"The record is a {type_name(record)} value, not an object with fields."
         )
     value: object = record
-    for key in field_path(record, text_field):
+    for key in first_path(record, names):
         assert isinstance(value, Mapping)
         value = value[key]
     return value
@@ -73,3 +70,23 @@ def _names(record: Mapping[str, object]) -> list[str]:
         nested = isinstance(value, Mapping) and [f"{name}.{inner}" for inner in value]
         names += nested or [name]
     return names
+
+
+def too_deep() -> BadRecord:
+    return BadRecord("bad-json", "The JSON is nested too deeply; 500 levels are always read.")
+
+
+def describe(error: json.JSONDecodeError) -> str:
+    return f"This is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
+
+
+def parsed_record(text: str, decoder: json.JSONDecoder = LENIENT_DECODER) -> object:
+    """A whole record, as `takes_records` gives it."""
+    try:
+        return decoder.decode(text)
+    except json.JSONDecodeError as error:
+        raise BadRecord("bad-json", describe(error)) from None
+    except ValueError:
+        raise BadRecord("bad-json", "A number has thousands of digits.") from None
+    except RecursionError:
+        raise too_deep() from None

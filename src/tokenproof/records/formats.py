@@ -10,8 +10,7 @@ from tokenproof.records import ambiguities, compression, whole
 from tokenproof.records.ambiguities import doubt
 from tokenproof.records.batch import BadRecord, Unreadable, damaged
 from tokenproof.records.delimited import find_header
-from tokenproof.records.fields import wanted_fields
-from tokenproof.records.json_lines import LENIENT_DECODER
+from tokenproof.records.fields import LENIENT_DECODER
 from tokenproof.records.options import ReadOptions
 from tokenproof.records.streams import BUFFER_BYTES
 
@@ -26,16 +25,18 @@ _COLUMNAR_SUFFIXES = {
     ".arrow": "Arrow",
     ".feather": "Arrow",
 }
-_NOT_TEXT = {
+# These may hold text, but not as it stands.
+PACKED = {
     "a tar archive": re.compile(rb".{257}ustar(\x0000|  \0)", re.S),
     "a zip archive or an Office document": re.compile(rb"PK\x03\x04"),
     "an old Office document": re.compile(rb"\xd0\xcf\x11\xe0"),
     "a 7-Zip or RAR archive": re.compile(rb"7z\xbc\xaf|Rar!\x1a"),
     "LZ4 data": re.compile(rb"\x04\x22\x4d\x18"),
     "a PDF document": re.compile(rb"%PDF-\d\.\d"),
-    "an image": re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a"),
     "a Git LFS pointer": re.compile(rb"version https://git-lfs\.github\.com/spec/v1\r?\noid "),
 }
+_IMAGE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a")
+WEB_ARCHIVE = re.compile(rb"WARC/\d\.\d+\r?\n")
 _BY_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".ldjson", ".jsonlines", ".jl", ".json"), "json"),
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
@@ -59,7 +60,12 @@ def columnar_format(head: bytes, name: str, compressed: bool) -> str | None:
     for kind, magic in COLUMNAR.items():
         if magic.match(head):
             return kind
-    for kind, magic in _NOT_TEXT.items():
+    if WEB_ARCHIVE.match(head):
+        hint = (
+            "Extract its pages first, as datatrove's WarcReader does, and save them as JSON Lines."
+        )
+        raise _refusal("This is a web archive, whose headers would be trained as text.", hint)
+    for kind, magic in (*PACKED.items(), ("an image", _IMAGE)):
         if magic.match(head):
             raise _refusal(f"This is {kind}, not text.", "Extract or fetch its text first.")
     if compression.compression_of(head):
@@ -71,6 +77,13 @@ def columnar_format(head: bytes, name: str, compressed: bool) -> str | None:
     if not compressed and name.lower().endswith(compression.SUFFIXES) and is_damaged:
         raise damaged("The name says that the file is compressed, but its start is cut or corrupt.")
     return None
+
+
+def is_binary(head: bytes) -> bool:
+    """A text may have a stray control character or a bad byte, but hardly both, and no NUL."""
+    if b"\0" in head or _IMAGE.match(head):
+        return True
+    return bool(_CONTROL.search(head)) and "\ufffd" in head.decode(errors="replace")[:-1]
 
 
 def binary_doubt(data: bytes, hint: str = _BINARY_HINT) -> Finding | None:
@@ -128,6 +141,10 @@ def format_by_name(name: str) -> str | None:
     return _BY_SUFFIX.get(suffix) or _COLUMNAR_SUFFIXES.get(suffix)
 
 
+def is_columnar(name: str) -> bool:
+    return _suffix(name) in _COLUMNAR_SUFFIXES
+
+
 def holds_records(name: str) -> bool:
     return format_by_name(name) not in (None, "text")
 
@@ -175,9 +192,9 @@ def _spans_lines(head: bytes, options: ReadOptions) -> bool:
     if has_only_cr(head):
         return True
     if text.startswith("["):
-        is_listed = options.record_fields and not options.old_reading and _is_chat(first_line)
+        is_listed = options.record_fields and _is_chat(first_line)
         return not (is_listed or (rest.lstrip().startswith("{") and _is_json(first_line)))
-    if not (rest.strip() or options.old_reading) and _may_wrap_records(first_line, options):
+    if not rest.strip() and _may_wrap_records(first_line, options):
         return True
     return first_line.strip() == "{" and not rest.startswith("{")
 
@@ -193,8 +210,7 @@ def _may_wrap_records(line: str, options: ReadOptions) -> bool:
     if not found or not line.startswith("{"):
         return False
     start = line[: found.end()].casefold()
-    wanted = options.record_fields or wanted_fields(options.text_field)
-    return not any(f'"{name.casefold()}":' in start for name in wanted)
+    return not any(f'"{name.casefold()}":' in start for name in options.wanted_fields)
 
 
 def _is_json(text: str) -> bool:

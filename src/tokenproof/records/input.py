@@ -31,10 +31,13 @@ class Input:
     identity: int | str | None = None
     is_sequential: bool = False
     records: Iterable[object] | None = field(default=None, compare=False)
-    # Its path inside the folder or glob that gave it, if one did.
+    # Its path inside its folder, or inside the folder that all named files share.
     inner_path: str | None = None
-    # That folder or glob. None if the user has said that this very file is meant.
-    found_by: str | None = None
+    # The folder or glob that gave it, and whether --include or that glob chose this kind of file.
+    folder: str | None = None
+    is_chosen: bool = False
+    # Set in a tree of texts, where a file is a document even if it looks like records.
+    is_text: bool = False
 
     @property
     def file(self) -> AnyPath:

@@ -20,12 +20,10 @@ from tokenproof.records.batch import (
     record_too_large,
     without_surrogates,
 )
-from tokenproof.records.fields import field_value, id_of, wanted_fields
+from tokenproof.records.fields import LENIENT_DECODER, describe, field_value, id_of, too_deep
 from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 
 _REFUSED = (ValueError, RecursionError)
-# Python refuses integers of thousands of digits, and we never need their value.
-LENIENT_DECODER = json.JSONDecoder(parse_int=float)
 _ID_DECODER = json.JSONDecoder(parse_int=str)
 
 
@@ -43,11 +41,11 @@ class JsonLinesBlock:
 
     def parse(self, options: ReadOptions) -> Batch:
         lines = io.BytesIO(self.data).readlines()
-        decode = _first_choice_decoder(wanted_fields(options.text_field)[0]).decode
+        decode = _first_choice_decoder(options.wanted_fields[0]).decode
         try:
             batch = (
                 _parse_one_by_one(lines, options)
-                if options.id_fields or options.wants_lines
+                if options.id_fields or options.wants_lines or options.reads_records
                 else Batch([decode(line).text for line in lines])
             )
         except _REFUSED:
@@ -72,12 +70,12 @@ def blocks_in_range(file: IO[bytes], start: int, stop: int, first: int) -> Itera
         yield from _completed(data, file)
 
 
-def text_of(record: bytes, text_field: str | None) -> str:
+def text_of(record: bytes, names: Sequence[str]) -> str:
     """The text of one JSON object, or BadRecord. Faults in other fields do not matter."""
     try:
-        value = field_value(msgspec.json.decode(record), text_field)
+        value = field_value(msgspec.json.decode(record), names)
     except _REFUSED:
-        return _text_of_refused(record, text_field)
+        return _text_of_refused(record, names)
     return checked_text(value)
 
 
@@ -85,10 +83,6 @@ def record_id(record: bytes, names: Sequence[str]) -> str | None:
     with suppress(*_REFUSED):  # A whole record has not yet been checked.
         return id_of(_ID_DECODER.decode(record.decode(errors="replace")), names)
     return None
-
-
-def too_deep() -> BadRecord:
-    return BadRecord("bad-json", "The JSON is nested too deeply; 500 levels are always read.")
 
 
 def _completed(data: bytes, file: IO[bytes]) -> Iterator[JsonLinesBlock]:
@@ -115,17 +109,18 @@ def _first_choice_decoder(field: str) -> msgspec.json.Decoder[Any]:
 
 
 def _parse_one_by_one(lines: list[bytes], options: ReadOptions) -> Batch:
-    batch, is_whole, wants_lines = Batch(), options.takes_records, options.wants_lines
+    batch, reads_records, wants_lines = Batch(), options.reads_records, options.wants_lines
     for number, line in enumerate(lines, 1):
         # Files joined with `cat` keep their byte order marks.
         record = line.removeprefix(codecs.BOM_UTF8)
         if not record or record.isspace():
             continue
         try:
-            if is_whole:
-                batch.add(whole.of_json(record.rstrip()), number)
+            if reads_records:
+                text = whole.of_json(record.rstrip(), options)
             else:
-                batch.add(text_of(record, options.text_field), number if wants_lines else None)
+                text = text_of(record, options.wanted_fields)
+            batch.add(text, number if wants_lines else None)
         except BadRecord as bad:
             batch.reject(bad, number, record, options)
         if options.id_fields:
@@ -133,40 +128,24 @@ def _parse_one_by_one(lines: list[bytes], options: ReadOptions) -> Batch:
     return batch
 
 
-def _text_of_refused(record: bytes, text_field: str | None) -> str:
+def _text_of_refused(record: bytes, names: Sequence[str]) -> str:
     """Try again with `json`, which reads the NaN and lone surrogates that Python writes."""
     try:
         source = record.decode()
     except UnicodeDecodeError as error:
-        value = _lenient_value(record.decode(errors="replace"), text_field)
+        value = _lenient_value(record.decode(errors="replace"), names)
         if not isinstance(value, str):
             return checked_text(value)
-        if value == _lenient_value(record.decode(errors="ignore"), text_field):
+        if value == _lenient_value(record.decode(errors="ignore"), names):
             return checked_text(value)
         raise bad_utf8(record, error, without_surrogates(value)) from None
-    return checked_text(_lenient_value(source, text_field))
+    return checked_text(_lenient_value(source, names))
 
 
-def _lenient_value(source: str, text_field: str | None) -> object:
+def _lenient_value(source: str, names: Sequence[str]) -> object:
     try:
-        return field_value(LENIENT_DECODER.decode(source.rstrip("\r\n")), text_field)
+        return field_value(LENIENT_DECODER.decode(source.rstrip("\r\n")), names)
     except json.JSONDecodeError as error:
         raise BadRecord("bad-json", describe(error)) from None
-    except RecursionError:
-        raise too_deep() from None
-
-
-def describe(error: json.JSONDecodeError) -> str:
-    return f"This is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
-
-
-def parsed_record(text: str, decoder: json.JSONDecoder = LENIENT_DECODER) -> object:
-    """A whole record, as `takes_records` gives it."""
-    try:
-        return decoder.decode(text)
-    except json.JSONDecodeError as error:
-        raise BadRecord("bad-json", describe(error)) from None
-    except ValueError:
-        raise BadRecord("bad-json", "A number has thousands of digits.") from None
     except RecursionError:
         raise too_deep() from None

@@ -11,8 +11,8 @@ from typing import Any
 
 from tokenproof.records import whole
 from tokenproof.records.batch import BadRecord, Batch, Unreadable, checked_text, record_too_large
-from tokenproof.records.fields import field_value, first_path, wanted_fields
-from tokenproof.records.json_lines import LENIENT_DECODER, record_id, text_of, too_deep
+from tokenproof.records.fields import LENIENT_DECODER, field_value, first_path, too_deep
+from tokenproof.records.json_lines import record_id, text_of
 from tokenproof.records.options import MAX_RECORD_BYTES, ReadOptions
 
 _NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
@@ -27,11 +27,11 @@ def blocks(buffers: Iterator[bytes], options: ReadOptions, block_bytes: int) -> 
     try:
         for record in _records(cursor, options):
             try:
-                if options.takes_records:
-                    batch.add(whole.of_json(cursor.source()), cursor.line())
+                if options.reads_records:
+                    text = whole.of_json(cursor.source(), options)
                 else:
-                    line = cursor.line() if options.wants_lines else None
-                    batch.add(_text(record, cursor, options), line)
+                    text = _text(record, cursor, options)
+                batch.add(text, cursor.line() if options.wants_lines else None)
             except BadRecord as bad:
                 batch.reject(bad, cursor.line(), cursor.source(), options)
             if options.id_fields:
@@ -48,17 +48,17 @@ def blocks(buffers: Iterator[bytes], options: ReadOptions, block_bytes: int) -> 
 
 def _text(record: object, cursor: "_Cursor", options: ReadOptions) -> str:
     try:
-        return checked_text(field_value(record, options.text_field))
+        return checked_text(field_value(record, options.wanted_fields))
     except BadRecord as bad:
         if bad.code != "lone-surrogate":
             raise
     # Bad bytes look like surrogates here; the record's own bytes tell the two apart.
-    return text_of(cursor.source(), options.text_field)
+    return text_of(cursor.source(), options.wanted_fields)
 
 
 def _records(cursor: "_Cursor", options: ReadOptions) -> Iterator[object]:
-    is_first = not options.old_reading
-    takes_conversations = options.record_fields and not options.old_reading
+    is_first = True
+    takes_conversations = bool(options.record_fields)
     while character := cursor.next_character():
         if character == "[" and not (takes_conversations and whole.is_message(cursor.peek(1)[0])):
             yield from _elements(cursor)
@@ -110,7 +110,7 @@ def _list_of_records(value: Any, options: ReadOptions) -> str | None:
 
 def _is_record(value: dict[str, object], options: ReadOptions) -> bool:
     try:
-        first_path(value, options.record_fields or wanted_fields(options.text_field))
+        first_path(value, options.wanted_fields)
     except BadRecord:
         return False
     return True

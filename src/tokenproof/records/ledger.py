@@ -14,9 +14,10 @@ from tokenproof.core.arguments import idle_flag
 from tokenproof.core.findings import Error, Finding, Where
 from tokenproof.core.hints import Hint, capitalized, joined_hints, options_in
 from tokenproof.core.wording import count
-from tokenproof.records.ambiguities import FolderFormats, ignoring, repeated_input
+from tokenproof.records.ambiguities import BAD_EXAMPLE, BINARY, SEPARATOR_UNUSED, ignoring
 from tokenproof.records.batch import Rejection, Tally
 from tokenproof.records.chunks import Tallied
+from tokenproof.records.formats import format_by_name
 from tokenproof.records.input import Input
 from tokenproof.records.reader import Reader
 
@@ -25,6 +26,8 @@ Counted = TypeVar("Counted", bound=Tallied)
 _HELD_IN_MEMORY_BYTES = 16_000_000
 _REPAIR = Hint("pass {--on-error repair} to put U+FFFD there")
 _SKIP = Hint("pass {--on-error skip} to go on without it")
+# Skipping these would drop a whole class of records, and not a few broken ones.
+_ABOUT_THE_DATASET = (BAD_EXAMPLE, "field-unknown")
 # The ways out for each kind of bad record, other than skipping it.
 _REMEDIES = {
     "bad-utf8": ["save the file as UTF-8", Hint("name its encoding with {--encoding}"), _REPAIR],
@@ -40,12 +43,17 @@ _REMEDIES = {
 
 @dataclass
 class Account:
-    """For one input. Always: records = documents + rejected. A repaired record is a document."""
+    """For one input. Always: records = documents + rejected + left_out.
+
+    A repaired record is a document. `in_val` counts those left out for being validation data.
+    """
 
     records: int = 0
     documents: int = 0
     rejected: int = 0
     repaired: int = 0
+    left_out: int = 0
+    in_val: int = 0
     lines: int = 0
     size: int = 0
     first_digest: int = 0
@@ -67,7 +75,6 @@ class Ledger:
         self._inputs = inputs
         self._options, self._on_error = reader.options, reader.options.on_error
         self._settled = reader.settled
-        self._formats = FolderFormats()
         self._forms: set[str] = set()
         self._missing_flags = reader.missing_flags
         self._on_rejection = on_rejection
@@ -110,6 +117,8 @@ class Ledger:
         for account in (self.accounts[number], self.total):
             account.lines += tally.lines
             account.size += tally.size
+            account.left_out += len(tally.left_out)
+            account.in_val += tally.in_val
             account.first_digest = account.first_digest or tally.first_digest
             if tally.fragment is None:
                 account.records += tally.records
@@ -128,18 +137,21 @@ class Ledger:
     def _require_no_doubt(self, number: int, tally: Tally) -> None:
         file = self._inputs[number]
         for doubt in tally.findings:
-            if doubt.severity == "fault" and doubt.code not in self._settled:
+            # A program in a source tree may hold a control character, or quote a separator.
+            is_program = file.is_text and format_by_name(file.name) != "text"
+            is_settled = doubt.code in self._settled or (
+                is_program and doubt.code in (BINARY, SEPARATOR_UNUSED)
+            )
+            if doubt.severity == "fault" and not is_settled:
                 line = doubt.where.line if doubt.where else None
                 where = Where(file.name, line and self.accounts[number].lines + line)
                 raise self._refusal(number, doubt.code, doubt.message, where, doubt.hint)
-        if tally.records and "--include" not in self._missing_flags:
-            self._formats.add(file, is_text=tally.form in ("plain", "separated"))
 
     def _refusal(self, number: int, code: str, cause: str, where: Where, hint: str | None) -> Error:
         """A file that fails from its start may be no data at all, if a folder gave it."""
         file = self._inputs[number]
         is_at_start = not self.accounts[number].records and (where.line or 1) == 1
-        if file.inner_path and is_at_start and "--include" not in self._missing_flags:
+        if file.folder and is_at_start and "--include" not in self._missing_flags:
             hint = Hint(
                 "{} If it is no data, pass {}, or choose files with {--include}.",
                 hint,
@@ -151,11 +163,15 @@ class Ledger:
         """A folder may hold one table twice, as CSV and as Parquet. Only its documents tell."""
         first_with: dict[object, Input] = {}
         for file, own in zip(self._inputs, self.accounts, strict=True):
-            if file.found_by and own.documents > 1 and own.size:
-                key = own.documents, own.size, own.first_digest
+            if file.folder and not file.is_chosen and own.documents > 1 and own.size:
+                key = file.folder, own.documents, own.size, own.first_digest
                 if (first := first_with.setdefault(key, file)) is not file:
                     cause = f"This file seems to hold the same documents as {first.name}."
-                    raise repeated_input(file, cause)
+                    hint = Hint(
+                        "Leave one out, as {} does. To read both, pass {--include '*'}.",
+                        ignoring(file),
+                    )
+                    raise Error("input-repeated", cause, Where(file.name), hint)
 
     def require_documents(self) -> None:
         for split in dict.fromkeys(each.split for each in self._inputs):
@@ -168,6 +184,13 @@ class Ledger:
         if any(self.accounts[n].documents and self._inputs[n].size != 0 for n in ours):
             return
         where = Where(self._inputs[ours[0]].name) if len(ours) == 1 else None
+        if any(self.accounts[n].left_out for n in ours):
+            is_val = any(self.accounts[n].in_val for n in ours)
+            cause = "is validation data too" if is_val else "fails a condition"
+            hint = "Check the validation inputs." if is_val else Hint("Check {--where}.")
+            raise Error(
+                "no-documents", f"There are no documents: every record {cause}.", where, hint
+            )
         if any(self.accounts[n].rejected for n in ours):
             message = f"There are no documents: every record is bad. {self._first_rejection}"
             raise Error("no-documents", message, where)
@@ -189,6 +212,10 @@ class Ledger:
             message = f"{done.capitalize()}. The first is here: {first.message}"
             hint = "Each is listed in rejected.jsonl."
             found.append(Finding("records-rejected", "warning", message, first.where, hint=hint))
+        if self.total.in_val:
+            copies = count(self.total.in_val, "document")
+            message = f"Left {copies} out of training, since the validation inputs have them too."
+            found.append(Finding("splits-separated", "note", message))
         return found + list(self._idle_flags())
 
     def _idle_flags(self) -> Iterator[Finding]:
@@ -211,7 +238,9 @@ class Ledger:
 
     def _hint(self, rejection: Rejection) -> str:
         own = [rejection.remedy] if rejection.remedy else _REMEDIES.get(rejection.code)
-        remedies = [*(own or ["mend the record"]), _SKIP]
+        remedies = list(own or ["mend the record"])
+        if rejection.code not in _ABOUT_THE_DATASET:
+            remedies.append(_SKIP)
         possible = [
             remedy
             for remedy in remedies
@@ -225,7 +254,8 @@ class Ledger:
         line = None if rejection.line is None else account.lines + rejection.line
         record = account.records + rejection.record
         where = Where(name, line, record if line is None else None)
-        if self._on_error == "fail" and not rejection.is_allowed:
+        is_verdict = rejection.code == BAD_EXAMPLE and BAD_EXAMPLE not in self._settled
+        if is_verdict or (self._on_error == "fail" and not rejection.is_allowed):
             raise self._refusal(
                 number, rejection.code, rejection.cause, where, self._hint(rejection)
             )

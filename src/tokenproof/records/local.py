@@ -13,9 +13,9 @@ from typing import IO, Any
 
 from tokenproof.core.files import system_errors
 from tokenproof.records import whole
-from tokenproof.records.batch import BadRecord, Batch, Unreadable, checked_text
+from tokenproof.records.batch import BadRecord, Batch, Unreadable
 from tokenproof.records.chunks import Chunk, Entry, chunks_of, entries_of
-from tokenproof.records.fields import field_value, id_of
+from tokenproof.records.fields import id_of
 from tokenproof.records.input import Input
 from tokenproof.records.options import ReadOptions
 from tokenproof.records.reader import Reader
@@ -159,7 +159,7 @@ class LocalSegment:
             file = stack.enter_context(each.path.open("rb")) if each.path else sys.stdin.buffer
             buffers = _hashed(buffers_of(file), raw) if raw else buffers_of(file)
             seekable = None if each.size is None or each.is_sequential else file
-            yield from entries_of(number, reader.blocks(buffers, each.name, seekable))
+            yield from entries_of(number, reader.blocks(buffers, each, seekable))
 
 
 def _hashed(buffers: Iterable[bytes], digest: "hashlib._Hash") -> Iterator[bytes]:
@@ -174,10 +174,7 @@ def _blocks_of(
     batch = Batch()
     for record in records:
         try:
-            if options.takes_records:
-                batch.add(whole.of_value(record))
-            else:
-                batch.add(checked_text(field_value(record, options.text_field)))
+            batch.add(whole.of_value(record, options))
         except BadRecord as bad:
             batch.reject(bad, None, record, options)
         if options.id_fields:

@@ -2,19 +2,21 @@
 
 import codecs
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self, TypeAlias
 
 import msgspec
 
 from tokenproof.core.arguments import bad_argument, require_choice, require_integer, require_text
 from tokenproof.core.hints import Hint
+from tokenproof.records.conditions import Condition, parsed_condition
 
 INPUT_FORMATS = ("json", "csv", "tsv", "tsv-unquoted", "text")
 DOCUMENT_MODES = ("file", "line", "blank-line")
 ERROR_MODES = ("fail", "skip", "repair")
 
 
+_DEFAULT_FIELDS = ("text", "content")
 _CHARACTER = re.compile(r"[^\s\udc80-\udcff]")
 MAX_RECORD_BYTES = 256_000_000
 MAX_UNCUT_BYTES = 64_000_000
@@ -22,6 +24,19 @@ MAX_UNCUT_BYTES = 64_000_000
 # Given a stretch of a long document, a place inside it where the recipe can work on the two
 # sides separately, or None.
 FindCut: TypeAlias = Callable[[str], int | None]
+
+
+def names_in(given: str | Iterable[str] | None) -> list[str]:
+    """The values of an option that may be repeated."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple | set) else [given]  # type: ignore[list-item]
+
+
+def one_or_several(given: str | Iterable[str] | None) -> str | list[str] | None:
+    """Such an option as a manifest has it."""
+    names = names_in(given)
+    return names[0] if len(names) == 1 else names or None
 
 
 def no_cut(text: str) -> None:
@@ -42,13 +57,13 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
 
     input_format: str | None = None
     encoding: str | None = None
-    text_field: str | None = None
+    # A list only if there are several.
+    text_field: str | list[str] | None = None
     documents: str = "file"
     separator: str | None = None
     limit: int | None = None
     on_error: str = "fail"
-    # Set for a folder of release 0.3 or earlier, whose inputs are read as they were then.
-    old_reading: bool | msgspec.UnsetType = msgspec.UNSET
+    where: list[str] | msgspec.UnsetType = msgspec.UNSET
 
     @property
     def record_fields(self) -> tuple[str, ...]:
@@ -56,9 +71,27 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
         return ()
 
     @property
+    def text_fields(self) -> list[str]:
+        return names_in(self.text_field)
+
+    @property
+    def wanted_fields(self) -> tuple[str, ...]:
+        """A record, or a table's header, must have one of these."""
+        return self.record_fields or tuple(self.text_fields) or _DEFAULT_FIELDS
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return list(map(parsed_condition, self.where or ()))
+
+    @property
     def takes_records(self) -> bool:
-        """Whether a document is a whole record as JSON, and not the text of one field."""
+        """Whether a document is a whole record as JSON, and not its text."""
         return self.takes_any_fields or bool(self.record_fields)
+
+    @property
+    def reads_records(self) -> bool:
+        """Whether more than one field of each record is read."""
+        return self.takes_records or bool(self.where) or isinstance(self.text_field, list)
 
     @property
     def wants_lines(self) -> bool:
@@ -72,7 +105,9 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
             require_choice("--input-format", self.input_format, INPUT_FORMATS)
         if self.limit is not None:
             require_integer("--limit", self.limit, 1)
-        require_text("--text-field", self.text_field)
+        for name in self.text_fields:
+            require_text("--text-field", name)
+        _ = self.conditions
         require_text("--separator", self.separator)
         if self.separator is not None and self.documents != "file":
             raise bad_argument(

@@ -75,7 +75,7 @@ def blocks(
     buffers: Iterator[bytes], options: ReadOptions, block_bytes: int, find_cut: FindCut
 ) -> Iterator[TextBlock]:
     """Cut at document boundaries, and inside a document only when it outgrows a block."""
-    line_ends = _LineEnds(lone_cr=options.documents != "file" and not options.old_reading)
+    line_ends = _LineEnds(lone_cr=options.documents != "file")
     for block in _blocks(line_ends.as_lf(buffers), _Boundaries(options), block_bytes, find_cut):
         block.had_lone_cr = line_ends.has_met_lone_cr
         yield block

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import IO
 
+import xxhash
+
 from tokenproof.core.hints import Hint
 from tokenproof.records import columnar, delimited, json_lines, json_values, plain_text
 from tokenproof.records.ambiguities import settled_by_options
@@ -15,6 +17,7 @@ from tokenproof.records.formats import (
     binary_doubt,
     columnar_format,
     first_line_of,
+    format_by_name,
     json_doubt,
     text_format,
     token_file_doubt,
@@ -27,7 +30,6 @@ from tokenproof.records.streams import (
     as_utf8,
     buffers_of,
     encoding_of,
-    guessed_encoding,
     peek,
     regrouped,
 )
@@ -74,13 +76,19 @@ class Reader:
         self.settled = settled.union(settled_by_options(options))
         self.options = options
         self.find_cut = find_cut
+        # The keys of the validation documents. A training document with one of them is left out.
+        self.held_out: frozenset[bytes] = frozenset()
         self.block_bytes = int(CHUNK_BYTES * scale)
+
+    def key_of(self, document: str) -> bytes:
+        """The same for two documents only if they would be stored alike."""
+        return xxhash.xxh3_128_digest(document.encode())
 
     def spans(self, file: IO[bytes], whole: Span, span_bytes: int) -> list[Span]:
         """Cut a large file into spans that can be read apart, as far as its format allows."""
         name, size, stream = whole.input.name, whole.stop, [replace(whole, is_stream=True)]
         head = file.read(BUFFER_BYTES)
-        if whole.input.is_sequential or compression_of(head):
+        if whole.input.is_sequential or whole.input.is_text or compression_of(head):
             return stream
         try:
             if kind := columnar_format(head, name, compressed=False):
@@ -89,7 +97,7 @@ class Reader:
                 )
         except Unreadable:
             return stream  # Reading it reports the fault, in its turn.
-        encoding, mark = self._encoding_of(head)
+        encoding, mark = encoding_of(head, self.options.encoding)
         if encoding != "utf-8" or text_format(head[mark:], name, self.options) != "jsonl":
             return stream
         return [
@@ -104,21 +112,19 @@ class Reader:
             return (b for edge in edges for b in json_lines.blocks_in_range(file, *edge, first))
         if span.row_groups is not None:
             return columnar.parquet_blocks(file, span.row_groups, self.options, self.block_bytes)
-        return self.blocks(
-            buffers_of(file), span.input.name, None if span.input.is_sequential else file
-        )
+        return self.blocks(buffers_of(file), span.input, None if span.input.is_sequential else file)
 
     def blocks(
-        self, buffers: Iterator[bytes], name: str, file: IO[bytes] | None = None
+        self, buffers: Iterator[bytes], source: Input, file: IO[bytes] | None = None
     ) -> Iterator[Block]:
         """A whole input. `file` holds the same bytes, for the formats that need to seek."""
         head, buffers = peek(buffers)
         if compression := compression_of(head):
             head, buffers = peek(decompressed(buffers, compression))
             file = None
-        kind = columnar_format(head, name, compressed=compression is not None)
+        kind = columnar_format(head, source.name, compressed=compression is not None)
         if kind is None:
-            yield from self._text_blocks(head, buffers, name)
+            yield from self._text_blocks(head, buffers, source)
         elif file:
             yield from self._columnar_blocks(file, kind)
         else:
@@ -126,19 +132,20 @@ class Reader:
                 copy.writelines(buffers)
                 yield from self._columnar_blocks(copy, kind)
 
-    def _text_blocks(self, head: bytes, buffers: Iterator[bytes], name: str) -> Iterator[Block]:
-        options, block_bytes = self.options, self.block_bytes
+    def _text_blocks(self, head: bytes, buffers: Iterator[bytes], source: Input) -> Iterator[Block]:
+        options, block_bytes, name = self.options, self.block_bytes, source.name
         raw_head = head
-        head, buffers = peek(as_utf8(buffers, *self._encoding_of(head)))
-        kind = text_format(head, name, options)
+        head, buffers = peek(as_utf8(buffers, *encoding_of(head, self.options.encoding)))
+        kind = "text" if source.is_text else text_format(head, name, options)
         # Fields may hold any character, so only the first line of records can show binary data.
         found = [token_file_doubt(raw_head, name), binary_doubt(first_line_of(head))]
         found += [json_doubt(head)] if kind == "text" else []
-        if any(found):
+        # In a tree, only a file that is named as text has not been looked at yet.
+        if any(found) and not (source.is_text and format_by_name(name) != "text"):
             notice = Batch()
             notice.tally.findings += filter(None, found)
             yield notice
-        if kind == "text" and options.record_fields and head.strip():
+        if kind == "text" and (options.record_fields or options.where) and head.strip():
             hint = Hint("If it is JSON or CSV, name that with {--input-format}.")
             raise Unreadable("unsupported-input", "This is plain text, not records.", hint, None)
         if kind == "jsonl":
@@ -153,12 +160,6 @@ class Reader:
             yield from plain_text.blocks(buffers, options, block_bytes, self.find_cut)
         elif kind != "text":
             yield from delimited.blocks(buffers, kind, options, block_bytes)
-
-    def _encoding_of(self, head: bytes) -> tuple[str, int]:
-        declared = self.options.encoding
-        if self.options.old_reading:
-            declared = declared or guessed_encoding(head)
-        return encoding_of(head, declared)
 
     def _columnar_blocks(self, file: IO[bytes], kind: str) -> Iterator[Block]:
         file.seek(0)

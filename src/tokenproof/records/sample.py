@@ -9,6 +9,7 @@ from tokenproof.core.wording import count
 from tokenproof.records import ambiguities
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.discovery import Discovery
+from tokenproof.records.folders import every_file
 from tokenproof.records.input import Inputs
 from tokenproof.records.ledger import Ledger
 from tokenproof.records.options import ReadOptions, cut_between_characters
@@ -30,6 +31,7 @@ def read_documents(
         ]
     discovery = Discovery()
     discovery.add(inputs, "train")
+    choice = every_file(discovery)
     limit, room = options.limit or default_limit, None if options.limit else _MOST_CHARACTERS
     # One more shows whether the corpus goes on.
     options = msgspec.structs.replace(options, limit=limit + 1)
@@ -38,10 +40,10 @@ def read_documents(
     settled = frozenset({ambiguities.SEPARATOR_UNUSED, ambiguities.STREAM_CUT})
     reader = Reader(options, cut_between_characters, settled=settled)
     reader.missing_flags = ("--on-error", "--include")
-    ledger = Ledger(discovery.inputs, reader)
+    ledger = Ledger(choice.inputs, reader)
     documents: list[list[str]] = []
     size, is_cut = 0, False
-    with Corpus(discovery.inputs, reader) as corpus:
+    with Corpus(choice.inputs, reader) as corpus:
         chunks = corpus.read(ledger)
         for text, fragment in ((text, each.fragment) for each in chunks for text in each.records):
             is_new = fragment in (None, "first")
@@ -52,7 +54,7 @@ def read_documents(
             size += len(text)
     if not is_cut:
         ledger.require_documents()
-    findings = discovery.findings() + ledger.findings()
+    findings = choice.findings + ledger.findings()
     if is_cut and room:
         message = f"Only the start of the text was used: {count(len(documents), 'document')}."
         findings.append(

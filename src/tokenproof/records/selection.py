@@ -7,8 +7,11 @@ from typing import TypeAlias
 from tokenproof.core.arguments import bad_argument, idle_flag
 from tokenproof.core.findings import Finding
 from tokenproof.core.hints import Hint, subject
+from tokenproof.records.input import Input
 
 Globs: TypeAlias = str | Iterable[str] | None
+# As the value of --include, it also says that held-out files and files of both kinds are meant.
+EVERY_FILE = "*"
 
 
 class Selection:
@@ -26,6 +29,15 @@ class Selection:
     def ignores(self, path: str) -> bool:
         return bool(self._matching("--ignore", self._ignore, path))
 
+    def ignores_named(self, file: Input) -> bool:
+        """A glob may match the path as it was typed, or what sets it apart from the others."""
+        with_slash = [glob for glob in self._ignore if "/" in glob]
+        as_typed = self._matching("--ignore", with_slash, file.name)
+        return file.path is not None and (self.ignores(file.inner_path or "") or bool(as_typed))
+
+    def mark_used(self, glob: str) -> None:
+        self._used.add(("--include", glob))
+
     def including(self, path: str) -> list[str]:
         """The globs of --include that match."""
         return self._matching("--include", self.include, path)
@@ -34,7 +46,7 @@ class Selection:
         for flag, globs in (("--include", self.include), ("--ignore", self._ignore)):
             for glob in globs:
                 if (flag, glob) not in self._used:
-                    yield idle_flag(flag, f"{glob!r} matches no file of a folder")
+                    yield idle_flag(flag, f"{glob!r} matches no file")
 
     def _matching(self, flag: str, globs: list[str], path: str) -> list[str]:
         found = [glob for glob in globs if matches(glob, path)]

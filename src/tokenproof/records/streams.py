@@ -90,10 +90,3 @@ class _BufferReader(io.RawIOBase):
         length = min(len(buffer), len(rest))
         buffer[:length], self._rest = rest[:length], rest[length:]
         return length
-
-
-def guessed_encoding(head: bytes) -> str | None:
-    """UTF-16 without a byte order mark. Only the setting `old_reading` asks for this guess."""
-    if re.match(rb"(?:[\t\n\r -~]\x00){4}", head):
-        return "utf-16-le"
-    return "utf-16-be" if re.match(rb"(?:\x00[\t\n\r -~]){4}", head) else None

@@ -1,4 +1,4 @@
-"""Whole records, for recipes that need more than one text field. Each travels as JSON text."""
+"""Records of which more than one field is read: for --where, for joining, or to pass on as JSON."""
 
 import json
 import re
@@ -7,8 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from tokenproof.core.hints import Hint
-from tokenproof.records.batch import BadRecord, checked_text, decoded
+from tokenproof.core.wording import clip
+from tokenproof.records.batch import BadRecord, LeftOut, checked_text, decoded
+from tokenproof.records.fields import field_value, parsed_record
+from tokenproof.records.options import ReadOptions
 
 COLUMNS_HINT = Hint("Rename the columns, or choose them with {--prompt-field} and {--reply-field}.")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -42,15 +47,17 @@ def is_message(value: object) -> bool:
     """Whether this is one turn of a conversation, and so only a part of a record."""
     if not isinstance(value, dict):
         return False
-    has_content = bool(value.keys() & {"content", "value", "parts"})
+    has_content = bool(value.keys() & {"content", "value", "parts", "message"})
     return has_content and bool(value.keys() & {"role", "from"})
 
 
-def of_json(source: bytes) -> str:
-    """The record as text that is valid Unicode.
-
-    Invalid JSON shows only when the recipe parses it.
-    """
+def of_json(source: bytes, options: ReadOptions) -> str:
+    """The record's document. If that is the record itself, the recipe finds invalid JSON."""
+    if options.where or not options.takes_records:
+        record = _parsed(source)
+        _require_conditions(record, options)
+        if not options.takes_records:
+            return _joined_text(record, options)
     text = decoded(source)
     if _ESCAPED_SURROGATE.search(text):
         with suppress(ValueError, RecursionError):
@@ -58,12 +65,58 @@ def of_json(source: bytes) -> str:
     return text
 
 
-def of_value(record: object) -> str:
+def of_value(record: object, options: ReadOptions) -> str:
+    _require_conditions(record, options)
+    if not options.takes_records:
+        return _joined_text(record, options)
     try:
         plain = _without_nulls(record) if isinstance(record, TableRow) else record
         return checked_text(json.dumps(plain, ensure_ascii=False, default=_as_json))
     except (TypeError, ValueError, RecursionError) as error:
         raise BadRecord("not-a-record", f"The record cannot be read as JSON ({error}).") from None
+
+
+def _parsed(source: bytes) -> object:
+    """A bad byte becomes a lone surrogate, so that it matters only in a field that is used."""
+    try:
+        return msgspec.json.decode(source)
+    except (ValueError, RecursionError):
+        return parsed_record(source.decode(errors="surrogateescape"))
+
+
+def _require_conditions(record: object, options: ReadOptions) -> None:
+    for condition in options.conditions:
+        try:
+            value = _plain(field_value(record, [condition.field]))
+        except BadRecord as bad:
+            remedy = Hint("add the field, or correct its name in {--where}")
+            raise BadRecord(bad.code, bad.cause, remedy=remedy) from None
+        holds = None if _is_null(value) else condition.holds_for(value)
+        if holds is None:
+            cause = (
+                f"{condition.field!r} is {clip(repr(value), 40)}, so {condition} cannot be told."
+            )
+            raise BadRecord("missing-field", cause, remedy="mend the record")
+        if not holds:
+            raise LeftOut
+
+
+def _joined_text(record: object, options: ReadOptions) -> str:
+    """Several fields are joined by a blank line. One that is null or empty adds nothing."""
+    if len(options.text_fields) < 2:
+        return checked_text(_plain(field_value(record, options.wanted_fields)))
+    values = [_plain(field_value(record, [name])) for name in options.text_fields]
+    texts = [value for value in values if not _is_null(value)]
+    for value in texts or [None]:
+        if not isinstance(value, str):
+            checked_text(value)
+    return checked_text("\n\n".join(filter(None, map(str, texts))))
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return value.value if isinstance(value, _JsonCell) else value
 
 
 def _is_json(field: Any) -> bool:

@@ -9,8 +9,6 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-import msgspec
-
 from tokenproof.core.findings import Error, Finding, Where
 from tokenproof.core.hints import Hint
 from tokenproof.dataset.dataset import Dataset
@@ -28,6 +26,7 @@ from tokenproof.records import ambiguities
 from tokenproof.records.batch import BadRecord
 from tokenproof.records.corpus import Corpus
 from tokenproof.records.discovery import Discovery
+from tokenproof.records.folders import every_file
 from tokenproof.records.input import Input, Inputs
 from tokenproof.records.options import RecordOptions
 from tokenproof.records.reader import Reader
@@ -152,8 +151,8 @@ def _users_cases(
     else:
         discovery = Discovery()
         discovery.add(data, "train")
-        sources.append((discovery.inputs, RecordOptions.of(settings)))
-    read = _reader(msgspec.structs.replace(settings, old_reading=msgspec.UNSET))
+        sources.append((every_file(discovery).inputs, RecordOptions.of(settings)))
+    read = _reader(settings)
     for files, options in sources:
         for where, source in _records(files, options):
             try:

@@ -15,9 +15,9 @@ from tokenproof.core.findings import Damaged, Error, Where
 from tokenproof.records.batch import Unreadable
 from tokenproof.records.compression import compression_of, decompressed
 from tokenproof.records.corpus import Corpus
+from tokenproof.records.fields import parsed_record
 from tokenproof.records.formats import COLUMNAR
 from tokenproof.records.input import file_input
-from tokenproof.records.json_lines import parsed_record
 from tokenproof.records.options import AnyRecordOptions
 from tokenproof.records.reader import Reader
 from tokenproof.records.streams import BUFFER_BYTES, as_file, buffers_of, peek

@@ -1,7 +1,7 @@
 """`check_tokenizer`: one tokenizer or many, with waivers, as one report."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from tokenproof.core.findings import SEVERITIES, Error, Finding, Where
 from tokenproof.core.hints import Hint
 from tokenproof.core.wording import cause_of
 from tokenproof.records.input import Inputs
-from tokenproof.records.options import ReadOptions
+from tokenproof.records.options import ReadOptions, one_or_several
 from tokenproof.records.sample import read_documents
 from tokenproof.report.keywords import hints_name_keywords
 from tokenproof.report.report import Report
@@ -34,7 +34,7 @@ def check_tokenizer(
     against: Any = None,
     *,
     text: Inputs | None = None,
-    text_field: str | None = None,
+    text_field: str | Sequence[str] | None = None,
     documents: str = "file",
     separator: str | None = None,
     input_format: str | None = None,
@@ -61,7 +61,7 @@ def check_tokenizer(
     chosen, ignored = _choose(given, [ignore] if isinstance(ignore, str) else list(ignore))
     accepted = read_waivers(waivers) if waivers is not None else []
     options = ReadOptions(
-        text_field=text_field,
+        text_field=one_or_several(text_field),
         documents=documents,
         separator=separator,
         input_format=input_format,

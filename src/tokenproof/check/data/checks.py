@@ -19,6 +19,7 @@ from tokenproof.dataset.fit import wrong_width
 from tokenproof.dataset.leaks import leak_into_train
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import SLICE_ITEMS
+from tokenproof.kinds.chat.suitability import beyond_embeddings, embedding_count
 
 # About how many tokens are rendered again from a table's own messages, unless all are.
 _TOKENS_RENDERED = 100_000
@@ -44,7 +45,7 @@ def check_splits(
     splits: Iterable[Callable[[], Split]], setting: Setting, only: Collection[str] | None = None
 ) -> Outcome:
     """`splits` open each one, so that a damaged split hides no other."""
-    findings, checked = [], ["structure"]
+    findings, checked, subjects = [], ["structure"], []
     for open_split in splits:
         try:
             split = open_split()
@@ -56,17 +57,18 @@ def check_splits(
             faults = wrong_width(split.ids)
         findings += faults
         if not faults:  # Ids that are misread would fail every other check too.
-            setting.subjects.append(Subject(split, setting))
+            subjects.append(Subject(split, setting))
+            setting.by_name[split.name] = subjects[-1]
 
-    for subject in setting.subjects:
+    for subject in subjects:
         for check in CHECKS:
             if (only is None or check.name in only) and check.needs(subject):
                 checked.append(check.name)
                 findings += [_in_its_table(each, subject) for each in check.run(subject)]
-    if setting.subjects:
-        findings += _not_checked(setting.subjects[0], only)
+    if subjects:
+        findings += _not_checked(subjects[0], only)
     findings = [finding for finding in findings if finding.code not in setting.excused]
-    return Outcome(findings, list(dict.fromkeys(checked)), setting.subjects)
+    return Outcome(findings, list(dict.fromkeys(checked)), subjects)
 
 
 def _structure(split: Split) -> list[Finding]:
@@ -107,7 +109,13 @@ def _labels(subject: Subject) -> list[Finding]:
 def _vocabulary(subject: Subject) -> list[Finding]:
     size = subject.tokenizer.size if subject.tokenizer else None
     unfit = subject.setting.unfit if _is_first(subject) else []
-    return unfit + ids.id_faults(subject.documents, size)
+    findings = unfit + ids.id_faults(subject.documents, size)
+    is_named = subject.setting.is_tokenizer_named
+    file = subject.tokenizer.file if subject.tokenizer and is_named else None
+    if file and not findings and (embedding_count(file) or math.inf) < (size or 0):
+        largest = max((int(own.max()) for _, own in subject.split.ids.slices()), default=0)
+        findings += beyond_embeddings(file, largest, "fault")
+    return findings
 
 
 def _padding(subject: Subject) -> list[Finding]:

@@ -86,6 +86,9 @@ def check_folder(
     folder, settings = run.folder, run.manifest.settings
     is_foreign = any(origin.options is None for origin in folder.origins)
     names = set(NAMES) if is_foreign or not is_rebuilt else {"overlap"}
+    is_named = run.dataset.lazy_tokenizer.named is not None
+    if is_named:  # It may be a checkpoint's.
+        names.add("vocabulary")
     if folder.val is not None:  # It splits by a hash of the text, so no document is in both.
         names.discard("overlap")
     if settings.get("repacked") == "tokens":  # Long documents were cut into pieces.
@@ -110,7 +113,7 @@ def check_folder(
         excused += CUTS
     is_remote = run.executor.cluster is not None and not folder.layout.is_table
     executor = Executor(workers=1 if is_remote else run.executor.workers)
-    setting = Setting(tokenizer, chat, None, run.full, executor, is_foreign, excused)
+    setting = Setting(tokenizer, chat, None, run.full, executor, is_foreign, excused, is_named)
     splits = [partial(run.splits.__getitem__, name) for name in run.splits]
     check = partial(_findings, splits, setting, names)
     return run.executor.call(check) if is_remote else check()

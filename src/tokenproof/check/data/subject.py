@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -42,7 +43,14 @@ class Setting:
     is_foreign: bool = True
     # The codes of what a folder's settings asked for, such as cut replies.
     excused: Collection[str] = ()
-    subjects: list["Subject"] = field(default_factory=list)
+    # False for the tokenizer that a folder records, whose model may have been resized since.
+    is_tokenizer_named: bool = True
+    # A cycle of strong references would keep a table's temporary copy on disk for longer.
+    by_name: "WeakValueDictionary[str, Subject]" = field(default_factory=WeakValueDictionary)
+
+    @property
+    def subjects(self) -> list["Subject"]:
+        return list(self.by_name.values())
 
     @cached_property
     def grammar(self) -> Grammar | None:

@@ -51,8 +51,9 @@ def add_reading(parser: Parser, limit: str | None, field: str = "text, else cont
     add = parser.add_argument_group("documents").add_argument
     add(
         "--text-field",
+        action="append",
         metavar="NAME",
-        help=f"the field with the text, as a.b if nested; default: {field}",
+        help=f"the field with the text, as a.b if nested; several are joined; default: {field}",
     )
     add(
         "--documents",
@@ -76,6 +77,15 @@ def add_formats(add: Any, limit: str | None, *more: str) -> None:
     )
     if limit:
         add("--limit", type=int, metavar="N", help=limit)
+
+
+def add_where(add: Any) -> None:
+    add(
+        "--where",
+        action="append",
+        metavar="CONDITION",
+        help="keep only records where this holds, such as 'score>=3'; may be repeated",
+    )
 
 
 def add_allow_cut(add: Any) -> None:

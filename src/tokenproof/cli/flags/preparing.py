@@ -9,11 +9,13 @@ from tokenproof.cli.flags.common import (
     add_formats,
     add_job,
     add_reading,
+    add_where,
 )
 
 
 def add_prepare_tokens(parser: Parser) -> None:
     _documents(parser)
+    add_where(parser.add_argument_group("choosing records").add_argument)
     add = parser.add_argument_group("tokens").add_argument
     add(
         "--tokenizer",
@@ -50,6 +52,8 @@ def add_prepare_chat(parser: Parser) -> None:
     )
     add("--reply-field", metavar="NAME", help="the field with the reply, such as answer or chosen")
     add("--system-field", metavar="NAME", help="the field with the system message")
+    add("--reasoning-field", metavar="NAME", help="the field with the last reply's reasoning")
+    add_where(add)
     add(
         "--ignore-field",
         action="append",

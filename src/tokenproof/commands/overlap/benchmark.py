@@ -29,9 +29,9 @@ from tokenproof.jobs.manifest import FILENAME, is_manifest
 from tokenproof.kinds.opening import find_dataset
 from tokenproof.records.corpus import Corpus, RecordPlace
 from tokenproof.records.discovery import Discovery
-from tokenproof.records.fields import field_value
+from tokenproof.records.fields import field_value, parsed_record
+from tokenproof.records.folders import Choice, every_file
 from tokenproof.records.input import Inputs
-from tokenproof.records.json_lines import parsed_record
 from tokenproof.records.reader import Reader
 from tokenproof.storage.paths import AnyPath, as_path, members
 from tokenproof.tables.files import format_by_suffix
@@ -118,8 +118,8 @@ def read_benchmark(
                 found.add(name, "train")
     else:
         found.add(given, "train")
-    if found.inputs:
-        _add_records(benchmark, found, reader, cuts_text)
+    if found.listings:
+        _add_records(benchmark, every_file(found), reader, cuts_text)
     if not benchmark.files:
         raise bad_argument(Hint("{--against} names nothing but the split that is searched."))
     return benchmark
@@ -161,13 +161,13 @@ def _files_of(split: Split) -> list[AnyPath]:
     return [file.known_as.resolve() for file in split.ids.files]
 
 
-def _add_records(benchmark: Benchmark, found: Discovery, reader: Reader, cuts_text: bool) -> None:
+def _add_records(benchmark: Benchmark, found: Choice, reader: Reader, cuts_text: bool) -> None:
     first_file = len(benchmark.files)
     benchmark.files += [each.name for each in found.inputs]
     reader.missing_flags = ("--on-error", "--include")
     with Corpus(found.inputs, reader) as corpus:
         ledger = corpus.ledger()
-        records = corpus.each_record(ledger, partial(_texts_of, reader.options.text_field))
+        records = corpus.each_record(ledger, partial(_texts_of, reader.options.text_fields))
         for place, texts in records:
             place = place._replace(file=first_file + place.file)
             if not isinstance(texts, str):
@@ -177,7 +177,7 @@ def _add_records(benchmark: Benchmark, found: Discovery, reader: Reader, cuts_te
                     benchmark.add_texts(RecordPlace(place.file, number, line), [("", text)])
             else:
                 benchmark.add_texts(place, [("", texts)])
-    benchmark.findings += found.findings() + ledger.findings()
+    benchmark.findings += found.findings + ledger.findings()
 
 
 def _lines_or_paragraphs(text: str) -> Iterator[tuple[int, str]]:
@@ -192,12 +192,13 @@ def _lines_or_paragraphs(text: str) -> Iterator[tuple[int, str]]:
     return ((own[0][0], "\n".join(line for _, line in own)) for own in paragraphs)
 
 
-def _texts_of(text_field: str | None, form: str, source: str) -> str | list[tuple[str, str]]:
+def _texts_of(names: list[str], form: str, source: str) -> str | list[tuple[str, str]]:
     """Plain text as it is, or else each string and whole number with the name of its field."""
     if form in ("plain", "separated"):
         return source
     record = parsed_record(source)
-    waiting, texts = [("", field_value(record, text_field) if text_field else record)], []
+    waiting = [("", field_value(record, [name])) for name in reversed(names)] or [("", record)]
+    texts = []
     while waiting:
         key, value = waiting.pop()
         if isinstance(value, str):

@@ -1,5 +1,6 @@
 """`check overlap`: its arguments, and which of its two checks they ask for."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from tokenproof.dataset.lists import ListFile
 from tokenproof.kinds.opening import open_dataset_of_ids
 from tokenproof.records.ambiguities import settled_by
 from tokenproof.records.input import Inputs
-from tokenproof.records.options import AnyRecordOptions, RecordOptions
+from tokenproof.records.options import AnyRecordOptions, RecordOptions, names_in, one_or_several
 from tokenproof.records.reader import Reader
 from tokenproof.report.keywords import hints_name_keywords
 from tokenproof.report.report import Report
@@ -39,7 +40,7 @@ def check_overlap(
     tokenizer: StrPath | None = None,
     dtype: DTypeLike | None = None,
     eot: str | int | None = None,
-    text_field: str | None = None,
+    text_field: str | Sequence[str] | None = None,
     documents: str | None = None,
     separator: str | None = None,
     input_format: str | None = None,
@@ -65,12 +66,12 @@ def check_overlap(
         raise bad_argument(Hint("{--words} must be at most {}; got {}.", MOST_WORDS, length))
     most = BOILERPLATE if boilerplate is None else require_integer("--boilerplate", boilerplate, 1)
     reading: dict[str, Any] = {
-        "text_field": text_field,
+        "text_field": one_or_several(text_field),
         "separator": separator,
         "input_format": input_format,
         "encoding": encoding,
     }
-    fields = (text_field,) if text_field else ()
+    fields = tuple(names_in(text_field))
     kind = RecordOptions if text_field else AnyRecordOptions
     options = kind(fields=fields, documents=documents or "file", **reading)
     reader = Reader(options, settled=settled_by(documents, allow_cut))

@@ -15,6 +15,7 @@ from tokenproof.kinds.bert.recipe import BertRecipe
 from tokenproof.kinds.bert.settings import PRESETS, BertSettings
 from tokenproof.kinds.bert.vocabulary import find_vocabulary
 from tokenproof.records.input import Input, Inputs, file_input
+from tokenproof.records.options import ReadOptions
 from tokenproof.records.selection import Globs, Selection
 from tokenproof.report.keywords import hints_name_keywords
 from tokenproof.report.report import Report
@@ -78,7 +79,7 @@ def prepare_bert(
     )
     vocabulary = find_vocabulary(vocab)
     place = as_path(output)
-    found = find_inputs(place, inputs, selection=Selection(include, ignore))
+    found = find_inputs(place, ReadOptions(), inputs, selection=Selection(include, ignore))
     with running, system_errors(place), ExitStack() as copies:
         found.inputs = [_on_disk(each, running, copies) for each in found.inputs]
         recipe = BertRecipe(settings, vocabulary, found.inputs)

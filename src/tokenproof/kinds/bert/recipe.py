@@ -121,7 +121,7 @@ def _pair_faults(documents: int, sentences: int, lone_sentences: int) -> list[Fi
         return []
     hint = "Put each sentence on a line of its own, and a blank line between documents."
     found = doubt("pairs-useless", cause, hint)
-    return [found] if sentences >= _FEWEST_SENTENCES else []
+    return [found] if documents == 1 or sentences >= _FEWEST_SENTENCES else []
 
 
 def _output_name(input_name: str, settings: BertSettings) -> str:

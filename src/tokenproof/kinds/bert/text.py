@@ -105,7 +105,7 @@ def read_text(path: AnyPath, on_error: str = "fail") -> bytes:
     reader.missing_flags = ("--encoding", "--on-error")
     [chunk] = whole_file(file).chunks(reader)
     ledger = Ledger([file], reader)
-    text: bytes = ledger.add(chunk.parse(reader.options)).records[0][1]
+    text: bytes = ledger.add(chunk.parse(reader)).records[0][1]
     return text
 
 

@@ -13,10 +13,11 @@ from tokenproof.core.findings import Error, Finding, Where
 from tokenproof.core.hints import Hint
 from tokenproof.core.progress import OnProgress
 from tokenproof.kinds.chat.packability import require_packable
-from tokenproof.kinds.chat.settings import ChatSettings, names_in, parsed_options
+from tokenproof.kinds.chat.settings import ChatSettings, parsed_options
 from tokenproof.kinds.tokens.settings import splits_for
 from tokenproof.records.ambiguities import settled_by
 from tokenproof.records.input import Inputs
+from tokenproof.records.options import names_in, one_or_several
 from tokenproof.records.selection import Globs, Selection
 from tokenproof.report.keywords import hints_name_keywords
 from tokenproof.report.report import Report
@@ -44,6 +45,8 @@ def prepare_chat(
     prompt_field: str | Sequence[str] | None = None,
     reply_field: str | None = None,
     system_field: str | None = None,
+    reasoning_field: str | None = None,
+    where: str | Sequence[str] | None = None,
     ignore_field: str | Sequence[str] | None = None,
     include: Globs = None,
     ignore: Globs = None,
@@ -54,7 +57,7 @@ def prepare_chat(
     val: float | None = None,
     val_input: Inputs | None = None,
     eot: str | int | None = None,
-    special_tokens: str = "text",
+    special_tokens: str | None = None,
     prove: str = "sample",
     on_error: str = "fail",
     workers: int | None = None,
@@ -75,7 +78,6 @@ def prepare_chat(
     running, place = Executor(executor, workers, shard), as_path(output)
     require_choice("--prove", prove, ("sample", "all"))
     splits = splits_for(val, val_input)
-    prompt_fields = names_in(prompt_field)
     settings = ChatSettings(
         layout=layout,
         template_option=parsed_options(template_option),
@@ -83,7 +85,9 @@ def prepare_chat(
         max_length=max_length,
         too_long=too_long,
         pack=bool(pack),
-        prompt_field=prompt_fields[0] if len(prompt_fields) == 1 else prompt_fields or None,
+        prompt_field=one_or_several(prompt_field),
+        reasoning_field=msgspec.UNSET if reasoning_field is None else reasoning_field,
+        where=names_in(where) or msgspec.UNSET,
         system_field=system_field,
         ignore_field=sorted(names_in(ignore_field), key=str) or None,
         reply_field=reply_field,
@@ -91,7 +95,7 @@ def prepare_chat(
         encoding=encoding,
         limit=limit,
         val=val or None,
-        special_tokens=special_tokens,
+        special_tokens=special_tokens or "text",
         on_error=on_error,
     )
     if (file := given_tokenizer(tokenizer)) is None:
@@ -110,9 +114,13 @@ def prepare_chat(
         idle = list(idle_flags(settings, names))
         if "strftime_now" in names:
             settings = with_date(settings, place, overwrite)
-        recipe = ChatRecipe(ChatFormat(file, settings), splits, prove)
+        recipe = ChatRecipe(
+            ChatFormat(file, settings), splits, prove, refuses_markers=special_tokens is None
+        )
         selection, settled = Selection(include, ignore), settled_by(allow_cut=allow_cut)
-        found = find_inputs(place, inputs, val_input, recipe.owns, selection, settled, True)
+        found = find_inputs(
+            place, settings, inputs, val_input, recipe.owns, selection, settled, True
+        )
     with running:
         report = run(recipe, found, place, running, overwrite, progress, started)
     report.findings += idle

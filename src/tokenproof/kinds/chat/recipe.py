@@ -15,21 +15,25 @@ from tokenproof.core.hints import Hint
 from tokenproof.dataset.layouts.layout import narrowest_dtype
 from tokenproof.dataset.layouts.table import LAYOUTS
 from tokenproof.dataset.rows import Rows
-from tokenproof.jobs import older
 from tokenproof.jobs.manifest import REJECTED, Artifact, Manifest
 from tokenproof.jobs.recipe import Assembled, Method, Output, Recipe
 from tokenproof.jobs.results import Result
 from tokenproof.jobs.workspace import Staging
 from tokenproof.kinds.chat import serving_files
-from tokenproof.kinds.chat.chat_format import ChatFormat
+from tokenproof.kinds.chat.chat_format import ChatFormat, with_model_settings
 from tokenproof.kinds.chat.contents import ChatFigures, Contents, SplitCounts, fill_of
 from tokenproof.kinds.chat.encode import ChatEncoder, accepted
 from tokenproof.kinds.chat.reference import Sequence, rows_of
+from tokenproof.kinds.chat.rendering import digest_of
 from tokenproof.kinds.chat.settings import RECIPE, ChatSettings
+from tokenproof.kinds.chat.shapes.record import ConversationReader
+from tokenproof.kinds.chat.suitability import TextWatch, beyond_embeddings, split_marker_finding
 from tokenproof.kinds.chat.totals import Totals
 from tokenproof.kinds.chat.writing import SplitWriter
 from tokenproof.kinds.tokens.lost_text import LossWatch
+from tokenproof.kinds.tokens.markers import Markers
 from tokenproof.kinds.tokens.settings import SPLITS
+from tokenproof.records.batch import BadRecord
 from tokenproof.records.chunks import ParsedChunk
 from tokenproof.records.reader import Reader
 from tokenproof.tokenizer.engine import Encoded
@@ -38,12 +42,25 @@ from tokenproof.tokenizer.tokenizer_file import FILENAME as TOKENIZER
 _TRL_CUTS_AT = 1024
 
 
+class ChatReader(Reader):
+    def key_of(self, document: str) -> bytes:
+        """Records with other ids or shapes may hold one conversation. A bad one gets no key."""
+        assert isinstance(self.options, ChatSettings)
+        try:
+            return digest_of(ConversationReader(self.options)(document))
+        except (BadRecord, RecursionError):
+            return b""
+
+
 class ChatRecipe(Recipe):
     name = RECIPE
     figures_type = ChatFigures
     settings: ChatSettings
 
-    def __init__(self, chat_format: ChatFormat, splits: tuple[str, ...], prove: str) -> None:
+    def __init__(
+        self, chat_format: ChatFormat, splits: tuple[str, ...], prove: str, refuses_markers: bool
+    ) -> None:
+        self._refuses_markers = refuses_markers
         self.settings, file = chat_format.settings, chat_format.file
         self.tokenizer = Artifact(file.name, file.commit, file.sha256)
         self.keeps_settings = self.settings.date is not None
@@ -60,7 +77,7 @@ class ChatRecipe(Recipe):
         return name in self._names or name in serving_files.NAMES
 
     def reader(self) -> Reader:
-        return Reader(self.settings)
+        return ChatReader(self.settings)
 
     def methods(self) -> list[Method]:
         plain = _Encoding(self._reference, ChatEncoder(self._format, "plain"), self._dtype)
@@ -85,6 +102,9 @@ class ChatRecipe(Recipe):
             raise Error(
                 "no-documents", "Every conversation was held out for validation.", hint=hint
             )
+        if self._refuses_markers:
+            conversations = sum(own.conversations for own in counts.values())
+            Markers(totals.marked, totals.marked, totals.marker).require_few(conversations)
         if self._format.file.is_object:  # It has no file, so `verify` needs a copy.
             out.file(TOKENIZER).write(self._format.file.source.encode())
         if totals.differs_in_transformers or serving_files.differs_from_model(self._format):
@@ -127,8 +147,6 @@ class ChatRecipe(Recipe):
         )
 
     def is_satisfied_by(self, manifest: Manifest) -> bool:
-        if manifest.settings.get(older.OLD_READING):  # Today's rules may give other ids.
-            return False
         return self._prove == "sample" or manifest.contents.get("prove") == "all"
 
     def _findings(self, totals: Totals, counts: dict[str, SplitCounts]) -> Iterator[Finding]:
@@ -140,7 +158,12 @@ class ChatRecipe(Recipe):
             message = f"Rows have up to {longest:,} tokens, and TRL cuts them at 1,024 by default."
             hint = "Give its SFTConfig max_length=None."
             yield Finding("trainer-would-cut", "warning", message, hint=hint)
-        yield from totals.findings(self.settings.turns == "rendered")
+        yield from totals.findings(self.settings.turns == "rendered", self._refuses_markers)
+        file = self._format.file
+        yield from beyond_embeddings(file, totals.largest_id, "warning")
+        if totals.split_markers:
+            own = with_model_settings(ChatSettings(), file, None, None)
+            yield split_marker_finding(totals.split_markers, own.template == self.settings.template)
         yield from totals.losses.findings(self._format.file)
 
 
@@ -165,6 +188,9 @@ class _Encoding:
         rows = rows_of(sequences)
         texts = [sequence.text for sequence in sequences]
         totals.losses = self._losses.count(texts, Encoded(rows.ids, rows.offsets))
+        self._watch.require_listed_tokens(texts)
+        totals.split_markers = self._watch.split_markers(texts)
+        totals.largest_id = int(rows.ids.max(initial=0))
         unmarked = [own for each in prepared if not each.rendered.marker for own in each.sequences]
         totals.differs_in_transformers = int(self._auto_tokenizer.differs_on(unmarked))
         table, data = np.array(facts, "<i8").reshape(-1, 3), []
@@ -177,6 +203,10 @@ class _Encoding:
     @cached_property
     def _auto_tokenizer(self) -> serving_files.AutoTokenizerWatch:
         return serving_files.AutoTokenizerWatch(self.encode.chat_format.file)
+
+    @cached_property
+    def _watch(self) -> TextWatch:
+        return TextWatch(self.encode.chat_format)
 
     @cached_property
     def _losses(self) -> LossWatch:

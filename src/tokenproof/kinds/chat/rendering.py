@@ -17,12 +17,11 @@ from tokenproof.kinds.chat.one_rendering import as_rendered
 from tokenproof.kinds.chat.reference_text import Turn, turns_of
 from tokenproof.kinds.chat.replies import ReplyRenderer
 from tokenproof.kinds.chat.settings import ChatSettings
-from tokenproof.kinds.chat.shapes.older import conversation_of_0_3
 from tokenproof.kinds.chat.shapes.record import ConversationReader
 from tokenproof.kinds.chat.template import ChatTemplate
 from tokenproof.kinds.chat.transcripts import Transcript, by_turn
 from tokenproof.records.batch import BadRecord
-from tokenproof.records.json_lines import too_deep
+from tokenproof.records.fields import too_deep
 
 # "plain" has the reference render too, and takes no shortcut. So does "sample", but it takes only
 # a few replies of a long conversation.
@@ -74,7 +73,7 @@ class Renderer:
         return outcomes
 
     def _rendered(self, record: str, method: Method, seeks_remedy: bool) -> Rendered:
-        settings, conversation = self.settings, self._conversation(record)
+        settings, conversation = self.settings, self._reader(record)
         is_held_out = settings.val is not None and _place_of(conversation) < settings.val
         request, marker = self._template.request(conversation), ""
         if settings.turns == "last":
@@ -98,11 +97,6 @@ class Renderer:
             turns = [] if method == "fast" else turns_of(request, self._template, self.stops)
         left_out = conversation.left_out
         return Rendered(transcripts, is_held_out, marker, is_loose, left_out, turns, is_sample)
-
-    def _conversation(self, record: str) -> Conversation:
-        if self.settings.old_reading:
-            return conversation_of_0_3(record, self.settings)
-        return self._reader(record)
 
     def _remedies(self, request: Request, bad: BadRecord) -> Iterator[str]:
         """Each is tried on this conversation before it is named."""
@@ -129,15 +123,16 @@ class Renderer:
     @cached_property
     def _reader(self) -> ConversationReader:
         stops = tuple(stop for stop in self.stops if stop in self.markers.placeholders)
-        return ConversationReader(self.settings, stops, self._template.keys_read)
+        return ConversationReader(
+            self.settings, stops, self._template.keys_read, self._template.names
+        )
 
     @cached_property
     def _replies(self) -> ReplyRenderer:
         return self._reply_renderer(self.stops)
 
     def _reply_renderer(self, stops: list[str]) -> ReplyRenderer:
-        is_strict = bool(self.settings.old_reading)
-        return ReplyRenderer(self._template, stops, self.markers.pattern, is_strict)
+        return ReplyRenderer(self._template, stops, self.markers.pattern)
 
 
 def _transcripts(
@@ -154,8 +149,12 @@ def _works(render: ReplyRenderer, request: Request, turns: str) -> bool:
     return False
 
 
-def _place_of(conversation: Conversation) -> float:
-    """From 0 to 1, and the same for equal messages in any shape of record."""
+def digest_of(conversation: Conversation) -> bytes:
+    """The same for equal messages in any shape of record."""
     messages = [message.as_json() for message in conversation.messages]
-    digest = hashlib.sha256(json.dumps(messages, sort_keys=True).encode()).digest()
-    return int.from_bytes(digest[:8], "big") / 2**64
+    return hashlib.sha256(json.dumps(messages, sort_keys=True).encode()).digest()
+
+
+def _place_of(conversation: Conversation) -> float:
+    """From 0 to 1."""
+    return int.from_bytes(digest_of(conversation)[:8], "big") / 2**64

@@ -24,16 +24,11 @@ class RenderedReply(NamedTuple):
 
 
 class ReplyRenderer:
-    """`stops` are the tokens that end a reply, and `markers` all special ones.
+    """`stops` are the tokens that end a reply, and `markers` all special ones."""
 
-    With `is_strict`, a reply's rendering must begin with its whole prompt, as in release 0.3.
-    """
-
-    def __init__(
-        self, template: ChatTemplate, stops: list[str], markers: re.Pattern[str], is_strict: bool
-    ) -> None:
+    def __init__(self, template: ChatTemplate, stops: list[str], markers: re.Pattern[str]) -> None:
         self.template, self.stop = template, re.compile(any_of(stops))
-        self._markers, self._is_strict = markers, is_strict
+        self._markers = markers
 
     def __call__(self, request: Request, number: int) -> RenderedReply:
         prompt = self.template.render(request, request.before(number), True)
@@ -92,7 +87,7 @@ class ReplyRenderer:
         answered = self.template.attempt(request, [*tagged, request.messages[number]], False) or ""
         opening, own = asked.rpartition(BEFORE)[2], answered.rpartition(BEFORE)[2]
         is_found = BEFORE in asked and BEFORE in answered and full.endswith(own)
-        if self._is_strict or not (is_found and own.startswith(opening)):
+        if not (is_found and own.startswith(opening)):
             raise _prompt_differs(prompt, full, number)
         return own[len(opening) :]
 

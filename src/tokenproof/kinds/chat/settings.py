@@ -15,24 +15,25 @@ from tokenproof.core.arguments import (
     require_text_settings,
 )
 from tokenproof.core.hints import Hint
-from tokenproof.records.options import ReadOptions
+from tokenproof.records.options import ReadOptions, names_in
 
 RECIPE = "chat"
 LIST_FIELDS = ("messages", "conversations", "conversation", "contents")
-PROMPT_FIELDS = ("instruction", "prompt", "query", "question")
+PROMPT_FIELDS = ("instruction", "prompt", "query", "question", "problem")
 PASSAGE_FIELDS = ("input", "context")
-# `answer` is not here, since it is often a short label beside a worked solution.
-REPLY_FIELDS = ("output", "completion", "response")
-SYSTEM_FIELDS = ("system", "system_prompt", "systemInstruction", "system_instruction")
-_OTHER_FIELDS = ("history", "tools", "functions", "documents", "chat_template_kwargs")
-_KNOWN_FIELDS: tuple[str, ...] = (*LIST_FIELDS, *PROMPT_FIELDS, *REPLY_FIELDS, "chosen", "rejected")
-_KNOWN_FIELDS += (*PASSAGE_FIELDS, *SYSTEM_FIELDS, *_OTHER_FIELDS)
-# Release 0.3 read only these columns of a table.
-_FIELDS_OF_0_3 = (
-    *("messages", "conversations", "conversation", "instruction", "prompt", "output", "completion"),
-    *("chosen", "rejected", "input", "system", "history", "tools", "functions"),
-    *("chat_template_kwargs", "image", "images", "audio", "audios", "video", "videos"),
+# `answer` comes last, since it is often a short label beside a worked solution.
+REPLY_FIELDS = ("output", "completion", "response", "solution", "answer")
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
+SYSTEM_FIELDS = (
+    "system",
+    "system_prompt",
+    "system_message",
+    "systemInstruction",
+    "system_instruction",
 )
+_OTHER_FIELDS = ("history", "tools", "functions", "toolConfig", "documents", "chat_template_kwargs")
+_KNOWN_FIELDS: tuple[str, ...] = (*LIST_FIELDS, *PROMPT_FIELDS, *REPLY_FIELDS, "chosen", "rejected")
+_KNOWN_FIELDS += (*PASSAGE_FIELDS, *SYSTEM_FIELDS, *REASONING_FIELDS, *_OTHER_FIELDS)
 # The variables that come from the record and the rule, and that no option may set.
 OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _WORDS = {"True": True, "False": False, "None": None}
@@ -51,6 +52,7 @@ class ChatSettings(ReadOptions, frozen=True, kw_only=True):
     prompt_field: str | list[str] | None = None
     reply_field: str | None = None
     system_field: str | None = None
+    reasoning_field: str | msgspec.UnsetType = msgspec.UNSET
     ignore_field: list[str] | None = None
     special_tokens: str = "text"
     # The ids that end a reply.
@@ -81,6 +83,7 @@ class ChatSettings(ReadOptions, frozen=True, kw_only=True):
             require_text("--ignore-field", name)
         require_text("--system-field", self.system_field)
         require_text("--reply-field", self.reply_field)
+        require_text("--reasoning-field", self.reasoning_field or None)
         if own := [name for name in OWN_VARIABLES if name in self.template_option]:
             raise bad_argument(
                 Hint("{--template-option} cannot set {}, which each record decides.", own[0])
@@ -103,14 +106,7 @@ class ChatSettings(ReadOptions, frozen=True, kw_only=True):
     @property
     def record_fields(self) -> tuple[str, ...]:
         named = filter(None, (*self.prompt_fields, self.reply_field, self.system_field))
-        return (*named, *(_FIELDS_OF_0_3 if self.old_reading else _KNOWN_FIELDS))
-
-
-def names_in(given: str | Iterable[str] | None) -> list[str]:
-    """The values of an option that may be repeated."""
-    if given is None:
-        return []
-    return list(given) if isinstance(given, list | tuple | set) else [given]  # type: ignore[list-item]
+        return (*named, *_KNOWN_FIELDS)
 
 
 def parsed_options(given: Mapping[str, Any] | Iterable[str] | None) -> dict[str, Any]:

@@ -33,19 +33,15 @@ class ChatTemplate:
             **settings.template_tokens,
             **settings.template_option,
         }
-        self._is_of_0_3 = bool(settings.old_reading)
 
     def request(self, conversation: Conversation) -> Request:
         """Raises BadRecord."""
         given, options = conversation.messages, conversation.options
-        if self._is_of_0_3:
-            messages = [message.as_json() for message in given]
-        else:
-            messages = list(map(self._as_served, given))
-            if "documents" in options and "documents" not in self._names:
-                cause = "The template does not read the record's documents."
-                remedy = Hint("put them in a message, or pass {--ignore-field documents}")
-                raise BadRecord("content-dropped", cause, remedy=remedy)
+        messages = list(map(self._as_served, given))
+        if "documents" in options and "documents" not in self.names:
+            cause = "The template does not read the record's documents."
+            remedy = Hint("put them in a message, or pass {--ignore-field documents}")
+            raise BadRecord("content-dropped", cause, remedy=remedy)
         replies = [number for number, message in enumerate(given) if message.is_trained]
         prefills = {number: given[number].prefill for number in replies if given[number].prefill}
         return Request(messages, conversation.tools or None, options, replies, prefills)
@@ -123,7 +119,8 @@ class ChatTemplate:
         return list(map(_with_parts, messages)) if self._wants_parts else messages
 
     @cached_property
-    def _names(self) -> set[str]:
+    def names(self) -> set[str]:
+        """The variables and functions that it reads."""
         return self._default.names | self._for_tools.names
 
     @cached_property

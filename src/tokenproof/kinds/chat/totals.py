@@ -23,6 +23,9 @@ class Totals(msgspec.Struct):
     fields_left_out: set[str] = msgspec.field(default_factory=set)
     # The chunks in which AutoTokenizer was seen to give other ids.
     differs_in_transformers: int = 0
+    largest_id: int = 0
+    # The template's markers that are no tokens.
+    split_markers: list[str] = []
     # Conversations.
     proven: int = 0
     marked: int = 0
@@ -56,8 +59,10 @@ class Totals(msgspec.Struct):
         self.engine, self.marker = self.engine or other.engine, self.marker or other.marker
         self.losses.add(other.losses)
         self._leave_out(other.fields_left_out)
+        self.largest_id = max(self.largest_id, other.largest_id)
+        self.split_markers = self.split_markers or other.split_markers
         for name, value in counts.items():
-            if isinstance(value, int):
+            if isinstance(value, int) and name != "largest_id":
                 setattr(self, name, getattr(self, name) + value)
 
     def _leave_out(self, names: set[str]) -> None:
@@ -65,8 +70,8 @@ class Totals(msgspec.Struct):
         if len(self.fields_left_out) > _MOST_FIELDS:  # Keys may be data, such as ids.
             self.fields_left_out = set(sorted(self.fields_left_out)[:_MOST_FIELDS])
 
-    def findings(self, is_rendered: bool) -> Iterator[Finding]:
-        if self.marked:
+    def findings(self, is_rendered: bool, warns_of_markers: bool) -> Iterator[Finding]:
+        if self.marked and warns_of_markers:
             message = (
                 f"Special tokens such as {self.marker} stand inside the messages of "
                 f"{count(self.marked, 'conversation')}, and were encoded as ordinary text."

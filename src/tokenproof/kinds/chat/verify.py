@@ -10,6 +10,7 @@ from tokenproof.kinds.chat.chat_format import ChatFormat
 from tokenproof.kinds.chat.checkpoint import checkpoint_faults
 from tokenproof.kinds.chat.contents import Contents
 from tokenproof.kinds.chat.encode import ChatEncoder, Prepared
+from tokenproof.kinds.chat.recipe import ChatReader
 from tokenproof.kinds.chat.reference import rows_of
 from tokenproof.kinds.chat.rendering import Method
 from tokenproof.kinds.chat.settings import ChatSettings
@@ -18,7 +19,6 @@ from tokenproof.kinds.recomputing import IDS_OF_A_WORD, recompute
 from tokenproof.kinds.verification import Verification
 from tokenproof.records import ambiguities
 from tokenproof.records.batch import Fragment
-from tokenproof.records.reader import Reader
 from tokenproof.tokenizer.characters import first_recent
 
 # A token has about four characters, and the plain rule encodes a conversation about four times.
@@ -37,7 +37,7 @@ def verify_chat(run: Verification) -> list[Finding]:
     method: Method = "plain" if run.recomputes_all else "sample"
     reference = _Reference(ChatEncoder(ChatFormat(tokenizer.file, settings), method))
     characters = _CHARACTERS_FOR_A_TOKEN * sum(each.tokens for each in contents.splits.values())
-    reader = Reader(settings, settled=ambiguities.ALL)
+    reader = ChatReader(settings, settled=ambiguities.ALL)
     return recompute(run, reference, reader, characters, contents.reference)
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec import UNSET
 
 from tokenproof.core.arrays import spread_ranges
 from tokenproof.core.findings import Error
@@ -19,7 +18,6 @@ from tokenproof.dataset.layouts.layout import narrowest_dtype
 from tokenproof.dataset.layouts.table import LAYOUTS
 from tokenproof.dataset.rows import Rows
 from tokenproof.dataset.stored import documents_at
-from tokenproof.jobs import older
 from tokenproof.jobs.manifest import CONVERTED_CHAT, Manifest, checked
 from tokenproof.jobs.recipe import Assembled
 from tokenproof.jobs.workspace import Staging
@@ -74,7 +72,6 @@ class ChatConversion(Conversion):
             "pack": is_packed,
             "max_length": max(limits) if all(limits) else None,
             "exclude": exclude,
-            older.OLD_READING: UNSET,
         }
         if row_length:
             was_tokens = first.mask is None or any(

@@ -1,6 +1,7 @@
 """`prepare_entropy`: documents to the shards that BLT's training reads."""
 
 import time
+from collections.abc import Sequence
 
 from tokenproof.core.arguments import require_choice
 from tokenproof.core.files import StrPath
@@ -12,6 +13,7 @@ from tokenproof.kinds.entropy.recipe import EntropyRecipe
 from tokenproof.kinds.entropy.settings import EntropySettings
 from tokenproof.records.ambiguities import settled_by
 from tokenproof.records.input import Inputs
+from tokenproof.records.options import one_or_several
 from tokenproof.records.selection import Globs, Selection
 from tokenproof.report.keywords import hints_name_keywords
 from tokenproof.report.report import Report
@@ -31,7 +33,7 @@ def prepare_entropy(
     carry_context: bool = False,
     include: Globs = None,
     ignore: Globs = None,
-    text_field: str | None = None,
+    text_field: str | Sequence[str] | None = None,
     documents: str | None = None,
     separator: str | None = None,
     input_format: str | None = None,
@@ -59,7 +61,7 @@ def prepare_entropy(
             model_name=model_name,
             precision=precision or ("bf16" if device == "cuda" else "fp32"),
             carry_context=bool(carry_context),
-            text_field=text_field,
+            text_field=one_or_several(text_field),
             documents=documents or "file",
             separator=separator,
             input_format=input_format,
@@ -69,6 +71,6 @@ def prepare_entropy(
         )
         checkpoint, place = find_checkpoint(model), as_path(output)
         selection, settled = Selection(include, ignore), settled_by(documents, allow_cut)
-        found = find_inputs(place, inputs, selection=selection, settled=settled)
+        found = find_inputs(place, settings, inputs, selection=selection, settled=settled)
         recipe = EntropyRecipe(settings, checkpoint, device, found.inputs)
         return run(recipe, found, place, running, overwrite, progress, started)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -12,6 +13,7 @@ from tokenproof.core.progress import OnProgress
 from tokenproof.kinds.tokens.settings import TokenSettings, splits_for
 from tokenproof.records.ambiguities import settled_by
 from tokenproof.records.input import Inputs
+from tokenproof.records.options import names_in, one_or_several
 from tokenproof.records.selection import Globs, Selection
 from tokenproof.report.keywords import hints_name_keywords
 from tokenproof.report.report import Report
@@ -31,7 +33,8 @@ def prepare_tokens(
     layout: str = "bin",
     include: Globs = None,
     ignore: Globs = None,
-    text_field: str | None = None,
+    text_field: str | Sequence[str] | None = None,
+    where: str | Sequence[str] | None = None,
     documents: str | None = None,
     separator: str | None = None,
     input_format: str | None = None,
@@ -68,7 +71,8 @@ def prepare_tokens(
     splits = splits_for(val, val_input)
     settings = TokenSettings(
         layout=layout,
-        text_field=text_field,
+        text_field=one_or_several(text_field),
+        where=names_in(where) or msgspec.UNSET,
         documents=documents or "file",
         separator=separator,
         input_format=input_format,
@@ -98,7 +102,9 @@ def prepare_tokens(
         stored = DocumentFormat.resolve(file, settings, eot)
         recipe = TokenRecipe(stored, splits, prove, refuses_markers=special_tokens is None)
         selection, settled = Selection(include, ignore), settled_by(documents, allow_cut)
-        found = find_inputs(place, inputs, val_input, recipe.owns, selection, settled, True)
+        found = find_inputs(
+            place, settings, inputs, val_input, recipe.owns, selection, settled, True
+        )
     with running:
         report = run(recipe, found, place, running, overwrite, progress, started)
     if no_bos and not stored.dropped_prefix:

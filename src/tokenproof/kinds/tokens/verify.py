@@ -33,7 +33,7 @@ def verify_tokens(run: Verification) -> list[Finding]:
     contents = checked(folder.path, run.manifest.contents, Contents)
     usual = folder.layout.dtype_for(folder.vocabulary_size, run.manifest.tokenizer is None)
     run.check_manifest("width", folder.dtype, settings.dtype or usual.name)
-    read = sum(entry.records - entry.rejected for entry in run.manifest.inputs)
+    read = sum(entry.records - entry.rejected - entry.left_out for entry in run.manifest.inputs)
     run.check_manifest("documents read", read, sum(map(len, run.splits.values())))
 
     if not run.find_inputs("no document was recomputed"):

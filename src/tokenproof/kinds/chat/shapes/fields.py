@@ -1,24 +1,30 @@
-"""Accounting for fields. What a shape does not take is either harmless, or refuses the record."""
+"""The rule for fields that no shape uses: each is left out and named, or it refuses the record.
 
-from collections.abc import Collection, Iterable, Mapping
+Names are exact, in any letter case. The manual lists them.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from tokenproof.core.hints import Hint, Option
 from tokenproof.core.wording import clip, quoted
 from tokenproof.kinds.chat.conversation import Json, Message, bad_conversation
-from tokenproof.kinds.chat.shapes import signs
-from tokenproof.kinds.chat.shapes.values import is_absent, plain_values, truth_of
+from tokenproof.kinds.chat.shapes.values import is_absent, is_sentence, plain_values
+from tokenproof.records.ambiguities import BAD_EXAMPLE
 from tokenproof.records.batch import BadRecord
+from tokenproof.records.conditions import truth_of
 
 _FLAGS = ("weight", "loss", "train", "trainable", "loss_weight", "loss_mask", "loss_scale")
 _OPPOSITE_FLAG = "masked"
-_MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
-# What the APIs of OpenAI, Anthropic and Mistral add to a message.
-_BOOKKEEPING = {"is_error", "prefix", "usage", "logprobs", "annotations", "citations"}
-# Columns that belong in the conversation, however short they are.
-_NEEDED = {"system", "system_prompt", "context", "input", "history", "completion"}
-_NEEDED_BESIDE_A_PROMPT = {"choices", "options", "passage"}
-_MOST_NAMED = 8
+_VERDICTS = ("label", "correct", "is_correct", "kto_tag")
+_DESCRIPTIONS = (
+    "id idx index uuid prompt_id category subject topic domain task type level difficulty tags "
+    "source dataset subset split language lang license model url date timestamp meta metadata"
+).split()
+_MEDIA = re.compile(r"(image|img|audio|video)s?(_(path|url|file)s?)?")
+_NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?|true|false", re.IGNORECASE)
+_MOST_SHOWN = 3
 
 
 class Fields(dict[str, Any]):
@@ -39,7 +45,7 @@ class Fields(dict[str, Any]):
                 continue
             if (truth := truth_of(value)) is None:
                 cause = f"The {name} of {where} must be 0 or 1; it is {quoted(str(value), 40)}."
-                raise bad_conversation(cause, _ignoring([name], "to train it like any other"))
+                raise bad_conversation(cause, ignoring([name], "to train it like any other"))
             says.append(truth != (name == _OPPOSITE_FLAG))
         return all(says) if says else None
 
@@ -49,7 +55,7 @@ class Account:
 
     def __init__(self, ignored: Collection[str], keys_read: Mapping[str, Collection[str]]) -> None:
         self.left_out: set[str] = set()
-        self._ignored, self._keys_read = ignored, keys_read
+        self.ignored, self._keys_read = ignored, keys_read
         # Why each field cannot be left out.
         self._objections: dict[str, str] = {}
 
@@ -59,9 +65,9 @@ class Account:
             if is_absent(value):
                 continue
             folded = name.strip().casefold()
-            if folded in self._ignored:
+            if folded in self.ignored:
                 self.left_out.add(name)
-            elif folded in _MEDIA:
+            elif _MEDIA.fullmatch(folded):
                 raise bad_conversation(f"{what} has {name!r}, but only text can be prepared.")
             else:
                 fields[name] = value
@@ -76,68 +82,81 @@ class Account:
     def close_part(self, fields: Fields, message: Message, where: str) -> None:
         for name, value in fields.items():
             self.left_out.add(name)
-            if name in _BOOKKEEPING:
-                continue
-            if signs.holds_false(name, value) or signs.is_verdict_against(name, value):
-                self._object(name, value, f"of {where} may be a flag against training it")
-            elif not signs.only_describes(name) and _has_own_text(value, [message]):
-                self._object(name, value, f"of {where} holds text that would be lost")
+            if any(map(is_sentence, _own_texts(value, [message]))):
+                self.object(name, value, f"of {where} holds text that would be lost")
 
-    def close_record(self, fields: Fields, messages: list[Message], is_flat: bool) -> None:
+    def close_record(
+        self, fields: Fields, messages: list[Message], prompt_names: list[str] | None
+    ) -> None:
+        """`prompt_names` are the fields that gave a flat prompt. None if the messages are whole."""
+        unused = []
         for name, value in fields.items():
             self.left_out.add(name)
-            if signs.is_verdict_against(name, value):
-                cause = f"The field {name!r} is {value}, which marks a bad example."
-                remedy = _ignoring([name], "to train on such records all the same")
-                raise BadRecord("bad-example", cause, remedy=remedy)
-            if _would_be_missed(name, value, messages, is_flat):
-                self._object(name, value, "holds text that is not in the conversation")
-        if self._objections:
-            raise self._refusal(is_flat and not fields.keys().isdisjoint(self._objections))
+            folded = name.strip().casefold()
+            if folded in _VERDICTS:
+                _require_approval(name, value)
+            elif prompt_names is not None and not _is_harmless(folded, value, messages):
+                self.object(name, value, "holds text that is not in the conversation")
+                unused.append(name)
+        if not self._objections:
+            return
+        remedy = ignoring(self._objections, "to leave that out")
+        if unused:
+            reasoning = Option.repeated("--reasoning-field", unused[:1])
+            remedy = Hint("pass {} if it is the reply's reasoning, or {}", reasoning, remedy)
+        if unused and prompt_names:
+            prompt = Option.repeated("--prompt-field", [*unused, *prompt_names])
+            remedy = Hint("pass {} if the reply depends on it, {}", prompt, remedy)
+        reasons = list(self._objections.values())
+        others = list(self._objections)[_MOST_SHOWN:]
+        cause = " ".join(reasons[:_MOST_SHOWN]) + f" So do {', '.join(others)}." * bool(others)
+        raise BadRecord("field-unknown", cause, remedy=remedy)
 
-    def _object(self, name: str, value: Any, reason: str) -> None:
+    def object(self, name: str, value: Any, reason: str) -> None:
         shown = quoted(value, 40) if type(value) is str else clip(str(value), 40)
         self._objections.setdefault(name, f"The field {name!r} {reason}: {shown}.")
 
-    def _refusal(self, may_be_prompt: bool) -> BadRecord:
-        names = list(self._objections)[:_MOST_NAMED]
-        cause = " ".join(self._objections[name] for name in names)
-        remedy = _ignoring(names, "to leave that out")
-        if may_be_prompt:
-            remedy = Hint("name each part of the prompt with {--prompt-field}, {}", remedy)
-        return BadRecord("field-unknown", cause, remedy=remedy)
 
-
-def _ignoring(names: Iterable[str], purpose: str) -> Hint:
+def ignoring(names: Iterable[str], purpose: str) -> Hint:
     return Hint("pass {} {}", Option.repeated("--ignore-field", names), purpose)
 
 
-def _would_be_missed(name: str, value: Any, messages: list[Message], is_flat: bool) -> bool:
-    folded = name.strip().casefold()
-    if folded in _NEEDED or (is_flat and folded in _NEEDED_BESIDE_A_PROMPT):
-        return bool(_own_texts(value, messages))
-    if not is_flat or signs.only_describes(name) or "rejected" in signs.words_of(name):
-        return False
-    return _has_own_text(value, messages) and not _repeats_all(value, messages)
+def _require_approval(name: str, value: Any) -> None:
+    if truth_of(value):
+        return
+    shown = clip(str(value), 40)
+    condition = f"{name}=true" if truth_of(value) is False else f"{name}!={shown}"
+    remedy = Hint(
+        "pass {} to leave such records out, or {}",
+        Option.repeated("--where", [condition]),
+        ignoring([name], "if it is no verdict on the reply"),
+    )
+    cause = f"The field {name!r} is {shown}, which may mark a bad example."
+    raise BadRecord(BAD_EXAMPLE, cause, remedy=remedy)
 
 
-def _has_own_text(value: Any, messages: list[Message]) -> bool:
-    return signs.is_running_text(" ".join(_own_texts(value, messages)))
+def _is_harmless(name: str, value: Any, messages: list[Message]) -> bool:
+    """For a field beside a flat prompt and reply."""
+    if type(value) not in (list, dict) and _NUMBER.fullmatch(str(value)):
+        return True
+    texts = list(_own_texts(value, messages))
+    if name in _DESCRIPTIONS:
+        return not any(map(is_sentence, texts))
+    return not texts or _repeats_all(value, messages)
 
 
-def _own_texts(value: Any, messages: list[Message]) -> list[str]:
+def _own_texts(value: Any, messages: list[Message]) -> Iterator[str]:
     """The texts in a value that are no copies of what the messages say."""
     said = "\n".join(text for each in messages for text in (*each.texts, *each.thoughts))
-    texts = (
-        text.strip()
-        for key, text in plain_values(value)
-        if type(text) is str and key not in ("role", "from") and not signs.only_describes(key)
-    )
-    return [text for text in texts if text not in said]
+    for key, each in plain_values(value):
+        # A list of numbers may be the choices of a question.
+        is_text = type(each) is str or (type(value) is list and not key and each is not None)
+        if is_text and key not in ("role", "from") and str(each).strip() not in said:
+            yield str(each).strip()
 
 
 def _repeats_all(value: Any, messages: list[Message]) -> bool:
     """Some datasets also have each record as one text, in some model's format."""
     lines = [line.strip() for each in messages for text in each.texts for line in text.splitlines()]
-    is_telling = signs.is_running_text(" ".join(lines))  # A few words may be there by chance.
+    is_telling = is_sentence(" ".join(lines))  # A few words may be there by chance.
     return is_telling and type(value) is str and all(line in value for line in lines)

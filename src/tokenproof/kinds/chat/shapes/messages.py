@@ -20,7 +20,7 @@ _CALLING_ROLES = ("function_call", "tool_call")
 _ROLES = {
     **{role: role for role in _OWN_ROLES},
     "human": "user",
-    **dict.fromkeys(["gpt", "model", "bot", *_CALLING_ROLES], "assistant"),
+    **dict.fromkeys(["gpt", "model", "bot", "chatbot", *_CALLING_ROLES], "assistant"),
     **dict.fromkeys(["observation", "function", "ipython", "tool_response"], "tool"),
 }
 # An entry without a role may hold a whole exchange: in ms-swift's keys, or in xtuner's.
@@ -117,7 +117,7 @@ def _turns_of(entry: Json) -> list[Json]:
 
 def _read_body(fields: Fields, draft: Draft, is_call: bool) -> bool:
     """Returns whether this is only a piece of a reply, as harmony has them."""
-    message, content = draft.message, fields.take("content", "value", "parts")
+    message, content = draft.message, fields.take("content", "value", "parts", "message")
     channel, recipient = fields.take("channel"), fields.get("recipient")
     if channel not in (None, "final", "commentary", "analysis"):
         cause = f"The channel of {draft.where} is {quoted(str(channel))}."

@@ -7,14 +7,15 @@ from typing import Any
 
 from tokenproof.core.wording import listing, quoted
 from tokenproof.kinds.chat.conversation import Message, bad_conversation
-from tokenproof.kinds.chat.shapes import signs
 from tokenproof.kinds.chat.shapes.fields import Account, Fields
 from tokenproof.kinds.chat.shapes.tools import add_call
 from tokenproof.kinds.chat.shapes.values import as_list, as_object, is_absent
 from tokenproof.records.batch import BadRecord, type_name
 
-_GEMINI_CALLS = ("functionCall", "function_call")
-_GEMINI_RESULTS = ("functionResponse", "function_response")
+# In Gemini's and Bedrock's parts, the one key says what the part is.
+_CALL_KEYS = ("functionCall", "function_call", "toolUse")
+_RESULT_KEYS = ("functionResponse", "function_response", "toolResult")
+_KEYS = (*_CALL_KEYS, *_RESULT_KEYS, "reasoningContent", "json")
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Draft:
     def _add_part(self, part: Fields, texts: list[str]) -> None:
         kind = part.take("type")
         if kind is None:
-            kind = next((key for key in (*_GEMINI_CALLS, *_GEMINI_RESULTS) if key in part), "text")
+            kind = next((key for key in _KEYS if key in part), "text")
         if (read := _PARTS.get(str(kind))) is None:
             raise _not_text(self.where, f"of type {quoted(str(kind))}")
         self.flags.add(part.take_flag(self.where))
@@ -74,37 +75,44 @@ def _text(draft: Draft, part: Fields, texts: list[str]) -> None:
     is_thought = part.take("thought")
     if (text := part.take("text", "value")) is not None:
         (draft.message.thoughts if is_thought else texts).append(draft.as_text(text))
-    elif unknown := [key for key in part if not signs.only_describes(key)]:
+    elif unknown := [key for key, value in part.items() if type(value) in (list, dict)]:
         raise _not_text(draft.where, f"with {listing(unknown)}")
 
 
 def _thought(draft: Draft, part: Fields, _texts: list[str]) -> None:
-    thought = part.take("thinking", "reasoning", "text", "value")
+    thought = part.take("thinking", "reasoning", "text", "value", "reasoningContent")
+    if type(thought) is dict:
+        thought = thought.get("reasoningText", thought)
     draft.add_content(thought, draft.message.thoughts)
 
 
+def _json(_draft: Draft, part: Fields, texts: list[str]) -> None:
+    texts.append(json.dumps(part.take("json"), ensure_ascii=False))
+
+
 def _call(draft: Draft, part: Fields, _texts: list[str]) -> None:
-    if (inner := part.take("value", "tool_call", *_GEMINI_CALLS)) is not None:
+    if (inner := part.take("value", "tool_call", *_CALL_KEYS)) is not None:
         part |= draft.open(inner, "A tool call")
     add_call(part, draft.message, draft.account, draft.where)
     part.clear()
 
 
 def _result(draft: Draft, part: Fields, _texts: list[str]) -> None:
-    if (inner := part.take(*_GEMINI_RESULTS)) is not None:
+    if (inner := part.take(*_RESULT_KEYS)) is not None:
         part |= draft.open(inner, "A tool's result")
     result = Draft(Message("tool"), draft.account, draft.where)
     result.add_content(part.take("content", "response"), result.message.texts)
-    known = {"name": part.take("name"), "tool_call_id": part.take("tool_use_id", "id")}
+    known = {"name": part.take("name"), "tool_call_id": part.take("tool_use_id", "toolUseId", "id")}
     result.message.other = {key: value for key, value in known.items() if value is not None}
     draft.results.append(result.message)
 
 
 _PARTS: dict[str, Callable[[Draft, Fields, list[str]], None]] = {
     **dict.fromkeys(["text", "input_text", "output_text"], _text),
-    **dict.fromkeys(["thinking", "reasoning", "reasoning_text"], _thought),
-    **dict.fromkeys(["tool_use", "tool_call", *_GEMINI_CALLS], _call),
-    **dict.fromkeys(["tool_result", *_GEMINI_RESULTS], _result),
+    **dict.fromkeys(["thinking", "reasoning", "reasoning_text", "reasoningContent"], _thought),
+    "json": _json,
+    **dict.fromkeys(["tool_use", "tool_call", *_CALL_KEYS], _call),
+    **dict.fromkeys(["tool_result", *_RESULT_KEYS], _result),
 }
 
 
@@ -112,9 +120,10 @@ def _is_text_or_parts(value: Any) -> bool:
     """A tool's result may also be any JSON value."""
     if type(value) is not list:
         return type(value) is str
-    marks = {"type", *_GEMINI_RESULTS}
+    marks = {"type", *_RESULT_KEYS}
     return all(
-        type(part) is dict and (marks & part.keys() or [*part] == ["text"]) for part in value
+        type(part) is dict and (marks & part.keys() or [*part] in (["text"], ["json"]))
+        for part in value
     )
 
 

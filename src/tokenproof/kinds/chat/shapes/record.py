@@ -25,12 +25,12 @@ from tokenproof.kinds.chat.settings import (
     OWN_VARIABLES,
     PASSAGE_FIELDS,
     PROMPT_FIELDS,
+    REASONING_FIELDS,
     REPLY_FIELDS,
     SYSTEM_FIELDS,
     ChatSettings,
 )
-from tokenproof.kinds.chat.shapes import signs
-from tokenproof.kinds.chat.shapes.fields import Account
+from tokenproof.kinds.chat.shapes.fields import Account, Fields, ignoring
 from tokenproof.kinds.chat.shapes.messages import MessageReader, role_of
 from tokenproof.kinds.chat.shapes.parts import Draft
 from tokenproof.kinds.chat.shapes.tools import read_tools
@@ -38,37 +38,50 @@ from tokenproof.kinds.chat.shapes.values import (
     DECODER,
     as_list,
     as_object,
+    is_sentence,
     parsed,
     without_nulls,
 )
 from tokenproof.records.batch import BadRecord, type_name
-from tokenproof.records.fields import field_path
-from tokenproof.records.json_lines import parsed_record
+from tokenproof.records.fields import first_path, match_name, parsed_record
 
 _NAME_FIELDS = Hint("choose its fields with {--prompt-field} and {--reply-field}")
 _KNOWN = {name.casefold(): name for name in ChatSettings().record_fields}
 _CALL_KEYS = ("tool_calls", "function_call", "functionCall", "input")
+# LLaVA and ms-swift mark the place of a picture with such a tag.
+_MEDIA_TAG = re.compile(
+    r"(?m)^\s*<(image|audio|video)>|<(image|audio|video)>\s*$|<img>[^<>]+</img>"
+)
+# Datasets put these among a template's variables, for a template that reads them.
+_SYSTEM_VARIABLES = (*SYSTEM_FIELDS, "custom_instructions")
+_TOOL_VARIABLES = ("tools", "xml_tools", "python_tools")
 _LIST_AS_TEXT = re.compile(r"""\[\s*\{\s*["']""")
 
 
 @dataclass(frozen=True)
 class ConversationReader:
-    """`stops` are the special tokens that end a reply. For `keys_read`, see `Account`."""
+    """`stops` are the special tokens that end a reply. For `keys_read`, see `Account`.
+
+    `variables` are those that the template reads, if it is known.
+    """
 
     settings: ChatSettings
     stops: tuple[str, ...] = ()
     keys_read: Mapping[str, Collection[str]] = field(default_factory=dict)
+    variables: Collection[str] | None = None
 
     def __call__(self, source: str) -> Conversation:
         """`source` is the record as JSON. Raises BadRecord."""
         account = Account(self._ignored, self.keys_read)
         record = _Record(_object_of(source), self.settings, account)
-        messages, is_flat = record.messages()
+        options = record.options(self.variables)
+        tools = record.tools()
+        messages = record.messages(tools)
         for message in messages:
             if message.role == "assistant" and message.texts:
                 message.texts[-1] = self._without_stop(message.texts[-1])
-        tools, options = record.tools(), record.options()
-        account.close_record(record.fields, messages, is_flat)
+        account.close_record(record.fields, messages, record.prompt_names)
+        _require_no_gap(messages, tools, account)
         _require_replies(messages)
         return Conversation(messages, tools, options, account.left_out)
 
@@ -88,22 +101,28 @@ class _Record:
         self._given, self._settings, self._account = given, settings, account
         self._reader = MessageReader(account)
         self.fields = account.open(given, "The record")
+        # The fields that gave the prompt. None as long as a list of messages gives everything.
+        self.prompt_names: list[str] | None = None
         for name in [name for name in self.fields if name not in _KNOWN]:
             usual = _KNOWN.get(name.strip().casefold())
             if usual and usual not in self.fields:
                 self.fields[usual] = self.fields.pop(name)
 
-    def messages(self) -> tuple[list[Message], bool]:
-        """Also says whether the record is flat."""
+    def messages(self, tools: list[Json]) -> list[Message]:
         settings = self._settings
         if not settings.reply_field:
             self._require_no_preference()
         reply = self._named(settings.reply_field) if settings.reply_field else None
+        if "chosen" in (settings.reply_field or ""):
+            self._leave_out(str(settings.reply_field).replace("chosen", "rejected"))
         system = self._system()
         if (listed := self._list_of_turns()) is None:
-            messages = self._flat(reply)
+            messages = self._flat(reply, tools)
         else:
-            messages = self._listed(listed, reply)
+            messages = self._listed(listed, reply, tools)
+        self._add_reasoning(messages[-1])
+        for condition in settings.conditions:  # The user has said what such a field means.
+            self._leave_out(condition.field.partition(".")[0])
         if system and messages[0].role not in ("system", "developer"):
             messages.insert(0, system)
         elif system and _text_of(system).strip() != _text_of(messages[0]).strip():
@@ -112,22 +131,37 @@ class _Record:
             raise bad_conversation(cause, remedy)
         if len(messages) > MOST_MESSAGES:
             raise too_large(f"{MOST_MESSAGES:,} messages")
-        return messages, listed is None
+        return messages
 
     def tools(self) -> list[Json]:
         given = self.fields.take("tools", "functions")
+        if not given and type(config := self.fields.get("toolConfig")) is dict:
+            given = config.pop("tools", None)
         return read_tools(given) if given else []
 
-    def options(self) -> Json:
-        options = {}
+    def options(self, variables: Collection[str] | None) -> Json:
+        """Call it first: tools or a system prompt among them become fields of the record."""
+        options = Fields()
         if given := self.fields.take("chat_template_kwargs"):
-            options = as_object(given, "chat_template_kwargs")
-        if own := [name for name in OWN_VARIABLES if name in options]:
-            raise bad_conversation(f"chat_template_kwargs cannot set {own[0]}.")
+            options.update(as_object(given, "chat_template_kwargs"))
+        for name, value in list(options.items()):
+            is_read = name not in OWN_VARIABLES and (variables is None or name in variables)
+            if is_read and name.casefold() not in self._account.ignored:
+                continue
+            del options[name]
+            field = "tools" if name in _TOOL_VARIABLES else "system" * (name in _SYSTEM_VARIABLES)
+            if name.casefold() in self._account.ignored or not value or value is True:
+                self._account.left_out.add(name)
+            elif field and self.fields.setdefault(field, value) == value:
+                continue
+            else:
+                self._account.object(
+                    name, value, "of chat_template_kwargs is not read by the template"
+                )
         if given := self.fields.take("documents"):
             documents = as_list(given, "The field 'documents'")
             options["documents"] = [{"text": d} if type(d) is str else d for d in documents]
-        return options
+        return dict(options)
 
     def _list_of_turns(self) -> list[Any] | None:
         name = next((name for name in LIST_FIELDS if name in self.fields), None)
@@ -141,14 +175,16 @@ class _Record:
         del self.fields[name]
         return turns or None
 
-    def _listed(self, turns: list[Any], reply: Any) -> list[Message]:
+    def _listed(self, turns: list[Any], reply: Any, tools: list[Json]) -> list[Message]:
         messages = self._reader.read(turns)
         is_answered = messages[-1].role == "assistant"
         if reply is None and not is_answered:
-            reply = self.fields.take(*REPLY_FIELDS)
+            reply = self._reply(tools)
         if reply is None:
             return messages
-        replies = self._reader.read(_as_turns(_unquoted(reply), "assistant"))
+        if not is_answered:
+            self.prompt_names = []
+        replies = self._reader.read(_as_turns(_unquoted(_as_calls(reply, tools)), "assistant"))
         if replies[0].role in ("system", "user"):  # It repeats the prompt.
             return replies
         if is_answered and replies != messages[-1:]:
@@ -156,9 +192,37 @@ class _Record:
             raise bad_conversation(cause, Hint("leave out {--reply-field}"))
         return messages if is_answered else messages + replies
 
-    def _flat(self, reply: Any) -> list[Message]:
-        reply = self.fields.take(*REPLY_FIELDS) if reply is None else reply
-        prompt, reply = _lists_in_cells(self._prompt(), reply)
+    def _reply(self, tools: list[Json]) -> Any:
+        reply = self.fields.take(*REPLY_FIELDS)
+        for name, value in list(self.fields.items()) if reply is None else ():
+            if _as_calls(value, tools) is not value:
+                return self.fields.pop(name)
+        return reply
+
+    def _add_reasoning(self, reply: Message) -> None:
+        if name := self._settings.reasoning_field:
+            given = self._named(name, is_needed=False)
+        elif self.prompt_names is not None:
+            # Under such a name, a word like "on" is a setting.
+            texts = (name for name in REASONING_FIELDS if type(self.fields.get(name)) is str)
+            given = self.fields.take(*(name for name in texts if is_sentence(self.fields[name])))
+        else:
+            return
+        if given is None:
+            return
+        thoughts = self._texts(given, "the reasoning field")
+        if reply.role != "assistant" or reply.prefill or reply.thoughts not in ([], thoughts):
+            raise bad_conversation("The reasoning field belongs to no reply that lacks reasoning.")
+        reply.thoughts = thoughts
+
+    def _leave_out(self, name: str) -> None:
+        if (own := match_name(self.fields, name)) is not None:
+            del self.fields[own]
+            self._account.left_out.add(own)
+
+    def _flat(self, reply: Any, tools: list[Json]) -> list[Message]:
+        reply = self._reply(tools) if reply is None else reply
+        prompt, reply = _lists_in_cells(self._prompt(), _as_calls(reply, tools))
         if reply is None:
             raise self._lacks("known shape" if prompt is None else "reply, or an empty one")
         turns = _as_turns(reply, "assistant")
@@ -181,10 +245,10 @@ class _Record:
         if names := self._settings.prompt_fields:
             values = [self._named(name, is_needed=len(names) == 1) for name in names]
             prompt = values[0] if len(names) == 1 else self._joined(values, "\n\n")
-            is_alpaca = names == ["instruction"]
         else:
-            is_alpaca = "instruction" in self.fields
-            prompt = self.fields.take(*PROMPT_FIELDS)
+            names = [name for name in (*PROMPT_FIELDS, "input") if name in self.fields][:1]
+            prompt = self.fields.take(*names)
+        self.prompt_names, is_alpaca = names, names == ["instruction"]
         if type(_unquoted(prompt)) in (list, dict):
             return prompt
         texts = [self._joined([prompt], "")]
@@ -230,7 +294,7 @@ class _Record:
     def _named(self, name: str, is_needed: bool = True) -> Any:
         """Takes the field that an option names. The fields beside a nested one stay."""
         try:
-            key, *inner = field_path(self._given, name)
+            key, *inner = first_path(self._given, [name])
         except BadRecord as bad:
             if not is_needed:
                 return None
@@ -247,7 +311,9 @@ class _Record:
     def _require_no_preference(self) -> None:
         for name, value in self.fields.items():
             if "chosen" in name and name.replace("chosen", "rejected") in self.fields:
-                if type(value) not in (str, list, dict) or signs.only_describes(name):
+                # A pair of scores or of models' names is no pair of replies.
+                is_text = type(value) is str and (name == "chosen" or " " in value)
+                if not (is_text or type(value) in (list, dict)):
                     continue
                 cause = "This is a preference pair, with a chosen and a rejected reply."
                 option = Option("--reply-field", shlex.quote(name))
@@ -306,6 +372,36 @@ def _has_null_parameter(value: Any) -> bool:
     return any(map(_has_null_parameter, value.values()))
 
 
+def _as_calls(value: Any, tools: list[Json]) -> Any:
+    """A reply that is nothing but calls of these tools, as a message. Any other stays as it is."""
+    if not tools or (type(value) is str and not value.lstrip().startswith(("[", "{"))):
+        return value
+    names = [tool["function"]["name"] for tool in tools]
+    with suppress(BadRecord):
+        calls = as_list(value, "")
+        functions = (call.get("function", call) if type(call) is dict else None for call in calls)
+        if calls and all(type(each) is dict and each.get("name") in names for each in functions):
+            return [{"role": "assistant", "tool_calls": calls}]
+    return value
+
+
+def _require_no_gap(messages: list[Message], tools: list[Json], account: Account) -> None:
+    """A conversation may show that something is missing from it."""
+    asked = [_text_of(message) for message in messages if message.role not in ("assistant", "tool")]
+    for text in asked if "image" not in account.ignored else ():
+        if "<" in text and (tag := _MEDIA_TAG.search(text)):
+            cause = f"A message has the tag {tag[0].strip()!r}, but only text can be prepared."
+            raise bad_conversation(cause, ignoring(["image"], "if such tags are text"))
+    if tools or "tools" in account.ignored:
+        return
+    for call in (call for message in messages for call in message.calls):
+        name = call["function"]["name"]
+        if not any(name in text for text in asked):
+            cause = f"A reply calls {name!r}, but the record has no field tools to show it."
+            remedy = ignoring(["tools"], "to train calls of tools that the model is not shown")
+            raise BadRecord("field-unknown", cause, remedy=Hint("add that field, or {}", remedy))
+
+
 def _as_turns(value: Any, role: str) -> list[Any]:
     entries = value if type(value) is list else [value]
     are_turns = type(entries[0]) is dict and entries[0].keys() & {"role", "from"}
@@ -333,7 +429,7 @@ def _lists_in_cells(prompt: Any, reply: Any) -> tuple[Any, Any]:
 
 def _is_copy(passage: str, texts: list[str]) -> bool:
     """A short passage could be in the prompt by chance."""
-    if signs.is_running_text(passage):
+    if is_sentence(passage):
         return any(passage.strip() in text for text in texts)
     return passage in texts
 

@@ -7,7 +7,7 @@ from tokenproof.kinds.chat.shapes.fields import Account, Fields
 from tokenproof.kinds.chat.shapes.values import as_list, as_object, is_absent
 
 _ARGUMENTS = ("arguments", "input", "args", "parameters")
-_SCHEMAS = ("parameters", "input_schema", "parametersJsonSchema")
+_SCHEMAS = ("parameters", "input_schema", "parametersJsonSchema", "inputSchema")
 _GEMINI_LISTS = ("functionDeclarations", "function_declarations")
 
 
@@ -24,7 +24,7 @@ def add_call(fields: Fields, message: Message, account: Account, where: str) -> 
     """`fields` are those of a call, be it bare or wrapped in `function`."""
     what = f"A tool call of {where}"
     fields.take("type")
-    call = {"id": fields.pop("id")} if "id" in fields else {}
+    call = {} if (call_id := fields.take("id", "toolUseId")) is None else {"id": call_id}
     if "function" in fields:
         fields |= account.open(as_object(fields.pop("function"), what), what)
     name = _name_of(fields, what)
@@ -38,7 +38,7 @@ def add_call(fields: Fields, message: Message, account: Account, where: str) -> 
 def _tool(given: Any) -> Json:
     """The keys are in the order of vLLM and llama.cpp. Both leave the schema as it is."""
     entry = as_object(given, "A tool")
-    function = as_object(entry.get("function") or entry, "A tool")
+    function = as_object(entry.get("function") or entry.get("toolSpec") or entry, "A tool")
     fields = Fields({key: value for key, value in function.items() if value is not None})
     for key in ("type", "id", "cache_control"):
         fields.take(key)
@@ -47,6 +47,8 @@ def _tool(given: Any) -> Json:
         "description": fields.take("description"),
         "parameters": fields.take(*_SCHEMAS),
     }
+    if type(first["parameters"]) is dict and [*first["parameters"]] == ["json"]:  # Bedrock's.
+        first["parameters"] = first["parameters"]["json"]
     ordered = {key: value for key, value in first.items() if value is not None}
     if type(schema := ordered.get("parameters")) is str and schema.startswith("{"):
         ordered["parameters"] = as_object(schema, "The parameters of a tool")

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -11,18 +12,23 @@ from tokenproof.kinds.chat.conversation import Json, bad_conversation
 from tokenproof.records.batch import checked_text, type_name
 
 DECODER = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
-_TRUTHS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+_SENTENCE_END = re.compile(r"[.!?:;。！？؟।][\"')”]?\s*\Z")
+# Scripts without spaces: Thai to Myanmar, Khmer, kana and Han. A word has about two characters.
+_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+_WORDS_BEFORE_A_FULL_STOP, _WORDS_OF_A_SENTENCE = 3, 6
 
 
 def is_absent(value: Any) -> bool:
     return not value and type(value) not in (bool, int, float)
 
 
-def truth_of(value: Any) -> bool | None:
-    """For true and false, or 1 and 0, also as a CSV file spells them. Otherwise None."""
-    if type(value) in (list, dict):
-        return None
-    return _TRUTHS.get(str(value).lower())
+def is_sentence(text: str) -> bool:
+    """Whether it is a sentence or more: six words, or three and a full stop."""
+    start = text[:500]
+    words = len(start.split()) + len(_UNSPACED.findall(start)) // 2
+    if words >= _WORDS_OF_A_SENTENCE:
+        return True
+    return words >= _WORDS_BEFORE_A_FULL_STOP and bool(_SENTENCE_END.search(text[-20:]))
 
 
 def as_list(value: Any, what: str) -> list[Any]:
