@@ -16,7 +16,7 @@ OURS = """
 import sys, time, torch
 started = time.perf_counter()
 import tokenproof
-from tokenproof.storage.fsspec_store import FsspecStore
+from tokenproof.base.storage.fsspec_store import FsspecStore
 read, sizes = FsspecStore.read, []
 FsspecStore.read = lambda *arguments: sizes.append(len(data := read(*arguments))) or data
 url, rank, world_size = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])

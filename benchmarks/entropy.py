@@ -12,12 +12,12 @@ from measure import medians, peer, print_table, tokenproof
 from setting import Setting, main
 
 from tokenproof import patch_stats
+from tokenproof.base.files import StagedFile
 from tokenproof.compat.blt import entropy, new_entropy_model, save_entropy_model
-from tokenproof.core.files import StagedFile
-from tokenproof.kinds.entropy import model as entropy_model
-from tokenproof.kinds.entropy.scoring import score
-from tokenproof.kinds.entropy.shard_files import ShardWriter
-from tokenproof.kinds.entropy.tokens import tokens_of
+from tokenproof.prepare.entropy import model as entropy_model
+from tokenproof.prepare.entropy.scoring import score
+from tokenproof.prepare.entropy.shard_files import ShardWriter
+from tokenproof.prepare.entropy.tokens import tokens_of
 
 CHUNK, WINDOW = 8192, 512
 RELEASED = {

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import tokenproof
-from tokenproof.model_check import engines, inputs
-from tokenproof.model_check.original import open_original
+from tokenproof.check.model import engines, inputs
+from tokenproof.check.model.original import open_original
 
 MODELS = [
     "sentence-transformers/all-MiniLM-L6-v2",

@@ -21,7 +21,7 @@ from measure import (
 from pyarrow import csv, ipc, parquet
 from setting import GPT2, Setting, main
 
-from tokenproof.records.reader import CHUNK_BYTES
+from tokenproof.inputs.reader import CHUNK_BYTES
 
 if sys.version_info >= (3, 14):
     from compression import zstd

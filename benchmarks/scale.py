@@ -29,11 +29,11 @@ ROOT = Path(__file__).parent.parent
 PLAN = """
 import sys
 from pathlib import Path
-from tokenproof.records.corpus import Corpus
-from tokenproof.records.options import ReadOptions
-from tokenproof.records.reader import Reader
-from tokenproof.records.discovery import Discovery
-from tokenproof.workers.executor import Shard
+from tokenproof.inputs.corpus import Corpus
+from tokenproof.inputs.options import ReadOptions
+from tokenproof.inputs.reader import Reader
+from tokenproof.inputs.discovery import Discovery
+from tokenproof.jobs.workers.executor import Shard
 discovery = Discovery()
 discovery.add(sys.argv[1], "train")
 segments = Corpus(discovery.inputs, Reader(ReadOptions())).segments()
@@ -171,7 +171,7 @@ def serial_steps(setting: Setting) -> None:
         time.sleep(0.005)
     join = time.perf_counter() - seen
     megabytes = sum(path.stat().st_size for path in corpus.iterdir()) / 1e6
-    code = "import sys, pathlib, tokenproof.core.files as f; [f.sha256_file(p) for p in "
+    code = "import sys, pathlib, tokenproof.base.files as f; [f.sha256_file(p) for p in "
     hashing = run([sys.executable, "-c", f"{code}pathlib.Path(sys.argv[1]).iterdir()]", corpus])
     rates = {"Encoding": 2 * shard.cpu, "Joining": join, "SHA-256": hashing.wall}
     rows: list[list[object]] = [[name, round(megabytes / s)] for name, s in rates.items()]

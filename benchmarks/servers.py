@@ -8,10 +8,10 @@ from pathlib import Path
 from measure import print_table
 
 import tokenproof
-from tokenproof.server_check import probabilities
+from tokenproof.check.server import probabilities
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.server.running import llama_server
+from tests.check.server.running import llama_server
 
 
 def row(file: Path, original: str, data: Path | None) -> list[object]:

@@ -82,7 +82,7 @@ def s3_server(setting: Setting) -> Iterator[Any]:
     if not shutil.which("weed"):
         sys.exit("This part needs SeaweedFS's weed on PATH.")
     sys.path.insert(0, str(Path(__file__).parents[1]))
-    from tests.scale.seaweed import Prefix, Seaweed
+    from tests.jobs.scale.seaweed import Prefix, Seaweed
 
     (folder := setting.scratch / "server").mkdir()
     (server := Seaweed(folder)).start()

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 import tokenproof
 from tests import tiny_tokenizers
 from tests.helpers import ROOT, stored_texts, write
-from tokenproof.records import reader
+from tokenproof.inputs import reader
 from tokenproof.tokenizer.opening import find_tokenizer
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")

@@ -124,7 +124,7 @@ def slow_except(cases, *quick):
 
 def leaking():
     """Prepares as release 0.4 did, which kept the documents of --val-input in training."""
-    return mock.patch("tokenproof.records.corpus.Corpus.hold_out_validation_documents")
+    return mock.patch("tokenproof.inputs.corpus.Corpus.hold_out_validation_documents")
 
 
 def require_program(name):

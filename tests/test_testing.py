@@ -5,7 +5,7 @@ import pytest
 
 import tokenproof
 from tests import tiny_tokenizers
-from tests.entropy.recorded_files import FP32, HUB, SHARD, write_shard
+from tests.prepare.entropy.recorded_files import FP32, HUB, SHARD, write_shard
 from tokenproof import testing
 
 

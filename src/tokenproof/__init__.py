@@ -7,28 +7,28 @@ command line starts quickly.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tokenproof.core.version import __version__
+from tokenproof.base.version import __version__
 
 if TYPE_CHECKING:
-    from tokenproof.commands.convert import convert
-    from tokenproof.commands.diff import diff
-    from tokenproof.commands.inspect import inspect
-    from tokenproof.commands.overlap.check import check_overlap
-    from tokenproof.commands.patch import patch_calibrate, patch_stats, patch_view
-    from tokenproof.commands.trace import trace
-    from tokenproof.commands.verify import verify
-    from tokenproof.core.findings import Error, Finding
-    from tokenproof.kinds.bert.prepare import prepare_bert
-    from tokenproof.kinds.chat.prepare import prepare_chat
-    from tokenproof.kinds.entropy.prepare import prepare_entropy
-    from tokenproof.kinds.opening import open_dataset
-    from tokenproof.kinds.tokens.prepare import prepare_tokens
+    from tokenproof.base.findings import Error, Finding
+    from tokenproof.base.report.report import CheckFailed, Report
+    from tokenproof.check.data.verify import verify
+    from tokenproof.check.diff.check import diff
+    from tokenproof.check.inspect.inspect import inspect
+    from tokenproof.check.model.check import check_model
+    from tokenproof.check.overlap.check import check_overlap
+    from tokenproof.check.server.check import check_server
+    from tokenproof.check.tokenizer.check import check_tokenizer
+    from tokenproof.check.trace.trace import trace
+    from tokenproof.conversion.convert import convert
+    from tokenproof.dataset.documents import open_dataset
     from tokenproof.loader.batch import Batch
     from tokenproof.loader.loader import Loader, load
-    from tokenproof.model_check.check import check_model
-    from tokenproof.report.report import CheckFailed, Report
-    from tokenproof.server_check.check import check_server
-    from tokenproof.tokenizer_check.check import check_tokenizer
+    from tokenproof.prepare.bert.prepare import prepare_bert
+    from tokenproof.prepare.chat.prepare import prepare_chat
+    from tokenproof.prepare.entropy.patch_commands import patch_calibrate, patch_stats, patch_view
+    from tokenproof.prepare.entropy.prepare import prepare_entropy
+    from tokenproof.prepare.tokens.prepare import prepare_tokens
 
 __all__ = [
     "Batch",
@@ -61,13 +61,13 @@ __all__ = [
 # The commands' functions are in the table of commands.
 _HOMES = {
     "Batch": "loader.batch",
-    "CheckFailed": "report.report",
-    "Error": "core.findings",
-    "Finding": "core.findings",
+    "CheckFailed": "base.report.report",
+    "Error": "base.findings",
+    "Finding": "base.findings",
     "Loader": "loader.loader",
-    "Report": "report.report",
+    "Report": "base.report.report",
     "load": "loader.loader",
-    "open_dataset": "kinds.opening",
+    "open_dataset": "dataset.documents",
 }
 
 if not TYPE_CHECKING:

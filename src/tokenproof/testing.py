@@ -7,8 +7,8 @@ They take the keywords of the function that they call. A check that cannot run r
 from typing import Any
 
 import tokenproof
-from tokenproof.core.files import StrPath
-from tokenproof.report.report import Report
+from tokenproof.base.files import StrPath
+from tokenproof.base.report.report import Report
 
 __all__ = [
     "assert_healthy_tokenizer",

@@ -10,9 +10,9 @@ import pytest
 import tokenproof
 from tests.helpers import STORIES, command, stored_texts, write
 from tests.hints.following import findings_of
+from tokenproof.base.progress import Progress
+from tokenproof.base.report.progress import ProgressLine
 from tokenproof.cli.commands import build_parser
-from tokenproof.core.progress import Progress
-from tokenproof.report.progress import ProgressLine
 
 FINDING_KEYS = {"code", "severity", "message", "location", "where", "expected", "actual", "hint"}
 
@@ -146,5 +146,5 @@ def test_an_expanded_glob_after_text_is_refused(check):
 
 @pytest.mark.parametrize("kind", ["tokens", "chat"])
 def test_the_tokenizer_can_begin_to_load_before_numpy_is_imported(kind):
-    code = f"import sys, tokenproof.kinds.{kind}.prepare; sys.exit('numpy' in sys.modules)"
+    code = f"import sys, tokenproof.prepare.{kind}.prepare; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -10,8 +10,8 @@ import pyarrow as pa
 from pyarrow import feather, parquet
 
 import tokenproof
-from tests.chat.conversations import chat, lines, model_folder
 from tests.helpers import jsonl, leaking, manifest, prose, write
+from tests.prepare.chat.conversations import chat, lines, model_folder
 
 TEXTS = [f"Number {n}: {text}" for n, text in enumerate(prose(5, 40, 12))]
 QUESTION = "How many sheep can the old ferry carry across the river on one calm trip in May?"

@@ -1,7 +1,7 @@
 """Each planted fault, in each kind of data, before each command.
 
 BERT samples and entropies are no documents of ids, so only `verify` and `diff` read them. The last
-test holds the other commands to saying so; tests/bert and tests/entropy plant their faults.
+test holds the other commands to saying so. Their own folders of tests plant their faults.
 """
 
 import json

@@ -8,11 +8,11 @@ import pytest
 
 import tokenproof
 from tests import tiny_tokenizers
-from tests.chat.conversations import chat, lines, model_folder
 from tests.dataset.kinds import QUESTION, TEXTS, Stored, prepared, write_table
 from tests.dataset.test_every_kind import COMMANDS, faults
 from tests.dataset.toy_layout import Toy
 from tests.helpers import STORIES, codes, jsonl, slow_except, stored_ids, write
+from tests.prepare.chat.conversations import chat, lines, model_folder
 from tokenproof.dataset.layouts.table import LAYOUTS
 
 

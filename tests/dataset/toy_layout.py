@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from tokenproof.base.storage.paths import head_of
 from tokenproof.dataset.layouts.layout import Layout
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import FileArray, StoredIndex, StoredTokens
-from tokenproof.storage.paths import head_of
 
 
 class Toy(Layout):

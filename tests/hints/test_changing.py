@@ -4,14 +4,14 @@ import re
 import shutil
 from pathlib import Path
 
-from tests.converting.test_tokens import forge
+from tests.check.overlap.test_check import LEAK, LICENCE, QUESTION
+from tests.conversion.test_tokens import forge
+from tests.dataset.layouts import foreign
 from tests.helpers import jsonl
 from tests.hints.following import Case, after, each_of, findings_of, take
 from tests.hints.test_chat import CHAT, LONG, given
 from tests.hints.test_checking import ids
 from tests.hints.test_preparing import DOCUMENTS, TOKENS, bpe
-from tests.layouts import foreign
-from tests.overlap.test_check import LEAK, LICENCE, QUESTION
 
 CONVERT = "convert out -o new"
 BARE = "convert train.bin -o new"

@@ -6,9 +6,9 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import parquet
 
-from tests.chat.conversations import CASES as RECORDS
-from tests.chat.conversations import CHATML, chat, lines, model_folder, reply, user
 from tests.hints.following import Case, after, each_of
+from tests.prepare.chat.conversations import CASES as RECORDS
+from tests.prepare.chat.conversations import CHATML, chat, lines, model_folder, reply, user
 
 CHAT, SKIP = "prepare chat a.jsonl -o out --tokenizer tok", "--on-error skip"
 SHORT, LONG = chat("a", "b"), chat("a", "b " * 50)

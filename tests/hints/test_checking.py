@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from tests import tiny_tokenizers
-from tests.entropy.recorded_files import HUB
+from tests.dataset.layouts import foreign
 from tests.helpers import jsonl, leaking, manifest, prose, write
 from tests.hints.following import Case, after, each_of, findings_of, take
 from tests.hints.test_preparing import BERT, DOCUMENTS, SENTENCES, TOKENS, bpe
-from tests.layouts import foreign
+from tests.prepare.entropy.recorded_files import HUB
 
 WITH_BPE = f"{TOKENS} --tokenizer tok"
 ENTROPY = f"prepare entropy a.txt -o out --model {HUB}"
@@ -123,7 +123,7 @@ CASES = [
         [SENTENCES, *forge(BERT, OTHER_SAMPLES)],
         "verify out",
         [full_names_the_first],
-        {"kinds.bert.verify.SAMPLE_SIZE": 5},
+        {"prepare.bert.verify.SAMPLE_SIZE": 5},
         AGAIN,
     ),
     Case(
@@ -269,7 +269,7 @@ CASES = [
         [SENTENCES, f"{BERT} --eval-pick 3"],
         "verify out",
         ["--full"],
-        {"kinds.bert.verify.SAMPLE_SIZE": 5},
+        {"prepare.bert.verify.SAMPLE_SIZE": 5},
     ),
     Case("Pass --model", [*SCORED, shard_of_blt], "verify shards", [f"--model {HUB}"]),
     Case(

@@ -8,10 +8,10 @@ import pytest
 
 import tokenproof
 from tests import tiny_tokenizers
+from tests.check.model import tiny
+from tests.check.model.tiny import transformers
 from tests.helpers import jsonl
 from tests.hints.following import Case, after, each_of
-from tests.model import tiny
-from tests.model.tiny import transformers
 
 CHECK, AGAINST = "check model model", "check model model --against m.onnx"
 INPUTS = "--inputs in.npz"
@@ -109,7 +109,7 @@ CASES = [
         [model(), graph()],
         CHECK,
         ["--against m.onnx"],
-        {"model_check.export._plain_attention": None},
+        {"check.model.export._plain_attention": None},
     ),
 ]
 

@@ -6,13 +6,13 @@ import pytest
 import sentencepiece
 
 import tokenproof
-from tests.entropy.recorded_files import HUB
+from tests.dataset.layouts import foreign
 from tests.helpers import STORIES, codes, command, jsonl, prose, stored_texts, write
 from tests.hints.following import findings_of
-from tests.layouts import foreign
+from tests.prepare.entropy.recorded_files import HUB
 from tokenproof.compat.mlperf import scripts
 from tokenproof.jobs import assembly
-from tokenproof.kinds.entropy import recipe as entropy
+from tokenproof.prepare.entropy import recipe as entropy
 
 
 def test_the_help_that_a_usage_error_points_to():
@@ -48,7 +48,7 @@ def test_an_input_that_no_longer_reads(tmp_path, out, monkeypatch):
     tokenproof.prepare_tokens(source, out)
     write(source, jsonl(["a"]) + b"bad\n")
     monkeypatch.setattr(
-        "tokenproof.kinds.verification.Verification.changed_inputs", lambda *_, **__: []
+        "tokenproof.prepare.verification.Verification.changed_inputs", lambda *_, **__: []
     )
     with pytest.raises(tokenproof.Error, match="without `executor` and `shard` to see the line"):
         tokenproof.verify(out, shard="0/1", workers=1)
@@ -102,7 +102,7 @@ def test_the_hints_of_mlperfs_scripts(tmp_path):
 
 
 def test_an_output_that_can_only_be_read(out, monkeypatch):
-    monkeypatch.setattr("tokenproof.storage.remote.RemotePath._ask", not_found)
+    monkeypatch.setattr("tokenproof.base.storage.remote.RemotePath._ask", not_found)
     with pytest.raises(tokenproof.Error, match="Give `output` a folder or an s3:// URL"):
         tokenproof.prepare_tokens(STORIES, "http://127.0.0.1:9/out")
     assert tokenproof.prepare_tokens(STORIES, out).ok

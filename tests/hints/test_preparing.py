@@ -7,10 +7,10 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from tests import tiny_tokenizers
-from tests.entropy.recorded_files import HUB
+from tests.check.tokenizer import folders
 from tests.helpers import jsonl, prose
 from tests.hints.following import Case, after, each_of
-from tests.tokenizer import folders
+from tests.prepare.entropy.recorded_files import HUB
 
 TOKENS, BERT = "prepare tokens a.jsonl -o out", "prepare bert a.txt -o out --vocab vocab.txt"
 TEXT, CSV = (TOKENS.replace("jsonl", suffix) for suffix in ("txt", "csv"))
@@ -154,14 +154,14 @@ CASES = [
         [{"a.jsonl": "word " * 99_999}],
         f"{TOKENS} --workers 1",
         ["--input-format text"],
-        {"records.json_lines.MAX_RECORD_BYTES": 2000, "records.reader.CHUNK_BYTES": 1000},
+        {"inputs.json_lines.MAX_RECORD_BYTES": 2000, "inputs.reader.CHUNK_BYTES": 1000},
     ),
     Case(
         "Make smaller documents with --documents line",
         [PARAGRAPHS, without_words],
         f"{TEXT} --tokenizer tok",
         WAYS_TO_CUT,
-        {"records.plain_text.MAX_UNCUT_BYTES": 2000, "records.reader.CHUNK_BYTES": 1000},
+        {"inputs.plain_text.MAX_UNCUT_BYTES": 2000, "inputs.reader.CHUNK_BYTES": 1000},
     ),
     Case(
         "save it as plain text and use",
@@ -170,7 +170,7 @@ CASES = [
         WAYS_TO_CUT,
         {
             "tokenizer.cuts.MAX_UNCUT_BYTES": 2000,
-            "kinds.tokens.encode.STRETCH_CHARACTERS": 1000,
+            "prepare.tokens.encode.STRETCH_CHARACTERS": 1000,
         },
     ),
     Case(
@@ -204,14 +204,14 @@ CASES = [
         [{"in/a.jsonl": jsonl(["a" * 200]), "in/it's.txt": "b" * 99}],
         FOLDER,
         [shown_flag, "--include '*'", "--input-format text"],
-        {"records.folders._LESSER_BYTES": 50},
+        {"inputs.folders._LESSER_BYTES": 50},
     ),
     Case(
         "To take every file as a text",
         [{"in/a.jsonl": jsonl(["a" * 50]), "in/b.txt": "b" * 200}],
         FOLDER,
         [shown_flag, "--include '*'", "--input-format text"],
-        {"records.folders._LESSER_BYTES": 50},
+        {"inputs.folders._LESSER_BYTES": 50},
     ),
     Case(
         "Or let it finish",
@@ -381,7 +381,7 @@ CASES = [
         [{"a.txt": "a"}],
         f"prepare entropy a.txt -o out --model {HUB} --device cuda",
         ["--device cpu"],
-        {"kinds.entropy.model.torch.cuda.is_available": lambda: False},
+        {"prepare.entropy.model.torch.cuda.is_available": lambda: False},
     ),
 ]
 

@@ -9,13 +9,13 @@ import os
 import signal
 import sys
 
-from tokenproof.workers.tuning import tune_process
+from tokenproof.jobs.workers.tuning import tune_process
 
 if __name__ == "__main__":
     tune_process()
     from tokenproof.cli.main import console
+    from tokenproof.inputs import reader
     from tokenproof.jobs import assembling_stage, assembly
-    from tokenproof.records import reader
 
     reader.CHUNK_BYTES = 10_000
     assembling_stage.LEAST_DROPPED_BYTES = 1_000

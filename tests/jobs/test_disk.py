@@ -6,9 +6,9 @@ from contextlib import suppress
 import pytest
 
 import tokenproof
-from tests.chat.conversations import lines, many, model_folder
 from tests.helpers import jsonl, prose, snapshot, stored_texts, write
 from tests.jobs.test_reruns import interrupt_at
+from tests.prepare.chat.conversations import lines, many, model_folder
 from tokenproof.jobs import assembling_stage
 from tokenproof.jobs.disk_folder import DiskFolder
 

@@ -10,9 +10,9 @@ import pytest
 import tokenproof
 from tests.helpers import jsonl, snapshot, write
 from tests.jobs.test_reruns import interrupt_at
+from tokenproof.base.storage import paths
+from tokenproof.inputs import reader
 from tokenproof.jobs.job_array import JobArray
-from tokenproof.records import reader
-from tokenproof.storage import paths
 
 VOCABULARY = "\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abc0123456789"])
 

@@ -9,11 +9,11 @@ from pyarrow import parquet
 
 import tokenproof
 from tests import tiny_tokenizers
-from tests.chat.conversations import lines, many, model_folder
-from tests.entropy.recorded_files import HUB
 from tests.helpers import codes, jsonl, prose, write
 from tests.hints.following import findings_of, take
-from tokenproof.storage.remote import RemotePath
+from tests.prepare.chat.conversations import lines, many, model_folder
+from tests.prepare.entropy.recorded_files import HUB
+from tokenproof.base.storage.remote import RemotePath
 
 TOKENS = "prepare tokens a.jsonl -o out --workers 1"
 

@@ -1,4 +1,4 @@
-"""What a new recipe gets for nothing. `tests/scale` runs it in job arrays, on Ray and in S3."""
+"""What a new recipe gets for nothing. `scale` runs it in job arrays, on Ray and in S3."""
 
 import pytest
 

@@ -1,13 +1,13 @@
 """A whole recipe, as small as one can be: each document in capitals, on a line of one file."""
 
+from tokenproof.base.storage.paths import as_path
+from tokenproof.inputs.batch import BadRecord
+from tokenproof.inputs.options import ReadOptions
+from tokenproof.inputs.reader import Reader
 from tokenproof.jobs.figures import OutputFigures
 from tokenproof.jobs.recipe import Assembled, Output, Recipe
 from tokenproof.jobs.run import find_inputs, run
-from tokenproof.records.batch import BadRecord
-from tokenproof.records.options import ReadOptions
-from tokenproof.records.reader import Reader
-from tokenproof.storage.paths import as_path
-from tokenproof.workers.executor import Executor
+from tokenproof.jobs.workers.executor import Executor
 
 
 class ShoutSettings(ReadOptions, frozen=True, kw_only=True):
@@ -63,8 +63,8 @@ def prepare_shout(inputs, output, on_error="fail", executor="local", workers=1, 
     with Executor(executor, workers, shard) as running:
         return run(
             recipe,
-            find_inputs(place, recipe.reader().options, inputs, owns=recipe.owns),
+            find_inputs(place, recipe.reader().options, {}, inputs, owns=recipe.owns),
             place,
             running,
-            **more,
+            more,
         )

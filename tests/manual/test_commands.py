@@ -12,11 +12,11 @@ import pytest
 
 import tokenproof
 from tests import tiny_tokenizers
-from tests.chat import conversations
-from tests.entropy.recorded_files import HUB
+from tests.check.model import tiny
+from tests.check.tokenizer import gguf_files
 from tests.helpers import ROOT, STORIES, jsonl, prose, slow_except, write
-from tests.model import tiny
-from tests.tokenizer import gguf_files
+from tests.prepare.chat import conversations
+from tests.prepare.entropy.recorded_files import HUB
 from tokenproof.cli.commands import build_parser
 from tokenproof.cli.main import main
 from tokenproof.compat.mlperf.flags import main as mlperf

@@ -9,7 +9,7 @@ from tests.manual.guides import matches, steps_of
 GUIDES = [
     pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "release"))
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/guides/*.md")))
-    if page.stem != "serve"  # tests/server has it.
+    if page.stem != "serve"  # tests/check/server has it.
 ]
 
 

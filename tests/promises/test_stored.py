@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import tokenproof
-from tests.entropy.recorded_files import HUB
 from tests.helpers import codes, manifest, rejected, snapshot
+from tests.prepare.entropy.recorded_files import HUB
 
 STORED = Path(__file__).with_name("stored")
 TEXTS = ["The lamp went out.", "", "Zoë and the ferry 東京", "It is the end.", "And then some."]

@@ -7,9 +7,9 @@ here, so that --help is instant.
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tokenproof.base.version import __version__
 from tokenproof.cli.flags import checking, datasets, preparing
 from tokenproof.cli.flags.common import EXIT_STATUSES, Parser
-from tokenproof.core.version import __version__
 
 
 class Command(NamedTuple):
@@ -33,93 +33,99 @@ class Command(NamedTuple):
 _ALL = [
     Command(
         "prepare tokens",
-        "kinds.tokens.prepare",
+        "prepare.tokens.prepare",
         preparing.add_prepare_tokens,
         "turn text into token files",
         "inputs",
     ),
     Command(
         "prepare chat",
-        "kinds.chat.prepare",
+        "prepare.chat.prepare",
         preparing.add_prepare_chat,
         "turn conversations into fine-tuning data",
         "inputs",
     ),
     Command(
         "prepare bert",
-        "kinds.bert.prepare",
+        "prepare.bert.prepare",
         preparing.add_prepare_bert,
         "make BERT samples exactly as MLPerf does",
         "inputs",
     ),
     Command(
         "prepare entropy",
-        "kinds.entropy.prepare",
+        "prepare.entropy.prepare",
         preparing.add_prepare_entropy,
         "score bytes for BLT",
         "inputs",
     ),
     Command(
         "patch stats",
-        "commands.patch",
+        "prepare.entropy.patch_commands",
         datasets.add_patch_stats,
         "the mean patch size, and a histogram",
     ),
     Command(
         "patch calibrate",
-        "commands.patch",
+        "prepare.entropy.patch_commands",
         datasets.add_patch_calibrate,
         "find the threshold for a size",
     ),
     Command(
         "patch view",
-        "commands.patch",
+        "prepare.entropy.patch_commands",
         datasets.add_patch_view,
         "show text with its entropies and boundaries",
     ),
     Command(
-        "verify", "commands.verify", datasets.add_verify, "check that a dataset is whole and right"
+        "verify",
+        "check.data.verify",
+        datasets.add_verify,
+        "check that a dataset is whole and right",
     ),
-    Command("diff", "commands.diff", datasets.add_diff, "compare two datasets record by record"),
+    Command("diff", "check.diff.check", datasets.add_diff, "compare two datasets record by record"),
     Command(
-        "inspect", "commands.inspect", datasets.add_inspect, "show what token or chat data holds"
+        "inspect",
+        "check.inspect.inspect",
+        datasets.add_inspect,
+        "show what token or chat data holds",
     ),
     Command(
         "trace",
-        "commands.trace",
+        "check.trace.trace",
         datasets.add_trace,
         "show the documents of a training step",
         "path",
     ),
     Command(
         "convert",
-        "commands.convert",
+        "conversion.convert",
         datasets.add_convert,
         "join datasets, drop documents, change layout",
         "paths",
     ),
     Command(
         "check tokenizer",
-        "tokenizer_check.check",
+        "check.tokenizer.check",
         checking.add_check_tokenizer,
         "find the text that breaks a tokenizer",
         "name_or_object",
     ),
     Command(
         "check model",
-        "model_check.check",
+        "check.model.check",
         checking.add_check_model,
         "compare an export with its original",
     ),
     Command(
         "check server",
-        "server_check.check",
+        "check.server.check",
         checking.add_check_server,
         "compare a served model with its original",
     ),
     Command(
         "check overlap",
-        "commands.overlap.check",
+        "check.overlap.check",
         checking.add_check_overlap,
         "find copies, or a benchmark, in token data",
     ),

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 import tokenproof
 from tokenproof.cli.commands import COMMANDS, build_parser
 from tokenproof.cli.flags.common import UsageError, see_help
-from tokenproof.workers.tuning import tune_process
+from tokenproof.jobs.workers.tuning import tune_process
 
 if TYPE_CHECKING:
-    from tokenproof.core.findings import Error
-    from tokenproof.report.report import Report
+    from tokenproof.base.findings import Error
+    from tokenproof.base.report.report import Report
 
 # Flags that take one input and may be repeated.
 _INPUT_FLAGS = ("--val-input", "--text", "--exclude", "--include")
@@ -96,7 +96,7 @@ def present(
 
 
 def _as_error(error: UsageError) -> "Error":
-    from tokenproof.storage.store import redacted
+    from tokenproof.base.storage.store import redacted
 
     return tokenproof.Error("bad-argument", f"{redacted(str(error))}.", hint=redacted(error.hint))
 
@@ -142,14 +142,14 @@ def _refuse_expanded_glob(argv: Sequence[str], positionals: int) -> None:
 
 
 def _call(name: str, arguments: dict[str, Any]) -> "Report":
-    from tokenproof.report.progress import ProgressLine
+    from tokenproof.base.report.progress import ProgressLine
 
     # What a model's own code prints must not mix with the result.
     with ProgressLine(sys.stderr) as progress, redirect_stdout(sys.stderr):
-        function = getattr(tokenproof, name).__wrapped__
-        if "progress" in function.__annotations__:
+        function = getattr(tokenproof, name)
+        if "progress" in function.__signature__.parameters:
             arguments["progress"] = progress
-        report: Report = function(**arguments)
+        report: Report = function.__wrapped__(**arguments)
     return report
 
 
@@ -158,7 +158,7 @@ def _as_json(report: "Report") -> str:
 
 
 def _fail(error: "Error", as_json: bool) -> int:
-    from tokenproof.report.terminal import render_finding
+    from tokenproof.base.report.terminal import render_finding
 
     print(render_finding(error.finding, _has_colour(sys.stderr), "error"), file=sys.stderr)
     if as_json:

@@ -4,17 +4,17 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from tokenproof.core.files import system_errors
-from tokenproof.core.findings import Error
+from tokenproof.base.files import system_errors
+from tokenproof.base.findings import Error
+from tokenproof.base.report.page import is_our_page, render_page
+from tokenproof.base.report.report import Report
+from tokenproof.base.report.summary import Bars, Summary
+from tokenproof.base.storage.paths import as_path, write_whole
 from tokenproof.dataset.lengths import describe_lengths
+from tokenproof.dataset.opening import find_dataset
 from tokenproof.jobs.report_files import require_replaceable
-from tokenproof.kinds.chat.contents import ChatFigures
-from tokenproof.kinds.opening import find_dataset
-from tokenproof.kinds.tokens.figures import TokenFigures
-from tokenproof.report.page import is_our_page, render_page
-from tokenproof.report.report import Report
-from tokenproof.report.summary import Bars, Summary
-from tokenproof.storage.paths import as_path, write_whole
+from tokenproof.prepare.chat.contents import ChatFigures
+from tokenproof.prepare.tokens.figures import TokenFigures
 
 _MOST_DOCUMENTS_MEASURED = 50_000_000
 

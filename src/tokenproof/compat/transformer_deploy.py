@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.core.extras import require
-from tokenproof.model_check.feeds import as_array
+from tokenproof.base.extras import require
+from tokenproof.check.model.feeds import as_array
 from tokenproof.tokenizer.pretrained import from_pretrained, model_size
 
 __all__ = [

@@ -1,22 +1,20 @@
-"""Stored data of any kind. `kinds.opening.open_dataset` makes one from a path."""
+"""Stored data of any kind. `opening.find_dataset` makes one from a path."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from tokenproof.core.arguments import bad_argument
-from tokenproof.core.findings import Error, Where
-from tokenproof.core.hints import Hint
-from tokenproof.core.wording import listing
+from tokenproof.base.arguments import bad_argument
+from tokenproof.base.findings import Error, Where
+from tokenproof.base.hints import Hint
+from tokenproof.base.storage.paths import AnyPath
 from tokenproof.dataset.folder import Folder
 from tokenproof.dataset.lazy_tokenizer import LazyTokenizer, require_one_tokenizer
 from tokenproof.dataset.listing import data_file, plain_split
-from tokenproof.dataset.split import OPENING_KEYWORDS, Split
+from tokenproof.dataset.split import Split
+from tokenproof.dataset.tables.files import TableFile
 from tokenproof.jobs.manifest import Manifest
-from tokenproof.report.keywords import errors_name_keywords
-from tokenproof.storage.paths import AnyPath
-from tokenproof.tables.files import TableFile
 from tokenproof.tokenizer.tokenizer import Tokenizer
 
 # The kinds of data that have no manifest. With one, the kind is its recipe.
@@ -53,7 +51,7 @@ class Splits(Mapping[str, Split]):
 class Dataset:
     """Documents of ids by split, and whatever is known of how they were made.
 
-    BERT samples, entropies and tables without `input_ids` have `tables`, but no splits.
+    Data that is no documents of ids has `tables`, but no splits.
     """
 
     path: AnyPath
@@ -68,22 +66,6 @@ class Dataset:
     # Files whose records have named fields, which `diff` compares field by field.
     tables: dict[str, list[TableFile]] = field(default_factory=dict)
     lazy_tokenizer: LazyTokenizer = field(default_factory=LazyTokenizer)
-
-    def __repr__(self) -> str:
-        return f"<Dataset {self.path}: {listing(self.splits)}>"
-
-    def __getitem__(self, name: str) -> Split:
-        with errors_name_keywords(OPENING_KEYWORDS):
-            split = self.split(name)
-            if split.ids.ends is None:
-                split.require_delimiter()
-        return split
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.splits
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.splits)
 
     @property
     def tokenizer(self) -> Tokenizer | None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.core.findings import Error
-from tokenproof.core.hints import Hint
+from tokenproof.base.findings import Error
+from tokenproof.base.hints import Hint
 from tokenproof.dataset.lazy_tokenizer import LazyTokenizer
 from tokenproof.dataset.stored import SLICE_ITEMS, MemoryIndex, Positions, StoredTokens
 from tokenproof.tokenizer.vocabulary import BYTE_DELIMITER, Vocabulary, literal_id

@@ -6,9 +6,9 @@ for jumbled word pieces, which it would have cut differently.
 
 from itertools import groupby, pairwise
 
-from tokenproof.core.findings import Finding, Where
-from tokenproof.core.hints import Hint
-from tokenproof.core.wording import percent, quoted
+from tokenproof.base.findings import Finding, Where
+from tokenproof.base.hints import Hint
+from tokenproof.base.wording import percent, quoted
 from tokenproof.dataset.stored import StoredTokens
 from tokenproof.dataset.width import evident_dtype
 from tokenproof.tokenizer.tokenizer import Tokenizer

@@ -9,16 +9,16 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from tokenproof.core.files import system_errors
-from tokenproof.core.splits import SPLIT_ORDER, numeric_order
+from tokenproof.base.files import system_errors
+from tokenproof.base.splits import SPLIT_ORDER, numeric_order
+from tokenproof.base.storage.paths import AnyPath, file_stamps, overlapped
 from tokenproof.dataset.layouts.layout import Layout
 from tokenproof.dataset.layouts.table import LAYOUTS
 from tokenproof.dataset.lazy_tokenizer import LazyTokenizer
 from tokenproof.dataset.sources import History, OriginEntry, sources_name
-from tokenproof.dataset.split import Split, concat
+from tokenproof.dataset.split import Split, end_to_end
 from tokenproof.dataset.stored import StoredIndex, damaged
 from tokenproof.jobs.manifest import Manifest, OutputEntry, damaged_manifest
-from tokenproof.storage.paths import AnyPath, file_stamps, overlapped
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -87,8 +87,7 @@ class Folder:
             parts = list(overlapped(self._read_part, self._parts(name), [self.path]))
             records = StoredIndex.of(sources) if sources in listed else None
         return replace(
-            concat(parts),
-            joined_from=(),
+            end_to_end(parts),
             name=name,
             dataset=str(self.path),
             tokenizer=tokenizer,

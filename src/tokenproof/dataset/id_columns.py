@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.core.arrays import offsets_from, spread_ranges
-from tokenproof.core.findings import Damaged, Finding, Where
-from tokenproof.core.wording import quoted
+from tokenproof.base.arrays import offsets_from, spread_ranges
+from tokenproof.base.findings import Damaged, Finding, Where
+from tokenproof.base.storage.paths import AnyPath
+from tokenproof.base.wording import quoted
 from tokenproof.dataset.rows import IGNORED, Rows
 from tokenproof.dataset.stored import Positions, damaged
-from tokenproof.storage.paths import AnyPath
-from tokenproof.tables.columns import ABSENT, NULL, Column, Records
+from tokenproof.dataset.tables.columns import ABSENT, NULL, Column, Records
 
 # The usual names of a column that says for every id whether it is trained.
 _MASK_NAME = re.compile(

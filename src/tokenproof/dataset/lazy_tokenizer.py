@@ -9,12 +9,12 @@ from pathlib import Path
 
 import msgspec
 
-from tokenproof.core.files import StrPath, system_errors
-from tokenproof.core.findings import Error, Where
-from tokenproof.core.hints import Hint
-from tokenproof.core.wording import quoted
+from tokenproof.base.files import StrPath, system_errors
+from tokenproof.base.findings import Error, Where
+from tokenproof.base.hints import Hint
+from tokenproof.base.storage.paths import AnyPath
+from tokenproof.base.wording import quoted
 from tokenproof.jobs.manifest import UNKNOWN_TOKENIZER, Manifest
-from tokenproof.storage.paths import AnyPath
 from tokenproof.tokenizer.opening import find_tokenizer, given_tokenizer
 from tokenproof.tokenizer.tokenizer import Tokenizer
 from tokenproof.tokenizer.tokenizer_file import FILENAME as TOKENIZER

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 import xxhash
 
-from tokenproof.core.findings import Finding
-from tokenproof.core.hints import Hint
-from tokenproof.core.source import document_name
+from tokenproof.base.findings import Finding
+from tokenproof.base.hints import Hint
+from tokenproof.base.source import document_name
 from tokenproof.dataset.stored import SLICE_ITEMS, Positions, StoredTokens
 
 # Shorter documents, such as an empty one or "Yes.", recur by chance.

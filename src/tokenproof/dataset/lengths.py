@@ -5,8 +5,8 @@ from collections import Counter
 import msgspec
 import numpy as np
 
+from tokenproof.base.report.summary import Bars
 from tokenproof.dataset.stored import StoredTokens
-from tokenproof.report.summary import Bars
 
 
 class Band(msgspec.Struct):

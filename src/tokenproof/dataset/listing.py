@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from tokenproof.core.findings import Error, Finding, Where
-from tokenproof.core.splits import (
+from tokenproof.base.findings import Error, Finding, Where
+from tokenproof.base.splits import (
     SPLIT_ORDER,
     NamedSplit,
     numeric_order,
@@ -12,10 +12,10 @@ from tokenproof.core.splits import (
     splits_named,
     topic_of,
 )
-from tokenproof.core.wording import listing
+from tokenproof.base.storage.paths import AnyPath, head_of, members
+from tokenproof.base.wording import listing
 from tokenproof.dataset.layouts import megatron
 from tokenproof.dataset.layouts.table import id_suffixes
-from tokenproof.storage.paths import AnyPath, head_of, members
 
 # Megatron and GPT-NeoX cache the order of their samples beside the data.
 _SAMPLE_MAP = re.compile(r"(_indexmap_.*_idx|_(doc|sample|shuffle)_idx|Dataset-.*_index)\.npy$")

@@ -9,21 +9,21 @@ from typing import Annotated, Any, TypeAlias
 import msgspec
 import numpy as np
 
-from tokenproof.core.files import StrPath, system_errors
-from tokenproof.core.findings import Error, Where
-from tokenproof.core.splits import SPLIT_ORDER, split_named
-from tokenproof.core.wording import count, listing
+from tokenproof.base.files import StrPath, system_errors
+from tokenproof.base.findings import Error, Where
+from tokenproof.base.splits import SPLIT_ORDER, split_named
+from tokenproof.base.storage.paths import as_path, is_url, write_whole
+from tokenproof.base.wording import count, listing
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import Positions
+from tokenproof.inputs.batch import BadRecord
+from tokenproof.inputs.corpus import Corpus
+from tokenproof.inputs.discovery import Discovery
+from tokenproof.inputs.folders import every_file
+from tokenproof.inputs.input import Input
+from tokenproof.inputs.options import RecordOptions
+from tokenproof.inputs.reader import Reader
 from tokenproof.jobs.report_files import require_replaceable
-from tokenproof.records.batch import BadRecord
-from tokenproof.records.corpus import Corpus
-from tokenproof.records.discovery import Discovery
-from tokenproof.records.folders import every_file
-from tokenproof.records.input import Input
-from tokenproof.records.options import RecordOptions
-from tokenproof.records.reader import Reader
-from tokenproof.storage.paths import as_path, is_url, write_whole
 
 # A file or several, or the entries themselves.
 DocumentList: TypeAlias = StrPath | Iterable[StrPath] | Iterable[Mapping[str, Any]]

@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.core.arguments import bad_argument
-from tokenproof.core.findings import Error, Where
-from tokenproof.core.splits import split_named
-from tokenproof.core.wording import listing
+from tokenproof.base.arguments import bad_argument
+from tokenproof.base.findings import Error, Where
+from tokenproof.base.splits import split_named
+from tokenproof.base.wording import listing
 from tokenproof.dataset.dataset import TABLES, Dataset, Splits
 from tokenproof.dataset.id_columns import has_ids
 from tokenproof.dataset.layouts.columns import Columns
 from tokenproof.dataset.lazy_tokenizer import LazyTokenizer
 from tokenproof.dataset.rows import IGNORED
 from tokenproof.dataset.split import Split
+from tokenproof.dataset.tables import arrow
+from tokenproof.dataset.tables.columns import RECORDS_AT_ONCE, Records, records_of_rows
 from tokenproof.dataset.unpacking import CONVERSATION_FIELDS, unpack
-from tokenproof.tables import arrow
-from tokenproof.tables.columns import RECORDS_AT_ONCE, Records, records_of_rows
 
 # An iterable may be endless, so by default only this many of its rows are read.
 MOST_ROWS = 10_000

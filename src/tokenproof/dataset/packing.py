@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from tokenproof.core.arrays import offsets_from
+from tokenproof.base.arrays import offsets_from
 from tokenproof.dataset.rows import Rows
 
 # These decide the rows and Parquet's row groups, so they must never change.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.core.arrays import offsets_from
+from tokenproof.base.arrays import offsets_from
 from tokenproof.dataset.stored import Positions
 
 # The label of a token that is not trained, as torch's cross entropy has it.

@@ -12,10 +12,18 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokenproof.core.arrays import grouped, offsets_from
-from tokenproof.core.findings import Error, Finding, Where
-from tokenproof.core.source import Source
-from tokenproof.core.wording import from_here
+from tokenproof.base.arrays import grouped, offsets_from
+from tokenproof.base.findings import Error, Finding, Where
+from tokenproof.base.source import Source
+from tokenproof.base.storage.paths import (
+    FIRST_CONTACT_SECONDS,
+    AnyPath,
+    is_url,
+    overlapped,
+    recorded_places,
+)
+from tokenproof.base.storage.remote import RemotePath
+from tokenproof.base.wording import from_here
 from tokenproof.dataset.stored import (
     CountingIndex,
     DocumentIndex,
@@ -23,22 +31,14 @@ from tokenproof.dataset.stored import (
     Positions,
     StoredIndex,
 )
+from tokenproof.inputs import ambiguities
+from tokenproof.inputs.corpus import Corpus
+from tokenproof.inputs.input import Input, file_input, printable
+from tokenproof.inputs.lookup import RecordLookup
+from tokenproof.inputs.options import RecordOptions, cut_between_characters
+from tokenproof.inputs.reader import Reader
 from tokenproof.jobs import older
 from tokenproof.jobs.manifest import InputEntry
-from tokenproof.records import ambiguities
-from tokenproof.records.corpus import Corpus
-from tokenproof.records.input import Input, file_input, printable
-from tokenproof.records.lookup import RecordLookup
-from tokenproof.records.options import RecordOptions, cut_between_characters
-from tokenproof.records.reader import Reader
-from tokenproof.storage.paths import (
-    FIRST_CONTACT_SECONDS,
-    AnyPath,
-    is_url,
-    overlapped,
-    recorded_places,
-)
-from tokenproof.storage.remote import RemotePath
 
 
 def sources_name(split: str) -> str:

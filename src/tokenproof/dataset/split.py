@@ -2,20 +2,19 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice, pairwise
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokenproof.core.arrays import offsets_from
-from tokenproof.core.findings import Damaged, Error, Finding, Where
-from tokenproof.core.hints import Hint
-from tokenproof.core.source import Source
-from tokenproof.core.wording import count
+from tokenproof.base.arrays import offsets_from
+from tokenproof.base.findings import Damaged, Error, Finding, Where
+from tokenproof.base.hints import Hint
+from tokenproof.base.source import Source
+from tokenproof.base.storage.paths import AnyPath, hash_files
+from tokenproof.base.wording import count
 from tokenproof.dataset.delimiters import Delimiter, find_delimiter, with_documents, without_frame
 from tokenproof.dataset.lazy_tokenizer import LazyTokenizer
 from tokenproof.dataset.rows import Rows
@@ -33,8 +32,6 @@ from tokenproof.dataset.stored import (
     joined,
 )
 from tokenproof.jobs.manifest import OutputEntry
-from tokenproof.report.keywords import errors_name_keywords
-from tokenproof.storage.paths import AnyPath, hash_files
 from tokenproof.tokenizer.tokenizer import BYTES, Tokenizer
 from tokenproof.tokenizer.vocabulary import Vocabulary
 
@@ -44,60 +41,7 @@ if TYPE_CHECKING:
 # A larger index takes too long to read for one answer, and is left to `verify`.
 MOST_CHECKED_BYTES = 256_000_000
 _ENTRIES_AT_ONCE = 100_000
-# The keywords of `open_dataset`, which the errors of its results may name.
-OPENING_KEYWORDS = dict.fromkeys(["tokenizer", "dtype", "eot"])
 _INDEX_SUFFIXES = (".index", ".idx", ".rows", ".sources")
-
-
-@dataclass(frozen=True)
-class Document:
-    """A document of token data, or a sequence of chat data. Each field is read when it is used."""
-
-    split: "Split" = field(repr=False)
-    number: int
-
-    @property
-    def ids(self) -> NDArray[Any]:
-        """The ids as they are stored, with the delimiter."""
-        return np.array(self.split.ids.read(*self.split.span(self.number)))
-
-    @property
-    def mask(self) -> NDArray[np.bool_] | None:
-        """Which ids are trained. None if the dataset has no mask."""
-        if self.split.mask is None:
-            return None
-        return self.split.mask.read(*self.split.span(self.number)).astype(bool)
-
-    @property
-    def text(self) -> str:
-        """A token document's text is without its delimiter, and without BOS and its like."""
-        with errors_name_keywords(OPENING_KEYWORDS):
-            return self.split.text(self.number)
-
-    @property
-    def source(self) -> dict[str, Any]:
-        """Its `file`, `record`, `line` and `id`, as far as they are known."""
-        return self.split.sources([self.number])[0].known()
-
-
-@dataclass(frozen=True)
-class Documents(Sequence[Document]):
-    """A slice of a split."""
-
-    split: "Split" = field(repr=False)
-    numbers: range
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def __getitem__(self, place: Any) -> Any:
-        if isinstance(place, slice):
-            return Documents(self.split, self.numbers[place])
-        try:
-            return Document(self.split, self.numbers[place])
-        except IndexError:
-            held = count(len(self), "document")
-            raise IndexError(f"There is no document {place}: there are only {held}.") from None
 
 
 @dataclass
@@ -124,7 +68,7 @@ class TableFacts:
 
 
 @dataclass(eq=False, repr=False)
-class Split(Sequence[Document]):
+class Split:
     """A layout fills in what its files hold, and `Dataset` adds the name and the history.
 
     Pickling a split copies none of its data.
@@ -149,40 +93,16 @@ class Split(Sequence[Document]):
     listed: dict[AnyPath, OutputEntry] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
 
-    # The sorted numbers of the documents that `without` has left out.
-    excluded: Positions = field(default_factory=lambda: np.zeros(0, np.int64))
-    # The splits that `concat` has joined.
-    joined_from: tuple["Split", ...] = ()
-
     def __repr__(self) -> str:
         return f"<{self.name} of {self.dataset}: {count(len(self.ids), 'token')}>"
 
     def __len__(self) -> int:
         return len(self.indexed.ends or ())
 
-    @overload
-    def __getitem__(self, place: int) -> Document: ...
-    @overload
-    def __getitem__(self, place: slice) -> Sequence[Document]: ...
-    def __getitem__(self, place: Any) -> Any:
-        self.require_sound_index()
-        return Documents(self, range(len(self)))[place]
-
     @property
     def parts(self) -> tuple["Split", ...]:
-        return self.joined_from or (self,)
-
-    def without(self, documents: Positions) -> "Split":
-        """The documents keep their numbers: `convert` drops these, and `load` masks them."""
-        smaller = copy(self)
-        smaller.excluded = np.union1d(self.excluded, documents)
-        return smaller
-
-    def kept(self, documents: range) -> Positions:
-        """Those of these documents that are not excluded."""
-        low, high = np.searchsorted(self.excluded, [documents.start, documents.stop])
-        numbers = np.arange(documents.start, documents.stop)
-        return np.delete(numbers, self.excluded[low:high] - documents.start)
+        """The splits of single datasets that this one consists of."""
+        return (self,)
 
     @cached_property
     def delimiter(self) -> Delimiter | None:
@@ -197,8 +117,6 @@ class Split(Sequence[Document]):
         """The ids with their documents' ends. Without an index, this reads every id."""
         if self.ids.ends is not None:
             return self.ids
-        if self.joined_from:
-            return joined([part.indexed for part in self.joined_from])
         return with_documents(self.ids, self.require_delimiter())
 
     def require_delimiter(self) -> Delimiter:
@@ -257,8 +175,6 @@ class Split(Sequence[Document]):
 
     @cached_property
     def longest_row(self) -> int:
-        if self.joined_from:
-            return max(part.longest_row for part in self.joined_from)
         if "longest_row" in self.counts:
             return self.counts["longest_row"]
         longest = 0
@@ -289,7 +205,7 @@ class Split(Sequence[Document]):
             listed = without_frame(listed, self.delimiter, self._frame)
         return tokenizer.decode(listed)
 
-    @property
+    @cached_property
     def records(self) -> DocumentIndex | None:
         """The number of each document's record among those of all inputs, if that is known."""
         return self.history.records(len(self)) if self.history else None
@@ -327,13 +243,10 @@ class Split(Sequence[Document]):
 
     def manifest_digest(self) -> str | None:
         """Covers the ids, the index, the mask and the rows. None without a manifest."""
-        if self.joined_from:
-            hashes = [part.manifest_digest() or "" for part in self.joined_from]
-        else:
-            # datatrove's metadata may hold a path, which is no part of the data.
-            others = (".sources", ".metadata")
-            hashes = [e.sha256 for e in self.listed.values() if not e.name.endswith(others)]
-        if not (hashes and all(hashes)):
+        # datatrove's metadata may hold a path, which is no part of the data.
+        others = (".sources", ".metadata")
+        hashes = [e.sha256 for e in self.listed.values() if not e.name.endswith(others)]
+        if not hashes:
             return None
         return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
 
@@ -374,32 +287,17 @@ class Split(Sequence[Document]):
         )
 
 
-def concat(splits: Sequence[Split]) -> Split:
-    """The documents of all these, end to end. Each part keeps its own history."""
-    first = splits[0]
+def end_to_end(splits: Sequence[Split]) -> Split:
+    """The ids, masks and rows of several files as one split, which has no name or history yet."""
     if len(splits) == 1:
-        return first
+        return splits[0]
     require_alike(splits)
     masks = [split.mask for split in splits if split.mask is not None]
-    whole = Split(
-        first.layout,
-        joined([split.ids for split in splits]),
-        mask=joined(masks) if masks else None,
-        name=first.name,
-        dataset=" + ".join(split.dataset for split in splits),
-        tokenizer=first.tokenizer,
-        eot=first.eot,
-        joined_from=tuple(splits),
-    )
-    is_packed = any(split.row_ends is not None for split in splits)
-    # Counting the documents of a bare file takes a pass over it, so it is done only if needed.
-    if is_packed or any(len(split.excluded) for split in splits):
+    whole = Split(splits[0].layout, joined([split.ids for split in splits]))
+    whole.mask = joined(masks) if masks else None
+    if any(split.row_ends is not None for split in splits):
         firsts = offsets_from(list(map(len, splits))).tolist()
-        whole.excluded = np.concatenate(
-            [s.excluded + n for s, n in zip(splits, firsts, strict=False)]
-        )
-        if is_packed:
-            whole.row_ends = ChainedIndex([split.row_index for split in splits], firsts)
+        whole.row_ends = ChainedIndex([split.row_index for split in splits], firsts)
     return whole
 
 

@@ -10,17 +10,17 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.core.arrays import grouped, offsets_from
-from tokenproof.core.files import system_errors
-from tokenproof.core.findings import Damaged, Error, Where
-from tokenproof.storage.arrays import (
+from tokenproof.base.arrays import grouped, offsets_from
+from tokenproof.base.files import system_errors
+from tokenproof.base.findings import Damaged, Error, Where
+from tokenproof.base.storage.arrays import (
     RemoteArray,
     cut_after_opening,
     has_shrunk,
     open_array,
     release_pages,
 )
-from tokenproof.storage.paths import AnyPath, file_info, local_path
+from tokenproof.base.storage.paths import AnyPath, file_info, local_path
 
 Positions = NDArray[np.int64]
 SLICE_ITEMS = 1 << 20

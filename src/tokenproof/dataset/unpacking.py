@@ -10,7 +10,8 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 
-from tokenproof.core.files import system_errors
+from tokenproof.base.files import system_errors
+from tokenproof.base.storage.paths import AnyPath
 from tokenproof.dataset.id_columns import TableRows, read_rows
 from tokenproof.dataset.layouts.bare import Bare, indexed_ids
 from tokenproof.dataset.layouts.layout import Layout
@@ -18,8 +19,7 @@ from tokenproof.dataset.rows import Rows
 from tokenproof.dataset.sources import History, OriginEntry
 from tokenproof.dataset.split import Split, TableFacts
 from tokenproof.dataset.stored import StoredIndex, StoredTokens, damaged
-from tokenproof.storage.paths import AnyPath
-from tokenproof.tables.columns import Records
+from tokenproof.dataset.tables.columns import Records
 
 # The fields that hold a row's conversation. Readers are asked to leave them as they are.
 CONVERSATION_FIELDS = ("messages", "tools", "chat_template_kwargs")

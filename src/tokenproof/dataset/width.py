@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tokenproof.core.arguments import bad_argument
-from tokenproof.core.hints import Hint
-from tokenproof.storage.paths import AnyPath
+from tokenproof.base.arguments import bad_argument
+from tokenproof.base.hints import Hint
+from tokenproof.base.storage.paths import AnyPath
 
 _WINDOWS, _WINDOW_BYTES = 8, 32_768
 _FEWEST_IDS = 16

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenproof.core.background import Background
-from tokenproof.core.files import Bytes, StagedFile
+from tokenproof.base.background import Background
+from tokenproof.base.files import Bytes, StagedFile
 from tokenproof.jobs.results import Result, drop_copied_data
 from tokenproof.jobs.workspace import StagedOutput, Staging, Workspace, partial_name
 

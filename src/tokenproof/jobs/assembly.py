@@ -6,18 +6,18 @@ from typing import Any
 
 import msgspec
 
-from tokenproof.core.files import system_errors
-from tokenproof.core.findings import Finding
-from tokenproof.core.hints import Hint, options_in
+from tokenproof.base.files import system_errors
+from tokenproof.base.findings import Finding
+from tokenproof.base.hints import Hint, options_in
+from tokenproof.base.report.report import Report
+from tokenproof.base.storage.paths import overlapped
+from tokenproof.inputs.corpus import Corpus
 from tokenproof.jobs.assembling_stage import AssemblingStage
 from tokenproof.jobs.manifest import REJECTED, Manifest, OutputEntry, input_entries
 from tokenproof.jobs.recipe import Assembled, Recipe
 from tokenproof.jobs.results import Result, with_data
+from tokenproof.jobs.workers.executor import Executor
 from tokenproof.jobs.workspace import StagedOutput, Staging, Workspace
-from tokenproof.records.corpus import Corpus
-from tokenproof.report.report import Report
-from tokenproof.storage.paths import overlapped
-from tokenproof.workers.executor import Executor
 
 
 def assemble(

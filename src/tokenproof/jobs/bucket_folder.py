@@ -14,15 +14,15 @@ from pathlib import Path
 
 import msgspec
 
-from tokenproof.core.arguments import bad_argument
-from tokenproof.core.findings import Error, Where
-from tokenproof.core.hints import Hint
+from tokenproof.base.arguments import bad_argument
+from tokenproof.base.findings import Error, Where
+from tokenproof.base.hints import Hint
+from tokenproof.base.storage.paths import file_stamps, name_within, overlapped, read_if_there
+from tokenproof.base.storage.remote import WEB, RemotePath
+from tokenproof.base.storage.store import is_storage_error
 from tokenproof.jobs.folder import CLAIMS, OutputFolder
 from tokenproof.jobs.manifest import FILENAME, Manifest
 from tokenproof.jobs.workspace import WORK, StagedOutput, Workspace, short_digest
-from tokenproof.storage.paths import file_stamps, name_within, overlapped, read_if_there
-from tokenproof.storage.remote import WEB, RemotePath
-from tokenproof.storage.store import is_storage_error
 
 _OWNER = "owner"
 # The owner after a run that has ended in an error, so that any job may take over.

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-from tokenproof.core.files import StagedFile, sha256_file, sync_folder
-from tokenproof.core.findings import Error, Where
+from tokenproof.base.files import StagedFile, sha256_file, sync_folder
+from tokenproof.base.findings import Error, Where
 from tokenproof.jobs.folder import CLAIMS, OutputFolder
 from tokenproof.jobs.manifest import FILENAME, Manifest
 from tokenproof.jobs.workspace import (

@@ -5,11 +5,11 @@ from typing import ClassVar
 
 from msgspec import UNSET, UnsetType
 
-from tokenproof.core.findings import Finding
-from tokenproof.core.wording import count, listing
+from tokenproof.base.findings import Finding
+from tokenproof.base.report.report import Figures
+from tokenproof.base.report.summary import Summary
+from tokenproof.base.wording import count, listing
 from tokenproof.jobs.manifest import FILENAME
-from tokenproof.report.report import Figures
-from tokenproof.report.summary import Summary
 
 
 class JobFigures(Figures, kw_only=True):

@@ -12,9 +12,11 @@ from typing import Generic, Self, TypeVar
 
 import msgspec
 
-from tokenproof.core.findings import Error, Where
-from tokenproof.core.hints import Hint
-from tokenproof.core.wording import listing
+from tokenproof.base.findings import Error, Where
+from tokenproof.base.hints import Hint
+from tokenproof.base.storage.paths import AnyPath, file_stamps, read_if_there
+from tokenproof.base.storage.remote import RemotePath
+from tokenproof.base.wording import listing
 from tokenproof.jobs.manifest import (
     FILENAME,
     Manifest,
@@ -23,10 +25,8 @@ from tokenproof.jobs.manifest import (
     is_manifest,
     read_manifest,
 )
+from tokenproof.jobs.workers.executor import Shard
 from tokenproof.jobs.workspace import WORK, StagedOutput, Workspace
-from tokenproof.storage.paths import AnyPath, file_stamps, read_if_there
-from tokenproof.storage.remote import RemotePath
-from tokenproof.workers.executor import Shard
 
 Place = TypeVar("Place", Path, RemotePath)
 # Lists the files that are ours to replace while the folder has no manifest.

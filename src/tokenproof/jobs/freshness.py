@@ -5,19 +5,19 @@ from typing import Any
 
 import msgspec
 
-from tokenproof.core.files import system_errors
-from tokenproof.core.findings import Error, Finding, Where
-from tokenproof.core.hints import Hint, joined_hints, subject
-from tokenproof.core.wording import listing
+from tokenproof.base.files import system_errors
+from tokenproof.base.findings import Error, Finding, Where
+from tokenproof.base.hints import Hint, joined_hints, subject
+from tokenproof.base.report.report import Report
+from tokenproof.base.storage.paths import AnyPath, file_stamps
+from tokenproof.base.storage.store import is_storage_error
+from tokenproof.base.wording import listing
+from tokenproof.inputs.corpus import Corpus
 from tokenproof.jobs import older
 from tokenproof.jobs.folder import OutputFolder
 from tokenproof.jobs.manifest import Manifest, OutputEntry
 from tokenproof.jobs.recipe import Recipe
-from tokenproof.records.corpus import Corpus
-from tokenproof.report.report import Report
-from tokenproof.storage.paths import AnyPath, file_stamps
-from tokenproof.storage.store import is_storage_error
-from tokenproof.workers.executor import Executor
+from tokenproof.jobs.workers.executor import Executor
 
 _REMAKE = "Copy the file again, or run the command that made it to rebuild it."
 

@@ -7,18 +7,18 @@ from typing import Any
 
 import msgspec
 
-from tokenproof.core.findings import Error, Finding, Mismatch, Where
-from tokenproof.core.progress import OnProgress
+from tokenproof.base.findings import Error, Finding, Mismatch, Where
+from tokenproof.base.progress import OnProgress
+from tokenproof.base.storage.paths import AnyPath, overlapped, read_if_there, write_whole
+from tokenproof.inputs.chunks import FileSegment, Tallied
+from tokenproof.inputs.corpus import Corpus
+from tokenproof.inputs.input import require_unchanged
 from tokenproof.jobs.figures import JobFigures
 from tokenproof.jobs.folder import OutputFolder
 from tokenproof.jobs.results import Result, has_lost_data
 from tokenproof.jobs.tasks import Plan, with_progress
+from tokenproof.jobs.workers.executor import Shard
 from tokenproof.jobs.workspace import Workspace, short_digest
-from tokenproof.records.chunks import FileSegment, Tallied
-from tokenproof.records.corpus import Corpus
-from tokenproof.records.input import require_unchanged
-from tokenproof.storage.paths import AnyPath, overlapped, read_if_there, write_whole
-from tokenproof.workers.executor import Shard
 
 
 class _ResultList(msgspec.Struct):

@@ -9,15 +9,15 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from tokenproof.core.files import system_errors
-from tokenproof.core.findings import Damaged, Error, Where
-from tokenproof.core.hints import Hint, Option
-from tokenproof.core.version import __version__
+from tokenproof.base.files import system_errors
+from tokenproof.base.findings import Damaged, Error, Where
+from tokenproof.base.hints import Hint, Option
+from tokenproof.base.storage.paths import AnyPath, head_of, local_path, path_from, recorded_places
+from tokenproof.base.version import __version__
+from tokenproof.inputs.corpus import Corpus
+from tokenproof.inputs.formats import format_by_name
+from tokenproof.inputs.ledger import Ledger
 from tokenproof.jobs import older
-from tokenproof.records.corpus import Corpus
-from tokenproof.records.formats import format_by_name
-from tokenproof.records.ledger import Ledger
-from tokenproof.storage.paths import AnyPath, head_of, local_path, path_from, recorded_places
 from tokenproof.tokenizer.makers import TIKTOKEN
 
 Checked = TypeVar("Checked")

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.core.splits import is_held_out
-from tokenproof.records.corpus import Corpus
-from tokenproof.storage.paths import AnyPath
+from tokenproof.base.splits import is_held_out
+from tokenproof.base.storage.paths import AnyPath
+from tokenproof.inputs.corpus import Corpus
 
 if TYPE_CHECKING:
     from tokenproof.jobs.manifest import InputEntry, Manifest

@@ -6,17 +6,17 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import msgspec
 
-from tokenproof.core.files import Bytes
-from tokenproof.core.findings import Finding
+from tokenproof.base.files import Bytes
+from tokenproof.base.findings import Finding
+from tokenproof.inputs.chunks import ParsedChunk
+from tokenproof.inputs.corpus import Corpus
+from tokenproof.inputs.options import ReadOptions
+from tokenproof.inputs.reader import Reader
 from tokenproof.jobs.figures import OutputFigures
 from tokenproof.jobs.manifest import Artifact, InputEntry, Manifest
 from tokenproof.jobs.results import Counts, Result
 from tokenproof.jobs.tasks import Plan, one_task_per_chunk
 from tokenproof.jobs.workspace import Staging
-from tokenproof.records.chunks import ParsedChunk
-from tokenproof.records.corpus import Corpus
-from tokenproof.records.options import ReadOptions
-from tokenproof.records.reader import Reader
 
 
 class Output(NamedTuple):

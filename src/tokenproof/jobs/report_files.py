@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from tokenproof.core.files import system_errors
-from tokenproof.core.findings import Error, Where
-from tokenproof.core.hints import Hint, subject
+from tokenproof.base.files import system_errors
+from tokenproof.base.findings import Error, Where
+from tokenproof.base.hints import Hint, subject
+from tokenproof.base.storage.paths import AnyPath, head_of
 from tokenproof.jobs.manifest import FILENAME, is_manifest, read_manifest
-from tokenproof.storage.paths import AnyPath, head_of
 
 _HEAD_BYTES = 1 << 16
 _KINDS = {"--list": "a document list", "--html": "a page that tokenproof wrote"}

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 import xxhash
 
-from tokenproof.core.files import Bytes, system_errors
-from tokenproof.core.findings import Error, Where
+from tokenproof.base.files import Bytes, system_errors
+from tokenproof.base.findings import Error, Where
+from tokenproof.base.storage.paths import AnyPath, read_if_there, remove, write_whole
+from tokenproof.inputs.chunks import Tallied
 from tokenproof.jobs.workspace import OUTPUTS, StagedOutput
-from tokenproof.records.chunks import Tallied
-from tokenproof.storage.paths import AnyPath, read_if_there, remove, write_whole
 
 Counts: TypeAlias = dict[str, Any]
 

@@ -10,10 +10,19 @@ from typing import Any
 import msgspec
 from msgspec import UNSET
 
-from tokenproof.core.files import system_errors
-from tokenproof.core.findings import Error, Finding, Mismatch, Where
-from tokenproof.core.progress import OnProgress
-from tokenproof.core.version import __version__
+from tokenproof.base.files import system_errors
+from tokenproof.base.findings import Error, Finding, Mismatch, Where
+from tokenproof.base.report.report import Report
+from tokenproof.base.storage.paths import AnyPath, local_path, read_if_there, write_whole
+from tokenproof.base.storage.store import is_storage_error
+from tokenproof.base.version import __version__
+from tokenproof.inputs.corpus import Corpus
+from tokenproof.inputs.discovery import Discovery
+from tokenproof.inputs.folders import choose_files
+from tokenproof.inputs.input import Input, Inputs
+from tokenproof.inputs.keywords import FolderKeywords, settled_doubts
+from tokenproof.inputs.options import ReadOptions
+from tokenproof.inputs.selection import Selection
 from tokenproof.jobs.assembly import assemble
 from tokenproof.jobs.bucket_folder import BucketFolder
 from tokenproof.jobs.disk_folder import DiskFolder
@@ -33,17 +42,8 @@ from tokenproof.jobs.recipe import Recipe
 from tokenproof.jobs.results import Result
 from tokenproof.jobs.runner import TaskRunner
 from tokenproof.jobs.tasks import start_workers, with_progress
+from tokenproof.jobs.workers.executor import Executor, JobKeywords, Shard
 from tokenproof.jobs.workspace import WORK, short_digest
-from tokenproof.records.corpus import Corpus
-from tokenproof.records.discovery import Discovery
-from tokenproof.records.folders import choose_files
-from tokenproof.records.input import Input, Inputs
-from tokenproof.records.options import ReadOptions
-from tokenproof.records.selection import Selection
-from tokenproof.report.report import Report
-from tokenproof.storage.paths import AnyPath, local_path, read_if_there, write_whole
-from tokenproof.storage.store import is_storage_error
-from tokenproof.workers.executor import Executor, Shard
 
 _SETTINGS = "settings.json"
 _UP_TO_DATE = "The output is whole and matches these inputs and settings; nothing was done."
@@ -70,8 +70,7 @@ def run(
     found: Found,
     output: AnyPath,
     executor: Executor,
-    overwrite: bool = False,
-    progress: OnProgress | None = None,
+    keywords: JobKeywords,
     started: float | None = None,
 ) -> Report:
     """Make `output` hold what the recipe gives for these inputs. `executor` must be entered.
@@ -79,6 +78,7 @@ def run(
     `started` is what `time.perf_counter` gave when the command began.
     """
     started = started or time.perf_counter()
+    overwrite, progress = keywords.get("overwrite", False), keywords.get("progress")
     reader = recipe.reader()
     reader.settled |= found.settled
     corpus, shard = Corpus(found.inputs, reader, executor.hash_files), executor.shard
@@ -158,23 +158,23 @@ def run(
 def find_inputs(
     output: AnyPath,
     options: ReadOptions,
+    keywords: FolderKeywords,
     train: Inputs,
     val: Inputs | None = None,
     owns: Callable[[str], bool] = lambda _: False,
-    selection: Selection | None = None,
-    settled: frozenset[str] = frozenset(),
     has_val_input: bool = False,
 ) -> Found:
     """Expand what the user named, by the rule for folders.
 
     `has_val_input` says whether the running command has that flag.
     """
+    selection = Selection(keywords.get("include"), keywords.get("ignore"))
     discovery = Discovery(output, _folder(output, owns, True, None).is_output, selection)
     discovery.add(train, "train")
     if val is not None:
         discovery.add(val, "val")
     choice = choose_files(discovery, options, has_val_input)
-    return Found(choice.inputs, choice.findings, settled, left_out=choice.left_out)
+    return Found(choice.inputs, choice.findings, settled_doubts(keywords), left_out=choice.left_out)
 
 
 def earlier_settings(output: AnyPath, also_finished: bool) -> dict[str, Any]:

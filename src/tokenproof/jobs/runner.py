@@ -11,14 +11,14 @@ from typing import Any
 import msgspec
 import xxhash
 
-from tokenproof.core.files import system_errors
+from tokenproof.base.files import system_errors
+from tokenproof.inputs.batch import Tally, Unreadable
+from tokenproof.inputs.chunks import Chunk, ParsedChunk
+from tokenproof.inputs.reader import Reader
 from tokenproof.jobs.recipe import Method
 from tokenproof.jobs.results import Result, load_result, save_result
 from tokenproof.jobs.tasks import Task
 from tokenproof.jobs.workspace import Staging, Workspace
-from tokenproof.records.batch import Tally, Unreadable
-from tokenproof.records.chunks import Chunk, ParsedChunk
-from tokenproof.records.reader import Reader
 
 
 class _Fatal(Exception):

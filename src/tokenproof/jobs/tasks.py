@@ -7,11 +7,11 @@ from functools import partial
 from itertools import chain
 from typing import TypeAlias, TypeVar
 
-from tokenproof.core.progress import OnProgress, Progress
-from tokenproof.records.chunks import Chunk, FileSegment, Tallied
-from tokenproof.records.corpus import Segment
-from tokenproof.records.reader import Reader
-from tokenproof.workers.executor import Executor
+from tokenproof.base.progress import OnProgress, Progress
+from tokenproof.inputs.chunks import Chunk, FileSegment, Tallied
+from tokenproof.inputs.corpus import Segment
+from tokenproof.inputs.reader import Reader
+from tokenproof.jobs.workers.executor import Executor
 
 Answer = TypeVar("Answer", bound=Tallied)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import msgspec
 
-from tokenproof.core.files import StagedFile
+from tokenproof.base.files import StagedFile
+from tokenproof.base.storage.paths import AnyPath, temporary_beside, write_whole
 from tokenproof.jobs.manifest import OutputName
-from tokenproof.storage.paths import AnyPath, temporary_beside, write_whole
 
 WORK = ".tokenproof"
 # On a disk, the folder beside the results in which outputs are written.

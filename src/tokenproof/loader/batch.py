@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.core.extras import require
+from tokenproof.base.extras import require
 from tokenproof.dataset.rows import IGNORED
 
 

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from numpy.typing import DTypeLike
 
-from tokenproof.core.arguments import bad_argument, require_integer
-from tokenproof.core.findings import Error
+from tokenproof.base.arguments import bad_argument, require_integer
+from tokenproof.base.findings import Error
+from tokenproof.base.report.keywords import hints_name_keywords
 from tokenproof.dataset.lists import DocumentList
 from tokenproof.loader.batch import Batch
 from tokenproof.loader.opening import Paths, checked_shuffle, open_datasets, plan_of
 from tokenproof.loader.order import Shuffle
 from tokenproof.loader.ranks import rank_from_environment, require_alone
 from tokenproof.loader.steps import Place, Steps, stream_of
-from tokenproof.report.keywords import hints_name_keywords
 
 if TYPE_CHECKING:
     from tokenproof.loader.torch_dataset import TorchDataset

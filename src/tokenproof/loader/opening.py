@@ -8,24 +8,28 @@ from itertools import chain, islice
 from numbers import Real
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import DTypeLike
 
-from tokenproof.core.arguments import bad_argument, require_integer
-from tokenproof.core.files import StrPath
+from tokenproof.base.arguments import bad_argument, require_integer
+from tokenproof.base.arrays import offsets_from
+from tokenproof.base.files import StrPath
+from tokenproof.base.storage.paths import as_path
 from tokenproof.dataset.dataset import require_compatible, require_distinct
 from tokenproof.dataset.layouts.layout import Widths
 from tokenproof.dataset.layouts.table import read_files
 from tokenproof.dataset.listing import files_of_ids, require_clear_splits
 from tokenproof.dataset.lists import DocumentList, listed_in
-from tokenproof.dataset.split import Split, concat
+from tokenproof.dataset.opening import find_dataset
+from tokenproof.dataset.split import Split
+from tokenproof.dataset.stored import Positions
+from tokenproof.dataset.views import concat
 from tokenproof.jobs import older
-from tokenproof.kinds.opening import find_dataset
 from tokenproof.loader.order import SMALLEST_SHARE, Shuffle, slots_for
 from tokenproof.loader.plan import Phase, Plan, are_weights, is_plan, read_plan
 from tokenproof.loader.row_samples import RowSamples
 from tokenproof.loader.samples import Samples
 from tokenproof.loader.token_samples import TokenSamples
-from tokenproof.storage.paths import as_path
 
 # One dataset, several that are read as one, a mixture of either with weights, or a plan.
 Paths: TypeAlias = StrPath | Iterable[StrPath] | Mapping[Any, Any] | Iterable[tuple[Any, float]]
@@ -63,21 +67,29 @@ def open_datasets(
         require_clear_splits(dataset.files, "Pass a list of the files that are meant.")
         parts.append(dataset.split(split))
         parts[-1].require_trainable()
-    if exclude is not None:
-        parts = list(map(Split.without, parts, listed_in(exclude, parts)))
+    listed = listed_in(() if exclude is None else exclude, parts)
 
     sources: list[Samples] = []
-    remaining = iter(parts)
+    remaining = iter(zip(parts, listed, strict=True))
     for number, datasets in enumerate(opened):
         require_distinct(datasets)
-        whole = concat(list(islice(remaining, len(datasets))))
+        own_parts, own_lists = zip(*islice(remaining, len(datasets)), strict=True)
+        whole, untrained = concat(own_parts), _numbered_through(own_parts, own_lists)
         pad_id = next((each.folder.pad_id for each in datasets if each.folder), 0)
         with _about_dataset(plan, number):
             if whole.mask is None:
-                sources.append(TokenSamples(whole, plan.max_seq_len))
+                sources.append(TokenSamples(whole, plan.max_seq_len, untrained))
             else:
-                sources.append(RowSamples(whole, plan.max_seq_len, pad_id))
+                sources.append(RowSamples(whole, plan.max_seq_len, untrained, pad_id))
     return sources
+
+
+def _numbered_through(parts: Sequence[Split], lists: Sequence[Positions]) -> Positions:
+    # Counting the documents of a bare file takes a pass over it, so it is done only if needed.
+    if not any(map(len, lists)):
+        return lists[0]
+    firsts = offsets_from(list(map(len, parts)))
+    return np.concatenate([own + first for own, first in zip(lists, firsts, strict=False)])
 
 
 def _about_dataset(plan: Plan, number: int) -> AbstractContextManager[None]:
@@ -90,14 +102,15 @@ def _about_dataset(plan: Plan, number: int) -> AbstractContextManager[None]:
 def as_read_by_0_2(source: Samples, wanted: str, boundaries: bool) -> Samples:
     """The same token files as release 0.2 read them, for going on from a state that it saved."""
     split = source.split
-    if split.joined_from or split.history or split.mask is not None or len(split.excluded):
+    if len(split.parts) > 1 or split.history or split.mask is not None or len(source.untrained):
         return source
     path = as_path(split.dataset)
     files = older.files_of_split(files_of_ids(path), wanted, path.is_dir())
     if not files:
         return source
     old = read_files(files, Widths(split.ids.dtype))
-    samples = TokenSamples(replace(old, dataset=split.dataset, eot=split.eot), source.seq_len)
+    old = replace(old, dataset=split.dataset, eot=split.eot)
+    samples = TokenSamples(old, source.seq_len, source.untrained)
     if boundaries:
         samples.require_boundaries()
     return samples

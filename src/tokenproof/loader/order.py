@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tokenproof.core.arrays import grouped
+from tokenproof.base.arrays import grouped
 from tokenproof.dataset.stored import Positions
 from tokenproof.loader import blocks
 from tokenproof.loader.permutation import permuted

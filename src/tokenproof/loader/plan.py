@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, TypeGuard
 
 import msgspec
 
-from tokenproof.core.files import StrPath, system_errors
-from tokenproof.core.findings import Error, Where
-from tokenproof.core.hints import Hint
-from tokenproof.core.wording import listing
+from tokenproof.base.files import StrPath, system_errors
+from tokenproof.base.findings import Error, Where
+from tokenproof.base.hints import Hint
+from tokenproof.base.storage.paths import as_path, head_of, is_url
+from tokenproof.base.wording import listing
 from tokenproof.dataset.lists import real_name
 from tokenproof.loader.order import SMALLEST_SHARE, slots_for
-from tokenproof.storage.paths import as_path, head_of, is_url
 
 _MOST_BYTES, _MOST_PHASES = 1 << 20, 200
 _MOST_TOKENS, _MOST_SEQ_LEN = 10**16, 2**31 - 1

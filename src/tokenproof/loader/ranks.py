@@ -3,8 +3,8 @@
 import os
 import sys
 
-from tokenproof.core.arguments import bad_argument
-from tokenproof.core.findings import Error
+from tokenproof.base.arguments import bad_argument
+from tokenproof.base.findings import Error
 
 # The variables with the rank and the world size. Where launchers nest, the inner one comes first.
 _LAUNCHERS = (

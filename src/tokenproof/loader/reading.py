@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenproof.core.arrays import grouped
+from tokenproof.base.arrays import grouped
 from tokenproof.dataset.stored import Positions
 from tokenproof.loader import blocks
 from tokenproof.loader.batch import Drawn, merged

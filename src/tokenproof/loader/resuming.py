@@ -3,8 +3,8 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from tokenproof.core.findings import Error
-from tokenproof.core.wording import listing
+from tokenproof.base.findings import Error
+from tokenproof.base.wording import listing
 from tokenproof.loader.opening import as_read_by_0_2
 from tokenproof.loader.samples import Samples
 from tokenproof.loader.state import State, no_room, other_data, phases_read, require_same_samples

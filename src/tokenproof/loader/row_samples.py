@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from tokenproof.core.arrays import offsets_from, runs_of
-from tokenproof.core.findings import Error, Where
-from tokenproof.core.wording import count
+from tokenproof.base.arrays import offsets_from, runs_of
+from tokenproof.base.findings import Error, Where
+from tokenproof.base.wording import count
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import Positions, damaged
 from tokenproof.loader.batch import Drawn
@@ -15,8 +15,8 @@ from tokenproof.loader.samples import Samples, Stretch
 
 
 class RowSamples(Samples):
-    def __init__(self, split: Split, seq_len: int, pad_id: int) -> None:
-        super().__init__(split, seq_len)
+    def __init__(self, split: Split, seq_len: int, untrained: Positions, pad_id: int) -> None:
+        super().__init__(split, seq_len, untrained)
         self._pad_id = pad_id
         self._rows = len(split.row_index)
         self._first_rows = offsets_from([len(part.row_index) for part in split.parts])
@@ -64,9 +64,9 @@ class RowSamples(Samples):
     def _read(self, first: int, stop: int) -> Iterator[tuple[np.ndarray, ...]]:
         """The ids, the mask and the edges of the sequences of each row."""
         rows = self.split.rows(first, stop)
-        if len(self.split.excluded):
-            documents = range(int(rows.sources[0]), int(rows.sources[-1]) + 1)
-            is_kept = np.isin(rows.sources, self.split.kept(documents))
+        if len(self.untrained):
+            low, high = self.untrained.searchsorted([rows.sources[0], rows.sources[-1] + 1])
+            is_kept = ~np.isin(rows.sources, self.untrained[low:high])
             rows.mask[:] &= is_kept.repeat(np.diff(rows.offsets))
         for begin, end in pairwise(rows.row_offsets.tolist()):
             edges = rows.offsets[begin : end + 1]

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Self
 import xxhash
 from numpy.typing import NDArray
 
+from tokenproof.base.storage.paths import local_path, overlapped
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import Positions, StoredTokens
 from tokenproof.loader.batch import Drawn
 from tokenproof.loader.state import DataIdentity
-from tokenproof.storage.paths import local_path, overlapped
 
 _WINDOWS, _WINDOW_TOKENS = 256, 16_384
 
@@ -30,10 +30,13 @@ class Stretch(NamedTuple):
 
 
 class Samples(ABC):
-    """Pickling this copies none of the split's data."""
+    """Pickling this copies none of the split's data.
 
-    def __init__(self, split: Split, seq_len: int) -> None:
-        self.split, self.seq_len = split, seq_len
+    The documents in `untrained` are masked. Dropping them would move all later samples.
+    """
+
+    def __init__(self, split: Split, seq_len: int, untrained: Positions) -> None:
+        self.split, self.seq_len, self.untrained = split, seq_len, untrained
         self.files = [file.path for file in split.ids.files]
         self.is_remote = not all(map(local_path, self.files))
         digest = split.manifest_digest()

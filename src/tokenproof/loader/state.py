@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from tokenproof.core.findings import Error
-from tokenproof.core.wording import percent
+from tokenproof.base.findings import Error
+from tokenproof.base.wording import percent
 from tokenproof.loader.order import Shuffle
 from tokenproof.loader.plan import Plan
 

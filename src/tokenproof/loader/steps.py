@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from tokenproof.core.arguments import bad_argument, require_integer
-from tokenproof.core.findings import Finding
-from tokenproof.core.wording import count
+from tokenproof.base.arguments import bad_argument, require_integer
+from tokenproof.base.findings import Finding
+from tokenproof.base.wording import count
 from tokenproof.dataset.stored import Positions
 from tokenproof.loader import blocks
 from tokenproof.loader.batch import Batch, batch_of

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tokenproof.core.arrays import grouped
+from tokenproof.base.arrays import grouped
 from tokenproof.dataset.stored import Positions
 from tokenproof.loader.order import Member, Order, Shuffle
 from tokenproof.loader.plan import Phase, Plan

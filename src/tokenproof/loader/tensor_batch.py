@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenproof.core.extras import require
+from tokenproof.base.extras import require
 from tokenproof.dataset.rows import IGNORED
 from tokenproof.loader.batch import Batch
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.core.arrays import grouped, runs_of
-from tokenproof.core.findings import Damaged, Error, Where
-from tokenproof.core.wording import count
+from tokenproof.base.arrays import grouped, runs_of
+from tokenproof.base.findings import Damaged, Error, Where
+from tokenproof.base.wording import count
 from tokenproof.dataset.delimiters import Delimiter
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import Positions
@@ -26,16 +26,16 @@ def rows_at(ids: NDArray[Any], starts: Positions, length: int) -> NDArray[Any]:
 
 
 class TokenSamples(Samples):
-    def __init__(self, split: Split, seq_len: int) -> None:
-        super().__init__(split, seq_len)
+    def __init__(self, split: Split, seq_len: int, untrained: Positions) -> None:
+        super().__init__(split, seq_len, untrained)
         self._stored = split.ids
         self._part_starts = list(accumulate((len(part.ids) for part in split.parts), initial=0))
         self._delimiter: Delimiter | None = None
         self.require_fit()
         # The first token of each excluded document, and the one after its last.
         self._excluded: tuple[Positions, Positions] | None = None
-        if len(split.excluded):
-            starts, lengths = split.indexed.spans(split.excluded)
+        if len(untrained):
+            starts, lengths = split.indexed.spans(untrained)
             self._excluded = starts, starts + lengths
 
     def __len__(self) -> int:

@@ -3,9 +3,9 @@
 import sys
 from typing import Any
 
-from tokenproof.core.arguments import bad_argument, require_integer
-from tokenproof.core.findings import Error
-from tokenproof.core.wording import count
+from tokenproof.base.arguments import bad_argument, require_integer
+from tokenproof.base.findings import Error
+from tokenproof.base.wording import count
 from tokenproof.loader.ranks import require_alone
 from tokenproof.loader.steps import Place, Steps
 from tokenproof.loader.tensor_batch import RowsToDispatch, TensorBatch, torch

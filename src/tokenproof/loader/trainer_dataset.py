@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tokenproof.core.arguments import bad_argument
-from tokenproof.core.extras import require
+from tokenproof.base.arguments import bad_argument
+from tokenproof.base.extras import require
 from tokenproof.dataset.rows import IGNORED
 from tokenproof.loader.batch import Drawn, merged, positions_of
 from tokenproof.loader.plan import Plan

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from itertools import islice
 
-from tokenproof.core.hints import Hint
-from tokenproof.core.wording import size
-from tokenproof.records.batch import Unreadable
-from tokenproof.records.options import MAX_UNCUT_BYTES, FindCut
+from tokenproof.base.hints import Hint
+from tokenproof.base.wording import size
+from tokenproof.inputs.batch import Unreadable
+from tokenproof.inputs.options import MAX_UNCUT_BYTES, FindCut
 from tokenproof.tokenizer.reference import load_reference
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
 

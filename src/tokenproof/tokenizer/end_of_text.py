@@ -2,8 +2,8 @@
 
 import re
 
-from tokenproof.core.findings import Error, Where
-from tokenproof.core.hints import Hint
+from tokenproof.base.findings import Error, Where
+from tokenproof.base.hints import Hint
 from tokenproof.tokenizer.reference import Reference
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
 from tokenproof.tokenizer.vocabulary import added_tokens, unknown_id

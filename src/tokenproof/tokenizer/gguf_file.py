@@ -12,8 +12,8 @@ from typing import Annotated, Any, BinaryIO
 
 import msgspec
 
-from tokenproof.core.files import system_errors
-from tokenproof.core.findings import Error, Where
+from tokenproof.base.files import system_errors
+from tokenproof.base.findings import Error, Where
 
 MAGIC = b"GGUF"
 _MOST_HEADER_BYTES = 256_000_000

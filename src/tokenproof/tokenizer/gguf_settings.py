@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tokenproof.core.findings import Finding, Where
+from tokenproof.base.findings import Finding, Where
 
 # By our name for it: the header's keys after the architecture, and those of a config.
 _SETTINGS = {

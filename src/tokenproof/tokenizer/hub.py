@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from tokenproof.core.files import StrPath
-from tokenproof.core.findings import Error
+from tokenproof.base.files import StrPath
+from tokenproof.base.findings import Error
 
 _NAME = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*(?:@[\w./-]+)?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")

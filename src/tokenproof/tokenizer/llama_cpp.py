@@ -13,7 +13,7 @@ from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
-from tokenproof.core.findings import Error, Where
+from tokenproof.base.findings import Error, Where
 from tokenproof.tokenizer.gguf_file import TokenType, read_gguf
 from tokenproof.tokenizer.implementations import Implementation, spelt_text
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from tokenproof.core.arguments import bad_argument
-from tokenproof.core.extras import require
-from tokenproof.core.findings import Error, Where
-from tokenproof.core.hints import Hint
-from tokenproof.core.wording import cause_of
+from tokenproof.base.arguments import bad_argument
+from tokenproof.base.extras import require
+from tokenproof.base.findings import Error, Where
+from tokenproof.base.hints import Hint
+from tokenproof.base.wording import cause_of
 from tokenproof.tokenizer.engine import Encoded
 from tokenproof.tokenizer.makers import FromMaker, FromSentencePiece
 from tokenproof.tokenizer.tokenizer_file import FILENAME, TokenizerFile

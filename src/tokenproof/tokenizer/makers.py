@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenproof.core.arguments import bad_argument
-from tokenproof.core.extras import require
-from tokenproof.core.findings import Error
-from tokenproof.core.wording import cause_of
+from tokenproof.base.arguments import bad_argument
+from tokenproof.base.extras import require
+from tokenproof.base.findings import Error
+from tokenproof.base.wording import cause_of
 from tokenproof.tokenizer import byte_level
 from tokenproof.tokenizer.implementations import Implementation, spelt_text
 from tokenproof.tokenizer.tokenizer_file import bad_tokenizer

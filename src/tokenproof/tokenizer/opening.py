@@ -6,8 +6,8 @@ import os
 import re
 from pathlib import Path
 
-from tokenproof.core.files import StrPath
-from tokenproof.core.findings import Error, Where
+from tokenproof.base.files import StrPath
+from tokenproof.base.findings import Error, Where
 from tokenproof.tokenizer.gguf_file import is_gguf
 from tokenproof.tokenizer.hub import find_file
 from tokenproof.tokenizer.maker_reference import described

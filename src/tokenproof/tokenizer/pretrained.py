@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from tokenproof.core.extras import require
-from tokenproof.core.files import raise_if_out_of_memory
-from tokenproof.core.findings import Error, Where
-from tokenproof.core.hints import Hint
-from tokenproof.core.wording import cause_of
+from tokenproof.base.extras import require
+from tokenproof.base.files import raise_if_out_of_memory
+from tokenproof.base.findings import Error, Where
+from tokenproof.base.hints import Hint
+from tokenproof.base.wording import cause_of
 
 # These model types count positions from the pad id on, so two rows of their table are never used.
 _POSITIONS_AFTER_PAD = ("camembert", "longformer", "mpnet", "roberta", "xlm-roberta")

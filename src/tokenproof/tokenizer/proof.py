@@ -11,8 +11,8 @@ from itertools import chain
 
 import numpy as np
 
-from tokenproof.core.arrays import first_difference
-from tokenproof.core.findings import Finding, Mismatch
+from tokenproof.base.arrays import first_difference
+from tokenproof.base.findings import Finding, Mismatch
 from tokenproof.tokenizer.disputed_characters import CharacterJudge, revealing_pair
 from tokenproof.tokenizer.engine import Encoded, FastEngine, LoadEngine, try_encode
 from tokenproof.tokenizer.probes import probe_texts

@@ -1,6 +1,6 @@
 """Rendering a chat template, which is a stranger's program.
 
-Jinja's sandbox keeps it from Python's objects. Render only in a `core.confined` process, which
+Jinja's sandbox keeps it from Python's objects. Render only in a `base.confined` process, which
 bounds its time and memory. The filters and functions are those that transformers offers.
 """
 
@@ -14,7 +14,7 @@ import jinja2
 from jinja2 import ext, meta, nodes, parser, sandbox, utils
 from jinja2.runtime import Context, LoopContext
 
-from tokenproof.core.confined import allow_more_time
+from tokenproof.base.confined import allow_more_time
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _SAFE_ATTRIBUTES: dict[type, set[str]] = {

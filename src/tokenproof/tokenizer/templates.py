@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenproof.core.confined import LIMITS, Confined, Stopped
-from tokenproof.core.findings import Error, Where
+from tokenproof.base.confined import LIMITS, Confined, Stopped
+from tokenproof.base.findings import Error, Where
 from tokenproof.tokenizer.tokenizer_file import read_bounded, read_settings
 
 _MOST_BYTES = 1_000_000

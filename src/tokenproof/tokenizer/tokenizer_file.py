@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tokenproof.core.arguments import bad_argument
-from tokenproof.core.files import system_errors
-from tokenproof.core.findings import Error, Where
+from tokenproof.base.arguments import bad_argument
+from tokenproof.base.files import system_errors
+from tokenproof.base.findings import Error, Where
 from tokenproof.tokenizer.hub import Repository
 
 if TYPE_CHECKING:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokenproof.core.findings import Error, Where
-from tokenproof.core.hints import Hint
-from tokenproof.core.wording import listing
+from tokenproof.base.findings import Error, Where
+from tokenproof.base.hints import Hint
+from tokenproof.base.wording import listing
 from tokenproof.tokenizer.reference import Reference
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile, bad_tokenizer
 

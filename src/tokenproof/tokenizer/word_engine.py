@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from tokenproof.core.arrays import offsets_from
+from tokenproof.base.arrays import offsets_from
 from tokenproof.tokenizer import word_kernels as kernels
 from tokenproof.tokenizer.engine import Encoded
 from tokenproof.tokenizer.implementations import WORD_MARK

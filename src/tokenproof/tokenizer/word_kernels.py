@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.core.kernels import inlined, kernel
+from tokenproof.base.kernels import inlined, kernel
 
 Array = NDArray[Any]
 

@@ -8,18 +8,18 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from tokenproof.base.findings import Damaged, Finding, Severity, Where
+from tokenproof.base.hints import Hint
 from tokenproof.check.data import conversations, ids
 from tokenproof.check.data.frames import check_frames
 from tokenproof.check.data.masks import EVERY, LAST, SOME, WHOLE
 from tokenproof.check.data.own_messages import compare_with_messages
 from tokenproof.check.data.subject import Setting, Subject
-from tokenproof.core.findings import Damaged, Finding, Severity, Where
-from tokenproof.core.hints import Hint
 from tokenproof.dataset.fit import wrong_width
 from tokenproof.dataset.leaks import leak_into_train
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import SLICE_ITEMS
-from tokenproof.kinds.chat.suitability import beyond_embeddings, embedding_count
+from tokenproof.prepare.chat.suitability import beyond_embeddings, embedding_count
 
 # About how many tokens are rendered again from a table's own messages, unless all are.
 _TOKENS_RENDERED = 100_000

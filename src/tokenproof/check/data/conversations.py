@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tokenproof.base.findings import Finding, Severity
+from tokenproof.base.hints import Hint
+from tokenproof.base.wording import quoted
 from tokenproof.check.data.grammar import Grammar, Parse
 from tokenproof.check.data.masks import EVERY, LAST, SOME, WHOLE, Row, judge_mask, replies_in
 from tokenproof.check.data.probing import IN_REPLY, START
 from tokenproof.check.data.spelling import readable
-from tokenproof.core.findings import Finding, Severity
-from tokenproof.core.hints import Hint
-from tokenproof.core.wording import quoted
 from tokenproof.dataset.split import Split
 
 GROUP_TOKENS = 1 << 19

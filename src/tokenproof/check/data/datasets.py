@@ -8,19 +8,19 @@ from typing import Any
 
 from msgspec import UNSET, UnsetType
 
+from tokenproof.base.findings import Error, Finding
+from tokenproof.base.wording import count, listing
 from tokenproof.check.data.checks import CUTS, NAMES, Outcome, check_splits
 from tokenproof.check.data.subject import Setting
-from tokenproof.core.findings import Error, Finding
-from tokenproof.core.wording import count, listing
 from tokenproof.dataset.dataset import TABLES, Dataset
 from tokenproof.dataset.listing import doubtful_splits
 from tokenproof.dataset.memory import MOST_ROWS
 from tokenproof.jobs.manifest import checked
-from tokenproof.kinds.chat.chat_format import ChatFormat, with_model_settings
-from tokenproof.kinds.chat.settings import ChatSettings
-from tokenproof.kinds.verification import IdFigures, Verification, VerifyFigures
+from tokenproof.jobs.workers.executor import Executor
+from tokenproof.prepare.chat.chat_format import ChatFormat, with_model_settings
+from tokenproof.prepare.chat.settings import ChatSettings
+from tokenproof.prepare.verification import IdFigures, Verification, VerifyFigures
 from tokenproof.tokenizer.tokenizer import Tokenizer
-from tokenproof.workers.executor import Executor
 
 
 class ForeignFigures(IdFigures, kw_only=True):

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tokenproof.base.findings import Finding, Severity, Where
+from tokenproof.base.hints import Hint
+from tokenproof.base.wording import quoted
 from tokenproof.check.data.spelling import Speller
 from tokenproof.check.data.subject import Subject
-from tokenproof.core.findings import Finding, Severity, Where
-from tokenproof.core.hints import Hint
-from tokenproof.core.wording import quoted
 from tokenproof.dataset.delimiters import Delimiter, evident_delimiter
 from tokenproof.dataset.stored import SLICE_ITEMS, Positions, StoredTokens
 

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenproof.base.confined import LIMITS, Confined, Stopped
+from tokenproof.base.findings import Error, Where
 from tokenproof.check.data import probing
 from tokenproof.check.data.probing import END, IN_REPLY, REASONING, REPLY, START, USER, Joint
 from tokenproof.check.data.spelling import ADDED, SPECIAL, Speller
-from tokenproof.core.confined import LIMITS, Confined, Stopped
-from tokenproof.core.findings import Error, Where
-from tokenproof.kinds.chat.chat_format import ChatFormat
+from tokenproof.prepare.chat.chat_format import ChatFormat
 from tokenproof.tokenizer.tokenizer import Tokenizer
 
 # A shorter system message could be part of the template's own opening by chance.

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import xxhash
 
-from tokenproof.core.findings import Finding, Severity, Where
-from tokenproof.core.hints import Hint
+from tokenproof.base.findings import Finding, Severity, Where
+from tokenproof.base.hints import Hint
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import SLICE_ITEMS, FileArray, Positions, StoredTokens
 

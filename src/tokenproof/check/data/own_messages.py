@@ -13,20 +13,20 @@ from itertools import pairwise, zip_longest
 import msgspec
 import numpy as np
 
+from tokenproof.base.confined import Confined, Stopped
+from tokenproof.base.findings import Finding
 from tokenproof.check.data.conversations import rows_of
 from tokenproof.check.data.grammar import Grammar
 from tokenproof.check.data.masks import Row
 from tokenproof.check.data.probing import IN_REPLY, REASONING, VARIABLE
 from tokenproof.check.data.spelling import readable
-from tokenproof.core.confined import Confined, Stopped
-from tokenproof.core.findings import Finding
 from tokenproof.dataset.split import Split
-from tokenproof.kinds.chat.conversation import Request
-from tokenproof.kinds.chat.settings import ChatSettings
-from tokenproof.kinds.chat.shapes.record import ConversationReader
-from tokenproof.kinds.chat.shapes.values import parsed, without_nulls
-from tokenproof.kinds.chat.template import ChatTemplate
-from tokenproof.records.batch import BadRecord
+from tokenproof.inputs.batch import BadRecord
+from tokenproof.prepare.chat.conversation import Request
+from tokenproof.prepare.chat.settings import ChatSettings
+from tokenproof.prepare.chat.shapes.record import ConversationReader
+from tokenproof.prepare.chat.shapes.values import parsed, without_nulls
+from tokenproof.prepare.chat.template import ChatTemplate
 
 _BYTES_AROUND = 40
 _HINT = "Make the ids from that column. If it is not the row's source, drop it."

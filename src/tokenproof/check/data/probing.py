@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from tokenproof.kinds.chat.conversation import Json, Request
-from tokenproof.kinds.chat.settings import ChatSettings
-from tokenproof.kinds.chat.template import ChatTemplate
+from tokenproof.prepare.chat.conversation import Json, Request
+from tokenproof.prepare.chat.settings import ChatSettings
+from tokenproof.prepare.chat.template import ChatTemplate
 
 # The places in a conversation that hold free text are called slots. START and END hold none.
 START, END = "the start", "the end"

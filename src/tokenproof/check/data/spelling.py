@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.core.arrays import offsets_from
+from tokenproof.base.arrays import offsets_from
 from tokenproof.tokenizer.tokenizer import Tokenizer
 
 # No UTF-8 holds these bytes. One stands before each special token, and each other added token.

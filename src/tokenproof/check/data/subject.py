@@ -9,19 +9,19 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from tokenproof.base.confined import Confined
+from tokenproof.base.findings import Finding
 from tokenproof.check.data.grammar import Grammar
 from tokenproof.check.data.own_messages import MessageRenderer
 from tokenproof.check.data.probing import REPLY, USER
-from tokenproof.core.confined import Confined
-from tokenproof.core.findings import Finding
 from tokenproof.dataset.delimiters import Delimiter, with_documents
 from tokenproof.dataset.fit import unfit_tokenizer
 from tokenproof.dataset.lazy_tokenizer import LazyTokenizer
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import SLICE_ITEMS, Positions, StoredTokens, bounds_in
-from tokenproof.kinds.chat.chat_format import ChatFormat
+from tokenproof.jobs.workers.executor import Executor
+from tokenproof.prepare.chat.chat_format import ChatFormat
 from tokenproof.tokenizer.tokenizer import Tokenizer
-from tokenproof.workers.executor import Executor
 
 _DOCUMENTS_SAMPLED = 200
 _TOKENS_SAMPLED = 20_000

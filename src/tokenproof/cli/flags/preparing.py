@@ -15,7 +15,6 @@ from tokenproof.cli.flags.common import (
 
 def add_prepare_tokens(parser: Parser) -> None:
     _documents(parser)
-    add_where(parser.add_argument_group("choosing records").add_argument)
     add = parser.add_argument_group("tokens").add_argument
     add(
         "--tokenizer",
@@ -140,6 +139,7 @@ def add_prepare_entropy(parser: Parser) -> None:
 def _documents(parser: Parser) -> None:
     _inputs_and_output(parser, "CSV, TSV or plain text")
     add_reading(parser, "keep only the first N documents")
+    add_where(parser.add_argument_group("choosing records").add_argument)
 
 
 def _inputs_and_output(parser: Parser, last_formats: str) -> None:

@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tokenproof.base.files import StrPath
 from tokenproof.compat.blt.iterators import ArrowFileIteratorState, BltExample, PreprocessIterator
 from tokenproof.compat.blt.patcher import Patcher, PatcherArgs, PatchingModeEnum
 from tokenproof.compat.blt.tokenizer import TokenizerArgs
-from tokenproof.core.files import StrPath
-from tokenproof.kinds.entropy.checkpoint import find_checkpoint, save_checkpoint
-from tokenproof.kinds.entropy.model import EntropyModel, entropy, load_model
-from tokenproof.kinds.entropy.shape import shape_from
+from tokenproof.prepare.entropy.checkpoint import find_checkpoint, save_checkpoint
+from tokenproof.prepare.entropy.model import EntropyModel, entropy, load_model
+from tokenproof.prepare.entropy.shape import shape_from
 
 __all__ = [
     "BLT_DATA",

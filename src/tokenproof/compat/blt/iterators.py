@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from tokenproof.base.arguments import bad_argument, require_integer
 from tokenproof.compat.blt.patcher import PatcherArgs, PatchingModeEnum
 from tokenproof.compat.blt.strict import Strict
 from tokenproof.compat.blt.tokenizer import TokenizerArgs
-from tokenproof.core.arguments import bad_argument, require_integer
-from tokenproof.kinds.entropy import shard_files
-from tokenproof.kinds.entropy.model import torch
-from tokenproof.kinds.entropy.settings import EntropySettings
-from tokenproof.records.corpus import Corpus
-from tokenproof.records.input import file_input
-from tokenproof.records.reader import Reader
+from tokenproof.inputs.corpus import Corpus
+from tokenproof.inputs.input import file_input
+from tokenproof.inputs.reader import Reader
+from tokenproof.prepare.entropy import shard_files
+from tokenproof.prepare.entropy.model import torch
+from tokenproof.prepare.entropy.settings import EntropySettings
 
 
 class BltExample(Strict):

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from tokenproof.base.arguments import bad_argument
 from tokenproof.compat.blt.strict import Strict
-from tokenproof.core.arguments import bad_argument
-from tokenproof.kinds.entropy.checkpoint import find_checkpoint
-from tokenproof.kinds.entropy.model import Tensor, entropy, load_model, torch
-from tokenproof.kinds.entropy.patching import RELEASED_THRESHOLD, PatchRule
-from tokenproof.kinds.entropy.scoring import score
-from tokenproof.kinds.entropy.shard_files import first_not_finite
+from tokenproof.prepare.entropy.checkpoint import find_checkpoint
+from tokenproof.prepare.entropy.model import Tensor, entropy, load_model, torch
+from tokenproof.prepare.entropy.patching import RELEASED_THRESHOLD, PatchRule
+from tokenproof.prepare.entropy.scoring import score
+from tokenproof.prepare.entropy.shard_files import first_not_finite
 
 
 class PatchingModeEnum(StrEnum):

@@ -1,6 +1,6 @@
 """BLT's arguments and states are pydantic models, and its users call their methods."""
 
-from tokenproof.core.extras import require
+from tokenproof.base.extras import require
 
 require("pydantic", "entropy", "tokenproof.compat.blt")
 

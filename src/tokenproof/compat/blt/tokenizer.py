@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from tokenproof.base.arguments import bad_argument
+from tokenproof.base.extras import require
+from tokenproof.base.files import StrPath
+from tokenproof.base.findings import Error, Where
 from tokenproof.compat.blt.strict import Strict
-from tokenproof.core.arguments import bad_argument
-from tokenproof.core.extras import require
-from tokenproof.core.files import StrPath
-from tokenproof.core.findings import Error, Where
-from tokenproof.kinds.entropy.tokens import BOS, BPE_DELIMITER, EOS, FIRST_BYTE
+from tokenproof.prepare.entropy.tokens import BOS, BPE_DELIMITER, EOS, FIRST_BYTE
 
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tokenproof.base.extras import require
+from tokenproof.base.files import StrPath
 from tokenproof.compat.kronllm.paths import dataset_paths
-from tokenproof.core.extras import require
-from tokenproof.core.files import StrPath
 from tokenproof.dataset.stored import Positions
 from tokenproof.loader.batch import Drawn, batch_of
 from tokenproof.loader.token_samples import rows_at

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenproof.core.files import StrPath
+from tokenproof.base.files import StrPath
 from tokenproof.tokenizer.vocabulary import BYTE_DELIMITER
 
 EOT = BYTE_DELIMITER

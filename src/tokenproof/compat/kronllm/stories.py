@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tokenproof.base.arguments import bad_argument
+from tokenproof.base.extras import require
+from tokenproof.base.files import system_errors
+from tokenproof.base.findings import Error, Where
 from tokenproof.compat.kronllm.paths import EOT, data_folder, dataset_paths
-from tokenproof.core.arguments import bad_argument
-from tokenproof.core.extras import require
-from tokenproof.core.files import system_errors
-from tokenproof.core.findings import Error, Where
-from tokenproof.kinds.tokens.prepare import prepare_tokens
+from tokenproof.prepare.tokens.prepare import prepare_tokens
 from tokenproof.tokenizer.opening import find_tokenizer
 from tokenproof.tokenizer.reference import load_reference
 from tokenproof.tokenizer.tokenizer_file import FILENAME

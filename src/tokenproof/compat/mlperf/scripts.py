@@ -11,22 +11,22 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokenproof.commands.diff import diff
-from tokenproof.core.arguments import bad_argument, require_integer
-from tokenproof.core.files import StagedFile, system_errors
-from tokenproof.core.findings import Error, Finding, Where
-from tokenproof.core.wording import count, listing
-from tokenproof.kinds.bert.features import row_shape
-from tokenproof.kinds.bert.samples import Run
-from tokenproof.kinds.bert.settings import PRESETS, BertSettings, picked
-from tokenproof.kinds.bert.text import read_text
-from tokenproof.kinds.bert.vocabulary import find_vocabulary
-from tokenproof.records.batch import Unreadable
-from tokenproof.report.report import Figures, Report
-from tokenproof.report.summary import Summary
-from tokenproof.tables import tfrecord
-from tokenproof.tables.files import opened, read_table
-from tokenproof.workers.pool import Pool, worker_count
+from tokenproof.base.arguments import bad_argument, require_integer
+from tokenproof.base.files import StagedFile, system_errors
+from tokenproof.base.findings import Error, Finding, Where
+from tokenproof.base.report.report import Figures, Report
+from tokenproof.base.report.summary import Summary
+from tokenproof.base.wording import count, listing
+from tokenproof.check.diff.check import diff
+from tokenproof.dataset.tables import tfrecord
+from tokenproof.dataset.tables.files import opened, read_table
+from tokenproof.inputs.batch import Unreadable
+from tokenproof.jobs.workers.pool import Pool, worker_count
+from tokenproof.prepare.bert.features import row_shape
+from tokenproof.prepare.bert.samples import Run
+from tokenproof.prepare.bert.settings import PRESETS, BertSettings, picked
+from tokenproof.prepare.bert.text import read_text
+from tokenproof.prepare.bert.vocabulary import find_vocabulary
 
 _PARTS = 500
 _EVAL_SAMPLES = 10_000

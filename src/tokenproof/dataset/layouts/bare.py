@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.core.files import Bytes
-from tokenproof.core.findings import Error, Where
-from tokenproof.core.hints import Hint
+from tokenproof.base.files import Bytes
+from tokenproof.base.findings import Error, Where
+from tokenproof.base.hints import Hint
+from tokenproof.base.storage.paths import AnyPath, head_of
 from tokenproof.dataset.layouts.layout import (
     Layout,
     RowWriter,
@@ -26,7 +27,6 @@ from tokenproof.dataset.sources import sources_name
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import FileArray, Positions, StoredIndex, StoredTokens, damaged
 from tokenproof.dataset.width import evident_dtype
-from tokenproof.storage.paths import AnyPath, head_of
 
 # OLMo's files of bare ids are named .npy, though they have no header.
 _SUFFIXES_OF_IDS = (".bin", ".npy")

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenproof.base.storage.paths import AnyPath
 from tokenproof.dataset.layouts.layout import Layout, RowWriter, Sink
 from tokenproof.dataset.rows import Rows
 from tokenproof.dataset.sources import sources_name
 from tokenproof.dataset.split import Split
+from tokenproof.dataset.tables.files import read_table
 from tokenproof.dataset.unpacking import CONVERSATION_FIELDS, unpack
-from tokenproof.storage.paths import AnyPath
-from tokenproof.tables.files import read_table
 
 
 class Columns(Layout):
@@ -26,7 +26,7 @@ class Columns(Layout):
         self.writes_rows = name == "parquet"
 
     def recognises(self, path: AnyPath, head: bytes) -> bool:
-        return False  # `tables.files` tells the formats apart.
+        return False  # `dataset.tables.files` tells the formats apart.
 
     def read_listed(self, paths: list[AnyPath], dtype: np.dtype[Any]) -> Split:
         tables = {path: read_table(path, self.name, CONVERSATION_FIELDS) for path in paths}

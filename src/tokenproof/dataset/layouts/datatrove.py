@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from tokenproof.base.storage.paths import AnyPath
 from tokenproof.dataset.layouts.bare import BareWriter, bare_dtype, indexed_ids
 from tokenproof.dataset.layouts.layout import Layout, Target, Widths, Writer, beside
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import StoredIndex, damaged
-from tokenproof.storage.paths import AnyPath
 
 HELD_OUT = ".heldout"
 # Before version 0.3, datatrove recorded no width.

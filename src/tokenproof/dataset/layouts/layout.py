@@ -5,11 +5,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tokenproof.core.files import Bytes, Stage
+from tokenproof.base.files import Bytes, Stage
+from tokenproof.base.storage.paths import AnyPath
 from tokenproof.dataset.rows import Rows
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import Positions
-from tokenproof.storage.paths import AnyPath
 
 
 @dataclass(frozen=True)

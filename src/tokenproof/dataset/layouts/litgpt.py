@@ -7,11 +7,11 @@ import struct
 
 import numpy as np
 
+from tokenproof.base.storage.paths import AnyPath, head_of
 from tokenproof.dataset.layouts.layout import Layout, Widths
 from tokenproof.dataset.layouts.megatron import INTEGER_TYPES
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import FileArray, StoredTokens, damaged
-from tokenproof.storage.paths import AnyPath, head_of
 
 _HEADER = struct.Struct("<7sQBQ")
 

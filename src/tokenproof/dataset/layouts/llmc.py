@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from tokenproof.core.files import Bytes, StagedFile
-from tokenproof.core.findings import Error
-from tokenproof.core.hints import Hint
+from tokenproof.base.files import Bytes, StagedFile
+from tokenproof.base.findings import Error
+from tokenproof.base.hints import Hint
+from tokenproof.base.storage.paths import AnyPath, head_of
 from tokenproof.dataset.layouts.layout import Layout, Target, Widths, Writer
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import FileArray, Positions, StoredIndex, StoredTokens, damaged
-from tokenproof.storage.paths import AnyPath, head_of
 
 SHARD_TOKENS = 100_000_000
 _MOST_TOKENS = 2**31 - 1

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from tokenproof.core.files import Bytes
-from tokenproof.core.findings import Error
-from tokenproof.core.hints import Hint
+from tokenproof.base.files import Bytes
+from tokenproof.base.findings import Error
+from tokenproof.base.hints import Hint
+from tokenproof.base.storage.paths import AnyPath, head_of
 from tokenproof.dataset.layouts.layout import Layout, Target, Widths, Writer
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import SLICE_ITEMS, FileArray, Positions, StoredTokens, damaged
-from tokenproof.storage.paths import AnyPath, head_of
 
 MAGIC = b"MMIDIDX\0\0"
 # Magic, version, type code, S, and D + 1.

@@ -2,12 +2,12 @@
 
 import math
 
-from tokenproof.core.arrays import npy_header
-from tokenproof.core.findings import Error, Where
+from tokenproof.base.arrays import npy_header
+from tokenproof.base.findings import Error, Where
+from tokenproof.base.storage.paths import AnyPath
 from tokenproof.dataset.layouts.layout import Layout, Widths
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import FileArray, StoredTokens, damaged
-from tokenproof.storage.paths import AnyPath
 
 
 class Npy(Layout):

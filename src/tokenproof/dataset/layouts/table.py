@@ -1,11 +1,11 @@
 """The layouts by name, and reading another tool's files in whichever of them they have."""
 
-from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 
-from tokenproof.core.hints import Hint
+from tokenproof.base.hints import Hint
+from tokenproof.base.storage.paths import AnyPath, head_of
 from tokenproof.dataset.layouts.bare import Bare
 from tokenproof.dataset.layouts.columns import Columns
 from tokenproof.dataset.layouts.datatrove import Datatrove
@@ -14,10 +14,9 @@ from tokenproof.dataset.layouts.litgpt import LitGpt
 from tokenproof.dataset.layouts.llmc import Llmc
 from tokenproof.dataset.layouts.megatron import Megatron
 from tokenproof.dataset.layouts.npy import Npy
-from tokenproof.dataset.split import Split, concat
+from tokenproof.dataset.split import Split, end_to_end
 from tokenproof.dataset.stored import damaged
-from tokenproof.storage.paths import AnyPath, head_of
-from tokenproof.tables.files import TableFile
+from tokenproof.dataset.tables.files import TableFile
 
 # A file has the first layout that recognises it, or else holds bare ids.
 LAYOUTS: dict[str, Layout] = {
@@ -48,7 +47,7 @@ def read_files(paths: list[AnyPath], widths: Widths) -> Split:
                 f"{paths[0].name} is {first.layout.name} with {first.ids.dtype.name}."
             )
             raise damaged(path, "files-differ", cause, "Name the files of one dataset only.")
-    return replace(concat(parts), joined_from=())
+    return end_to_end(parts)
 
 
 def read_tables(tables: list[TableFile]) -> Split:

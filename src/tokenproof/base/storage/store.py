@@ -1,0 +1,126 @@
+"""What a remote store can do, and how its failures are retried and worded."""
+
+import random
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeVar
+
+from tokenproof.base.findings import Error, Where
+
+Result = TypeVar("Result")
+
+# Long enough for a server to restart, and short enough for an error within a minute.
+PATIENCE_SECONDS = 35.0
+_LONGEST_PAUSE_SECONDS = 2.0
+_LEAST_UPLOAD_ATTEMPTS = 3
+# How long in all a server may have us wait with Retry-After.
+_MOST_ASKED_SECONDS = 600
+_LOGIN = re.compile(r"(?<=://)[^/\s]*:[^\s]*@(?=[^@\s]*(\s|$))|(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(?i)(https?://[^\s?#]*)[?#]\S*")
+_KEY_HINTS = {
+    "s3": "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, and their rights. "
+    "For a public bucket, set FSSPEC_S3_ANON=true.",
+    "hf": "Check the name. For a gated or private one, log in with `hf auth login`.",
+}
+
+
+class Status(NamedTuple):
+    """Named as in `os.stat_result`. The time is a number that changes with the content."""
+
+    st_size: int
+    st_mtime_ns: int
+    st_ino: int = 0
+    is_sequential: bool = False
+
+
+class Transient(Exception):
+    """A request failed, and may succeed later. The message holds no credential."""
+
+    def __init__(self, cause: str, retry_after: str | None = None) -> None:
+        super().__init__(cause)
+        self.asked_seconds = _seconds_until(retry_after)
+
+
+class Store(Protocol):
+    """A missing file is FileNotFoundError, and a refusal PermissionError."""
+
+    def status(self, url: str) -> Status | None:
+        """None for a folder."""
+
+    def listing(self, url: str, pattern: bool, deep: bool) -> dict[str, Status | None]:
+        """The entries of a folder, all files below it, or whatever matches a pattern."""
+
+    def pinned(self, url: str) -> str:
+        """The URL with the commit that it stands for now, if the store has commits."""
+
+    def read(self, url: str, start: int, stop: int | None) -> bytes: ...
+
+    def write(self, url: str, content: bytes | Path) -> None:
+        """The object appears whole or not at all."""
+
+    def copy(self, source: str, target: str) -> None:
+        """Inside the store. The target appears whole or not at all."""
+
+    def remove(self, urls: list[str]) -> None: ...
+
+
+def redacted(text: str) -> str:
+    """Without the login and the query of each URL in it, either of which may be a secret."""
+    return _QUERY.sub(r"\1", _LOGIN.sub("", text))
+
+
+def is_storage_error(error: object) -> bool:
+    """Whether a remote store failed. Asking it for anything more would only be slow."""
+    return isinstance(error, Error) and error.finding.code.startswith("storage-")
+
+
+def with_retries(
+    url: str, request: Callable[[], Result], patience: float | None = None, is_upload: bool = False
+) -> Result:
+    """No library's own message is passed on, since some quote the signed request."""
+    attempt, least = 0, _LEAST_UPLOAD_ATTEMPTS if is_upload else 1
+    patience = PATIENCE_SECONDS if patience is None else patience
+    pause, where, started, asked = 0.1, Where(redacted(url)), time.monotonic(), 0.0
+    while True:
+        attempt += 1
+        try:
+            return request()
+        except FileNotFoundError:
+            raise FileNotFoundError(2, "No such file", where.file) from None
+        except PermissionError as refusal:
+            hint = _KEY_HINTS.get(url.partition(":")[0], "Check the login or signature in the URL.")
+            raise Error("storage-denied", f"Access was refused ({refusal}).", where, hint) from None
+        except Transient as failure:
+            # The time allowed for retries starts at the first failure, not at the start of the
+            # request.
+            if is_upload and attempt == 1:
+                started = time.monotonic()
+            waited, wait = time.monotonic() - started, failure.asked_seconds
+            asked += wait
+            if asked > _MOST_ASKED_SECONDS or (
+                waited - asked + wait + pause > patience and attempt >= least
+            ):
+                cause = f"{failure}; it asks to wait {wait:.0f} s" if wait else failure
+                raise Error(
+                    "storage-unreachable",
+                    f"The store gave no proper answer in {waited:.0f} s of trying ({cause}).",
+                    where,
+                    "Check the address and the connection, then run the same command again: "
+                    "finished work is kept.",
+                ) from None
+        time.sleep(wait or pause * random.uniform(0.5, 1))
+        pause = pause if wait else min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def _seconds_until(retry_after: str | None) -> float:
+    """The Retry-After header is a number of seconds, or a date."""
+    from email.utils import parsedate_to_datetime
+
+    try:
+        if retry_after is None or retry_after.strip().isdecimal():
+            return float(retry_after or 0)
+        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    except ValueError:
+        return 0.0

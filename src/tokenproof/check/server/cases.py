@@ -1,0 +1,215 @@
+"""The conversations to replay, and the ids that the chat rule gives for them."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from tokenproof.base.findings import Error, Finding, Where
+from tokenproof.base.hints import Hint
+from tokenproof.base.storage.paths import as_path
+from tokenproof.dataset.dataset import Dataset
+from tokenproof.dataset.opening import find_dataset
+from tokenproof.dataset.sources import locate
+from tokenproof.inputs import ambiguities
+from tokenproof.inputs.batch import BadRecord
+from tokenproof.inputs.corpus import Corpus
+from tokenproof.inputs.discovery import Discovery
+from tokenproof.inputs.folders import every_file
+from tokenproof.inputs.input import Input, Inputs
+from tokenproof.inputs.options import RecordOptions
+from tokenproof.inputs.reader import Reader
+from tokenproof.jobs.manifest import FILENAME, checked, is_manifest
+from tokenproof.prepare.chat.chat_format import ChatFormat, with_model_settings
+from tokenproof.prepare.chat.conversation import Conversation, Json, Message
+from tokenproof.prepare.chat.encode import ChatEncoder, accepted
+from tokenproof.prepare.chat.prepare import template_variables
+from tokenproof.prepare.chat.probes import PROBES
+from tokenproof.prepare.chat.settings import ChatSettings
+from tokenproof.prepare.chat.shapes.record import ConversationReader
+from tokenproof.tokenizer.tokenizer import Tokenizer
+from tokenproof.tokenizer.tokenizer_file import TokenizerFile
+
+_PREPARE_FIRST = Hint("Prepare it with `prepare chat`, and pass that folder as {--data}.")
+
+
+@dataclass(frozen=True)
+class Case:
+    """`record` is in the form of OpenAI's requests, and its last message is the reply."""
+
+    name: str
+    record: Json
+    # The prompt and the reply, with its stop token. The reply begins at `start`.
+    ids: list[int]
+    start: int
+    is_probe: bool = True
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.ids[: self.start]
+
+    @property
+    def request(self) -> Json:
+        return self.record | {"messages": self.record["messages"][:-1]}
+
+
+class Rule:
+    """The chat rule, in the format that the model was trained with."""
+
+    def __init__(self, file: TokenizerFile, trained: ChatSettings) -> None:
+        template_variables(trained, Where(file.name))
+        settings = ChatSettings(
+            turns="last",
+            # Servers parse special tokens in a message. One probe reports that.
+            special_tokens="parse",
+            on_error="skip",
+            eot=trained.eot,
+            template=trained.template,
+            tool_template=trained.tool_template,
+            template_tokens=trained.template_tokens,
+            template_option={k: v for k, v in trained.template_option.items() if k != "date"},
+        )
+        self.format = ChatFormat(file, settings)
+        self._encode = ChatEncoder(self.format, "plain")
+
+    def case(self, name: str, record: Json) -> Case:
+        """Raises BadRecord."""
+        [sequence] = accepted(self._encode([json.dumps(record)])[0]).sequences
+        return Case(name, record, sequence.ids.tolist(), sequence.replies[-1][0])
+
+    def encode(self, text: str) -> list[int]:
+        return self.format.tokenizer.ids(text)
+
+    def decode(self, ids: list[int]) -> str:
+        """An id that the tokenizer lacks gives no text."""
+        return self.format.tokenizer.decode([n for n in ids if 0 <= n < self.tokenizer.size])
+
+    def shown(self, ids: list[int]) -> dict[str, Any]:
+        """As the value of a finding."""
+        return {"text": self.decode(ids), "ids": ids, "tokens": [self.decode([n]) for n in ids]}
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.format.file)
+
+    @cached_property
+    def ids_by_bytes(self) -> dict[bytes, int]:
+        """For servers that name a token only by its bytes. Of equal ones, the last is meant."""
+        return {spelt: number for number, spelt in enumerate(self.tokenizer.token_bytes() or [])}
+
+
+def rule_and_cases(
+    model: TokenizerFile, data: Inputs | None, limit: int, findings: list[Finding]
+) -> tuple[Rule, list[Case]]:
+    """The probes that the template takes, and then the user's conversations."""
+    folder = _chat_folder(data)
+    own = with_model_settings(ChatSettings(), model, None, None)
+    if folder and folder.manifest:
+        trained = checked(folder.path, folder.manifest.settings, ChatSettings)
+        # The model's own tokenizer may have been changed when it was saved.
+        with suppress(Error):
+            model = folder.lazy_tokenizer.require().file or model
+        own = trained if trained.template else own
+    rule, cases = Rule(model, own), []
+    for name, probe in PROBES.items():
+        with suppress(BadRecord):  # The model knows no such conversation.
+            cases.append(rule.case(name, _as_request(_reader(ChatSettings())(json.dumps(probe)))))
+    if data is not None:
+        cases += islice(_users_cases(rule, data, folder, findings), limit)
+    if not cases:
+        cause = "The model's template refuses every probe, so there is nothing to replay."
+        hint = Hint("Pass {--data} with a chat folder that was prepared for this model.")
+        raise Error("template-refused", cause, Where(model.name), hint)
+    return rule, cases
+
+
+def _chat_folder(data: Inputs | None) -> Dataset | None:
+    if not isinstance(data, str | os.PathLike) or not is_manifest(as_path(data) / FILENAME):
+        return None
+    dataset = find_dataset(as_path(data))
+    if not (dataset.folder and dataset.folder.has_mask):
+        raise Error("not-a-dataset", "This folder holds no chat data.", Where(os.fspath(data)))
+    return dataset
+
+
+def _users_cases(
+    rule: Rule, data: Inputs, folder: Dataset | None, findings: list[Finding]
+) -> Iterator[Case]:
+    settings, sources = ChatSettings(), []
+    if folder and folder.folder and folder.manifest:
+        settings = checked(folder.path, folder.manifest.settings, ChatSettings)
+        for origin in folder.folder.origins:
+            files = list(filter(None, locate(origin.inputs, folder.path)))
+            sources += [(files, origin.options)] if files and origin.options else []
+        if not sources:
+            message = "The inputs of this folder are gone, so only the probes were replayed."
+            findings.append(Finding("inputs-missing", "warning", message, Where(str(folder.path))))
+    else:
+        discovery = Discovery()
+        discovery.add(data, "train")
+        sources.append((every_file(discovery).inputs, RecordOptions.of(settings)))
+    read = _reader(settings)
+    for files, options in sources:
+        for where, source in _records(files, options):
+            try:
+                case = rule.case(str(where), _as_request(read(source)))
+            except BadRecord as bad:
+                if folder:  # `prepare` has dealt with it.
+                    continue
+                raise Error(bad.code, bad.cause, where, _PREPARE_FIRST) from None
+            yield replace(case, is_probe=False)
+
+
+def _records(files: list[Input], options: RecordOptions) -> Iterator[tuple[Where, str]]:
+    reader = Reader(options, settled=ambiguities.ALL)
+    reader.missing_flags = ("--on-error", "--include")
+    for file in files:
+        with Corpus([file], reader) as corpus:
+            ledger = corpus.ledger()
+            for chunk in corpus.read(ledger):
+                for number, source in zip(chunk.own_records().tolist(), chunk.records, strict=True):
+                    yield Where(file.base_name, record=number), source
+            if len(files) == 1:
+                ledger.require_documents()
+
+
+class _AnyKey(frozenset[str]):
+    def __contains__(self, _key: object) -> bool:
+        return True
+
+
+def _reader(settings: ChatSettings) -> ConversationReader:
+    """It passes every key of a message on. The rule then judges them, as it knows the template."""
+    roles = ("system", "developer", "user", "assistant", "tool")
+    return ConversationReader(settings, keys_read=dict.fromkeys(roles, _AnyKey()))
+
+
+def _as_request(conversation: Conversation) -> Json:
+    """Up to the last reply that is trained."""
+    last = max(n for n, message in enumerate(conversation.messages) if message.is_trained)
+    record: Json = {"messages": list(map(_as_sent, conversation.messages[: last + 1]))}
+    if conversation.tools:
+        record["tools"] = conversation.tools
+    if conversation.options:
+        record["chat_template_kwargs"] = conversation.options
+    return record
+
+
+def _as_sent(message: Message) -> Json:
+    sent = message.as_json()
+    sent.pop("thinking", None)
+    if len(message.texts) > 1:
+        sent["content"] = [{"type": "text", "text": text} for text in message.texts]
+    if message.calls:
+        sent["tool_calls"] = list(map(_call_as_sent, message.calls))
+    return sent
+
+
+def _call_as_sent(call: Json) -> Json:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    # The API demands an id. Mistral's templates take only one of nine characters.
+    return {"id": "call00000", **call, "function": call["function"] | {"arguments": arguments}}

@@ -1,0 +1,165 @@
+"""Any OpenAI-compatible server. Subclasses ask a particular kind for more than this API tells."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from msgspec import Meta, Struct
+
+from tokenproof.base.findings import Where
+from tokenproof.check.server.cases import Case, Rule
+from tokenproof.check.server.client import Client
+from tokenproof.prepare.chat.conversation import Json
+
+TOP_TOKENS = 20
+FORCING_BIAS = 100
+Id = Annotated[int, Meta(ge=0, lt=2**32)]
+Logprob = Annotated[float, Meta(le=0.001)]
+
+
+class Served(NamedTuple):
+    """What a server tells about its model. `header` has the keys of a GGUF file."""
+
+    header: dict[str, Any]
+    # The most tokens that it takes in one conversation.
+    window: int | None = None
+    precision: str | None = None
+
+
+class Prediction(NamedTuple):
+    """The log probabilities of the likeliest ids after `context`."""
+
+    context: list[int]
+    top: dict[int, float]
+
+
+class Card(Struct):
+    id: str
+    owned_by: str | None = None
+    meta: dict[str, Any] | None = None
+    max_model_len: int | None = None
+
+
+class Token(Struct):
+    """A token with its log probability, named by its id or else by its bytes."""
+
+    token: str = ""
+    logprob: Logprob | None = None
+    id: Id | None = None
+    bytes: list[Annotated[int, Meta(ge=0, le=255)]] | None = None
+    top_logprobs: "list[Token]" = []
+
+
+class _Logprobs(Struct):
+    content: list[Token] | None = None
+
+
+class _Message(Struct):
+    content: str | None = None
+
+
+class _Choice(Struct):
+    message: _Message
+    finish_reason: str | None = None
+    logprobs: _Logprobs | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int = 0
+
+
+class _Completion(Struct):
+    choices: Annotated[list[_Choice], Meta(min_length=1)]
+    usage: _Usage | None = None
+
+
+class Server:
+    """A method gives None, or nothing, if the server cannot tell. Any may raise `Refused`."""
+
+    kind: ClassVar[str] = "an OpenAI-compatible server"
+    # The probes that it renders otherwise, whatever its settings are.
+    known_differences: ClassVar[tuple[str, ...]] = ()
+    cuts_history: ClassVar[bool] = False
+    # What to do about each kind of fault.
+    tokenizer_hint: ClassVar[str] = "Serve the model with the tokenizer.json that made its data."
+    stop_hint: ClassVar[str] = "List the stop ids, and no others, in generation_config.json."
+    setting_hint: ClassVar[str] = "Serve the model with its own config.json."
+    window_hint: ClassVar[str] = "Give the server a longer context."
+
+    def __init__(self, ask: Client, card: Card, rule: Rule) -> None:
+        self._ask, self._card, self._rule = ask, card, rule
+        self.model = card.id
+
+    @property
+    def where(self) -> Where:
+        return self._ask.where
+
+    def template_hint(self) -> str:
+        return "Serve the model with the chat template that made its data, and the same options."
+
+    @cached_property
+    def served(self) -> Served:
+        return Served({}, self._card.max_model_len)
+
+    def prompt_ids(self, request: Json) -> list[int] | None:
+        return None
+
+    def prompt_text(self, request: Json) -> str | None:
+        return None
+
+    def prompt_length(self, request: Json) -> int | None:
+        usage = self._complete(request, max_tokens=1).usage
+        return (usage and usage.prompt_tokens) or None
+
+    def declared_stops(self) -> list[int | str]:
+        """The ids and the texts at which it says that it stops."""
+        return []
+
+    def stops_at(self, case: Case, token: int) -> bool | None:
+        """By making that token the reply."""
+        if not self._obeys_bias:
+            return None
+        return self._forced(case.request, token).finish_reason == "stop"
+
+    def predictions(self, case: Case, most: int) -> Iterator[Prediction]:
+        """This API gives probabilities only along the server's own reply."""
+        options = {"max_tokens": most, "logprobs": True, "top_logprobs": TOP_TOKENS}
+        logprobs = self._complete(case.request, **options).choices[0].logprobs
+        context = case.prompt
+        for chosen in (logprobs and logprobs.content) or ():
+            yield Prediction(context, self._top(chosen))
+            if (number := self._id_of(chosen)) is None:
+                return
+            context = [*context, number]
+
+    def _top(self, chosen: Token) -> dict[int, float]:
+        pairs = ((self._id_of(each), each.logprob) for each in chosen.top_logprobs)
+        return {n: logprob for n, logprob in pairs if n is not None and logprob is not None}
+
+    def _id_of(self, token: Token) -> int | None:
+        if token.id is not None:
+            return token.id
+        spelt = token.token.encode() if token.bytes is None else bytes(token.bytes)
+        # A server may give no text for a special token, or U+FFFD for a part of a character.
+        is_clear = spelt and "\ufffd".encode() not in spelt
+        return self._rule.ids_by_bytes.get(spelt) if is_clear else None
+
+    @cached_property
+    def _obeys_bias(self) -> bool:
+        token = self._rule.encode("zebra")[0]
+        request = {"messages": [{"role": "user", "content": "Hello."}]}
+        content = self._forced(request, token).message.content or ""
+        return content.strip().startswith(self._rule.decode([token]).strip() or "zebra")
+
+    def _forced(self, request: Json, token: int) -> _Choice:
+        # With two tokens to go, the limit cannot be what ends the first.
+        return self._complete(request, max_tokens=2, logit_bias={token: FORCING_BIAS}).choices[0]
+
+    def _complete(self, request: Json, **options: object) -> _Completion:
+        body = {**request, "model": self.model, "temperature": 0, **options}
+        return self._ask("/v1/chat/completions", _Completion, body)
+
+
+def contexts_along(case: Case, most: int) -> Iterator[list[int]]:
+    """The ids before each of the reply's first tokens."""
+    return (case.ids[:end] for end in range(case.start, min(len(case.ids), case.start + most)))

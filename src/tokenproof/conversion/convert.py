@@ -1,0 +1,240 @@
+"""`convert`: from arguments to a recipe. All that can be refused is, before anything is written."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Unpack
+
+import msgspec
+from numpy.typing import DTypeLike
+
+from tokenproof.base.arguments import bad_argument, idle_flag, require_integer
+from tokenproof.base.files import StrPath, system_errors
+from tokenproof.base.findings import Error, Finding, Severity, Where
+from tokenproof.base.hints import Hint, Option, reworded
+from tokenproof.base.report.keywords import hints_name_keywords
+from tokenproof.base.report.report import Report
+from tokenproof.base.splits import SPLIT_ORDER
+from tokenproof.base.storage.paths import AnyPath, as_path
+from tokenproof.check.data.checks import CUTS
+from tokenproof.check.data.datasets import verify_foreign
+from tokenproof.conversion.chats import ChatConversion
+from tokenproof.conversion.parts import Part, inputs_and_lineage, moved_path
+from tokenproof.conversion.recipe import Conversion, RecordedTokenizer
+from tokenproof.conversion.tokens import TokenConversion
+from tokenproof.dataset.dataset import Dataset, require_compatible, require_distinct
+from tokenproof.dataset.lazy_tokenizer import LazyTokenizer
+from tokenproof.dataset.listing import require_clear_splits
+from tokenproof.dataset.lists import DocumentList, listed_in
+from tokenproof.dataset.opening import find_dataset
+from tokenproof.dataset.split import require_alike
+from tokenproof.dataset.width import as_dtype
+from tokenproof.inputs.input import Input
+from tokenproof.inputs.keywords import CutKeyword
+from tokenproof.jobs.manifest import UNKNOWN_TOKENIZER, Artifact
+from tokenproof.jobs.run import Found, run
+from tokenproof.jobs.workers.executor import Executor, JobKeywords
+from tokenproof.jobs.workspace import short_digest
+
+# Converting checks the ids and the delimiter itself, and `verify` still finds a leak afterwards.
+_FOUND_ELSEWHERE = ("id-out-of-range", "no-delimiters", "no-tokens", "val-in-train", "not-checked")
+
+
+class _Keywords(CutKeyword, JobKeywords):
+    pass
+
+
+@hints_name_keywords
+def convert(
+    paths: StrPath | Iterable[StrPath],
+    output: StrPath,
+    *,
+    layout: str | None = None,
+    dtype: DTypeLike | None = None,
+    exclude: DocumentList | None = None,
+    pack: bool = False,
+    max_length: int | None = None,
+    tokenizer: StrPath | None = None,
+    input_dtype: DTypeLike | None = None,
+    eot: str | int | None = None,
+    **keywords: Unpack[_Keywords],
+) -> Report:
+    """Join token or chat datasets into the folder `output`, without the documents in `exclude`.
+
+    The layout is that of the first dataset, unless one is named. `tokenizer`, `input_dtype` and
+    `eot` describe files that have no manifest. With `pack`, rows of `max_length` tokens are filled
+    with whole documents.
+
+    Raises `tokenproof.Error` if the job cannot be done. Calling it again goes on where it broke.
+    """
+    started, place = time.perf_counter(), as_path(output)
+    running = Executor.of(keywords)
+    allow_cut = keywords.get("allow_cut", False)
+    names = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    if not names or not all(isinstance(name, str | os.PathLike) for name in names):
+        raise bad_argument("There must be at least one dataset, and each must be a path.")
+    if bool(pack) != (max_length is not None):
+        cause = Hint("{--pack} and {--max-length} need each other.")
+        raise bad_argument(cause, "Give both: the second is the number of tokens in a row.")
+    if max_length is not None:
+        max_length = require_integer("--max-length", max_length, 2)
+    chosen = None if dtype is None else as_dtype(dtype).name
+    with _about_input_dtype():
+        datasets = _opened(names, tokenizer, input_dtype, eot, is_absolute=running.uses_ray)
+        recorded = _recorded_tokenizer(datasets, place)
+        parts = []
+        for name, dataset in zip(names, datasets, strict=True):
+            if not dataset.lazy_tokenizer.is_recorded:
+                _require_sound(dataset, eot, allow_cut)
+            # The manifest gets the names as they were given.
+            splits = (replace(s, dataset=str(as_path(name))) for s in dataset.splits.values())
+            parts += [Part.of(split, dataset.folder) for split in splits]
+    require_alike([part.split for part in parts])
+    parts.sort(key=lambda part: SPLIT_ORDER.index(part.split.name))
+    digest = _exclude(parts, exclude)
+    inputs, lineage = inputs_and_lineage(parts, place)
+    _require_elsewhere(place, inputs)
+
+    recipe: Conversion
+    has_mask = pack or parts[0].split.mask is not None
+    if has_mask:
+        recipe = ChatConversion(parts, lineage, recorded, layout, digest, max_length)
+    else:
+        recipe = TokenConversion(parts, lineage, recorded, layout, chosen, digest)
+    recipe.allow_cut = bool(allow_cut)
+    recipe.progress = None if running.uses_ray else keywords.get("progress")
+    with running:
+        running.require_visible([file.path for part in parts for file in part.split.ids.files])
+        found = Found(inputs, also_read=_list_files(exclude))
+        report = run(recipe, found, place, running, keywords, started)
+
+    if recorded.size is None:
+        message = "The tokenizer is not known, so the ids were not checked against it."
+        severity: Severity = "warning" if len(datasets) > 1 else "note"
+        hint = Hint("Pass {--tokenizer}, and {--overwrite}.")
+        report.findings.append(Finding("not-checked", severity, message, hint=hint))
+    for flag, value in (("--input-dtype", input_dtype), ("--eot", eot)):
+        if value is not None and all(dataset.folder for dataset in datasets):
+            report.findings.append(idle_flag(flag, "it is for token files without a manifest"))
+    if dtype is not None and has_mask:
+        report.findings.append(
+            idle_flag("--dtype", "chat data and packed rows have the narrowest type")
+        )
+    if exclude is not None and digest is None:
+        report.findings.append(idle_flag("--exclude", "it lists no document of these splits"))
+    return report
+
+
+@contextmanager
+def _about_input_dtype() -> Iterator[None]:
+    """Everywhere else --dtype is the type of what is read. Here it is that of the output."""
+
+    def renamed(option: Option) -> Option:
+        return option._replace(flag="--input-dtype") if option.flag == "--dtype" else option
+
+    try:
+        yield
+    except Error as error:
+        hint = error.finding.hint and reworded(error.finding.hint, renamed)
+        error.finding = msgspec.structs.replace(error.finding, hint=hint)
+        raise
+
+
+def _opened(
+    names: list[StrPath],
+    tokenizer: StrPath | None,
+    dtype: DTypeLike | None,
+    eot: str | int | None,
+    is_absolute: bool,
+) -> list[Dataset]:
+    """Files that record no tokenizer get that of a folder beside them, to be checked against."""
+    places = [as_path(name).absolute() if is_absolute else as_path(name) for name in names]
+    datasets = [find_dataset(place, tokenizer, dtype, eot) for place in places]
+    require_compatible(datasets)
+    require_distinct(datasets)
+    files: dict[str, list[AnyPath]] = {}
+    for dataset in datasets:
+        for split, own in dataset.files.items():
+            files.setdefault(split, []).extend(own)
+    require_clear_splits(files, "Rename them, or make links to them, so that the names are clear.")
+
+    known = _known_tokenizer(datasets)
+    for number, dataset in enumerate(datasets):
+        if known and not dataset.lazy_tokenizer.is_recorded:
+            datasets[number] = find_dataset(dataset.path, known.require(), dtype, eot)
+    return datasets
+
+
+def _known_tokenizer(datasets: list[Dataset]) -> LazyTokenizer | None:
+    """That of the first folder that records one."""
+    named = datasets[0].lazy_tokenizer.named
+    folders = (folder for dataset in datasets for folder in dataset.folders)
+    tokenizers = (LazyTokenizer(named, folder.path, folder.manifest) for folder in folders)
+    return next((each for each in tokenizers if each.is_recorded), None)
+
+
+def _recorded_tokenizer(datasets: list[Dataset], output: AnyPath) -> RecordedTokenizer:
+    known = _known_tokenizer(datasets)
+    if known is None:
+        if (tokenizer := datasets[0].tokenizer) is None:
+            return RecordedTokenizer(UNKNOWN_TOKENIZER, None)
+        file = tokenizer.file
+        artifact = Artifact(file.name, file.commit, file.sha256) if file else None
+        return RecordedTokenizer(artifact, tokenizer.size)
+    assert known.manifest and known.folder
+    if known.named is not None:
+        known.require()
+    if artifact := known.manifest.tokenizer:
+        relative = moved_path(artifact.relative_path, known.folder, output)
+        artifact = msgspec.structs.replace(artifact, relative_path=relative)
+    size = known.manifest.contents["vocabulary_size"]
+    return RecordedTokenizer(artifact, size, known.saved_copy())
+
+
+def _require_sound(dataset: Dataset, eot: str | int | None, allow_cut: bool) -> None:
+    """Raise for each fault of `verify` that a new index and manifest would hide."""
+    for fault in verify_foreign(dataset, eot)[0]:
+        is_told = eot is not None and fault.code == "delimiters-missing"
+        if fault.severity != "fault" or fault.code in _FOUND_ELSEWHERE or is_told:
+            continue
+        if fault.code not in CUTS:
+            code = "tokenizer-differs" if fault.code == "tokenizer-unfit" else fault.code
+            raise Error(code, fault.message, fault.where, fault.hint)
+        if not allow_cut:
+            hint = Hint(
+                "Copy or make it again. If it is one shard of several, name them by one quoted "
+                "glob. To convert it as it is, pass {--allow-cut}."
+            )
+            raise Error(fault.code, fault.message, fault.where, hint)
+
+
+def _exclude(parts: list[Part], exclude: DocumentList | None) -> str | None:
+    """Takes the listed documents out of their parts, and returns a digest of them."""
+    if exclude is not None:
+        listed = listed_in(exclude, [part.split for part in parts])
+        for part, excluded in zip(parts, listed, strict=True):
+            part.excluded = excluded
+    first = parts[0].split.name
+    if not any(len(part.kept) for part in parts if part.split.name == first):
+        cause = f"No document of the {first} split would be left."
+        raise Error("no-documents", cause, hint="Check the datasets and the list.")
+    numbers = [part.excluded.tolist() for part in parts]
+    return short_digest(numbers) if any(numbers) else None
+
+
+def _list_files(exclude: DocumentList | None) -> list[AnyPath]:
+    given = exclude if isinstance(exclude, list | tuple) else [exclude]
+    return [as_path(each) for each in given if isinstance(each, str | os.PathLike)]
+
+
+def _require_elsewhere(output: AnyPath, inputs: list[Input]) -> None:
+    with system_errors(output):
+        folders = {each.file.parent: None for each in inputs}
+        real = {each.file.resolve().parent for each in inputs}
+        if output.resolve() in {*real, *(folder.resolve() for folder in folders)}:
+            cause = "This folder holds a dataset that is being converted."
+            raise Error(
+                "input-is-output", cause, Where(str(output)), Hint("Give {-o} another folder.")
+            )

@@ -1,0 +1,75 @@
+"""What the manifest of a converted folder says about the datasets that it was made from."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from tokenproof.dataset.delimiters import Delimiter
+from tokenproof.dataset.folder import Count
+from tokenproof.dataset.sources import OriginEntry
+from tokenproof.prepare.chat.settings import ChatSettings
+from tokenproof.prepare.tokens.contents import SplitCounts
+
+EXCLUDED = "excluded.jsonl"
+
+
+class PartEntry(msgspec.Struct):
+    """One split of a source dataset."""
+
+    dataset: str
+    split: str
+    # The numbers of the manifest's inputs that open it: its own manifest, or its files of ids.
+    inputs: list[Count]
+    dtype: str
+    # The id that shows where documents end, in files without an index.
+    boundary: int | None
+    # The delimiter that these documents have, if it may be moved to suit the new layout.
+    delimiter: Delimiter | None
+    # Added to the number of a document's record or, if that is not known, to its own number.
+    first_record: Count
+    has_records: bool
+
+
+class Lineage(msgspec.Struct):
+    """Records are numbered through all the origins, from 0."""
+
+    parts: list[PartEntry]
+    origins: list[OriginEntry]
+
+
+class Excluded(msgspec.Struct):
+    """A line of excluded.jsonl, which is also a document list."""
+
+    document: Count
+    split: str
+    dataset: str
+    part: Count
+
+
+class ConvertedTokenSettings(msgspec.Struct, omit_defaults=True):
+    """The first four mean what they do for `prepare tokens`."""
+
+    layout: str
+    dtype: str
+    eot: int | None
+    no_bos: bool = False
+    # A digest of the excluded documents.
+    exclude: str | None = None
+    # For each part without a manifest: the type of its ids, and how its documents are told apart.
+    input_dtype: list[str] = []
+    input_delimiters: list[dict[str, Any]] = []
+
+
+class TokenContents(msgspec.Struct):
+    dtype: Literal["uint8", "uint16", "uint32", "int32"]
+    vocabulary_size: Count
+    end_id: Count | None
+    splits: dict[str, SplitCounts]
+
+
+class ConvertedChatSettings(ChatSettings, frozen=True, kw_only=True):
+    """Those of the first source that has any, and a digest of the excluded sequences."""
+
+    exclude: str | None = None
+    # Under --pack: what was packed. Its documents then have another order than their sources.
+    repacked: Literal["tokens", "chat"] | msgspec.UnsetType = msgspec.UNSET

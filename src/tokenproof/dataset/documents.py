@@ -1,0 +1,118 @@
+"""`open_dataset`: what users see of a dataset. See docs/reading.md."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tokenproof.base.files import StrPath
+from tokenproof.base.report.keywords import errors_name_keywords, hints_name_keywords
+from tokenproof.base.storage.paths import as_path
+from tokenproof.base.wording import count, listing
+from tokenproof.dataset.dataset import Dataset
+from tokenproof.dataset.opening import open_dataset_of_ids
+from tokenproof.dataset.split import Split
+
+# The keywords of `open_dataset`, which the errors of its results may name.
+_KEYWORDS = dict.fromkeys(["tokenizer", "dtype", "eot"])
+
+
+@hints_name_keywords
+def open_dataset(
+    path: StrPath,
+    *,
+    tokenizer: StrPath | None = None,
+    dtype: DTypeLike | None = None,
+    eot: str | int | None = None,
+) -> "DocumentsBySplit":
+    """Stored token or chat data, as splits of documents.
+
+    `tokenizer`, `dtype` and `eot` describe another tool's files. For a folder of ours, `tokenizer`
+    says where its tokenizer is now.
+    """
+    return DocumentsBySplit(open_dataset_of_ids(as_path(path), tokenizer, dtype, eot))
+
+
+@dataclass(frozen=True)
+class Document:
+    """A document of token data, or a sequence of chat data. Each field is read when it is used."""
+
+    _split: Split = field(repr=False)
+    number: int
+
+    @property
+    def ids(self) -> NDArray[Any]:
+        """The ids as they are stored, with the delimiter."""
+        return np.array(self._split.ids.read(*self._split.span(self.number)))
+
+    @property
+    def mask(self) -> NDArray[np.bool_] | None:
+        """Which ids are trained. None if the dataset has no mask."""
+        if self._split.mask is None:
+            return None
+        return self._split.mask.read(*self._split.span(self.number)).astype(bool)
+
+    @property
+    def text(self) -> str:
+        """A token document's text is without its delimiter, and without BOS and its like."""
+        with errors_name_keywords(_KEYWORDS):
+            return self._split.text(self.number)
+
+    @property
+    def source(self) -> dict[str, Any]:
+        """Its `file`, `record`, `line` and `id`, as far as they are known."""
+        return self._split.sources([self.number])[0].known()
+
+
+class Documents(Sequence[Document]):
+    """A split, or a slice of one."""
+
+    def __init__(self, split: Split, numbers: range | None = None) -> None:
+        self._split, self._numbers = split, numbers
+
+    def __repr__(self) -> str:
+        return repr(self._split) if self._numbers is None else f"<{count(len(self), 'document')}>"
+
+    def __len__(self) -> int:
+        return len(self._split if self._numbers is None else self._numbers)
+
+    def __getitem__(self, place: Any) -> Any:
+        self._split.require_sound_index()
+        numbers = range(len(self)) if self._numbers is None else self._numbers
+        if isinstance(place, slice):
+            return Documents(self._split, numbers[place])
+        try:
+            return Document(self._split, numbers[place])
+        except IndexError:
+            held = count(len(self), "document")
+            raise IndexError(f"There is no document {place}: there are only {held}.") from None
+
+
+class DocumentsBySplit(Mapping[str, Documents]):
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self._dataset.path}: {listing(self)}>"
+
+    def __getitem__(self, name: str) -> Documents:
+        with errors_name_keywords(_KEYWORDS):
+            split = self._dataset.split(name)
+            if split.ids.ends is None:
+                split.require_delimiter()
+        return Documents(split)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._dataset.splits
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._dataset.splits)
+
+    def __len__(self) -> int:
+        return len(self._dataset.splits)
+
+    @property
+    def splits(self) -> Mapping[str, Documents]:
+        return self

@@ -1,0 +1,149 @@
+"""The tokenizer, the template and the stop tokens of a job, and how they are found."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tokenproof.base.arguments import bad_argument
+from tokenproof.base.files import StrPath
+from tokenproof.base.findings import Error, Where
+from tokenproof.prepare.chat.markers import Markers
+from tokenproof.prepare.chat.reference import PlainRule
+from tokenproof.prepare.chat.settings import ChatSettings
+from tokenproof.tokenizer.reference import JsonReference, Reference, load_reference
+from tokenproof.tokenizer.templates import declared_templates, read_template, templates_in
+from tokenproof.tokenizer.tokenizer_file import FILENAME, ROLES, TokenizerFile, read_settings
+from tokenproof.tokenizer.vocabulary import added_tokens, ids_in, named_id
+
+
+@dataclass
+class ChatFormat:
+    file: TokenizerFile
+    settings: ChatSettings
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChatFormat, (self.file, self.settings)
+
+    @property
+    def tokenizer(self) -> Reference:
+        return load_reference(self.file, True)
+
+    @cached_property
+    def stops(self) -> dict[int, str]:
+        added = {self.tokenizer.token_to_id(token): token for token in added_tokens(self.file)}
+        return {n: added.get(n) or self.tokenizer.decode([n]) for n in self.settings.eot}
+
+    @cached_property
+    def markers(self) -> Markers:
+        """The tokens that a message must not be able to forge."""
+        special = {*added_tokens(self.file, special_only=True), *self.stops.values()}
+        return Markers(t for t in added_tokens(self.file) if t in special and t.strip())
+
+    @property
+    def pad_id(self) -> int:
+        token = self.settings.template_tokens.get("pad_token")
+        found = None if token is None else self.tokenizer.token_to_id(token)
+        return self.settings.eot[0] if found is None else found
+
+    def rule(self, has_placeholders: bool) -> PlainRule:
+        encode = self._ids_with_placeholders if has_placeholders else self.tokenizer.ids
+        return PlainRule(encode, self.tokenizer.decode, self.stops)
+
+    def _ids_with_placeholders(self, text: str) -> list[int]:
+        tokenizer, real_ids = self._renamed
+        return [
+            real_ids.get(number, number) for number in tokenizer.ids(self.markers.swapped(text))
+        ]
+
+    @cached_property
+    def _renamed(self) -> tuple[Reference, dict[int, int]]:
+        """The tokenizer with placeholders for its markers, and the real id of each added token."""
+        entries, names = self.file.section("added_tokens"), self.markers.placeholders
+        first_free = self.tokenizer.largest_id() + 1
+        renamed = [
+            entry | {"content": names[entry["content"]], "id": first_free + number}
+            if entry["content"] in names
+            else entry
+            for number, entry in enumerate(entries)
+        ]
+        tokenizer = JsonReference(
+            self.file.with_sections(added_tokens=renamed, post_processor=None), True
+        )
+        pairs = (
+            (tokenizer.token_to_id(new["content"]), self.tokenizer.token_to_id(old["content"]))
+            for new, old in zip(renamed, entries, strict=True)
+        )
+        return tokenizer, {new: old for new, old in pairs if new is not None and old is not None}
+
+
+def with_model_settings(
+    settings: ChatSettings, file: TokenizerFile, template: StrPath | None, eot: str | int | None
+) -> ChatSettings:
+    """Adds the template, its tokens and the stop ids. There may be no template, or no stop id."""
+    if file.maker:
+        hint = f"Pass the model's folder or hub name, which has a {FILENAME} and a chat template."
+        raise bad_argument(
+            "A maker's own file has no chat template or special tokens in text.", hint
+        )
+    config = file.settings("special_tokens_map.json") | file.settings("tokenizer_config.json")
+    templates = declared_templates(config, file.beside) if template is None else _given(template)
+    if template is None and file.beside("chat_template.jinja"):
+        path = file.beside("additional_chat_templates/tool_use.jinja")
+        templates |= {"tool_use": read_template(path)} if path else {}
+    tokens = _named_tokens(config, " ".join(templates.values()))
+
+    tokenizer = load_reference(file, True)
+    stops = [tokenizer.token_to_id(tokens["eos_token"])] if "eos_token" in tokens else []
+    stops += _generation_stops(file)
+    stops += [] if eot is None else [named_id(file, tokenizer, eot)]
+    return msgspec.structs.replace(
+        settings,
+        template=templates.get("default", ""),
+        tool_template=templates.get("tool_use"),
+        template_tokens=tokens,
+        eot=[
+            n
+            for n in dict.fromkeys(stops)
+            if n is not None and n < 2**32 and tokenizer.id_to_token(n)
+        ],
+    )
+
+
+def served_stops(file: TokenizerFile, own: ChatSettings) -> set[int]:
+    """Where transformers' `generate` stops. It looks at no `eos_token` beside ids of its own."""
+    return set(own.eot).intersection(_generation_stops(file) or own.eot)
+
+
+def _generation_stops(file: TokenizerFile) -> list[int]:
+    """As in transformers, the model's own config counts only if there is none for generation."""
+    return ids_in(file.settings("generation_config.json") or file.settings("config.json"), "eos")
+
+
+def _named_tokens(config: dict[str, Any], templates: str) -> dict[str, str]:
+    """The usual ones, such as `bos_token`, and the model's own that a template names."""
+    own = {key: value for key, value in config.items() if key.endswith("_token")}
+    for key in ("extra_special_tokens", "model_specific_special_tokens"):
+        own |= config[key] if isinstance(config.get(key), dict) else {}
+    words = set(re.findall(r"\w+", templates))
+    names = [*(f"{role}_token" for role in ROLES), *(name for name in own if name in words)]
+    tokens = {}
+    for name in names:
+        token = own.get(name)
+        token = token.get("content") if isinstance(token, dict) else token
+        if isinstance(token, str):
+            tokens[name] = token
+    return tokens
+
+
+def _given(template: StrPath) -> dict[str, str]:
+    if not (path := Path(template).expanduser()).exists():
+        hint = "Name a file that holds the template."
+        raise Error("input-missing", "There is no such template.", Where(str(path)[:200]), hint)
+    if path.suffix == ".json":
+        return templates_in(read_settings(path))
+    # This file is not served as it is, so an editor's byte order mark is no part of it.
+    return {"default": read_template(path).removeprefix("\ufeff")}

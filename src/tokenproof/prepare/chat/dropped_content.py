@@ -1,0 +1,129 @@
+"""Whether each message, tool call and tool reaches the rendered text. Templates drop in silence."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from tokenproof.base.hints import Hint
+from tokenproof.base.wording import quoted
+from tokenproof.inputs.batch import BadRecord
+from tokenproof.prepare.chat.conversation import Request
+from tokenproof.prepare.chat.markers import strings_in
+
+# A shorter text could be in the rendering by chance.
+_TELLING_LENGTH = 24
+_TAG = "_8246051937_"
+_TAGS = re.compile(rf"{_TAG}(\d+)_")
+# Templates take these out of a message, or lay them out anew.
+_REASONING_SIGNS = re.compile(r"</?think>|/no_?think\b|/think\b")
+
+
+class Part(NamedTuple):
+    """The text `holder[key]`. `name` has {} for the number of its message."""
+
+    holder: dict[str, Any]
+    key: str
+    name: str
+    message: int = 0
+    # Only the end of an earlier reply is needed, since reasoning may stand before it.
+    is_earlier_reply: bool = False
+
+
+def context_parts(request: Request, first: int, stop: int) -> list[Part]:
+    tools = request.tools if first == 0 else None
+    parts = [Part(tool["function"], "name", "the tool") for tool in tools or ()]
+    for number in range(first, stop):
+        message = request.messages[number]
+        is_reply = message["role"] == "assistant"
+        parts.append(
+            Part(message, "content", f"message {{}} ({message['role']})", number, is_reply)
+        )
+        if "tool_calls" in message:
+            parts += _call_parts(message, number)
+    return parts
+
+
+def reply_parts(request: Request, number: int) -> list[Part]:
+    message = request.messages[number]
+    parts = [Part(message, "content", "message {} (assistant)", number)]
+    if "reasoning_content" in message:
+        parts.append(Part(message, "reasoning_content", "the reasoning of message {}", number))
+    return parts + list(_call_parts(message, number)) if "tool_calls" in message else parts
+
+
+def require_reached(parts: list[Part], text: str, render_again: Callable[[], str | None]) -> None:
+    """Short parts get a tag for a second rendering, which is None if the template refuses it."""
+    short, position = [], 0
+    for part in parts:
+        wanted = part.holder[part.key]
+        wanted = (wanted.rpartition("</think>")[2] if part.is_earlier_reply else wanted).strip()
+        # Parts mostly come in order, so searching on from the last one takes linear time.
+        if (found := text.find(wanted, position)) >= 0:
+            position = found
+        elif wanted not in text and not _has_words(text, wanted):
+            raise _dropped(part)
+        if (
+            wanted
+            and part.key != "arguments"
+            and (len(wanted) < _TELLING_LENGTH or part.key == "name")
+        ):
+            short.append(part)
+    if short and (tagged := _tagged_rendering(short, render_again)) is not None:
+        seen = set(map(int, _TAGS.findall(tagged)))
+        for number, part in enumerate(short):
+            if number not in seen:
+                raise _dropped(part)
+
+
+def _call_parts(message: dict[str, Any], number: int) -> Iterator[Part]:
+    for call in message["tool_calls"]:
+        yield Part(call["function"], "name", "the tool call of message {}", number)
+        for text in strings_in(call["function"]["arguments"]):
+            yield Part({"arguments": text}, "arguments", "an argument in message {}", number)
+
+
+def _has_words(text: str, wanted: str) -> bool:
+    """All words in order, as they are, or as JSON or Python would write them."""
+    words = _REASONING_SIGNS.sub(" ", wanted).split()
+    spellings: list[Callable[[str], str]] = [
+        str,
+        lambda word: json.dumps(word, ensure_ascii=False)[1:-1],
+        lambda word: json.dumps(word)[1:-1],
+        lambda word: repr(word)[1:-1],
+    ]
+    return any(_in_order(text, list(map(spelt, words))) for spelt in spellings)
+
+
+def _in_order(text: str, words: list[str]) -> bool:
+    position = 0
+    for word in words:
+        if (position := text.find(word, position)) < 0:
+            return False
+        position += len(word)
+    return True
+
+
+def _tagged_rendering(parts: list[Part], render: Callable[[], str | None]) -> str | None:
+    before = [dict(part.holder) for part in parts]
+    for number, part in enumerate(parts):
+        part.holder[part.key] += f"{_TAG}{number}_"
+        if part.key == "reasoning_content":
+            part.holder.update(dict.fromkeys(("thinking", "reasoning"), part.holder[part.key]))
+    try:
+        return render()
+    finally:
+        for part, old in zip(parts, before, strict=True):
+            part.holder.clear()
+            part.holder.update(old)
+
+
+def _dropped(part: Part) -> BadRecord:
+    what, text = part.name.format(part.message), quoted(part.holder[part.key], 40)
+    return BadRecord(
+        "content-dropped",
+        f"The template leaves out {what}, or a part of it: {text}.",
+        remedy=Hint(
+            "take that out of the record, or choose a template that renders it with {--template}"
+        ),
+    )

@@ -1,0 +1,46 @@
+"""Writing the sequences of one split as rows, and counting them."""
+
+from typing import Any
+
+import numpy as np
+
+from tokenproof.dataset.layouts.layout import Sink
+from tokenproof.dataset.layouts.table import LAYOUTS
+from tokenproof.dataset.packing import Packer
+from tokenproof.dataset.rows import Rows
+from tokenproof.jobs.workspace import Staging
+from tokenproof.prepare.chat.contents import SplitCounts
+from tokenproof.prepare.chat.settings import ChatSettings
+
+
+class SplitWriter:
+    def __init__(
+        self, name: str, settings: ChatSettings, dtype: np.dtype[Any], out: Staging
+    ) -> None:
+        layout = LAYOUTS[settings.layout]
+        files = layout.row_files(name, settings.pack)
+        sinks: dict[str, Sink] = {file.rpartition(".")[2]: out.file(file) for file in files}
+        self._writer = layout.row_writer(sinks, dtype, settings.pack)
+        self._packer = Packer(settings.max_length if settings.pack else None)
+        self._needs_windows = settings.pack or layout.is_table
+        self._counts = SplitCounts()
+
+    def add(self, sequences: Rows) -> None:
+        """For packing, and for a table's row groups, they wait for a whole window."""
+        if not len(sequences.sources):
+            return
+        self._counts.conversations += len(np.unique(sequences.sources))
+        for rows in self._packer.add(sequences) if self._needs_windows else [sequences]:
+            self.write(rows)
+
+    def write(self, rows: Rows) -> None:
+        self._writer.write(rows)
+        self._counts.add(rows)
+
+    def finish(self) -> SplitCounts:
+        for rows in self._packer.finish():
+            self.write(rows)
+        return self._counts
+
+    def close(self) -> None:
+        self._writer.close()
