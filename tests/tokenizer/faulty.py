@@ -13,7 +13,7 @@ class Faulty:
 
     wrong: str
     instead: str | None = "?"
-    name = "faulty"
+    library = "faulty"
     has_own_unicode_tables = True
     doubtful_tokens = ()
 
@@ -22,7 +22,9 @@ class Faulty:
         loaded.engine = Fastokens(file, parse_special)
         return loaded
 
-    def encode(self, texts):
+    def encode_batch(self, texts):
         if self.instead is None and any(self.wrong in text for text in texts):
             raise RuntimeError("planted")
-        return self.engine.encode([text.replace(self.wrong, self.instead or "") for text in texts])
+        return self.engine.encode_batch(
+            [text.replace(self.wrong, self.instead or "") for text in texts]
+        )

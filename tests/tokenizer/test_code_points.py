@@ -8,9 +8,9 @@ import unicodedata
 import pytest
 
 from tokenproof.tokenizer.choice import fast_engine_for
+from tokenproof.tokenizer.json_tokenizer import tokenizer_of
 from tokenproof.tokenizer.opening import find_tokenizer
 from tokenproof.tokenizer.proof import Proof, proven_engine
-from tokenproof.tokenizer.reference import load_reference
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUICK = [SMOLLM2, "qwen", "mistral"]
@@ -30,13 +30,13 @@ def assert_exact(path, batches):
     file = find_tokenizer(path)
     engine, reference = (
         proven_engine(file, False, fast_engine_for(file)),
-        load_reference(file, False),
+        tokenizer_of(file, False),
     )
     if not isinstance(engine, Proof):
         pytest.skip("the reference does all the work")
     total = 0
     for texts in batches:
-        ours, theirs = engine.encode(texts), reference.encode(texts)
+        ours, theirs = engine.encode_batch(texts), reference.encode_batch(texts)
         if ours.ids.tobytes() != theirs.ids.tobytes() or any(ours.offsets != theirs.offsets):
             wrong = [t for n, t in enumerate(texts) if list(ours.of(n)) != list(theirs.of(n))]
             pytest.fail(f"{len(wrong)} texts differ, such as {wrong[0]!a}")

@@ -9,7 +9,7 @@ import tokenproof
 from tests.helpers import codes, jsonl, library_ids, manifest, prose, stored_ids, write
 from tests.tokenizer.faulty import RARE, Faulty
 from tokenproof.prepare.tokens import recipe
-from tokenproof.tokenizer import reference
+from tokenproof.tokenizer import json_tokenizer as reference
 from tokenproof.tokenizer.shrink import shrink
 
 TEXTS = prose(6, 4000)

@@ -64,7 +64,7 @@ def json_tokenizer(folder, draw, form, **flags):
 
 
 def engine_ids(path, texts, parse_special=False):
-    encoded = word_engine.load(find_tokenizer(path), parse_special).encode(texts)
+    encoded = word_engine.load(find_tokenizer(path), parse_special).encode_batch(texts)
     return [encoded.of(number).tolist() for number in range(len(texts))]
 
 

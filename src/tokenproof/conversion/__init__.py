@@ -1,1 +1,1 @@
-"""Folders that `convert` made from other datasets, without tokenizing."""
+"""`convert`: from datasets to another dataset, without tokenizing again."""

@@ -155,7 +155,7 @@ def _pad_id_of(tokenizer: Tokenizer | None) -> int:
     token = declared_token(tokenizer.file, "pad_token") or declared_token(
         tokenizer.file, "eos_token"
     )
-    return tokenizer.reference.token_to_id(token or "") or 0
+    return tokenizer.token_to_id(token or "") or 0
 
 
 def _kept_sequences(part: Part, documents: range) -> Rows:

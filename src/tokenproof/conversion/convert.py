@@ -34,7 +34,7 @@ from tokenproof.dataset.width import as_dtype
 from tokenproof.inputs.input import Input
 from tokenproof.inputs.keywords import CutKeyword
 from tokenproof.jobs.manifest import UNKNOWN_TOKENIZER, Artifact
-from tokenproof.jobs.run import Found, run
+from tokenproof.jobs.run import JobInputs, run
 from tokenproof.jobs.workers.executor import Executor, JobKeywords
 from tokenproof.jobs.workspace import short_digest
 
@@ -42,7 +42,7 @@ from tokenproof.jobs.workspace import short_digest
 _FOUND_ELSEWHERE = ("id-out-of-range", "no-delimiters", "no-tokens", "val-in-train", "not-checked")
 
 
-class _Keywords(CutKeyword, JobKeywords):
+class ConvertKeywords(CutKeyword, JobKeywords):
     pass
 
 
@@ -59,7 +59,7 @@ def convert(
     tokenizer: StrPath | None = None,
     input_dtype: DTypeLike | None = None,
     eot: str | int | None = None,
-    **keywords: Unpack[_Keywords],
+    **keywords: Unpack[ConvertKeywords],
 ) -> Report:
     """Join token or chat datasets into the folder `output`, without the documents in `exclude`.
 
@@ -107,7 +107,7 @@ def convert(
     recipe.progress = None if running.uses_ray else keywords.get("progress")
     with running:
         running.require_visible([file.path for part in parts for file in part.split.ids.files])
-        found = Found(inputs, also_read=_list_files(exclude))
+        found = JobInputs(inputs, also_read=_list_files(exclude))
         report = run(recipe, found, place, running, keywords, started)
 
     if recorded.size is None:

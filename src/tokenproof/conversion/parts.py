@@ -54,7 +54,7 @@ class Part:
             return cls(split, None)
         # A token that the tokenizer itself puts around a text, such as BOS, stays where it is.
         tokenizer = split.tokenizer.get()
-        if tokenizer and delimiter.id in tokenizer.reference.ids("", template=True):
+        if tokenizer and delimiter.id in tokenizer.encode_in_template(""):
             return cls(split, None, None, None if delimiter.comes_first else delimiter.id)
         return cls(split, None, delimiter, delimiter.id)
 

@@ -41,7 +41,7 @@ class _Stretch(NamedTuple):
     mask: NDArray[np.bool_] | None
 
 
-class _Part(NamedTuple):
+class _SourcePart(NamedTuple):
     """One source split, with what `convert` was told to do to it."""
 
     entry: PartEntry
@@ -67,7 +67,7 @@ def verify_converted(run: Verification) -> list[Finding]:
     excluded = _excluded(folder)
     piece_length = settings.max_length if run.manifest.settings.get("repacked") else None
     parts = [
-        _Part(
+        _SourcePart(
             entry,
             _opened(run, entry),
             np.array(excluded.get(number, []), np.int64),
@@ -127,7 +127,7 @@ def _excluded(folder: Folder) -> dict[int, list[int]]:
     return found
 
 
-def _count(part: _Part) -> int:
+def _count(part: _SourcePart) -> int:
     """How many documents the part must have given."""
     if part.piece_length is None:
         return len(part.source) - len(part.excluded)
@@ -136,12 +136,12 @@ def _count(part: _Part) -> int:
     return int(np.ceil(lengths / part.piece_length).sum())
 
 
-def _records_of(part: _Part) -> DocumentIndex | None:
+def _records_of(part: _SourcePart) -> DocumentIndex | None:
     """None for a source of release 0.2 that needs its inputs to tell, if they are gone."""
     return part.source.records if part.entry.has_records else CountingIndex(len(part.source), 0)
 
 
-def _chosen(part: _Part, step: int) -> Iterator[Positions]:
+def _chosen(part: _SourcePart, step: int) -> Iterator[Positions]:
     """The records of every `step`th document and of the last, some at a time."""
     if (index := _records_of(part)) is None:
         return
@@ -153,7 +153,7 @@ def _chosen(part: _Part, step: int) -> Iterator[Positions]:
 
 @dataclass
 class _PartComparer:
-    parts: list[_Part]
+    parts: list[_SourcePart]
     compare: Comparer
     _documents_of: dict[int, DocumentsByRecord] = field(default_factory=dict)
 
@@ -169,7 +169,7 @@ class _PartComparer:
         return self.compare(_samples(part, documents, index.at(documents)))
 
 
-def _samples(part: _Part, documents: Positions, records: Positions) -> Iterator[Sample]:
+def _samples(part: _SourcePart, documents: Positions, records: Positions) -> Iterator[Sample]:
     """What must be stored for these documents, in samples of bounded size."""
     waiting: list[tuple[int, _Stretch]] = []
     tokens = 0
@@ -192,7 +192,7 @@ def _samples(part: _Part, documents: Positions, records: Positions) -> Iterator[
         yield _sample(part, waiting)
 
 
-def _stretches(part: _Part, start: int, stop: int, length: int) -> Iterator[_Stretch]:
+def _stretches(part: _SourcePart, start: int, stop: int, length: int) -> Iterator[_Stretch]:
     """A document in stretches of that length, with its delimiter where the output has it."""
     source, delimiter = part.source, part.entry.delimiter
     if delimiter and start < stop:
@@ -210,7 +210,7 @@ def _stretches(part: _Part, start: int, stop: int, length: int) -> Iterator[_Str
         yield _Stretch(ids, mask)
 
 
-def _pieces(part: _Part, start: int, stop: int) -> Iterator[_Stretch]:
+def _pieces(part: _SourcePart, start: int, stop: int) -> Iterator[_Stretch]:
     """Under --pack, a document is stored in pieces, whose first tokens are not trained."""
     assert part.piece_length
     for first in range(start, stop, part.piece_length):
@@ -222,7 +222,7 @@ def _pieces(part: _Part, start: int, stop: int) -> Iterator[_Stretch]:
         yield _Stretch(part.source.ids.read(first, last), mask)
 
 
-def _fragments(part: _Part, record: int, stretches: Iterator[_Stretch]) -> Iterator[Sample]:
+def _fragments(part: _SourcePart, record: int, stretches: Iterator[_Stretch]) -> Iterator[Sample]:
     fragment: Fragment = "first"
     stretch = next(stretches)
     for following in stretches:
@@ -231,7 +231,7 @@ def _fragments(part: _Part, record: int, stretches: Iterator[_Stretch]) -> Itera
     yield _sample(part, [(record, stretch)])._replace(fragment="last")
 
 
-def _sample(part: _Part, stretches: list[tuple[int, _Stretch]]) -> Sample:
+def _sample(part: _SourcePart, stretches: list[tuple[int, _Stretch]]) -> Sample:
     records, owners = np.unique([record for record, _ in stretches], return_inverse=True)
     ids = [stretch.ids for _, stretch in stretches]
     masks = [stretch.mask for _, stretch in stretches if stretch.mask is not None]

@@ -10,7 +10,8 @@ from tokenproof.base.findings import Error
 from tokenproof.base.hints import Hint
 from tokenproof.dataset.lazy_tokenizer import LazyTokenizer
 from tokenproof.dataset.stored import SLICE_ITEMS, MemoryIndex, Positions, StoredTokens
-from tokenproof.tokenizer.vocabulary import BYTE_DELIMITER, Vocabulary, literal_id
+from tokenproof.tokenizer.tokenizer import BYTE_DELIMITER
+from tokenproof.tokenizer.vocabulary import Vocabulary, literal_id, vocabulary_of
 
 _GPT2_END = 50_256
 _DOCUMENTS_SAMPLED = 2_000
@@ -74,7 +75,7 @@ def delimiter_candidates(lazy: LazyTokenizer, eot: str | int | None) -> list[int
     if (tokenizer := lazy.get()) is None:
         return []
     try:
-        end = tokenizer.vocabulary(eot).end_id
+        end = vocabulary_of(tokenizer, eot).end_id
     except Error as error:
         if error.finding.code != "no-end-token":
             raise

@@ -15,6 +15,7 @@ from tokenproof.base.hints import Hint
 from tokenproof.base.storage.paths import AnyPath
 from tokenproof.base.wording import quoted
 from tokenproof.jobs.manifest import UNKNOWN_TOKENIZER, Manifest
+from tokenproof.tokenizer.json_tokenizer import tokenizer_of
 from tokenproof.tokenizer.opening import find_tokenizer, given_tokenizer
 from tokenproof.tokenizer.tokenizer import Tokenizer
 from tokenproof.tokenizer.tokenizer_file import FILENAME as TOKENIZER
@@ -72,7 +73,7 @@ class LazyTokenizer:
         if isinstance(self.named, Tokenizer):
             return self.named
         file = self._recorded_file() if self.named is None else given_tokenizer(self.named)
-        tokenizer = Tokenizer(file)
+        tokenizer = tokenizer_of(file)
         if self.manifest and self.is_recorded:
             self._require_recorded(tokenizer)
         return tokenizer

@@ -9,7 +9,7 @@ from tokenproof.base.report.summary import Bars
 from tokenproof.dataset.stored import StoredTokens
 
 
-class Band(msgspec.Struct):
+class LengthBand(msgspec.Struct):
     up_to: int
     documents: int
 
@@ -20,7 +20,7 @@ class Lengths(msgspec.Struct):
     mean: float
     p95: int
     max: int
-    histogram: list[Band]
+    histogram: list[LengthBand]
 
     def __str__(self) -> str:
         names = ("min", "median", "mean", "p95", "max")
@@ -50,6 +50,6 @@ def describe_lengths(stored: StoredTokens) -> Lengths | None:
     for length, number in counts.items():
         doublings[max(0, length - 1).bit_length()] += number
     powers = range(min(doublings), max(doublings) + 1)
-    histogram = [Band(1 << power, doublings[power]) for power in powers]
+    histogram = [LengthBand(1 << power, doublings[power]) for power in powers]
     mean = float(lengths @ times / running[-1])
     return Lengths(int(lengths[0]), median, mean, p95, int(lengths[-1]), histogram)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -33,15 +33,27 @@ from tokenproof.dataset.stored import (
 )
 from tokenproof.jobs.manifest import OutputEntry
 from tokenproof.tokenizer.tokenizer import BYTES, Tokenizer
-from tokenproof.tokenizer.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from tokenproof.dataset.layouts.layout import Layout
+from tokenproof.tokenizer.vocabulary import Vocabulary, vocabulary_of
 
 # A larger index takes too long to read for one answer, and is left to `verify`.
 MOST_CHECKED_BYTES = 256_000_000
 _ENTRIES_AT_ONCE = 100_000
 _INDEX_SUFFIXES = (".index", ".idx", ".rows", ".sources")
+
+
+class LayoutFacts(Protocol):
+    """What a split needs to know of the layout that it is stored in."""
+
+    name: str
+    is_table: bool
+    delimiter_first: bool
+    pads_last_file: bool
+    writes_rows: bool
+
+    @property
+    def dtypes(self) -> tuple[str, ...]: ...
+
+    def files_beside(self, path: AnyPath) -> list[AnyPath]: ...
 
 
 @dataclass
@@ -74,7 +86,7 @@ class Split:
     Pickling a split copies none of its data.
     """
 
-    layout: "Layout"
+    layout: LayoutFacts
     ids: StoredTokens
     # A flag for each id, which says whether it is trained.
     mask: StoredTokens | None = None
@@ -257,7 +269,7 @@ class Split:
 
     @cached_property
     def _frame(self) -> Vocabulary:
-        return self._decoder().vocabulary("none")
+        return vocabulary_of(self._decoder(), "none")
 
     @cached_property
     def _index_damage(self) -> Finding | None:

@@ -171,7 +171,7 @@ class Block(Protocol):
     def parse(self, options: ReadOptions) -> Parsed: ...
 
 
-class Batch:
+class ParsedBlock:
     """Documents in input order. It is also a block, for readers that must parse to cut."""
 
     def __init__(self, texts: list[str] | None = None, fragment: Fragment = None) -> None:
@@ -187,7 +187,7 @@ class Batch:
     def content(self) -> bytes:
         return msgspec.msgpack.encode((self.records, self.tally), enc_hook=str)
 
-    def parse(self, options: ReadOptions) -> "Batch":
+    def parse(self, options: ReadOptions) -> "ParsedBlock":
         return self
 
     def add(self, text: str, line: int | None = None) -> None:

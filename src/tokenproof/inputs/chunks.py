@@ -12,7 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenproof.base.files import system_errors
-from tokenproof.inputs.batch import BadRecord, Batch, Block, Fragment, Parsed, Tally, Unreadable
+from tokenproof.inputs.batch import (
+    BadRecord,
+    Block,
+    Fragment,
+    Parsed,
+    ParsedBlock,
+    Tally,
+    Unreadable,
+)
 from tokenproof.inputs.reader import Reader, Span
 
 # What opening one more file costs, in bytes of reading. It bounds the files in a chunk.
@@ -105,7 +113,7 @@ class Chunk:
     def parse(self, reader: Reader) -> ParsedChunk[list[Any]]:
         batches = [(number, block.parse(reader.options)) for number, block in self.blocks]
         for _, batch in batches:
-            if isinstance(batch, Batch) and batch.records:
+            if isinstance(batch, ParsedBlock) and batch.records:
                 batch.tally.size = batch.size
                 batch.tally.first_digest = zlib.crc32(batch.records[0].encode())
         if reader.held_out and self.split == "train":
@@ -124,7 +132,9 @@ def _without_held_out(batch: Parsed, reader: Reader) -> Parsed:
     if batch.tally.fragment or not any(is_held_out):
         return batch
     # The block may be parsed again, so it is left as it is.
-    kept = Batch([each for each, flag in zip(batch.records, is_held_out, strict=True) if not flag])
+    kept = ParsedBlock(
+        [each for each, flag in zip(batch.records, is_held_out, strict=True) if not flag]
+    )
     kept.tally = deepcopy(batch.tally)
     kept.tally.leave_out_as_val([place for place, flag in enumerate(is_held_out) if flag])
     return kept

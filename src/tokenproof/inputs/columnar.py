@@ -13,8 +13,8 @@ from tokenproof.base.hints import Hint
 from tokenproof.inputs import ambiguities, whole
 from tokenproof.inputs.batch import (
     BadRecord,
-    Batch,
     Block,
+    ParsedBlock,
     Unreadable,
     checked_text,
     damaged,
@@ -47,8 +47,8 @@ class Cells:
     def content(self) -> bytes:
         return msgspec.msgpack.encode((self.values, self.ids))
 
-    def parse(self, options: ReadOptions) -> Batch:
-        batch = Batch()
+    def parse(self, options: ReadOptions) -> ParsedBlock:
+        batch = ParsedBlock()
         batch.tally.form = "table"
         for value, record_id in zip_longest(self.values, self.ids):
             try:
@@ -139,14 +139,14 @@ def arrow_blocks(
             yield from _check_stream_end(file)
 
 
-def _check_stream_end(file: IO[bytes]) -> Iterator[Batch]:
+def _check_stream_end(file: IO[bytes]) -> Iterator[ParsedBlock]:
     """pyarrow stops quietly both at a cut between batches and before a second stream."""
     file.seek(-len(_END_OF_STREAM), 1)
     tail = file.read(len(_END_OF_STREAM) + 1)
     if len(tail) > len(_END_OF_STREAM):
         raise ValueError("more data follows the end of the stream")
     if tail != _END_OF_STREAM:
-        batch = Batch()
+        batch = ParsedBlock()
         cause = "The Arrow stream has no end marker, so it may have been cut between batches."
         hint = Hint(
             "Copy the file again. If it is whole, or its start will do, pass {--allow-cut}."
@@ -228,10 +228,10 @@ def _cells(batch: Any, path: list[str], options: ReadOptions, block_bytes: int) 
         yield Cells(values, size, list(islice(ids, len(values))))
 
 
-def _records(rows: Any, options: ReadOptions, block_bytes: int) -> Iterator[Batch]:
+def _records(rows: Any, options: ReadOptions, block_bytes: int) -> Iterator[ParsedBlock]:
     rows = rows.select(_record_columns(rows.schema, options))
     rows.validate(full=True)
-    batch = Batch()
+    batch = ParsedBlock()
     with_json = list(filter(whole.holds_json, rows.schema))
     for number in range(0, rows.num_rows, _RECORDS_AT_ONCE):
         for row in rows.slice(number, _RECORDS_AT_ONCE).to_pylist():
@@ -244,7 +244,7 @@ def _records(rows: Any, options: ReadOptions, block_bytes: int) -> Iterator[Batc
                 batch.name_last(id_of, row, options.id_fields)
             if batch.size >= block_bytes:
                 yield batch
-                batch = Batch()
+                batch = ParsedBlock()
     yield batch
 
 

@@ -15,7 +15,7 @@ from tokenproof.base.wording import count, quoted
 from tokenproof.inputs import ambiguities, whole
 from tokenproof.inputs.batch import (
     BadRecord,
-    Batch,
+    ParsedBlock,
     Unreadable,
     decoded,
     record_too_large,
@@ -138,7 +138,7 @@ def _is_like_data(cell: str, column: list[str]) -> bool:
 
 def blocks(
     buffers: Iterator[bytes], kind: str, options: ReadOptions, block_bytes: int
-) -> Iterator[Batch]:
+) -> Iterator[ParsedBlock]:
     head, buffers = peek(buffers)
     if not head.strip():
         return
@@ -146,7 +146,7 @@ def blocks(
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES + 1))
     lines = _Lines(buffers)
     above = [next(lines) for _ in range(header.lines_above + 1)][:-1]
-    batch, wants_lines = Batch(), options.wants_lines
+    batch, wants_lines = ParsedBlock(), options.wants_lines
     batch.tally.findings += _title_findings(above, header)
     quoting: Literal[0, 3] = csv.QUOTE_NONE if kind == "tsv-unquoted" else csv.QUOTE_MINIMAL
     rows = csv.reader(
@@ -187,7 +187,7 @@ def blocks(
             if batch.size >= block_bytes:
                 batch.tally.lines, lines.number = lines.number, 0
                 yield batch
-                batch = Batch()
+                batch = ParsedBlock()
     except Unreadable:
         yield batch  # A bad record before the break is the first thing to report.
         raise

@@ -14,7 +14,7 @@ import msgspec
 from tokenproof.inputs import whole
 from tokenproof.inputs.batch import (
     BadRecord,
-    Batch,
+    ParsedBlock,
     bad_utf8,
     checked_text,
     record_too_large,
@@ -39,14 +39,14 @@ class JsonLinesBlock:
     def content(self) -> bytes:
         return self.data
 
-    def parse(self, options: ReadOptions) -> Batch:
+    def parse(self, options: ReadOptions) -> ParsedBlock:
         lines = io.BytesIO(self.data).readlines()
         decode = _first_choice_decoder(options.wanted_fields[0]).decode
         try:
             batch = (
                 _parse_one_by_one(lines, options)
                 if options.id_fields or options.wants_lines or options.reads_records
-                else Batch([decode(line).text for line in lines])
+                else ParsedBlock([decode(line).text for line in lines])
             )
         except _REFUSED:
             batch = _parse_one_by_one(lines, options)
@@ -108,8 +108,8 @@ def _first_choice_decoder(field: str) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(record)
 
 
-def _parse_one_by_one(lines: list[bytes], options: ReadOptions) -> Batch:
-    batch, reads_records, wants_lines = Batch(), options.reads_records, options.wants_lines
+def _parse_one_by_one(lines: list[bytes], options: ReadOptions) -> ParsedBlock:
+    batch, reads_records, wants_lines = ParsedBlock(), options.reads_records, options.wants_lines
     for number, line in enumerate(lines, 1):
         # Files joined with `cat` keep their byte order marks.
         record = line.removeprefix(codecs.BOM_UTF8)

@@ -10,7 +10,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenproof.inputs import whole
-from tokenproof.inputs.batch import BadRecord, Batch, Unreadable, checked_text, record_too_large
+from tokenproof.inputs.batch import (
+    BadRecord,
+    ParsedBlock,
+    Unreadable,
+    checked_text,
+    record_too_large,
+)
 from tokenproof.inputs.fields import LENIENT_DECODER, field_value, first_path, too_deep
 from tokenproof.inputs.json_lines import record_id, text_of
 from tokenproof.inputs.options import MAX_RECORD_BYTES, ReadOptions
@@ -21,9 +27,11 @@ _LONGEST_LITERAL = 16
 _NO_WAY_ON = "Mend the file: past a syntax error, records can be told apart only in JSON Lines."
 
 
-def blocks(buffers: Iterator[bytes], options: ReadOptions, block_bytes: int) -> Iterator[Batch]:
+def blocks(
+    buffers: Iterator[bytes], options: ReadOptions, block_bytes: int
+) -> Iterator[ParsedBlock]:
     cursor = _Cursor(buffers)
-    batch = Batch()
+    batch = ParsedBlock()
     try:
         for record in _records(cursor, options):
             try:
@@ -39,7 +47,7 @@ def blocks(buffers: Iterator[bytes], options: ReadOptions, block_bytes: int) -> 
             if batch.size >= block_bytes:
                 batch.tally.lines = cursor.restart_lines()
                 yield batch
-                batch = Batch()
+                batch = ParsedBlock()
     except Unreadable:
         yield batch  # A bad record before the break is the first thing to report.
         raise

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from tokenproof.base.files import system_errors
 from tokenproof.inputs import whole
-from tokenproof.inputs.batch import BadRecord, Batch, Unreadable
+from tokenproof.inputs.batch import BadRecord, ParsedBlock, Unreadable
 from tokenproof.inputs.chunks import Chunk, Entry, chunks_of, entries_of
 from tokenproof.inputs.fields import id_of
 from tokenproof.inputs.input import Input
@@ -31,7 +31,7 @@ class DocumentDigest:
         self._bad_records = 0
         self._is_bad = self._is_dropped = False
 
-    def update(self, batch: Batch) -> None:
+    def update(self, batch: ParsedBlock) -> None:
         tally = batch.tally
         if tally.fragment is None:
             named = (
@@ -138,7 +138,7 @@ class LocalSegment:
                 yield entry
                 return
             batch = entry.block.parse(self._reader.options)
-            assert isinstance(batch, Batch)
+            assert isinstance(batch, ParsedBlock)
             if wanted and not batch.fragment and digest.documents + len(batch.records) >= wanted:
                 batch.keep_first(wanted - digest.documents)
             digest.update(batch)
@@ -170,8 +170,8 @@ def _hashed(buffers: Iterable[bytes], digest: "hashlib._Hash") -> Iterator[bytes
 
 def _blocks_of(
     records: Iterable[object], options: ReadOptions, block_bytes: int
-) -> Iterator[Batch]:
-    batch = Batch()
+) -> Iterator[ParsedBlock]:
+    batch = ParsedBlock()
     for record in records:
         try:
             batch.add(whole.of_value(record, options))
@@ -182,7 +182,7 @@ def _blocks_of(
         # With a limit, take no more from the caller than is needed to reach it.
         if batch.size >= block_bytes or len(batch.records) == options.limit:
             yield batch
-            batch = Batch()
+            batch = ParsedBlock()
     yield batch
 
 

@@ -12,7 +12,7 @@ from tokenproof.inputs.options import FindCut, ReadOptions, RecordOptions
 from tokenproof.inputs.reader import Reader
 
 
-class Found(NamedTuple):
+class LineAndId(NamedTuple):
     line: int | None
     id: str | None
 
@@ -38,8 +38,8 @@ class RecordLookup:
         # The records and the lines before each segment, as far as the file has been read.
         self._starts = [(0, 0)]
 
-    def find(self, records: set[int]) -> dict[int, Found]:
-        found: dict[int, Found] = {}
+    def find(self, records: set[int]) -> dict[int, LineAndId]:
+        found: dict[int, LineAndId] = {}
         wanted, number = sorted(records, reverse=True), -1
         while wanted and number + 1 < len(self._segments):
             number = max(number + 1, bisect_right(self._starts, (wanted[-1] + 1, -1)) - 1)
@@ -48,7 +48,7 @@ class RecordLookup:
                     own = self._described(block, first, lines)
                     while wanted and wanted[-1] < stop:
                         record = wanted.pop()
-                        found[record] = own.get(record, Found(None, None))
+                        found[record] = own.get(record, LineAndId(None, None))
                 if not wanted:
                     break
         return found
@@ -64,7 +64,7 @@ class RecordLookup:
                 records, lines = records + begun, lines + tally.lines
         self._starts[segment + 1 : segment + 2] = [(records, lines)]
 
-    def _described(self, block: Block, first: int, lines: int) -> dict[int, Found]:
+    def _described(self, block: Block, first: int, lines: int) -> dict[int, LineAndId]:
         batch = block.parse(self._describing)
         tally, found = batch.tally, {}
         for place, record in enumerate(tally.document_records()):
@@ -72,5 +72,5 @@ class RecordLookup:
             own_id = tally.ids.get(place)
             if self._describing.record_fields:
                 own_id = record_id(batch.records[place].encode(), ["id"])
-            found[first + record] = Found(line, own_id)
+            found[first + record] = LineAndId(line, own_id)
         return found

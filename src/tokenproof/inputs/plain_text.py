@@ -8,7 +8,7 @@ from tokenproof.base.findings import Finding
 from tokenproof.base.hints import Hint, Option
 from tokenproof.base.wording import size
 from tokenproof.inputs import ambiguities
-from tokenproof.inputs.batch import BadRecord, Batch, Fragment, Unreadable, decoded
+from tokenproof.inputs.batch import BadRecord, Fragment, ParsedBlock, Unreadable, decoded
 from tokenproof.inputs.formats import binary_doubt
 from tokenproof.inputs.options import MAX_UNCUT_BYTES, FindCut, ReadOptions
 
@@ -36,14 +36,14 @@ class TextBlock:
     def content(self) -> bytes:
         return self.data
 
-    def parse(self, options: ReadOptions) -> Batch:
+    def parse(self, options: ReadOptions) -> ParsedBlock:
         boundaries = _Boundaries(options)
         documents = boundaries.documents(self.data, self.fragment)
         try:
             batch = (
                 self._parse_one_by_one(documents, options)
                 if options.wants_lines
-                else Batch([document.decode() for document in documents], self.fragment)
+                else ParsedBlock([document.decode() for document in documents], self.fragment)
             )
         except UnicodeDecodeError:
             batch = self._parse_one_by_one(documents, options)
@@ -57,8 +57,8 @@ class TextBlock:
             batch.tally.findings += _marker_doubts(self.data)
         return batch
 
-    def _parse_one_by_one(self, documents: list[bytes], options: ReadOptions) -> Batch:
-        batch = Batch(fragment=self.fragment)
+    def _parse_one_by_one(self, documents: list[bytes], options: ReadOptions) -> ParsedBlock:
+        batch = ParsedBlock(fragment=self.fragment)
         line, counted, searched = 1, 0, 0
         for document in documents:
             start = self.data.index(document, searched)

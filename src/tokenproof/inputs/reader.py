@@ -11,7 +11,7 @@ import xxhash
 from tokenproof.base.hints import Hint
 from tokenproof.inputs import columnar, delimited, json_lines, json_values, plain_text
 from tokenproof.inputs.ambiguities import settled_by_options
-from tokenproof.inputs.batch import Batch, Block, Unreadable
+from tokenproof.inputs.batch import Block, ParsedBlock, Unreadable
 from tokenproof.inputs.compression import compression_of, decompressed
 from tokenproof.inputs.formats import (
     binary_doubt,
@@ -142,7 +142,7 @@ class Reader:
         found += [json_doubt(head)] if kind == "text" else []
         # In a tree, only a file that is named as text has not been looked at yet.
         if any(found) and not (source.is_text and format_by_name(name) != "text"):
-            notice = Batch()
+            notice = ParsedBlock()
             notice.tally.findings += filter(None, found)
             yield notice
         if kind == "text" and (options.record_fields or options.where) and head.strip():

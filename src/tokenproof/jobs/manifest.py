@@ -4,6 +4,7 @@ It holds no times and nothing about the workers, so the same job always gives th
 """
 
 import os
+import re
 from functools import cache, partial
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -17,7 +18,6 @@ from tokenproof.base.version import __version__
 from tokenproof.inputs.corpus import Corpus
 from tokenproof.inputs.formats import format_by_name
 from tokenproof.inputs.ledger import Ledger
-from tokenproof.jobs import older
 from tokenproof.tokenizer.makers import TIKTOKEN
 
 Checked = TypeVar("Checked")
@@ -114,7 +114,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     @property
     def is_of_older_release(self) -> bool:
         """Its rules for reading and rendering may have given other ids than today's do."""
-        return older.is_older(self.written_by)
+        return bool(re.match(r"tokenproof 0\.[1-4]\.", self.written_by))
 
     @property
     def command(self) -> str:
@@ -214,8 +214,19 @@ def read_manifest(folder: AnyPath) -> Manifest:
         manifest = msgspec.json.decode(data, type=Manifest)
     except (ValueError, RecursionError) as error:
         raise damaged_manifest(folder, str(error)) from None
-    older.upgrade(manifest)
+    if manifest.is_of_older_release:
+        _upgrade(manifest)
     return manifest
+
+
+def _upgrade(manifest: Manifest) -> None:
+    """Add what today's manifest would say."""
+    if manifest.is_converted:
+        manifest.contents["allow_cut"] = True  # It may have been given, and was not recorded.
+    if manifest.recipe == "tokens":
+        # Release 0.2 named the reference only if it was also the engine.
+        engine = str(manifest.contents.get("engine"))
+        manifest.contents.setdefault("reference", engine if "tokenizers " in engine else None)
 
 
 def checked(folder: AnyPath, value: object, kind: type[Checked]) -> Checked:

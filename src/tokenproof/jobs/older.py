@@ -1,9 +1,8 @@
-"""Data that earlier releases stored. All that knows how they differed from today's is here."""
+"""How the folders of earlier releases differ from today's, beyond their manifests' keys."""
 
 import re
 from array import array
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,38 +10,20 @@ from numpy.typing import NDArray
 from tokenproof.base.splits import is_held_out
 from tokenproof.base.storage.paths import AnyPath
 from tokenproof.inputs.corpus import Corpus
-
-if TYPE_CHECKING:
-    from tokenproof.jobs.manifest import InputEntry, Manifest
+from tokenproof.jobs.manifest import InputEntry, Manifest
 
 _SPLIT_WORDS_OF_0_2 = {"train": "train", "test": "test"}
 _SPLIT_WORDS_OF_0_2 |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 
 
-def is_older(written_by: str) -> bool:
-    return bool(re.match(r"tokenproof 0\.[1-4]\.", written_by))
-
-
-def upgrade(manifest: "Manifest") -> None:
-    """Add what today's manifest would say."""
-    if not manifest.is_of_older_release:
-        return
-    if manifest.is_converted:
-        manifest.contents["allow_cut"] = True  # It may have been given, and was not recorded.
-    if manifest.recipe == "tokens":
-        # Release 0.2 named the reference only if it was also the engine.
-        engine = str(manifest.contents.get("engine"))
-        manifest.contents.setdefault("reference", engine if "tokenizers " in engine else None)
-
-
-def outdated_files(manifest: "Manifest") -> list[str]:
+def outdated_files(manifest: Manifest) -> list[str]:
     """Why today's release would write other files, as phrases."""
     names = (entry.name for entry in manifest.outputs)
     exposed = [name for name in names if name.endswith(".ds") and not name.startswith("train")]
     return [f"datatrove's reader would train on its {name}" for name in exposed[:1]]
 
 
-def may_differ_today(manifest: "Manifest") -> bool:
+def may_differ_today(manifest: Manifest) -> bool:
     """Whether only making it again can show that today's rules give the same files."""
     if manifest.is_converted or not manifest.is_of_older_release:
         return False
@@ -53,7 +34,7 @@ def may_differ_today(manifest: "Manifest") -> bool:
     return manifest.recipe == "chat" or has_val_input or is_by_line
 
 
-def changed_outputs(old: "Manifest", new: "Manifest") -> list[str]:
+def changed_outputs(old: Manifest, new: Manifest) -> list[str]:
     """How an older release's folder differs from what today's rules give, as phrases."""
     if not may_differ_today(old):
         return []
@@ -65,7 +46,7 @@ def changed_outputs(old: "Manifest", new: "Manifest") -> list[str]:
 
 
 def records_of_split(
-    entries: "list[InputEntry]", split: str, val: float | None, inputs: Callable[[], Corpus | None]
+    entries: list[InputEntry], split: str, val: float | None, inputs: Callable[[], Corpus | None]
 ) -> range | NDArray[np.int64] | None:
     """The record of each document in a folder of 0.2. None if that takes an input which is gone."""
     if val is None and not any(entry.rejected for entry in entries):

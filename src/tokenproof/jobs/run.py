@@ -53,7 +53,7 @@ _READING_SETTINGS = ("input_format", "encoding")
 
 
 @dataclass
-class Found:
+class JobInputs:
     """The inputs of a run, what is to be said of them, and the doubts that options have settled."""
 
     inputs: list[Input]
@@ -67,7 +67,7 @@ class Found:
 
 def run(
     recipe: Recipe,
-    found: Found,
+    found: JobInputs,
     output: AnyPath,
     executor: Executor,
     keywords: JobKeywords,
@@ -163,7 +163,7 @@ def find_inputs(
     val: Inputs | None = None,
     owns: Callable[[str], bool] = lambda _: False,
     has_val_input: bool = False,
-) -> Found:
+) -> JobInputs:
     """Expand what the user named, by the rule for folders.
 
     `has_val_input` says whether the running command has that flag.
@@ -174,7 +174,9 @@ def find_inputs(
     if val is not None:
         discovery.add(val, "val")
     choice = choose_files(discovery, options, has_val_input)
-    return Found(choice.inputs, choice.findings, settled_doubts(keywords), left_out=choice.left_out)
+    return JobInputs(
+        choice.inputs, choice.findings, settled_doubts(keywords), left_out=choice.left_out
+    )
 
 
 def earlier_settings(output: AnyPath, also_finished: bool) -> dict[str, Any]:

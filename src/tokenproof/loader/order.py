@@ -159,9 +159,9 @@ class Order:
         return ends
 
     @cached_property
-    def _columns(self) -> "_Columns":
+    def _columns(self) -> "_SlotColumns":
         _, *columns = np.array(self.members, np.int64).T
-        return _Columns(np.array(self.slots), *columns)
+        return _SlotColumns(np.array(self.slots), *columns)
 
     @cached_property
     def _pattern(self) -> tuple[Positions, Positions]:
@@ -176,7 +176,7 @@ class Order:
         return Order, tuple(getattr(self, field.name) for field in fields(self))
 
 
-class _Columns(NamedTuple):
+class _SlotColumns(NamedTuple):
     """The members' figures, as arrays."""
 
     slots: Positions

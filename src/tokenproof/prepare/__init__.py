@@ -1,1 +1,1 @@
-"""The kinds of data. Each folder has one kind's recipe, plain reference, checks and figures."""
+"""From inputs to a dataset. Each folder has one kind's recipe and its plain reference."""

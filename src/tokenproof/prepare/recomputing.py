@@ -26,7 +26,7 @@ from tokenproof.jobs.tasks import (
 )
 from tokenproof.prepare.comparer import Comparer, Comparison, Expected, Sample
 from tokenproof.prepare.verification import REBUILD, FolderFigures, Verification
-from tokenproof.tokenizer.reference import IS_COMPILED
+from tokenproof.tokenizer.json_tokenizer import IS_COMPILED
 
 # About how much text a sample covers: a second or two of the reference's time.
 SAMPLE_CHARACTERS = 20_000_000 if IS_COMPILED else 2_000_000

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from tokenproof.tokenizer import fastokens_engine, reference
+from tokenproof.tokenizer import fastokens_engine
+from tokenproof.tokenizer import json_tokenizer as reference
 from tokenproof.tokenizer.engine import FastEngine, LoadEngine
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
 
@@ -33,7 +34,7 @@ def loading_ahead(
         if load_engine is fastokens_engine.load_fastokens:
             loader.submit(load_engine, file, parse_special)
         elif reference.IS_COMPILED:
-            loader.submit(reference.load_reference, file, parse_special)
+            loader.submit(reference.tokenizer_of(file, parse_special).load)
             with suppress(ValueError, TypeError):  # The load names what is wrong with the file.
                 _ = file.largest_listed_id
         yield

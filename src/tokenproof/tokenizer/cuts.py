@@ -8,7 +8,7 @@ from tokenproof.base.hints import Hint
 from tokenproof.base.wording import size
 from tokenproof.inputs.batch import Unreadable
 from tokenproof.inputs.options import MAX_UNCUT_BYTES, FindCut
-from tokenproof.tokenizer.reference import load_reference
+from tokenproof.tokenizer.json_tokenizer import tokenizer_of
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
 
 # Before a space between two words, or after a line break between two lines. Every usual
@@ -32,7 +32,7 @@ class TokenizerCuts:
         stages = self.file.stages("pre_tokenizer")
         if not any(stage.get("split", True) and stage.get("use_regex", True) for stage in stages):
             return None
-        ids = load_reference(self.file, self.parse_special).ids
+        ids = tokenizer_of(self.file, self.parse_special).encode
         for gap in (_WORD_GAP, _LINE_GAP):
             for found in islice(gap.finditer(text, _CONTEXT, len(text) - _CONTEXT), _MOST_TRIES):
                 cut = found.start() if gap is _WORD_GAP else found.end()

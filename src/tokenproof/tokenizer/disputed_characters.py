@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tokenproof.tokenizer.byte_level import spelt
 from tokenproof.tokenizer.characters import codes_beyond_ascii
 from tokenproof.tokenizer.engine import Engine, LoadEngine, try_encode
-from tokenproof.tokenizer.reference import JsonReference
+from tokenproof.tokenizer.json_tokenizer import JsonTokenizer
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
 
 _UNTRIED, _DOUBTFUL, _AGREED = range(3)
@@ -36,7 +36,7 @@ def revealing_pair(file: TokenizerFile, load_engine: LoadEngine) -> tuple[Engine
     """The fast engine and the reference, for a `CharacterJudge`. Forked workers share them."""
     revealing = _with_revealing_vocabulary(file)
     engine = load_engine(revealing, False)
-    return (engine, JsonReference(revealing, False)) if engine else None
+    return (engine, JsonTokenizer(revealing, False)) if engine else None
 
 
 def _with_revealing_vocabulary(file: TokenizerFile) -> TokenizerFile:

@@ -4,9 +4,9 @@ import re
 
 from tokenproof.base.findings import Error, Where
 from tokenproof.base.hints import Hint
-from tokenproof.tokenizer.reference import Reference
+from tokenproof.tokenizer.tokenizer import Tokenizer
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
-from tokenproof.tokenizer.vocabulary import added_tokens, unknown_id
+from tokenproof.tokenizer.vocabulary import unknown_id
 
 _END_OF_TURN = re.compile(r"(?i)\W*(eot_id|eot|im_end|end|return|.*end.?of.?turn.*|.*turn.?end)\W*")
 # The usual names, most likely first.
@@ -16,11 +16,11 @@ _END_OF_TEXT = [
 ]
 
 
-def end_of_text_instead(file: TokenizerFile, tokenizer: Reference, declared: str) -> str | None:
+def end_of_text_instead(file: TokenizerFile, tokenizer: Tokenizer, declared: str) -> str | None:
     """The token to put between documents, or None if the declared end token is the one."""
     if any(name.fullmatch(declared) for name in _END_OF_TEXT):
         return None
-    special = added_tokens(file, special_only=True)
+    special = file.added_tokens(special_only=True)
     found = [token for name in _END_OF_TEXT for token in special if name.fullmatch(token)]
     if not found or not _ends_turn(file, declared):
         return None

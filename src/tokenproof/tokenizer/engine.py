@@ -45,16 +45,16 @@ def _offsets(lengths: Iterable[int]) -> NDArray[np.int64]:
 
 
 class Engine(Protocol):
-    name: str
+    library: str
 
-    def encode(self, texts: list[str]) -> Encoded:
+    def encode_batch(self, texts: list[str]) -> Encoded:
         """The ids of each text, without the template."""
 
 
 def try_encode(engine: Engine, texts: list[str]) -> Encoded | None:
     """None if the engine raises, panics, or does not answer for every text."""
     try:
-        encoded = engine.encode(texts)
+        encoded = engine.encode_batch(texts)
     except (KeyboardInterrupt, MemoryError):
         raise
     except BaseException:  # A Rust panic is no Exception.

@@ -15,7 +15,7 @@ _DIGITS_THEN_GPT2 = (
 
 
 class Fastokens:
-    name = "fastokens"
+    library = "fastokens"
     has_own_unicode_tables = True
 
     def __init__(self, file: TokenizerFile, parse_special: bool) -> None:
@@ -25,7 +25,7 @@ class Fastokens:
         self._special_as_text = not parse_special
         self.doubtful_tokens = tokens_with_rules(file, parse_special, EDGE_RULES)
 
-    def encode(self, texts: list[str]) -> Encoded:
+    def encode_batch(self, texts: list[str]) -> Encoded:
         import numpy as np
 
         ids, offsets = self._tokenizer.encode_batch_flat(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tokenproof.base.files import StrPath
@@ -104,3 +105,33 @@ def _cache_folder() -> Path:
     )
     cache = variable("HF_HUB_CACHE") or variable("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
     return Path(os.path.expandvars(os.path.expanduser(cache)))
+
+
+@dataclass
+class Home:
+    """A folder or a hub repository. Only files that are asked for by name are fetched."""
+
+    folder: Path | None = None
+    repository: Repository | None = None
+    # Files that may exist, but that the hub could not be asked for.
+    unreachable: list[str] = field(default_factory=list)
+
+    def path(self, filename: str) -> Path | None:
+        if self.folder:
+            return path if (path := self.folder / filename).is_file() else None
+        if filename in self.unreachable:
+            return None
+        try:
+            return self.repository.file(filename) if self.repository else None
+        except Error:
+            self.unreachable.append(filename)
+            return None
+
+    @property
+    def commit(self) -> str | None:
+        return self.repository.commit if self.repository else None
+
+    @property
+    def address(self) -> tuple[str, str | None]:
+        """The name to give to transformers, which picks some classes by the repository's name."""
+        return self.repository.name if self.repository else str(self.folder), self.commit

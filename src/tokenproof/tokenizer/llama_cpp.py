@@ -15,7 +15,8 @@ from pathlib import Path
 
 from tokenproof.base.findings import Error, Where
 from tokenproof.tokenizer.gguf_file import TokenType, read_gguf
-from tokenproof.tokenizer.implementations import Implementation, spelt_text
+from tokenproof.tokenizer.spelling import spelt_text
+from tokenproof.tokenizer.tokenizer import Tokenizer
 
 PROGRAM = "llama-tokenize"
 INSTALL = (
@@ -34,7 +35,8 @@ class Failed(Error):
     text = ""
 
 
-class FromGguf(Implementation):
+class FromGguf(Tokenizer):
+    library = "llama.cpp"
     is_slow_to_start = True
 
     def __init__(self, name: str, path: Path) -> None:
@@ -64,7 +66,7 @@ class FromGguf(Implementation):
     def decode(self, ids: list[int]) -> str:
         return spelt_text([self.tokens.get(number, "") for number in ids], self.is_byte_level)
 
-    def wrapped(self, text: str) -> list[int]:
+    def encode_in_template(self, text: str) -> list[int]:
         ids = self._run(text, wraps=True)[0]
         # The program leaves out the end token of a model that has no BOS. The server adds it.
         eos = self.header.eos_token_id

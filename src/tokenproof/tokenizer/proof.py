@@ -15,11 +15,11 @@ from tokenproof.base.arrays import first_difference
 from tokenproof.base.findings import Finding, Mismatch
 from tokenproof.tokenizer.disputed_characters import CharacterJudge, revealing_pair
 from tokenproof.tokenizer.engine import Encoded, FastEngine, LoadEngine, try_encode
+from tokenproof.tokenizer.json_tokenizer import tokenizer_of
 from tokenproof.tokenizer.probes import probe_texts
-from tokenproof.tokenizer.reference import Reference, load_reference
 from tokenproof.tokenizer.shrink import shrink
+from tokenproof.tokenizer.tokenizer import Tokenizer
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
-from tokenproof.tokenizer.vocabulary import added_tokens
 
 _SAMPLED_SHARE = 0.001
 _FIRST_CHARACTERS = 32_000
@@ -29,9 +29,9 @@ _ORDINARY_TEXT = "a"
 
 def proven_engine(
     file: TokenizerFile, parse_special: bool, load_engine: LoadEngine | None
-) -> "Proof | Reference":
+) -> "Proof | Tokenizer":
     """The fast engine under its proof if it can run this tokenizer, else the reference."""
-    tokenizer = load_reference(file, parse_special)
+    tokenizer = tokenizer_of(file, parse_special)
     if load_engine is None or (engine := load_engine(file, parse_special)) is None:
         return tokenizer
     judge = None
@@ -40,7 +40,7 @@ def proven_engine(
             return tokenizer
         judge = CharacterJudge(pair, normalizes=bool(file.stages("normalizer")))
     proof = Proof(engine, tokenizer, judge)
-    proof.probe(probe_texts(added_tokens(file)))
+    proof.probe(probe_texts(file.added_tokens()))
     return proof
 
 
@@ -48,9 +48,9 @@ class Proof:
     """An engine that raises Mismatch instead of returning ids that were seen to be wrong."""
 
     def __init__(
-        self, engine: FastEngine, tokenizer: Reference, judge: CharacterJudge | None
+        self, engine: FastEngine, tokenizer: Tokenizer, judge: CharacterJudge | None
     ) -> None:
-        self.name = engine.name
+        self.library = engine.library
         # UTF-8 bytes of users' text that the reference has encoded.
         self.compared_bytes = 0
         # The texts that were left to the reference.
@@ -68,7 +68,7 @@ class Proof:
         self._compare(texts, self._encode(texts), list(range(len(texts))))
         self.compared_bytes, self.referred = counts
 
-    def encode(self, texts: list[str]) -> Encoded:
+    def encode_batch(self, texts: list[str]) -> Encoded:
         encoded = self._encode(texts)
         whole, excerpts = self._sample(texts)
         self._compare(texts, encoded, whole)
@@ -112,7 +112,7 @@ class Proof:
             elif number not in doubtful and (alone := self._try([text])) is not None:
                 each.append(alone.ids)
             else:  # A refusal is no wrong answer: fastokens refuses bytes that SmolLM2 lacks.
-                each.append(self._reference.encode([text]).ids)
+                each.append(self._reference.encode_batch([text]).ids)
                 self.compared_bytes += len(text.encode())
                 self.referred += 1
         return Encoded.from_arrays(each)
@@ -127,10 +127,10 @@ class Proof:
         return {number for number, text in enumerate(texts) if search(text)}
 
     def _try(self, texts: list[str]) -> Encoded | None:
-        return try_encode(self._engine, texts) if texts else self._reference.encode(texts)
+        return try_encode(self._engine, texts) if texts else self._reference.encode_batch(texts)
 
     def _compare(self, texts: list[str], encoded: Encoded, numbers: list[int]) -> None:
-        expected = self._reference.encode([texts[number] for number in numbers])
+        expected = self._reference.encode_batch([texts[number] for number in numbers])
         if len(numbers) == len(texts) and all(map(np.array_equal, expected, encoded)):
             return
         for position, number in enumerate(numbers):
@@ -139,7 +139,9 @@ class Proof:
 
     def _differs(self, text: str) -> bool:
         actual = self._try([text])
-        return actual is None or not np.array_equal(actual.ids, self._reference.encode([text]).ids)
+        return actual is None or not np.array_equal(
+            actual.ids, self._reference.encode_batch([text]).ids
+        )
 
     def _mismatch(self, text: str) -> Mismatch:
         is_wrong_alone = self._differs(text)
@@ -150,9 +152,9 @@ class Proof:
             Finding(
                 "engine-mismatch",
                 "warning",
-                f"{self.name} and {self._reference.name} differ on {shown}, "
+                f"{self.library} and {self._reference.library} differ on {shown}, "
                 "so the reference encoded everything.",
-                expected=self._reference.encode([text]).ids[:_MOST_IDS_SHOWN].tolist(),
+                expected=self._reference.encode_batch([text]).ids[:_MOST_IDS_SHOWN].tolist(),
                 actual=None if actual is None else actual.ids[:_MOST_IDS_SHOWN].tolist(),
                 hint="The output is right; only the speed was lower.",
             )

@@ -1,82 +1,137 @@
-"""The tokenizer as the readers of stored ids need it: to encode, decode and spell tokens."""
+"""The one interface of all tokenizers, whichever library runs them."""
 
-import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
-from numpy.typing import NDArray
-
-from tokenproof.tokenizer.byte_level import bytes_of
+from tokenproof.tokenizer import byte_level
+from tokenproof.tokenizer.engine import Encoded
 from tokenproof.tokenizer.probes import probe_texts
-from tokenproof.tokenizer.reference import Reference, load_reference
 from tokenproof.tokenizer.shrink import shrink
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
-from tokenproof.tokenizer.vocabulary import (
-    BYTE_DELIMITER,
-    Vocabulary,
-    added_tokens,
-    byte_vocabulary,
-    tokenizer_vocabulary,
-)
 
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_PROBE = "Unbelievably, Zoë's 2 ferrymen left 東京 on Tuesday."
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+BYTE_DELIMITER = 255
+_MOST_IDS_SHOWN = 64
 # A character has at most four bytes, and a few such characters may share their tokens.
 _MOST_TOKENS_OF_A_PIECE = 16
 
 
-@dataclass(frozen=True)
-class Tokenizer:
-    """Without a file, the ids are the bytes of UTF-8."""
+class Tokenizer(ABC):
+    """Its ids are right by definition. A fast engine must prove that it gives the same."""
 
-    file: TokenizerFile | None
+    # The library that runs it, with its version.
+    library: str
+    # Its pipeline, where that can be described as a tokenizer.json.
+    file: TokenizerFile | None = None
     # Whether text such as <|endoftext|> is encoded as that token.
-    parse_special: bool = False
+    parse_special = True
+    # False if its library leaves it to the caller to put BOS and its like around a text.
+    has_template = True
+    # Whether each call starts a program, so that trying many short texts in turn is slow.
+    is_slow_to_start = False
 
-    @property
-    def name(self) -> str:
-        return self.file.name if self.file else "bytes"
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._last: tuple[list[str], list[list[int]]] = ([], [])
 
-    @property
-    def reference(self) -> Reference:
-        return load_reference(self.file, self.parse_special)
+    @cached_property
+    @abstractmethod
+    def vocabulary(self) -> dict[str, int]: ...
+
+    @abstractmethod
+    def decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def encode_in_template(self, text: str) -> list[int]:
+        """With what is put around a text, such as BOS or [CLS]."""
+
+    @abstractmethod
+    def _encode_all(self, texts: list[str]) -> list[list[int]]: ...
+
+    def load(self) -> Self:
+        """Do now whatever the first use would have to wait for."""
+        return self
+
+    def encode(self, text: str) -> list[int]:
+        return self._encode_all([text])[0]
+
+    def encode_batch(self, texts: list[str]) -> Encoded:
+        return Encoded.from_lists(self._encode_all(texts))
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        """Several checks ask for the same batch in turn, so the last is remembered."""
+        if len(texts) == 1:
+            return self._encode_all(texts)
+        if texts != self._last[0]:
+            self._last = texts, self._encode_all(texts)
+        return self._last[1]
+
+    def wrapped(self, text: str) -> list[int] | None:
+        """As its library's users get it by default. None if that has no template."""
+        return self.encode_in_template(text) if self.has_template else None
+
+    def token_to_id(self, token: str) -> int | None:
+        return self.vocabulary.get(token)
+
+    def id_to_token(self, number: int) -> str | None:
+        return self.tokens.get(number)
 
     @cached_property
     def size(self) -> int:
         """One more than the largest id."""
-        return self.vocabulary("none").size
+        return max(self.vocabulary.values()) + 1
+
+    def example(self, text: str, ids: list[int] | None = None) -> dict[str, Any]:
+        """A text and its tokens, as a finding shows them."""
+        ids = (self.encode(text) if ids is None else ids)[:_MOST_IDS_SHOWN]
+        return {"text": text, "ids": ids, "tokens": [self.tokens.get(number) for number in ids]}
+
+    @cached_property
+    def tokens(self) -> dict[int, str]:
+        return {number: token for token, number in sorted(self.vocabulary.items())}
+
+    @property
+    def added(self) -> list[str]:
+        """The tokens that are matched whole, before any other stage."""
+        return self.file.added_tokens() if self.file else []
+
+    @property
+    def special(self) -> list[str]:
+        return self.file.added_tokens(special_only=True) if self.file else self.added
 
     @cached_property
     def added_ids(self) -> dict[int, str]:
-        """The tokens that are matched whole, with their text."""
-        return self._ids_of(added_tokens(self.file)) if self.file else {}
+        return self._ids_of(self.added)
 
     @cached_property
     def special_ids(self) -> dict[int, str]:
-        if self.file is None:
-            return {BYTE_DELIMITER: ""}
-        return self._ids_of(added_tokens(self.file, special_only=True))
+        return self._ids_of(self.special)
 
     @cached_property
     def framing_ids(self) -> set[int]:
         """The special tokens that never stand for text, as the unknown one does."""
         return {number for number, token in self.special_ids.items() if "unk" not in token.lower()}
 
-    def vocabulary(self, eot: str | int | None) -> Vocabulary:
-        """What stands around each document, given the value of --eot."""
+    @cached_property
+    def is_unigram(self) -> bool:
         if self.file is None:
-            return byte_vocabulary(eot)
-        return tokenizer_vocabulary(self.file, self.reference, eot)
+            return False
+        # Older files name no type.
+        has_unknown_id = self.file.model_setting("unk_id") is not None
+        return has_unknown_id or self.file.model_setting("type") == "Unigram"
 
-    def encode(self, text: str) -> list[int]:
-        return self.reference.ids(text)
+    @cached_property
+    def is_byte_level(self) -> bool:
+        if self.file is None:
+            return byte_level.SYMBOLS[ord(" ")] in self.vocabulary
+        stages = [*self.file.stages("normalizer"), *self.file.stages("pre_tokenizer")]
+        return any(stage.get("type") == "ByteLevel" for stage in stages)
 
-    def decode(self, ids: list[int]) -> str:
-        return self.reference.decode(ids)
-
-    def can_decode(self, ids: NDArray[Any]) -> bool:
+    def can_decode(self, ids: "NDArray[Any]") -> bool:
         return bool(ids.min(initial=0) >= 0 and int(ids.max(initial=0)) < self.size)
 
     def pieces(self, ids: list[int]) -> Iterator[tuple[str, slice]]:
@@ -102,56 +157,61 @@ class Tokenizer:
                 return ids[:stop]
         return ids
 
-    def token_bytes(self) -> list[bytes] | None:
-        """The bytes of each id. None if tokens are spelt in none of the usual ways."""
-        if self.file is None:
-            return [bytes([number]) for number in range(self.size)]
-        probe = self.encode(_PROBE)
-        tokens = [self.reference.id_to_token(number) or "" for number in probe]
-        expected = re.findall(r"\w+", self.decode(probe))
-        # Byte-level comes last, since it also reads SentencePiece's tokens right if they are ASCII.
-        for spell in (_sentencepiece_bytes, _wordpiece_bytes, bytes_of):
-            text = b"".join(map(spell, tokens)).decode(errors="replace")
-            if re.findall(r"\w+", text) == expected:
-                spelt = {n: spell(token) for token, n in self.reference.vocabulary().items()}
-                spelt |= {number: token.encode() for number, token in self.added_ids.items()}
-                return [spelt.get(number, b"") for number in range(self.size)]
-        return None
-
     def difference(self, other: "Tokenizer") -> tuple[str, list[int], list[int]] | None:
         """The shortest text that was found to get other ids there, and the ids of both.
 
         The other may have more special tokens, as a checkpoint does that was given a pad token.
         """
-        ours, theirs = self.reference, other.reference
+        ours, theirs = self.encode_in_template, other.encode_in_template
 
         def differs(text: str) -> bool:
-            return ours.ids(text, True) != theirs.ids(text, True)
+            return ours(text) != theirs(text)
 
-        own, given = ours.vocabulary(), theirs.vocabulary()
+        own, given = self.vocabulary, other.vocabulary
         tokens = [*own, *(token for token, n in given.items() if n not in other.special_ids)]
         moved = [token for token in tokens if own.get(token) != given.get(token)]
         if failing := list(filter(differs, probe_texts(self.added_ids.values()))):
             text = shrink(min(failing, key=len), differs)
-            return text, ours.ids(text, True), theirs.ids(text, True)
+            return text, ours(text), theirs(text)
         for token in sorted(moved, key=len)[:1]:
             expected, actual = ([side[token]] if token in side else [] for side in (own, given))
             return token, expected, actual
         return None
 
     def _ids_of(self, tokens: list[str]) -> dict[int, str]:
-        numbered = ((self.reference.token_to_id(token), token) for token in tokens)
+        numbered = ((self.token_to_id(token), token) for token in tokens)
         return {number: token for number, token in numbered if number is not None}
 
 
-BYTES = Tokenizer(None)
+class ByteTokenizer(Tokenizer):
+    """For `--tokenizer bytes`: a text's ids are its UTF-8."""
+
+    library = "utf-8"
+
+    def __init__(self) -> None:
+        super().__init__("bytes")
+        self.size, self.special_ids = 256, {BYTE_DELIMITER: ""}
+
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        return {}
+
+    def encode_in_template(self, text: str) -> list[int]:
+        return self.encode(text)
+
+    def encode_batch(self, texts: list[str]) -> Encoded:
+        import numpy as np
+
+        encoded = [text.encode() for text in texts]
+        offsets = np.cumsum([0, *map(len, encoded)])
+        return Encoded(np.frombuffer(b"".join(encoded), np.uint8), offsets)
+
+    def decode(self, ids: list[int]) -> str:
+        """The usual delimiter, which no UTF-8 holds, is left out."""
+        return bytes(ids).replace(b"\xff", b"").decode(errors="replace")
+
+    def _encode_all(self, texts: list[str]) -> list[list[int]]:
+        return [list(text.encode()) for text in texts]
 
 
-def _sentencepiece_bytes(token: str) -> bytes:
-    if found := _BYTE_TOKEN.fullmatch(token):
-        return bytes.fromhex(found[1])
-    return token.replace("▁", " ").encode()
-
-
-def _wordpiece_bytes(token: str) -> bytes:
-    return (token[2:] if token.startswith("##") else f" {token}").encode()
+BYTES = ByteTokenizer()

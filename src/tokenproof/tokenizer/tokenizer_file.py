@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -15,9 +15,6 @@ from tokenproof.base.arguments import bad_argument
 from tokenproof.base.files import system_errors
 from tokenproof.base.findings import Error, Where
 from tokenproof.tokenizer.hub import Repository
-
-if TYPE_CHECKING:
-    from tokenproof.tokenizer.reference import Reference
 
 FILENAME = "tokenizer.json"
 MAX_FILE_BYTES = 256_000_000
@@ -30,7 +27,7 @@ class TokenizerFile:
     """`source` is the JSON that engines load: the file, less whatever makes ids vary or vanish.
 
     For a maker's own file, such as a SentencePiece model, `source` only describes it in the terms
-    of a tokenizer.json, and `maker` gives its reference.
+    of a tokenizer.json, and `maker` gives the tokenizer.
     """
 
     name: str
@@ -42,8 +39,8 @@ class TokenizerFile:
     repository: Repository | None = field(compare=False)
     # For a loaded object or a maker's file: what its tokenizer_config.json would say.
     loaded_config: dict[str, Any] | None = field(default=None, compare=False)
-    # Takes whether special-token text is parsed.
-    maker: "Callable[[bool], Reference] | None" = field(default=None, compare=False)
+    # Takes this file and whether special-token text is parsed, and gives a `Tokenizer`.
+    maker: Callable[["TokenizerFile", bool], Any] | None = field(default=None, compare=False)
 
     @property
     def commit(self) -> str | None:
@@ -65,6 +62,10 @@ class TokenizerFile:
 
     def section(self, name: str) -> Any:
         return msgspec.json.decode(self.sections().get(name, b"null"))
+
+    def added_tokens(self, special_only: bool = False) -> list[str]:
+        entries = self.section("added_tokens") or []
+        return [entry["content"] for entry in entries if entry.get("special") or not special_only]
 
     def settings(self, filename: str) -> dict[str, Any]:
         """A JSON file that lies beside the tokenizer, or {} if there is none."""

@@ -7,10 +7,9 @@ from typing import Any
 from tokenproof.base.findings import Error, Where
 from tokenproof.base.hints import Hint
 from tokenproof.base.wording import listing
-from tokenproof.tokenizer.reference import Reference
+from tokenproof.tokenizer.tokenizer import BYTE_DELIMITER, Tokenizer
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile, bad_tokenizer
 
-BYTE_DELIMITER = 255
 # The flags of an added token that make its match depend on the characters beside it.
 EDGE_RULES = ("single_word", "lstrip", "rstrip")
 _SAMPLES = ("a", "Hello, world 1", "the of and", "中", "")
@@ -31,6 +30,13 @@ class Vocabulary:
         return self.suffix[-1] if self.delimiter is None and self.suffix else self.delimiter
 
 
+def vocabulary_of(tokenizer: Tokenizer, eot: str | int | None) -> Vocabulary:
+    """What stands around each document, given the value of --eot."""
+    if tokenizer.file is None:
+        return byte_vocabulary(eot)
+    return tokenizer_vocabulary(tokenizer.file, tokenizer, eot)
+
+
 def byte_vocabulary(eot: str | int | None) -> Vocabulary:
     if eot == "none":
         return Vocabulary(256)
@@ -43,10 +49,10 @@ def byte_vocabulary(eot: str | int | None) -> Vocabulary:
 
 
 def tokenizer_vocabulary(
-    file: TokenizerFile, tokenizer: Reference, eot: str | int | None
+    file: TokenizerFile, tokenizer: Tokenizer, eot: str | int | None
 ) -> Vocabulary:
     prefix, suffix = _template(file, tokenizer)
-    size = max([tokenizer.largest_id(), *prefix, *suffix]) + 1
+    size = tokenizer.size
     if eot == "none" or (eot is None and suffix):
         return Vocabulary(size, prefix, suffix)
     delimiter = _declared_end(file, tokenizer) if eot is None else literal_id(eot)
@@ -57,11 +63,6 @@ def tokenizer_vocabulary(
         choices = f"an id below {size:,} or a token ({_special_listing(file)})"
         raise _bad_eot(f"The end token {named!r} is not in the vocabulary.", choices)
     return Vocabulary(size, prefix, suffix, None if suffix[-1:] == (delimiter,) else delimiter)
-
-
-def added_tokens(file: TokenizerFile, special_only: bool = False) -> list[str]:
-    entries = file.section("added_tokens") or []
-    return [entry["content"] for entry in entries if entry.get("special") or not special_only]
 
 
 def tokens_with_rules(file: TokenizerFile, parse_special: bool, rules: Sequence[str]) -> list[str]:
@@ -86,27 +87,27 @@ def ids_in(settings: dict[str, Any], role: str) -> list[int]:
     return [number for number in listed if isinstance(number, int) and number >= 0]
 
 
-def named_id(file: TokenizerFile, tokenizer: Reference, eot: str | int) -> int:
+def named_id(file: TokenizerFile, tokenizer: Tokenizer, eot: str | int) -> int:
     """The id that --eot gives by its number or its text."""
     if (number := literal_id(eot)) is None:
         number = tokenizer.token_to_id(str(eot).encode(errors="replace").decode())
-    if number is None or not 0 <= number <= tokenizer.largest_id():
+    if number is None or not 0 <= number < tokenizer.size:
         hint = Hint("Pass {--eot} with an id or a token ({}).", _special_listing(file))
         raise Error("bad-end-token", f"The token {eot!r} is not in the vocabulary.", hint=hint)
     return number
 
 
-def unknown_id(file: TokenizerFile, tokenizer: Reference) -> int | None:
+def unknown_id(file: TokenizerFile, tokenizer: Tokenizer) -> int | None:
     if isinstance(token := file.model_setting("unk_token"), str):
         return tokenizer.token_to_id(token)
     number: int | None = file.model_setting("unk_id")
     return number
 
 
-def _template(file: TokenizerFile, tokenizer: Reference) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _template(file: TokenizerFile, tokenizer: Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Read off what the reference does, so that every kind of post-processor is covered."""
-    around = tokenizer.ids("", template=True)
-    pairs = [(tokenizer.ids(text), tokenizer.ids(text, template=True)) for text in _SAMPLES]
+    around = tokenizer.encode_in_template("")
+    pairs = [(tokenizer.encode(text), tokenizer.encode_in_template(text)) for text in _SAMPLES]
     for middle in range(len(around) + 1):
         prefix, suffix = around[:middle], around[middle:]
         if all([*prefix, *bare, *suffix] == framed for bare, framed in pairs):
@@ -114,7 +115,7 @@ def _template(file: TokenizerFile, tokenizer: Reference) -> tuple[tuple[int, ...
     raise bad_tokenizer(file.path, "Its template does more than put tokens around the text.")
 
 
-def _declared_end(file: TokenizerFile, tokenizer: Reference) -> int:
+def _declared_end(file: TokenizerFile, tokenizer: Tokenizer) -> int:
     if (token := declared_token(file, "eos_token")) is not None:
         if (found := tokenizer.token_to_id(token)) is not None:
             return found
@@ -126,7 +127,7 @@ def _declared_end(file: TokenizerFile, tokenizer: Reference) -> int:
     declared = declared[0] if isinstance(declared, list) and declared else declared
     if isinstance(declared, int):
         return declared
-    special = added_tokens(file, special_only=True)
+    special = file.added_tokens(special_only=True)
     if len(special) == 1 and (found := tokenizer.token_to_id(special[0])) is not None:
         return found
     raise Error(
@@ -147,7 +148,7 @@ def literal_id(eot: str | int) -> int | None:
 
 
 def _special_listing(file: TokenizerFile) -> str:
-    special = added_tokens(file, special_only=True)
+    special = file.added_tokens(special_only=True)
     return f"its special ones are {listing(special, 8)}" if special else "it has no special ones"
 
 

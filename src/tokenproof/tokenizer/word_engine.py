@@ -9,10 +9,9 @@ import numpy as np
 from tokenproof.base.arrays import offsets_from
 from tokenproof.tokenizer import word_kernels as kernels
 from tokenproof.tokenizer.engine import Encoded
-from tokenproof.tokenizer.implementations import WORD_MARK
-from tokenproof.tokenizer.maker_reference import MakerReference, model_proto
+from tokenproof.tokenizer.json_tokenizer import tokenizer_of
 from tokenproof.tokenizer.makers import FromSentencePiece
-from tokenproof.tokenizer.reference import load_reference
+from tokenproof.tokenizer.spelling import WORD_MARK
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
 from tokenproof.tokenizer.word_rules import WordRules, rules_of_json, rules_of_sentencepiece
 
@@ -21,7 +20,7 @@ _MOST_IDS_OF_A_CHARACTER = 4
 
 
 class WordEngine:
-    name = NAME
+    library = NAME
     has_own_unicode_tables = False
 
     def __init__(self, rules: WordRules, byte_ids: list[int]) -> None:
@@ -36,9 +35,9 @@ class WordEngine:
             kernels.NEVER if rules.marks_first else rules.mark_rule,
         )
         self._cache = kernels.empty_cache()
-        self.encode([])  # Load the kernel now, so that forked workers share it.
+        self.encode_batch([])  # Load the kernel now, so that forked workers share it.
 
-    def encode(self, texts: list[str]) -> Encoded:
+    def encode_batch(self, texts: list[str]) -> Encoded:
         if self._opening:
             texts = [text and self._opening + text for text in texts]
         codes = np.frombuffer(bytearray().join([t.encode("utf-32-le") for t in texts]), np.int32)
@@ -59,9 +58,9 @@ class WordEngine:
 @lru_cache(maxsize=1)
 def load(file: TokenizerFile, parse_special: bool) -> WordEngine | None:
     """Cached, so that forked workers find the one that their parent loaded."""
-    tokenizer = load_reference(file, parse_special)
-    if isinstance(tokenizer, MakerReference) and isinstance(tokenizer.maker, FromSentencePiece):
-        rules = rules_of_sentencepiece(model_proto(tokenizer.maker))
+    tokenizer = tokenizer_of(file, parse_special)
+    if isinstance(tokenizer, FromSentencePiece):
+        rules = rules_of_sentencepiece(tokenizer.model_proto())
     else:
         rules = rules_of_json(file, tokenizer, parse_special)
     if rules is None or WORD_MARK not in rules.vocabulary or not (byte_ids := rules.byte_ids()):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from tokenproof.tokenizer import word_kernels as kernels
 from tokenproof.tokenizer.byte_level import USED_BY_UTF8
-from tokenproof.tokenizer.implementations import WORD_MARK
-from tokenproof.tokenizer.reference import Reference
+from tokenproof.tokenizer.spelling import WORD_MARK
+from tokenproof.tokenizer.tokenizer import Tokenizer
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile, merges_of
 from tokenproof.tokenizer.vocabulary import EDGE_RULES, tokens_with_rules
 
@@ -40,7 +40,7 @@ class WordRules(NamedTuple):
 
 
 def rules_of_json(
-    file: TokenizerFile, tokenizer: Reference, parse_special: bool
+    file: TokenizerFile, tokenizer: Tokenizer, parse_special: bool
 ) -> WordRules | None:
     model, mark_rule = file.section("model"), _mark_rule(file)
     others = ("continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")

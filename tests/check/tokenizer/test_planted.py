@@ -8,7 +8,7 @@ from tests.check.tokenizer import folders
 from tests.check.tokenizer.folders import BOS, CLOSE, OPEN, PAD, TEMPLATE, faults
 from tests.helpers import codes, write
 from tests.tiny_tokenizers import END
-from tokenproof.tokenizer.reference import IS_COMPILED
+from tokenproof.tokenizer.json_tokenizer import IS_COMPILED
 
 ALONE, AGAINST = {}, {}
 

@@ -16,7 +16,7 @@ from tests.helpers import Runs, write
 from tokenproof.base.files import StagedFile
 from tokenproof.dataset.tables import tfrecord
 from tokenproof.dataset.tables.files import read_table, table_format
-from tokenproof.dataset.tables.rows import Rows, RowShape
+from tokenproof.dataset.tables.rows import FixedRows, RowShape
 
 VALUES = st.one_of(
     st.lists(st.integers(-(2**63), 2**63 - 1), max_size=5),
@@ -55,7 +55,7 @@ def test_protobuf_reads_what_we_write(tmp_path, rows, shift):
     values = np.array(rows, np.int32) >> shift
     values[:, 2] = np.float32(0.5).view(np.int32)
     file = StagedFile(tmp_path / "ours")
-    tfrecord.write(file, Rows(RowShape({"i": 2, "f": 1}, frozenset("f")), len(rows), [values]))
+    tfrecord.write(file, FixedRows(RowShape({"i": 2, "f": 1}, frozenset("f")), len(rows), [values]))
     file.finish()
     assert parsed(file.path) == [{"i": row[:2], "f": [0.5]} for row in values.tolist()]
 

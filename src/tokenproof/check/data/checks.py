@@ -14,7 +14,7 @@ from tokenproof.check.data import conversations, ids
 from tokenproof.check.data.frames import check_frames
 from tokenproof.check.data.masks import EVERY, LAST, SOME, WHOLE
 from tokenproof.check.data.own_messages import compare_with_messages
-from tokenproof.check.data.subject import Setting, Subject
+from tokenproof.check.data.subject import CheckContext, CheckedSplit
 from tokenproof.dataset.fit import wrong_width
 from tokenproof.dataset.leaks import leak_into_train
 from tokenproof.dataset.split import Split
@@ -29,21 +29,23 @@ _FEWEST_GROUPS_FOR_WORKERS = 4
 
 class Check(NamedTuple):
     name: str
-    needs: Callable[[Subject], object]
-    run: Callable[[Subject], list[Finding]]
+    needs: Callable[[CheckedSplit], object]
+    run: Callable[[CheckedSplit], list[Finding]]
 
 
-class Outcome(NamedTuple):
+class SplitFindings(NamedTuple):
     findings: list[Finding]
     # The names of the checks that ran.
     checked: list[str]
     # The splits that could be read.
-    subjects: list[Subject]
+    subjects: list[CheckedSplit]
 
 
 def check_splits(
-    splits: Iterable[Callable[[], Split]], setting: Setting, only: Collection[str] | None = None
-) -> Outcome:
+    splits: Iterable[Callable[[], Split]],
+    setting: CheckContext,
+    only: Collection[str] | None = None,
+) -> SplitFindings:
     """`splits` open each one, so that a damaged split hides no other."""
     findings, checked, subjects = [], ["structure"], []
     for open_split in splits:
@@ -57,7 +59,7 @@ def check_splits(
             faults = wrong_width(split.ids)
         findings += faults
         if not faults:  # Ids that are misread would fail every other check too.
-            subjects.append(Subject(split, setting))
+            subjects.append(CheckedSplit(split, setting))
             setting.by_name[split.name] = subjects[-1]
 
     for subject in subjects:
@@ -68,7 +70,7 @@ def check_splits(
     if subjects:
         findings += _not_checked(subjects[0], only)
     findings = [finding for finding in findings if finding.code not in setting.excused]
-    return Outcome(findings, list(dict.fromkeys(checked)), subjects)
+    return SplitFindings(findings, list(dict.fromkeys(checked)), subjects)
 
 
 def _structure(split: Split) -> list[Finding]:
@@ -79,7 +81,7 @@ def _structure(split: Split) -> list[Finding]:
     return [Finding("no-tokens", "fault", "There are no ids.", Where(str(split.ids.file_at(0))))]
 
 
-def _labels(subject: Subject) -> list[Finding]:
+def _labels(subject: CheckedSplit) -> list[Finding]:
     split = subject.split
     findings = list(split.table.findings.values()) if split.table else []
     if split.mask is None or not subject.is_causal:
@@ -106,7 +108,7 @@ def _labels(subject: Subject) -> list[Finding]:
     return findings
 
 
-def _vocabulary(subject: Subject) -> list[Finding]:
+def _vocabulary(subject: CheckedSplit) -> list[Finding]:
     size = subject.tokenizer.size if subject.tokenizer else None
     unfit = subject.setting.unfit if _is_first(subject) else []
     findings = unfit + ids.id_faults(subject.documents, size)
@@ -118,20 +120,20 @@ def _vocabulary(subject: Subject) -> list[Finding]:
     return findings
 
 
-def _padding(subject: Subject) -> list[Finding]:
+def _padding(subject: CheckedSplit) -> list[Finding]:
     tokenizer, delimiter = subject.tokenizer, subject.delimiter
     special = tokenizer.framing_ids if tokenizer and not subject.setting.unfit else set()
     fillers = special | {delimiter.id} if delimiter else special
     return ids.padding(subject.documents, subject.split, fillers)
 
 
-def _replies(subject: Subject) -> list[Finding]:
+def _replies(subject: CheckedSplit) -> list[Finding]:
     split, setting = subject.split, subject.setting
     assert setting.grammar
     longest = max(int(np.diff(bounds).max()) for _, bounds in split.ids.bound_slices())
     groups = split.ids.document_groups(conversations.GROUP_TOKENS)
     judge = conversations.RowJudge(split, setting.grammar, longest)
-    tally = conversations.Tally()
+    tally = conversations.RowVerdicts()
     with setting.executor.pool(judge, len(groups) // _FEWEST_GROUPS_FOR_WORKERS or 1) as pool:
         for part in pool.map(groups):
             tally.add(part)
@@ -142,7 +144,7 @@ def _replies(subject: Subject) -> list[Finding]:
     return findings
 
 
-def _messages(subject: Subject) -> list[Finding]:
+def _messages(subject: CheckedSplit) -> list[Finding]:
     split, grammar = subject.split, subject.setting.grammar
     assert grammar
     lengths = np.diff(split.ids.bounds(0, len(split)))
@@ -157,22 +159,22 @@ def _messages(subject: Subject) -> list[Finding]:
     return findings
 
 
-def _copies(subject: Subject) -> list[Finding]:
+def _copies(subject: CheckedSplit) -> list[Finding]:
     subjects = subject.setting.subjects
     return ids.repeated_files([file for each in subjects for file in each.split.ids.files])
 
 
-def _overlap(subject: Subject) -> list[Finding]:
+def _overlap(subject: CheckedSplit) -> list[Finding]:
     train = _training_data(subject)
     assert train
     return leak_into_train(train.documents, subject.documents, subject.split.name)
 
 
-def _is_first(subject: Subject) -> bool:
+def _is_first(subject: CheckedSplit) -> bool:
     return subject is subject.setting.subjects[0]
 
 
-def _training_data(subject: Subject) -> Subject | None:
+def _training_data(subject: CheckedSplit) -> CheckedSplit | None:
     """The split that this one is held out from, if the documents of both are known."""
     for other in subject.setting.subjects:
         if other.split.name == "train" and other is not subject:
@@ -181,19 +183,19 @@ def _training_data(subject: Subject) -> Subject | None:
     return None
 
 
-def _has_messages(subject: Subject) -> bool:
+def _has_messages(subject: CheckedSplit) -> bool:
     table = subject.split.table
     has_column = table is not None and bool(table.conversations)
     return has_column and subject.is_decodable and subject.setting.grammar is not None
 
 
-def _has_shifted_labels(subject: Subject) -> bool:
+def _has_shifted_labels(subject: CheckedSplit) -> bool:
     """Shifted labels would be reported a second time, as a shifted mask."""
     table = subject.split.table
     return table is not None and "labels-shifted" in table.findings
 
 
-def _is_foreign_text(subject: Subject) -> bool:
+def _is_foreign_text(subject: CheckedSplit) -> bool:
     return subject.is_foreign and subject.is_text
 
 
@@ -217,7 +219,7 @@ CUTS = ("file-cut", "delimiters-missing", "documents-truncated", "ids-padded", "
 NAMES = ["structure", *(check.name for check in CHECKS)]
 
 
-def _not_checked(subject: Subject, only: Collection[str] | None) -> list[Finding]:
+def _not_checked(subject: CheckedSplit, only: Collection[str] | None) -> list[Finding]:
     """What could not be compared. For chat data, that is the main work."""
     tokenizer, where = subject.tokenizer, Where(str(subject.split.ids.file_at(0)))
     findings = []
@@ -250,7 +252,7 @@ def _not_checked(subject: Subject, only: Collection[str] | None) -> list[Finding
     return findings
 
 
-def _in_its_table(finding: Finding, subject: Subject) -> Finding:
+def _in_its_table(finding: Finding, subject: CheckedSplit) -> Finding:
     """A finding about a table's sequence names the table's row, which may hold several."""
     split = subject.split
     where, table = finding.where, split.table

@@ -52,14 +52,14 @@ _OPEN_END, _TEMPLATE_HAS_NO_STOP = "open end", "no stop in the template"
 
 
 @dataclass
-class Tally:
+class RowVerdicts:
     """How many rows had each outcome, and the first of each. An outcome is a code or a style."""
 
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, Finding] = field(default_factory=dict)
     replies: int = 0
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "RowVerdicts") -> None:
         self.counts += other.counts
         self.examples = other.examples | self.examples
         self.replies += other.replies
@@ -78,8 +78,8 @@ class RowJudge:
     grammar: Grammar
     longest: int
 
-    def __call__(self, documents: range) -> Tally:
-        tally = Tally()
+    def __call__(self, documents: range) -> RowVerdicts:
+        tally = RowVerdicts()
         for document, row, padding in rows_of(self.split, self.grammar, documents):
             parse = self.grammar.parse(row.text)
             if parse.stuck and padding.is_stop:  # It is the first of the padding, then.
@@ -94,7 +94,7 @@ class RowJudge:
         return tally
 
     def _outcomes(
-        self, row: Row, parse: Parse, padding: "Padding", tally: Tally
+        self, row: Row, parse: Parse, padding: "Padding", tally: RowVerdicts
     ) -> Iterator[tuple[str, int]]:
         """Each with the token that shows it."""
         length = len(row.mask)
@@ -244,7 +244,7 @@ def _shortened(row: Row) -> Row:
     return Row(row.text[: row.offsets[-2]], row.offsets[:-1], row.ids[:-4], row.mask[:-1])
 
 
-def findings_of(tally: Tally, total: int, is_ours: bool) -> list[Finding]:
+def findings_of(tally: RowVerdicts, total: int, is_ours: bool) -> list[Finding]:
     """`is_ours` says that `prepare chat` made the mask, which may then leave out a prefill."""
     counts = tally.counts
     # If most rows that lack their end are shorter than the longest, no limit has cut any.

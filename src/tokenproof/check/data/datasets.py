@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,8 +9,8 @@ from msgspec import UNSET, UnsetType
 
 from tokenproof.base.findings import Error, Finding
 from tokenproof.base.wording import count, listing
-from tokenproof.check.data.checks import CUTS, NAMES, Outcome, check_splits
-from tokenproof.check.data.subject import Setting
+from tokenproof.check.data.checks import CUTS, NAMES, SplitFindings, check_splits
+from tokenproof.check.data.subject import CheckContext
 from tokenproof.dataset.dataset import TABLES, Dataset
 from tokenproof.dataset.listing import doubtful_splits
 from tokenproof.dataset.memory import MOST_ROWS
@@ -20,6 +19,7 @@ from tokenproof.jobs.workers.executor import Executor
 from tokenproof.prepare.chat.chat_format import ChatFormat, with_model_settings
 from tokenproof.prepare.chat.settings import ChatSettings
 from tokenproof.prepare.verification import IdFigures, Verification, VerifyFigures
+from tokenproof.tokenizer.json_tokenizer import tokenizer_of
 from tokenproof.tokenizer.tokenizer import Tokenizer
 
 
@@ -70,9 +70,9 @@ def verify_foreign(
     """For token files, tables and data in memory, which have no manifest."""
     tokenizer = dataset.tokenizer
     if tokenizer and dataset.kind == TABLES:
-        tokenizer = replace(tokenizer, parse_special=True)  # As the template needs it loaded.
+        tokenizer = tokenizer_of(tokenizer.file, parse_special=True)  # As a template needs it.
     chat = _model_format(tokenizer, eot)
-    setting = Setting(tokenizer, chat, eot, full, Executor(workers=workers))
+    setting = CheckContext(tokenizer, chat, eot, full, Executor(workers=workers))
     splits = [partial(dataset.splits.__getitem__, name) for name in dataset.splits]
     outcome = check_splits(splits, setting, only)
     findings = doubtful_splits(dataset.files) + outcome.findings
@@ -113,7 +113,7 @@ def check_folder(
         excused += CUTS
     is_remote = run.executor.cluster is not None and not folder.layout.is_table
     executor = Executor(workers=1 if is_remote else run.executor.workers)
-    setting = Setting(tokenizer, chat, None, run.full, executor, is_foreign, excused, is_named)
+    setting = CheckContext(tokenizer, chat, None, run.full, executor, is_foreign, excused, is_named)
     splits = [partial(run.splits.__getitem__, name) for name in run.splits]
     check = partial(_findings, splits, setting, names)
     return run.executor.call(check) if is_remote else check()
@@ -132,7 +132,7 @@ def _model_format(tokenizer: Tokenizer | None, eot: str | int | None) -> ChatFor
     )
 
 
-def _figures(dataset: Dataset, outcome: Outcome) -> ForeignFigures:
+def _figures(dataset: Dataset, outcome: SplitFindings) -> ForeignFigures:
     subjects, first = outcome.subjects, outcome.subjects[0].split
     ends = [subject.documents.ends for subject in subjects]
     figures = ForeignFigures(

@@ -9,7 +9,7 @@ from tokenproof.base.findings import Finding, Severity, Where
 from tokenproof.base.hints import Hint
 from tokenproof.base.wording import quoted
 from tokenproof.check.data.spelling import Speller
-from tokenproof.check.data.subject import Subject
+from tokenproof.check.data.subject import CheckedSplit
 from tokenproof.dataset.delimiters import Delimiter, evident_delimiter
 from tokenproof.dataset.stored import SLICE_ITEMS, Positions, StoredTokens
 
@@ -40,7 +40,7 @@ _DIFFERENCES = {
 }
 
 
-def check_frames(subject: Subject) -> list[Finding]:
+def check_frames(subject: CheckedSplit) -> list[Finding]:
     delimiter, stored = subject.delimiter, subject.split.ids
     assert delimiter
     found = sum(int(np.count_nonzero(ids == delimiter.id)) for _, ids in stored.slices())
@@ -53,7 +53,7 @@ def check_frames(subject: Subject) -> list[Finding]:
     return _in_stream(subject, delimiter, found)
 
 
-def _no_delimiters(subject: Subject, delimiter: Delimiter) -> Finding:
+def _no_delimiters(subject: CheckedSplit, delimiter: Delimiter) -> Finding:
     stored = subject.split.ids
     other = evident_delimiter(stored, delimiter.comes_first)
     message = f"The delimiter {delimiter.id} never occurs, so nothing shows where a document ends."
@@ -66,7 +66,7 @@ def _no_delimiters(subject: Subject, delimiter: Delimiter) -> Finding:
     return Finding("no-delimiters", severity, message, Where(str(stored.file_at(0))), hint=hint)
 
 
-def _spelt_out(subject: Subject, delimiter: Delimiter) -> list[Finding]:
+def _spelt_out(subject: CheckedSplit, delimiter: Delimiter) -> list[Finding]:
     """Searches evenly spread slices, or with `full` all of them."""
     tokenizer, stored = subject.tokenizer, subject.split.ids
     if not (subject.is_foreign and subject.fits_tokenizer and tokenizer):
@@ -95,7 +95,7 @@ def _spelt_out(subject: Subject, delimiter: Delimiter) -> list[Finding]:
     return [Finding("special-tokens-as-text", "fault", message, stored.where_at(first), hint=hint)]
 
 
-def _in_stream(subject: Subject, delimiter: Delimiter, found: int) -> list[Finding]:
+def _in_stream(subject: CheckedSplit, delimiter: Delimiter, found: int) -> list[Finding]:
     """Without an index, only the delimiters show the documents."""
     stored = subject.split.ids
     findings = _Frames(subject, delimiter).findings(found)
@@ -113,7 +113,7 @@ def _in_stream(subject: Subject, delimiter: Delimiter, found: int) -> list[Findi
 class _Frames:
     """Counts the documents whose first and last ids differ from the frame, in each way."""
 
-    subject: Subject
+    subject: CheckedSplit
     delimiter: Delimiter
 
     def __post_init__(self) -> None:
@@ -122,7 +122,7 @@ class _Frames:
         # For each difference, the position of the first id that shows it.
         self._firsts: dict[str, int] = {}
         tokenizer = self.subject.tokenizer if self.subject.fits_tokenizer else None
-        own_frame = tokenizer.reference.ids("", template=True) if tokenizer else []
+        own_frame = tokenizer.encode_in_template("") if tokenizer else []
         self._bos = own_frame[0] if own_frame and own_frame[0] != self.delimiter.id else _NO_TOKEN
         # Some tokenizers begin a text with the token that also ends one. In our own folders,
         # the text itself may end with it.

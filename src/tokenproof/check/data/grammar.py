@@ -24,7 +24,7 @@ _SHORTEST_DEFAULT_SYSTEM = 20
 _OPENING_TAG = re.compile(b"[" + SPECIAL + ADDED + rb"]?<(\w+)>(?=\s*(?:$|.?</))")
 
 
-class Piece(NamedTuple):
+class TemplatePiece(NamedTuple):
     """A joint as bytes. All places count from its start."""
 
     text: bytes
@@ -48,15 +48,15 @@ class Slot:
     # Finds the next token that its text may not hold.
     forbidden: re.Pattern[bytes]
     # The longest come first.
-    pieces: list[Piece] = field(default_factory=list)
-    endings: list[Piece] = field(default_factory=list)
+    pieces: list[TemplatePiece] = field(default_factory=list)
+    endings: list[TemplatePiece] = field(default_factory=list)
     is_trimmed: bool = False
 
 
 class Parse(NamedTuple):
     """The pieces that were found in a row, each with its place."""
 
-    pieces: list[tuple[Piece, int]]
+    pieces: list[tuple[TemplatePiece, int]]
     # Unless the row is whole: the slot that nothing could follow, and the span of its text.
     stuck: tuple[Slot, int, int] | None = None
 
@@ -146,7 +146,7 @@ class Grammar:
         """Its bytes, the ids that lie wholly inside it, and the edges of those."""
         tag = probing.tag(USER)
         before, after = tag * (joint.before != START), tag * (joint.after != END)
-        ids = self.chat.tokenizer.ids(before + joint.text + after)
+        ids = self.chat.tokenizer.encode(before + joint.text + after)
         text, offsets = self.spell(np.array(ids, np.int64))
         start = text.find(tag.encode()) + len(tag) if before else 0
         stop = text.rfind(tag.encode()) if after else len(text)
@@ -166,7 +166,7 @@ class Grammar:
         if name == START:
             return Slot(name, re.compile(b""))
         inner = " ".join(self.learnt.inner.get(name, ()))
-        forbidden = self.markers - set(self.chat.tokenizer.ids(inner))
+        forbidden = self.markers - set(self.chat.tokenizer.encode(inner))
         tokens = sorted(re.escape(self.spell.tokens[number][1:]) for number in forbidden)
         pattern = SPECIAL + b"(?:" + b"|".join(tokens or [b"(?!)"]) + b")"
         return Slot(name, re.compile(pattern), is_trimmed=name in self.learnt.trimmed)
@@ -190,7 +190,7 @@ class Grammar:
             ends = (end for number, end in zip(ids, edges[1:], strict=True) if number in self.stops)
             stop_end = next(ends, 0)
         anchor = found.start() if found else -1
-        piece = Piece(text, joint.after, anchor, stop_end, tuple(sorted(prompt_ends)))
+        piece = TemplatePiece(text, joint.after, anchor, stop_end, tuple(sorted(prompt_ends)))
 
         if joint.after == END:
             slot.endings.append(self._with_ids(piece, ids, edges))
@@ -199,9 +199,9 @@ class Grammar:
         if stop_end:
             # A row may end with any reply's stop token, or with the white space after it.
             for length in (stop_end, len(text) - len(text[stop_end:].lstrip())):
-                slot.endings.append(Piece(text[:length], END, anchor, stop_end, ()))
+                slot.endings.append(TemplatePiece(text[:length], END, anchor, stop_end, ()))
 
-    def _with_ids(self, piece: Piece, ids: list[int], edges: list[int]) -> Piece:
+    def _with_ids(self, piece: TemplatePiece, ids: list[int], edges: list[int]) -> TemplatePiece:
         """From its first added token to its last added token or line break, within the prompt."""
         tokens = [self.spell.tokens[number] for number in ids]
         added = [n for n, token in enumerate(tokens) if token.startswith((SPECIAL, ADDED))]
@@ -255,12 +255,12 @@ class Grammar:
 
 
 # The pieces found so far, as a linked list: those before, the last, and its place.
-_Trail = tuple["_Trail", Piece, int] | None
+_Trail = tuple["_Trail", TemplatePiece, int] | None
 
 
 def _next_pieces(
     slot: Slot, text: bytes, position: int, limit: int
-) -> list[tuple[int, int, Piece]]:
+) -> list[tuple[int, int, TemplatePiece]]:
     """The pieces that may end the slot's text, each with its first place and its rank."""
     found = []
     for rank, piece in enumerate(slot.pieces):
@@ -276,7 +276,7 @@ def _next_pieces(
     return found
 
 
-def _unrolled(trail: _Trail) -> list[tuple[Piece, int]]:
+def _unrolled(trail: _Trail) -> list[tuple[TemplatePiece, int]]:
     pieces = []
     while trail:
         trail, piece, start = trail
@@ -284,7 +284,7 @@ def _unrolled(trail: _Trail) -> list[tuple[Piece, int]]:
     return pieces[::-1]
 
 
-def _preference(piece: Piece) -> tuple[int, bool, bytes, str, int]:
+def _preference(piece: TemplatePiece) -> tuple[int, bool, bytes, str, int]:
     """The longest first. Where a piece may lead to reasoning or to a reply, it is reasoning."""
     return -len(piece.text), piece.after == REPLY, piece.text, piece.after, -len(piece.ids)
 

@@ -66,7 +66,7 @@ def compare_with_messages(
 
 def _difference(row: Row, rendering: str, grammar: Grammar) -> tuple[int, bytes] | None:
     """The byte at which the row first differs, and what the rendering has there."""
-    expected = grammar.spell(np.array(grammar.chat.tokenizer.ids(rendering), np.int64)).text
+    expected = grammar.spell(np.array(grammar.chat.tokenizer.encode(rendering), np.int64)).text
     if expected == row.text:
         return None
     ours, theirs = _texts(expected, grammar), _texts(row.text, grammar)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenproof.base.arrays import offsets_from
+from tokenproof.tokenizer.spelling import token_bytes
 from tokenproof.tokenizer.tokenizer import Tokenizer
 
 # No UTF-8 holds these bytes. One stands before each special token, and each other added token.
@@ -23,8 +24,8 @@ class Speller:
     """`also_special` are ids that count as special, though the tokenizer does not call them so."""
 
     def __init__(self, tokenizer: Tokenizer, also_special: list[int]) -> None:
-        name_of = tokenizer.reference.id_to_token
-        self.tokens = tokenizer.token_bytes() or [
+        name_of = tokenizer.id_to_token
+        self.tokens = token_bytes(tokenizer) or [
             (name_of(number) or "").encode() for number in range(tokenizer.size)
         ]
         for number, token in tokenizer.added_ids.items():

@@ -29,7 +29,7 @@ _FEWEST_SAMPLES = 2
 
 
 @dataclass
-class Setting:
+class CheckContext:
     """What the splits of one dataset share."""
 
     tokenizer: Tokenizer | None
@@ -46,10 +46,10 @@ class Setting:
     # False for the tokenizer that a folder records, whose model may have been resized since.
     is_tokenizer_named: bool = True
     # A cycle of strong references would keep a table's temporary copy on disk for longer.
-    by_name: "WeakValueDictionary[str, Subject]" = field(default_factory=WeakValueDictionary)
+    by_name: "WeakValueDictionary[str, CheckedSplit]" = field(default_factory=WeakValueDictionary)
 
     @property
-    def subjects(self) -> list["Subject"]:
+    def subjects(self) -> list["CheckedSplit"]:
         return list(self.by_name.values())
 
     @cached_property
@@ -72,9 +72,9 @@ class Setting:
 
 
 @dataclass
-class Subject:
+class CheckedSplit:
     split: Split
-    setting: Setting
+    setting: CheckContext
     # What the checks counted, for the report.
     replies: int = 0
     has_cut_rows: bool = False

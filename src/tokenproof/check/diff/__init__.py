@@ -1,0 +1,1 @@
+"""`diff`: two datasets, record by record."""

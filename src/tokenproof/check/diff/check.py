@@ -22,7 +22,7 @@ from tokenproof.dataset.opening import find_dataset
 from tokenproof.dataset.tables.columns import UNNAMED, Records
 from tokenproof.dataset.tables.comparing import (
     MOST_RECORDS,
-    Comparison,
+    RecordComparison,
     explain_order,
     record_hashes,
 )
@@ -94,7 +94,7 @@ def diff(
     return report
 
 
-def _first_difference(result: Comparison, side: Side) -> list[Finding]:
+def _first_difference(result: RecordComparison, side: Side) -> list[Finding]:
     if (first := result.first) is None:
         return []
     file, in_file = side.file_of(first.record)
@@ -120,12 +120,12 @@ def _first_difference(result: Comparison, side: Side) -> list[Finding]:
     ]
 
 
-def _diff_sides(a: Side, b: Side, atol: float, report: Report) -> Comparison:
+def _diff_sides(a: Side, b: Side, atol: float, report: Report) -> RecordComparison:
     a, b, notes = comparable(a, b)
     # A format without field names has one field, which stands for the other side's only one.
     rename = any(side.tokens is not None or side.format == "npy" for side in (a, b))
     left, right = (_named_alike(side.batches(), rename) for side in (a, b))
-    result = Comparison(atol).run(left, right)
+    result = RecordComparison(atol).run(left, right)
     findings = _first_difference(result, b)
     if result.counts[0] != result.counts[1]:
         message = "A has {:,} records and B has {:,}.".format(*result.counts)

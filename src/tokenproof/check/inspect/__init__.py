@@ -1,0 +1,1 @@
+"""`inspect`: what a dataset or a plan holds."""

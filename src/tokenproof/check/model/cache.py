@@ -16,7 +16,7 @@ _CACHE_NAME = re.compile(r"past|present|cache|key|value")
 
 
 @dataclass(frozen=True)
-class Cache:
+class KeyValueCache:
     # Each input, and the output that gives its next value.
     pairs: dict[Port, str]
     heads: int
@@ -42,7 +42,7 @@ def is_cache(port: Port) -> bool:
     return port.dtype.kind == "f" and is_block and bool(_CACHE_NAME.search(port.name))
 
 
-def find_cache(graph: Graph, config: dict[str, Any]) -> Cache | None:
+def find_cache(graph: Graph, config: dict[str, Any]) -> KeyValueCache | None:
     """Find the cache's inputs by name, or else as the float inputs with four dimensions."""
     takes_ids = any(port.dtype.kind in "iu" for port in graph.inputs) and "vocab_size" in config
     past = [port for port in graph.inputs if is_cache(port) and port.shape]
@@ -65,7 +65,7 @@ def find_cache(graph: Graph, config: dict[str, Any]) -> Cache | None:
     if by_place.keys() == {_place(port.name) for port in past} and len(by_place) == len(past):
         present = [by_place[_place(port.name)] for port in past]
     pairs = dict(zip(past, present, strict=True))
-    return Cache(pairs, config.get("num_key_value_heads") or heads or 1, head_size)
+    return KeyValueCache(pairs, config.get("num_key_value_heads") or heads or 1, head_size)
 
 
 def _place(name: str) -> tuple[str, ...]:

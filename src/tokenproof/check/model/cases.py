@@ -31,7 +31,7 @@ def built_in_texts() -> list[str]:
 
 
 @dataclass(frozen=True)
-class Rows:
+class TokenizedTexts:
     """Tokenized texts. A pair is its ids and its type ids."""
 
     singles: list[list[int]]
@@ -39,7 +39,7 @@ class Rows:
     pad: int
 
     @classmethod
-    def of_texts(cls, tokenizer: Any, texts: list[str]) -> "Rows":
+    def of_texts(cls, tokenizer: Any, texts: list[str]) -> "TokenizedTexts":
         options = {"truncation": True, "max_length": _LONGEST_ROW}
         texts = [text[: 40 * _LONGEST_ROW] for text in texts]
         singles = [ids for ids in tokenizer(texts, **options)["input_ids"] if ids]
@@ -52,7 +52,7 @@ class Rows:
         return cls(singles, list(pairs), pad)
 
     @classmethod
-    def at_random(cls, vocabulary_size: int, pad: int, has_types: bool) -> "Rows":
+    def at_random(cls, vocabulary_size: int, pad: int, has_types: bool) -> "TokenizedTexts":
         draw = np.random.default_rng(0)
         choices = np.setdiff1d(np.arange(vocabulary_size), [pad])
         singles = [draw.choice(choices, draw.integers(3, 24)).tolist() for _ in range(2 * _BATCH)]
@@ -75,7 +75,7 @@ def longest_length(original: Original) -> tuple[int, int | None]:
 
 
 class TextCases:
-    def __init__(self, original: Original, rows: Rows, longest: int) -> None:
+    def __init__(self, original: Original, rows: TokenizedTexts, longest: int) -> None:
         self._original = original
         self._rows = rows
         self._longest = longest

@@ -119,7 +119,7 @@ def _engines_and_graph(engine: Any, against: Any) -> tuple[list[Any], Graph | No
 def _compare(
     original: Original,
     trials: Trials,
-    made: Iterable[engines.Engine],
+    made: Iterable[engines.ModelEngine],
     tolerance: float | None,
     floor: float | None,
     is_given: bool,

@@ -32,7 +32,7 @@ _OPENVINO_EXACT = {"INFERENCE_PRECISION_HINT": "f32", "EXECUTION_MODE_HINT": "AC
 
 
 @dataclass(frozen=True)
-class Engine:
+class ModelEngine:
     """An engine with a `graph` takes that graph's inputs.
 
     Any other takes those of the PyTorch model.
@@ -43,7 +43,7 @@ class Engine:
     precision: str
     graph: Graph | None = None
     # The same engine with its default settings, if those lower the precision on this machine.
-    by_default: "Engine | None" = None
+    by_default: "ModelEngine | None" = None
 
     def __call__(self, feed: Arrays) -> Arrays:
         return {name: as_array(each) for name, each in named_arrays(self.function(feed)).items()}
@@ -69,10 +69,10 @@ class Workshop:
     example: Arrays
     scratch: Path
 
-    def engine(self, wanted: Any) -> Engine:
+    def engine(self, wanted: Any) -> ModelEngine:
         if callable(wanted):
             name = getattr(wanted, "name", None) or getattr(wanted, "__name__", "callable")
-            return Engine(str(name), wanted, getattr(wanted, "precision", "float32"))
+            return ModelEngine(str(name), wanted, getattr(wanted, "precision", "float32"))
         if wanted == "torch.compile":
             return self._compiled()
         if wanted == "openvino":
@@ -82,7 +82,7 @@ class Workshop:
         names = [port.name for port in graph.outputs]
         # TensorRT uses TF32 unless the process was started with it switched off.
         is_coarse = wanted == "onnxruntime-tensorrt" and graph.precision == "float32"
-        return Engine(
+        return ModelEngine(
             wanted,
             lambda feed: dict(zip(names, session.run(names, feed), strict=True)),
             "float16" if is_coarse else graph.precision,
@@ -113,11 +113,11 @@ class Workshop:
             logging.disable(level)
         return Graph.open(target)
 
-    def _compiled(self) -> Engine:
+    def _compiled(self) -> ModelEngine:
         torch, original = require("torch", "model", "torch.compile"), self.original
         compiled = torch.compile(original.module, dynamic=True)
         run = torch.no_grad()(lambda feed: original.forward(original.tensors(feed), compiled))
-        return Engine("torch.compile", run, original.precision)
+        return ModelEngine("torch.compile", run, original.precision)
 
 
 def onnxruntime() -> Any:
@@ -176,7 +176,7 @@ def _openvino_core() -> Any:
     return _openvino().Core()
 
 
-def _on_openvino(graph: Graph) -> Engine:
+def _on_openvino(graph: Graph) -> ModelEngine:
     """OpenVINO picks a lower precision on some processors, so we ask for float32 on all."""
     engine = _compiled_by_openvino(graph, graph.precision, _OPENVINO_EXACT)
     default = _openvino_core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
@@ -185,13 +185,13 @@ def _on_openvino(graph: Graph) -> Engine:
     return replace(engine, by_default=_compiled_by_openvino(graph, _OPENVINO_TYPES[default], {}))
 
 
-def _compiled_by_openvino(graph: Graph, precision: str, config: dict[str, str]) -> Engine:
+def _compiled_by_openvino(graph: Graph, precision: str, config: dict[str, str]) -> ModelEngine:
     try:
         compiled = _openvino_core().compile_model(str(graph.path), "CPU", config)
     except RuntimeError as error:
         raise bad_graph(graph.path, f"OpenVINO cannot load it ({cause_of(error)}).") from None
     names = [port.name for port in graph.outputs]
-    return Engine(
+    return ModelEngine(
         "openvino",
         lambda feed: dict(zip(names, compiled(feed).to_tuple(), strict=True)),
         precision,

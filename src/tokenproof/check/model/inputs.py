@@ -18,8 +18,8 @@ from tokenproof.check.model import feeds
 from tokenproof.check.model.cases import (
     PADDED,
     PAIRS,
-    Rows,
     TextCases,
+    TokenizedTexts,
     built_in_texts,
     longest_length,
 )
@@ -88,7 +88,7 @@ def from_text(
         return _random_floats(graph)
     findings, source = [], "your text" if texts else "built-in text"
     if tokenizer is not None:
-        rows = Rows.of_texts(tokenizer, texts or built_in_texts())
+        rows = TokenizedTexts.of_texts(tokenizer, texts or built_in_texts())
         if not rows.singles:
             raise bad_argument(
                 "The text gives no tokens.", Hint("Pass {--text} with other documents.")
@@ -128,7 +128,7 @@ def find_tokenizer(original: Original, given: Any, trust_remote_code: bool) -> A
     return found if len(found) > len(found.get_added_vocab()) + 1 else None
 
 
-def _random_rows(original: Original) -> Rows:
+def _random_rows(original: Original) -> TokenizedTexts:
     parts = original.module.modules()
     table = next((part for part in parts if hasattr(part, "num_embeddings")), None)
     if table is None or (original.pretrained is original.module and not original.takes(feeds.IDS)):
@@ -138,7 +138,7 @@ def _random_rows(original: Original) -> Rows:
     config = original.config
     has_types = config.get("type_vocab_size", 0) > 1 and original.takes(TYPES)
     rows = config.get("vocab_size") or table.num_embeddings
-    return Rows.at_random(rows, config.get("pad_token_id") or 0, has_types)
+    return TokenizedTexts.at_random(rows, config.get("pad_token_id") or 0, has_types)
 
 
 def _random_floats(graph: Graph) -> Trials:

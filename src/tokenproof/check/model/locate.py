@@ -15,7 +15,7 @@ from tokenproof.check.model.wiring import Wiring
 
 
 @dataclass
-class Place:
+class ModulePlace:
     """`module` is None if every module has its match."""
 
     module: str | None
@@ -26,7 +26,7 @@ class Place:
 
 def first_divergence(
     wiring: Wiring, graph: Graph, case: Case, limit: float, rejection: str = ""
-) -> Place:
+) -> ModulePlace:
     """A module is right if some tensor of the graph is within `limit` of its output."""
     root = record(wiring.original, case.feed, wiring.outputs.values())
     positions, feed = (slice(None), wiring.engine_feed(case.feed))
@@ -56,11 +56,11 @@ def first_divergence(
         and matches
         and not any(c.output is not None and c.output.any() for c in right)
     ):
-        return Place(
+        return ModulePlace(
             call.place or None, "no module matches, so it may be a graph of another model", layers
         )
     remark = None if call.place == call.path else f"in its step {call.path.rpartition('.')[2]}"
-    return Place(call.place or None, remark, layers)
+    return ModulePlace(call.place or None, remark, layers)
 
 
 def _is_per_token(values: Any, real: Any) -> bool:

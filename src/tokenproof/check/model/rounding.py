@@ -17,7 +17,7 @@ from tokenproof.check.model import feeds
 from tokenproof.check.model.feeds import Case
 from tokenproof.check.model.graph import Graph
 from tokenproof.check.model.inner_tensors import InnerTensors
-from tokenproof.check.model.locate import Place, block_errors
+from tokenproof.check.model.locate import ModulePlace, block_errors
 from tokenproof.check.model.recording import Call, record
 from tokenproof.check.model.wiring import Wiring
 
@@ -42,7 +42,7 @@ class _Local(NamedTuple):
         return is_unrelated and self.error > _FAR + self.noise
 
 
-def beyond_rounding(wiring: Wiring, graph: Graph, case: Case) -> Place:
+def beyond_rounding(wiring: Wiring, graph: Graph, case: Case) -> ModulePlace:
     seen, root = _local_errors(wiring, graph, case)
     worst = {c: max(seen[each].error for each in [c, *c.finished()] if each in seen) for c in seen}
     layers = block_errors(root, worst)
@@ -52,14 +52,16 @@ def beyond_rounding(wiring: Wiring, graph: Graph, case: Case) -> Place:
     noise_in = 0.0
     for call, (error, slope, noise) in seen.items():
         if max(_SLOPE_OF_NOISE + noise, error / 1.5) < abs(slope - 1) and not seen[call].is_lost:
-            return Place(call.place, f"its output is scaled by {slope:.2f}", layers)
+            return ModulePlace(call.place, f"its output is scaled by {slope:.2f}", layers)
         is_rounded = _has_matrix(call)
         is_odd_one_out = statistics.median(peers[_kind(call)]) < _EXACT
         limit = max(_LEAST_OUTLIER, 3 * noise_in) if is_odd_one_out else _FAR
         if seen[call].is_lost or (not is_rounded and error > limit):
-            return Place(call.place, f"it is off by {error:.0%} on the graph's own input", layers)
+            return ModulePlace(
+                call.place, f"it is off by {error:.0%} on the graph's own input", layers
+            )
         noise_in = error if is_rounded else noise_in
-    return Place(None, None, layers)
+    return ModulePlace(None, None, layers)
 
 
 def _local_errors(wiring: Wiring, graph: Graph, case: Case) -> tuple[dict[Call, _Local], Call]:

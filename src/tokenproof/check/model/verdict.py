@@ -112,7 +112,7 @@ class Verdict:
             hint=hint,
         )
 
-    def _place(self, case: Case, outcome: Outcome) -> locate.Place | None:
+    def _place(self, case: Case, outcome: Outcome) -> locate.ModulePlace | None:
         trial, graph = self._trial, self._wiring.engine.graph
         if graph is None or trial.has_quantized_graph:
             return None

@@ -36,7 +36,7 @@ _LIMITS_FOR_ANY_IDS = [Limit("top1_agreement", least=0.1), Limit("median_error",
 _WHOLE_TABLE = "Export and quantize the model again, with its whole embedding table."
 
 
-class _Table(NamedTuple):
+class _EmbeddingTable(NamedTuple):
     path: str
     rows: NDArray[Any]
 
@@ -61,7 +61,7 @@ def try_every_id(run: Trial, text: TextCases) -> list[Finding]:
     return []
 
 
-def _table_of(original: Original) -> _Table | None:
+def _table_of(original: Original) -> _EmbeddingTable | None:
     tables = [
         (name, part)
         for name, part in original.module.named_modules()
@@ -69,7 +69,7 @@ def _table_of(original: Original) -> _Table | None:
     ]
     size = original.config.get("vocab_size")
     for name, part in [pair for pair in tables if pair[1].num_embeddings == size] or tables:
-        return _Table(original.prefix + name, feeds.as_array(part.weight))
+        return _EmbeddingTable(original.prefix + name, feeds.as_array(part.weight))
     return None
 
 
@@ -87,7 +87,9 @@ def _run(run: Trial, feed: Arrays) -> dict[str, Figures]:
     return figures
 
 
-def _run_all(run: Trial, text: TextCases, table: _Table, judges_rounded: bool) -> list[Finding]:
+def _run_all(
+    run: Trial, text: TextCases, table: _EmbeddingTable, judges_rounded: bool
+) -> list[Finding]:
     for ids in _batches(len(table.rows), text.row_length):
         if run.failures():
             break
@@ -106,7 +108,9 @@ def _run_all(run: Trial, text: TextCases, table: _Table, judges_rounded: bool) -
     return []
 
 
-def _lookup_errors(run: Trial, text: TextCases, table: _Table) -> NDArray[np.float32] | None:
+def _lookup_errors(
+    run: Trial, text: TextCases, table: _EmbeddingTable
+) -> NDArray[np.float32] | None:
     """For each id, how far the graph's row is from the model's. None if the graph hides them."""
     if (graph := run.wiring.engine.graph) is None:
         return None
@@ -116,7 +120,7 @@ def _lookup_errors(run: Trial, text: TextCases, table: _Table) -> NDArray[np.flo
     try:
         if not (names := _lookups(run, graph, text, table)):
             return None
-        look_up = _Part(run, graph, names)
+        look_up = _VocabularyPart(run, graph, names)
         for ids in _batches(len(table.rows), text.row_length):
             for found in look_up(text.of_ids(ids)):
                 distances = np.linalg.norm(found - table.rows[ids], axis=-1)
@@ -127,7 +131,7 @@ def _lookup_errors(run: Trial, text: TextCases, table: _Table) -> NDArray[np.flo
     return errors
 
 
-def _lookups(run: Trial, graph: Graph, text: TextCases, table: _Table) -> list[str]:
+def _lookups(run: Trial, graph: Graph, text: TextCases, table: _EmbeddingTable) -> list[str]:
     """The graph's tensors that hold the table's rows. They are known by their values."""
     nodes = read_model(graph.path).graph.node
     gathered = {node.output[0] for node in nodes if node.op_type.startswith("Gather")}
@@ -137,12 +141,14 @@ def _lookups(run: Trial, graph: Graph, text: TextCases, table: _Table) -> list[s
     expected = table.rows[ids]
     return [
         name
-        for name, found in zip(names, _Part(run, graph, names)(text.of_ids(ids)), strict=True)
+        for name, found in zip(
+            names, _VocabularyPart(run, graph, names)(text.of_ids(ids)), strict=True
+        )
         if found.shape == expected.shape and relative_error(expected, found) < _BEYOND_ROUNDING
     ]
 
 
-class _Part:
+class _VocabularyPart:
     """As much of a graph as these tensors need."""
 
     def __init__(self, run: Trial, graph: Graph, names: list[str]) -> None:
@@ -172,7 +178,7 @@ class _Part:
         return list(self._session.run(self._names, inputs))
 
 
-def _wrong_rows(run: Trial, table: _Table, wrong: NDArray[np.intp]) -> Finding:
+def _wrong_rows(run: Trial, table: _EmbeddingTable, wrong: NDArray[np.intp]) -> Finding:
     message = (
         f"{run.wiring.engine.name} differs here by more than rounding explains: for "
         f"{count(len(wrong), 'id')}, the first being {wrong[0]}, it looks up another row."

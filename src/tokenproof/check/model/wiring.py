@@ -15,8 +15,8 @@ from tokenproof.base.findings import Error, Where
 from tokenproof.base.hints import Hint
 from tokenproof.base.wording import cause_of, listing
 from tokenproof.check.model import feeds
-from tokenproof.check.model.cache import BRANCH, Cache, find_cache, is_cache
-from tokenproof.check.model.engines import Engine
+from tokenproof.check.model.cache import BRANCH, KeyValueCache, find_cache, is_cache
+from tokenproof.check.model.engines import ModelEngine
 from tokenproof.check.model.feeds import (
     DECODER_IDS,
     DECODER_MASK,
@@ -50,8 +50,8 @@ class Rejected(Exception):
 @dataclass
 class Wiring:
     original: Original
-    engine: Engine
-    cache: Cache | None = None
+    engine: ModelEngine
+    cache: KeyValueCache | None = None
     # The engine's names to the original's, and how each pair was found.
     inputs: dict[str, str] = field(default_factory=dict)
     outputs: dict[str, str] = field(default_factory=dict)
@@ -137,7 +137,7 @@ class Wiring:
             raise Rejected(_SOURCE_PLACE.sub("", cause_of(error, 600))) from error
 
 
-def wire(original: Original, engine: Engine, example: Case) -> Wiring:
+def wire(original: Original, engine: ModelEngine, example: Case) -> Wiring:
     """Inputs that neither a name nor a shape tells apart are tried in each order."""
     wiring = Wiring(original, engine)
     if (graph := engine.graph) is None:

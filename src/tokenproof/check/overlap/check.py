@@ -26,7 +26,7 @@ MOST_WORDS = 200
 BOILERPLATE = 10
 
 
-class _Keywords(TextKeywords, CutKeyword, RunKeywords):
+class OverlapKeywords(TextKeywords, CutKeyword, RunKeywords):
     pass
 
 
@@ -42,7 +42,7 @@ def check_overlap(
     tokenizer: StrPath | None = None,
     dtype: DTypeLike | None = None,
     eot: str | int | None = None,
-    **keywords: Unpack[_Keywords],
+    **keywords: Unpack[OverlapKeywords],
 ) -> Report:
     """Find the documents that hold a record of `against`, which is a fault.
 

@@ -19,6 +19,7 @@ from tokenproof.check.overlap.words import END, as_strings, joined, split_words
 from tokenproof.dataset.fit import unfit_tokenizer
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import Positions, StoredTokens, id_out_of_range
+from tokenproof.tokenizer.spelling import token_bytes
 from tokenproof.tokenizer.tokenizer import Tokenizer
 
 WINDOW_TOKENS = 1 << 18
@@ -36,7 +37,7 @@ class Window(NamedTuple):
     is_cut_at_end: bool
 
 
-class _Table(NamedTuple):
+class _ByteTable(NamedTuple):
     offsets: Array
     spellings: Array
     lengths: Array
@@ -51,7 +52,7 @@ class _Table(NamedTuple):
 @dataclass(frozen=True)
 class Decoder:
     tokenizer: Tokenizer
-    table: _Table | None
+    table: _ByteTable | None
 
     @classmethod
     def of(cls, split: Split) -> "Decoder":
@@ -59,13 +60,13 @@ class Decoder:
         tokenizer = split.tokenizer.require(split.dataset)
         if not split.tokenizer.is_recorded and (unfit := unfit_tokenizer(split.ids, tokenizer)):
             raise Error("tokenizer-differs", unfit[0].message, unfit[0].where, unfit[0].hint)
-        if (spelt := tokenizer.token_bytes()) is None:
+        if (spelt := token_bytes(tokenizer)) is None:
             return cls(tokenizer, None)
         for number in tokenizer.special_ids:
             spelt[number] = b" "
         lengths = np.array(list(map(len, spelt)), np.int32)
         spellings = np.frombuffer(b"".join(spelt).replace(END.encode(), b" "), np.uint8).copy()
-        return cls(tokenizer, _Table(offsets_from(lengths), spellings, lengths))
+        return cls(tokenizer, _ByteTable(offsets_from(lengths), spellings, lengths))
 
     def windows(self, stored: StoredTokens, documents: range) -> Iterator[Window]:
         bounds = stored.bounds(documents.start, documents.stop)
@@ -98,7 +99,7 @@ class Decoder:
         runs = groupby(ids, self.tokenizer.special_ids.__contains__)
         return " ".join(self.tokenizer.decode(list(run)) for special, run in runs if not special)
 
-    def _agrees(self, table: _Table, ids: Array) -> bool:
+    def _agrees(self, table: _ByteTable, ids: Array) -> bool:
         fast = as_strings(split_words(table.texts(ids, np.array([len(ids)]))))
         return fast == reference.words_of(self._plain(ids.tolist()))
 

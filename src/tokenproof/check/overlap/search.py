@@ -30,7 +30,7 @@ class Matches(NamedTuple):
     runs: Positions
 
 
-class Found(NamedTuple):
+class FoundRuns(NamedTuple):
     # Without the runs that are boilerplate.
     matches: Matches
     # For each run of the index, how many documents hold it, and the first that does.
@@ -95,7 +95,7 @@ class Scan:
 
 def search(
     searcher: Searcher, boilerplate: int, executor: Executor, progress: OnProgress | None
-) -> Found:
+) -> FoundRuns:
     """A run is boilerplate if more than that many documents hold it."""
     scan, size = Scan(searcher.stored, executor, progress), len(searcher.index.same)
     holders, first_holder = np.zeros(size, np.int64), np.full(size, np.iinfo(np.int64).max)
@@ -108,7 +108,7 @@ def search(
         with_any += len(np.unique(found.documents))
     pairs = np.concatenate(kept, axis=1)
     matches = Matches(*pairs[:, holders[pairs[1]] <= boilerplate])
-    return Found(matches, holders, first_holder, with_any, scan.documents, scan.tokens)
+    return FoundRuns(matches, holders, first_holder, with_any, scan.documents, scan.tokens)
 
 
 class Example(NamedTuple):

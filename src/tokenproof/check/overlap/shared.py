@@ -22,7 +22,14 @@ from tokenproof.check.overlap.figures import (
     too_short,
     unsearched_records,
 )
-from tokenproof.check.overlap.search import Found, Matches, Searcher, example_of, excerpt, search
+from tokenproof.check.overlap.search import (
+    FoundRuns,
+    Matches,
+    Searcher,
+    example_of,
+    excerpt,
+    search,
+)
 from tokenproof.check.overlap.words import index_of, joined
 from tokenproof.dataset.split import Split
 from tokenproof.dataset.stored import Positions
@@ -82,7 +89,7 @@ class SharedWords:
         )
         return Overlap(figures, self._listed(matches))
 
-    def _rare_and_common(self, found: Found, boilerplate: int) -> tuple[Positions, Positions]:
+    def _rare_and_common(self, found: FoundRuns, boilerplate: int) -> tuple[Positions, Positions]:
         """The runs that count as found, and those that are boilerplate.
 
         A word or two beside boilerplate are the same by chance, so a run must have more of its own.
@@ -107,7 +114,7 @@ class SharedWords:
         runs = self._first_of_each_record(rare)
         return np.sort(runs[self._benchmark.taking_turns(self._record_of[runs], _EXAMPLES)])
 
-    def _examples(self, runs: Positions, found: Found) -> list[MatchExample]:
+    def _examples(self, runs: Positions, found: FoundRuns) -> list[MatchExample]:
         same, examples = self._index.same[runs], []
         entries = self._split.entries(found.first_holder[same].tolist(), self._findings)
         for run, holders, entry in zip(
@@ -121,7 +128,9 @@ class SharedWords:
             )
         return examples
 
-    def _faults(self, files: list[BenchmarkFile], rare: Positions, found: Found) -> list[Finding]:
+    def _faults(
+        self, files: list[BenchmarkFile], rare: Positions, found: FoundRuns
+    ) -> list[Finding]:
         numbers, firsts = np.unique(
             self._benchmark.file_of[self._record_of[rare]], return_index=True
         )

@@ -62,7 +62,7 @@ def find_runs(index: Index, words: Words, start: int, stop: int) -> Array:
     return out[:count]
 
 
-class _Folder:
+class _CaseFolder:
     """Looks each character up when it is first met, since all of Unicode would take seconds."""
 
     def __init__(self) -> None:
@@ -87,5 +87,5 @@ class _Folder:
 
 
 @cache
-def _folder() -> _Folder:
-    return _Folder()
+def _folder() -> _CaseFolder:
+    return _CaseFolder()

@@ -31,6 +31,7 @@ from tokenproof.prepare.chat.prepare import template_variables
 from tokenproof.prepare.chat.probes import PROBES
 from tokenproof.prepare.chat.settings import ChatSettings
 from tokenproof.prepare.chat.shapes.record import ConversationReader
+from tokenproof.tokenizer.spelling import token_bytes
 from tokenproof.tokenizer.tokenizer import Tokenizer
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
 
@@ -38,7 +39,7 @@ _PREPARE_FIRST = Hint("Prepare it with `prepare chat`, and pass that folder as {
 
 
 @dataclass(frozen=True)
-class Case:
+class ServerCase:
     """`record` is in the form of OpenAI's requests, and its last message is the reply."""
 
     name: str
@@ -76,13 +77,13 @@ class Rule:
         self.format = ChatFormat(file, settings)
         self._encode = ChatEncoder(self.format, "plain")
 
-    def case(self, name: str, record: Json) -> Case:
+    def case(self, name: str, record: Json) -> ServerCase:
         """Raises BadRecord."""
         [sequence] = accepted(self._encode([json.dumps(record)])[0]).sequences
-        return Case(name, record, sequence.ids.tolist(), sequence.replies[-1][0])
+        return ServerCase(name, record, sequence.ids.tolist(), sequence.replies[-1][0])
 
     def encode(self, text: str) -> list[int]:
-        return self.format.tokenizer.ids(text)
+        return self.format.tokenizer.encode(text)
 
     def decode(self, ids: list[int]) -> str:
         """An id that the tokenizer lacks gives no text."""
@@ -94,17 +95,17 @@ class Rule:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.format.file)
+        return self.format.tokenizer
 
     @cached_property
     def ids_by_bytes(self) -> dict[bytes, int]:
         """For servers that name a token only by its bytes. Of equal ones, the last is meant."""
-        return {spelt: number for number, spelt in enumerate(self.tokenizer.token_bytes() or [])}
+        return {spelt: number for number, spelt in enumerate(token_bytes(self.tokenizer) or [])}
 
 
 def rule_and_cases(
     model: TokenizerFile, data: Inputs | None, limit: int, findings: list[Finding]
-) -> tuple[Rule, list[Case]]:
+) -> tuple[Rule, list[ServerCase]]:
     """The probes that the template takes, and then the user's conversations."""
     folder = _chat_folder(data)
     own = with_model_settings(ChatSettings(), model, None, None)
@@ -138,7 +139,7 @@ def _chat_folder(data: Inputs | None) -> Dataset | None:
 
 def _users_cases(
     rule: Rule, data: Inputs, folder: Dataset | None, findings: list[Finding]
-) -> Iterator[Case]:
+) -> Iterator[ServerCase]:
     settings, sources = ChatSettings(), []
     if folder and folder.folder and folder.manifest:
         settings = checked(folder.path, folder.manifest.settings, ChatSettings)

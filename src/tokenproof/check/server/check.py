@@ -14,8 +14,8 @@ from tokenproof.base.report.report import Report
 from tokenproof.base.wording import count
 from tokenproof.check.model.original import Original
 from tokenproof.check.server import probabilities
-from tokenproof.check.server.cases import Case, Rule, rule_and_cases
-from tokenproof.check.server.client import Client, Refused
+from tokenproof.check.server.cases import Rule, ServerCase, rule_and_cases
+from tokenproof.check.server.client import Client, RequestRefused
 from tokenproof.check.server.precision import LIMITS, precision_named
 from tokenproof.check.server.prompts import PromptCheck
 from tokenproof.check.server.report import ServerFigures
@@ -81,7 +81,7 @@ def check_server(
         conversations=len(cases) - probes,
     )
     rounds = len(wanted.keys() & {"prompt", "probabilities"})
-    run = _Run(server, rule, cases, figures, findings, progress, rounds * len(cases))
+    run = _ServerCheck(server, rule, cases, figures, findings, progress, rounds * len(cases))
     checks: dict[str, Callable[[], bool]] = {
         "prompt": run.prompts,
         "stop": run.stops,
@@ -99,12 +99,12 @@ def _checks_named(only: str | Iterable[str] | None) -> dict[str, None]:
 
 
 @dataclass
-class _Run:
+class _ServerCheck:
     """Each check adds its findings and figures, and returns whether the server let it be made."""
 
     server: Server
     rule: Rule
-    cases: list[Case]
+    cases: list[ServerCase]
     figures: ServerFigures
     findings: list[Finding]
     progress: OnProgress | None
@@ -117,7 +117,7 @@ class _Run:
             if check():
                 self.figures.checked.append(name)
                 return
-        except Refused as refusal:
+        except RequestRefused as refusal:
             reason = f"it answers with {refusal}"
             is_needed |= not refusal.lacks_feature
         message = f"The server's {name} could not be checked: {reason}."
@@ -132,7 +132,7 @@ class _Run:
         failed = [(case, found) for case, found in outcomes if found]
         if check.compared is None:
             if failed:
-                raise Refused(str(failed[0][1]["refusal"].actual))
+                raise RequestRefused(str(failed[0][1]["refusal"].actual))
             return False
         self.figures.prompts_compared, self.figures.prompts_differing = check.compared, len(failed)
         self.findings += [*check.findings(failed), *check.typed_token_warning()]
@@ -208,7 +208,7 @@ class _Run:
         elif window < trained:
             yield Finding("context-shorter", "note", message, where, hint=hint)
 
-    def _in_turn(self, cases: list[Case]) -> Iterator[Case]:
+    def _in_turn(self, cases: list[ServerCase]) -> Iterator[ServerCase]:
         for case in cases:
             yield case
             self.steps_done += 1

@@ -24,7 +24,7 @@ _KEY_HINT = Hint("Put the key in a variable, and pass its name as {--api-key-env
 _BUSY = (429, 502, 503, 504)
 
 
-class Refused(Exception):
+class RequestRefused(Exception):
     """The server does not take this request. The text has its own reason."""
 
     def __init__(self, reason: str, lacks_feature: bool = False) -> None:
@@ -123,7 +123,9 @@ class Client:
         if 300 <= status < 400:
             cause = f"The server redirects {path} (status {status}), and no redirect is followed."
             return Error("server-unreadable", cause, self.where, "Pass the URL that it leads to.")
-        return Refused(f"status {status} for {path}, {reason}", status < 500 or status == 501)
+        return RequestRefused(
+            f"status {status} for {path}, {reason}", status < 500 or status == 501
+        )
 
 
 def _key_in(variable: str | None) -> str:

@@ -17,7 +17,7 @@ from tokenproof.base.findings import Error, Finding
 from tokenproof.base.hints import Hint
 from tokenproof.base.wording import count, listing, quoted
 from tokenproof.check.model.original import Original, open_original
-from tokenproof.check.server.cases import Case, Rule
+from tokenproof.check.server.cases import Rule, ServerCase
 from tokenproof.check.server.servers.openai import Prediction, Server
 
 POSITIONS_IN_A_REPLY = 24
@@ -63,7 +63,7 @@ def load_original(model: StrPath, trust_remote_code: bool) -> Original:
     return original
 
 
-def compare_reply(server: Server, original: Original, case: Case) -> list[Position]:
+def compare_reply(server: Server, original: Original, case: ServerCase) -> list[Position]:
     predictions = [each for each in server.predictions(case, POSITIONS_IN_A_REPLY) if each.top]
     if not predictions:
         return []

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tokenproof.base.findings import Finding, Severity
 from tokenproof.base.wording import count, listing, quoted
-from tokenproof.check.server.cases import Case, Rule
-from tokenproof.check.server.client import Refused
+from tokenproof.check.server.cases import Rule, ServerCase
+from tokenproof.check.server.client import RequestRefused
 from tokenproof.check.server.servers.openai import Server
 from tokenproof.inputs.batch import BadRecord
 from tokenproof.prepare.chat.conversation import Json
@@ -29,7 +29,7 @@ _LONGEST_TO_SHRINK = 1_500
 _MOST_TEMPLATE_TOKENS = 100
 
 
-class Difference(NamedTuple):
+class PromptDifference(NamedTuple):
     """Ids, or else counts. For a refusal, `actual` is its reason."""
 
     expected: list[int] | int
@@ -43,7 +43,9 @@ class PromptCheck:
     # "ids", "text and counts", "text" or "counts", once the server has told any.
     compared: str | None = None
 
-    def differences(self, case: Case, wanted: Cause | None = None) -> dict[Cause, Difference]:
+    def differences(
+        self, case: ServerCase, wanted: Cause | None = None
+    ) -> dict[Cause, PromptDifference]:
         """With `wanted`, no slow request is made that could show only another cause."""
         try:
             ids = self.server.prompt_ids(case.request)
@@ -57,16 +59,20 @@ class PromptCheck:
             if text is not None and wanted == "template":
                 return self._explained(case, text, None)
             length = self.server.prompt_length(case.request)
-        except Refused as refusal:
-            return {"refusal": Difference(case.prompt, str(refusal))}
+        except RequestRefused as refusal:
+            return {"refusal": PromptDifference(case.prompt, str(refusal))}
         if text is None:
             return self._by_count(case, length) if length else {}
         self.compared = "text and counts" if length else "text"
         return self._explained(case, text, length)
 
-    def findings(self, failed: list[tuple[Case, dict[Cause, Difference]]]) -> Iterator[Finding]:
+    def findings(
+        self, failed: list[tuple[ServerCase, dict[Cause, PromptDifference]]]
+    ) -> Iterator[Finding]:
         """One for each cause, with its smallest example."""
-        groups: dict[tuple[Cause, Severity], list[tuple[Case, Difference]]] = defaultdict(list)
+        groups: dict[tuple[Cause, Severity], list[tuple[ServerCase, PromptDifference]]] = (
+            defaultdict(list)
+        )
         for case, differences in failed:
             is_known = case.is_probe and case.name in self.server.known_differences
             for cause, difference in differences.items():
@@ -90,10 +96,10 @@ class PromptCheck:
                 )
 
     def _explained(
-        self, case: Case, text: str, encoded: list[int] | int | None
-    ) -> dict[Cause, Difference]:
+        self, case: ServerCase, text: str, encoded: list[int] | int | None
+    ) -> dict[Cause, PromptDifference]:
         """`text` is the server's, and `encoded` its ids or their count."""
-        found: dict[Cause, Difference] = {}
+        found: dict[Cause, PromptDifference] = {}
         ours, bos = self.rule.decode(case.prompt), self._bos
         # A server's tokenizer may add the BOS that its template then leaves out.
         with_bos = bos + text if ours.startswith(bos) and not text.startswith(bos) else text
@@ -101,33 +107,33 @@ class PromptCheck:
         if expected != case.prompt and with_bos != ours:
             cause: Cause = "history" if _has_lost_messages(case, ours, text) else "template"
             shown = encoded if isinstance(encoded, list) else self.rule.encode(text)
-            found[cause] = Difference(case.prompt, shown)
+            found[cause] = PromptDifference(case.prompt, shown)
             allowed = [self.rule.encode(text), expected]
         else:
             allowed = [case.prompt]
         if isinstance(encoded, list) and encoded not in allowed:
-            found["tokenizer"] = Difference(allowed[0], encoded)
+            found["tokenizer"] = PromptDifference(allowed[0], encoded)
         elif isinstance(encoded, int) and encoded not in map(len, allowed):
             is_cut = encoded == self.server.served.window and encoded < len(allowed[0])
-            found["history" if is_cut else "tokenizer"] = Difference(len(allowed[0]), encoded)
+            found["history" if is_cut else "tokenizer"] = PromptDifference(len(allowed[0]), encoded)
         return found
 
-    def _by_count(self, case: Case, length: int) -> dict[Cause, Difference]:
+    def _by_count(self, case: ServerCase, length: int) -> dict[Cause, PromptDifference]:
         """The template is blamed if the count also differs when every message is one letter."""
-        self.compared, difference = "counts", Difference(case.start, length)
+        self.compared, difference = "counts", PromptDifference(case.start, length)
         if length == case.start:
             return {}
         if case.start - length > max(_MOST_TEMPLATE_TOKENS, case.start // 4):
             return {"history": difference}
         messages = [message | {"content": "a"} for message in case.record["messages"]]
-        with suppress(BadRecord, Refused):
+        with suppress(BadRecord, RequestRefused):
             plain = self.rule.case(case.name, case.record | {"messages": messages})
             if self.server.prompt_length(plain.request) == plain.start:
                 return {"tokenizer": difference}
         return {"template": difference}
 
     def _finding(
-        self, cause: Cause, severity: Severity, group: list[tuple[Case, Difference]]
+        self, cause: Cause, severity: Severity, group: list[tuple[ServerCase, PromptDifference]]
     ) -> Finding:
         case, difference = min(group, key=lambda pair: pair[0].start)
         if cause != "history":
@@ -154,7 +160,7 @@ class PromptCheck:
             return self.server.window_hint
         return self.server.tokenizer_hint if cause == "tokenizer" else self.server.template_hint()
 
-    def _sides(self, difference: Difference) -> tuple[Any, Any]:
+    def _sides(self, difference: PromptDifference) -> tuple[Any, Any]:
         """The tokens around the first place where they part."""
         expected, actual = difference
         if isinstance(actual, str):
@@ -167,7 +173,7 @@ class PromptCheck:
         around = slice(start, start + _TOKENS_SHOWN)
         return self.rule.shown(expected[around]), self.rule.shown(actual[around])
 
-    def _shrunk(self, case: Case, cause: Cause) -> Case:
+    def _shrunk(self, case: ServerCase, cause: Cause) -> ServerCase:
         def fails(record: Json) -> bool:
             try:
                 return cause in self.differences(self.rule.case(case.name, record), cause)
@@ -186,7 +192,7 @@ class PromptCheck:
         return self.rule.format.settings.template_tokens.get("bos_token", "")
 
 
-def _has_lost_messages(case: Case, ours: str, theirs: str) -> bool:
+def _has_lost_messages(case: ServerCase, ours: str, theirs: str) -> bool:
     """Whether the first question is gone from a longer conversation, while the last is there."""
     asked = [each["content"] for each in case.request["messages"] if each["role"] == "user"]
     texts = [text.strip() for text in asked if isinstance(text, str)]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tokenproof.base.findings import Finding
 from tokenproof.base.wording import quoted
-from tokenproof.check.server.cases import Case, Rule
+from tokenproof.check.server.cases import Rule, ServerCase
 from tokenproof.check.server.servers.openai import Server
 
 # A wrong stop id is most harmful, and most often found, at one of these.
@@ -18,7 +18,7 @@ class Stops(NamedTuple):
     ordinary_tried: int
 
 
-def check_stops(server: Server, rule: Rule, case: Case) -> Stops:
+def check_stops(server: Server, rule: Rule, case: ServerCase) -> Stops:
     stops, findings = rule.format.stops, []
     outcomes = {token: server.stops_at(case, number) for number, token in stops.items()}
     messages = [

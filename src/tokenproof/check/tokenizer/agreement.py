@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 from tokenproof.base.findings import Error, Finding
 from tokenproof.base.wording import count, listing, quoted
 from tokenproof.check.tokenizer.subject import Subject
-from tokenproof.tokenizer.implementations import (
-    FromFile,
-    Implementation,
-)
+from tokenproof.tokenizer.json_tokenizer import JsonTokenizer
 from tokenproof.tokenizer.llama_cpp import FromGguf
 from tokenproof.tokenizer.makers import FromSentencePiece
+from tokenproof.tokenizer.tokenizer import Tokenizer
 
 _STAGES = ("normalizer", "pre_tokenizer", "added_tokens")
 _TIE, _NEXT_LINE, _UNKNOWN, _NEW_TOKEN = "tie", "next line", "unknown", "new token"
@@ -44,8 +42,8 @@ class Agreement:
     """`expected` is the file when `actual` is a loader, else the reference that was asked for."""
 
     subject: Subject
-    expected: Implementation
-    actual: Implementation
+    expected: Tokenizer
+    actual: Tokenizer
     _differs_otherwise: bool = False
 
     def causes(self, texts: list[str]) -> list[str | None]:
@@ -184,15 +182,15 @@ class Agreement:
         return {self.actual.vocabulary.get(token, -1) for token in self._new_tokens}
 
     @cached_property
-    def _mended(self) -> list[tuple[str, Implementation]]:
+    def _mended(self) -> list[tuple[str, Tokenizer]]:
         """Variants of `actual`, each with one more of its stages replaced by that of `expected`."""
         theirs, file = self.expected.file, self.actual.file
-        mended: list[tuple[str, Implementation]] = []
+        mended: list[tuple[str, Tokenizer]] = []
         for stage in _STAGES:
             if theirs and file and theirs.section(stage) != file.section(stage):
                 file = file.with_sections(**{stage: theirs.section(stage)})
                 try:
-                    mended.append((stage, FromFile(stage, file)))
+                    mended.append((stage, JsonTokenizer(file, name=stage).load()))
                 except Error:
                     break
         return mended
@@ -206,7 +204,7 @@ class _Frame(NamedTuple):
     example: dict[str, Any]
 
 
-def _frames(side: Implementation) -> Iterator[_Frame]:
+def _frames(side: Tokenizer) -> Iterator[_Frame]:
     own = {*side.encode("a"), *side.encode("b")}
 
     def pattern(ids: list[int], types: list[int]) -> list[object]:
@@ -217,7 +215,7 @@ def _frames(side: Implementation) -> Iterator[_Frame]:
     if (ids := side.wrapped("a")) is not None:
         yield _Frame("the tokens around 'a'", pattern(ids, [0] * len(ids)), side.example("a", ids))
     # Not for loaders: transformers makes up a template for pairs where the file has none.
-    if isinstance(side, FromFile):
-        ids, types = side.library.pair("a", "b")
+    if isinstance(side, JsonTokenizer):
+        ids, types = side.pair("a", "b")
         example = side.example("a, b", ids) | {"type_ids": types}
         yield _Frame("the tokens or type ids of the pair 'a', 'b'", pattern(ids, types), example)

@@ -16,14 +16,14 @@ from tokenproof.base.report.report import Report
 from tokenproof.base.wording import cause_of
 from tokenproof.check.tokenizer.catalog import Waiver, matches, read_catalog, read_waivers
 from tokenproof.check.tokenizer.examine import Examination
-from tokenproof.check.tokenizer.opening import name_of, open_tokenizer
 from tokenproof.check.tokenizer.report import NOT_LOADED, CatalogueFigures, Examined, LoneFigures
 from tokenproof.inputs.input import Inputs
 from tokenproof.inputs.keywords import SampleKeywords, read_settings
 from tokenproof.inputs.options import ReadOptions
 from tokenproof.inputs.sample import read_documents
 from tokenproof.jobs.workers.pool import Pool, worker_count
-from tokenproof.tokenizer import reference
+from tokenproof.tokenizer import json_tokenizer as reference
+from tokenproof.tokenizer.opening import name_of, open_tokenizer
 
 _DOCUMENTS_READ = 5_000
 _IGNORE = Hint("Or leave it out with {--ignore}.")

@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from tokenproof.tokenizer.byte_level import SYMBOLS
-from tokenproof.tokenizer.implementations import WORD_MARK
-from tokenproof.tokenizer.reference import JsonReference
+from tokenproof.tokenizer.json_tokenizer import JsonTokenizer
+from tokenproof.tokenizer.spelling import WORD_MARK
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
 
 _SPELL_BYTES = {
@@ -105,7 +105,7 @@ class _Reader:
             post_processor=None,
             decoder=None,
         )
-        self._tokenizer = JsonReference(bytewise, parse_special=True)
+        self._tokenizer = JsonTokenizer(bytewise, parse_special=True)
 
     def text(self, text: str) -> str:
         [encoding] = self._tokenizer.encodings([text])

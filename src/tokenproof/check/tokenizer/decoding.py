@@ -7,7 +7,8 @@ from tokenproof.base.findings import Finding
 from tokenproof.base.wording import quoted
 from tokenproof.check.tokenizer.subject import Subject
 from tokenproof.check.tokenizer.texts import SENTENCE
-from tokenproof.tokenizer.implementations import FromFile, FromTransformers
+from tokenproof.tokenizer.json_tokenizer import JsonTokenizer
+from tokenproof.tokenizer.transformers_tokenizer import FromTransformers
 
 _MOST_CHARACTERS_STREAMED = 1_000
 _TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
@@ -73,7 +74,7 @@ class Streaming:
         return None if self._joined(ids) == whole else "join"
 
     def _streamed(self, ids: list[int]) -> str:
-        if isinstance(self._tokenizer, FromFile):
+        if isinstance(self._tokenizer, JsonTokenizer):
             return self._tokenizer.decoder.streamed(ids)
         return self._tokenizer.decode(ids)
 

@@ -13,16 +13,16 @@ from tokenproof.check.tokenizer.agreement import Agreement
 from tokenproof.check.tokenizer.chat import Chat, doubled_start
 from tokenproof.check.tokenizer.decoding import LoaderDecoding, Streaming, token_by_token
 from tokenproof.check.tokenizer.gguf import GgufChecks
-from tokenproof.check.tokenizer.opening import name_of, open_tokenizer
 from tokenproof.check.tokenizer.report import Density, Examined
 from tokenproof.check.tokenizer.round_trip import RoundTrip
 from tokenproof.check.tokenizer.subject import Subject, declared, describe
 from tokenproof.check.tokenizer.survey import Survey, TextCheck
-from tokenproof.tokenizer.implementations import FromFile, Implementation
+from tokenproof.tokenizer.json_tokenizer import NAME, JsonTokenizer
 from tokenproof.tokenizer.llama_cpp import Failed, FromGguf
 from tokenproof.tokenizer.makers import FromMaker, FromSentencePiece
+from tokenproof.tokenizer.opening import name_of, open_tokenizer
 from tokenproof.tokenizer.pretrained import quiet_transformers
-from tokenproof.tokenizer.reference import NAME
+from tokenproof.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Examination:
     def _on_text(
         self,
         subject: Subject,
-        reference: Implementation | None,
+        reference: Tokenizer | None,
         round_trip: RoundTrip | None,
         figures: Examined,
     ) -> list[tuple[Finding, int]]:
@@ -130,10 +130,10 @@ class Examination:
         return wrapping + list(survey.findings())
 
 
-def _engine_of(tokenizer: Implementation) -> str | None:
+def _engine_of(tokenizer: Tokenizer) -> str | None:
     if isinstance(tokenizer, FromGguf):
         return "llama.cpp" if tokenizer.program else None
-    return tokenizer.library if isinstance(tokenizer, FromMaker) else NAME
+    return tokenizer.package if isinstance(tokenizer, FromMaker) else NAME
 
 
 @contextmanager
@@ -148,7 +148,7 @@ def _without_cycle_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _agreements(subject: Subject, reference: Implementation | None) -> list[Agreement]:
+def _agreements(subject: Subject, reference: Tokenizer | None) -> list[Agreement]:
     tokenizer = subject.tokenizer
     pairs = [(tokenizer, loader) for loader in subject.loaders if loader is not tokenizer]
     return [Agreement(subject, *pair) for pair in pairs] + (
@@ -156,7 +156,7 @@ def _agreements(subject: Subject, reference: Implementation | None) -> list[Agre
     )
 
 
-def _align(subject: Subject, reference: Implementation) -> Iterator[Finding]:
+def _align(subject: Subject, reference: Tokenizer) -> Iterator[Finding]:
     for side, other in ((reference, subject.tokenizer), (subject.tokenizer, reference)):
         if not isinstance(side, FromSentencePiece) or isinstance(other, FromSentencePiece):
             continue
@@ -168,7 +168,7 @@ def _align(subject: Subject, reference: Implementation) -> Iterator[Finding]:
 
 
 def _on_settings(subject: Subject, round_trip: RoundTrip) -> Iterator[Finding]:
-    if isinstance(tokenizer := subject.tokenizer, FromFile):
+    if isinstance(tokenizer := subject.tokenizer, JsonTokenizer):
         yield from structure.stored_settings(subject, tokenizer)
         yield from structure.shared_ids(subject, tokenizer)
         yield from structure.unbuilt_tokens(subject, tokenizer)

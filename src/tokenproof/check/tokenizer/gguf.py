@@ -10,9 +10,10 @@ from tokenproof.base.wording import count, listing, quoted
 from tokenproof.check.tokenizer.chat import Chat
 from tokenproof.check.tokenizer.subject import Subject
 from tokenproof.tokenizer.gguf_settings import compare_settings
-from tokenproof.tokenizer.implementations import WORD_MARK, Implementation
 from tokenproof.tokenizer.llama_cpp import INSTALL, Failed, FromGguf
 from tokenproof.tokenizer.shrink import shrink
+from tokenproof.tokenizer.spelling import WORD_MARK
+from tokenproof.tokenizer.tokenizer import Tokenizer
 from tokenproof.tokenizer.tokenizer_file import merges_of
 
 _CONVERT = "Convert the model again from its own tokenizer, with the newest llama.cpp."
@@ -121,7 +122,7 @@ class GgufChecks:
                 )
                 yield self._finding("special-id-differs", key, message)
 
-    def _vocabulary(self, reference: Implementation) -> Iterator[Finding]:
+    def _vocabulary(self, reference: Tokenizer) -> Iterator[Finding]:
         """The converter fills spare rows with placeholders, and writes some marks as spaces."""
         ours = dict(enumerate(self._header.tokens))
         wrong = [
@@ -138,7 +139,7 @@ class GgufChecks:
             )
             yield self._finding("vocabulary-differs", "tokens", message)
 
-    def _merges(self, reference: Implementation) -> Iterator[Finding]:
+    def _merges(self, reference: Tokenizer) -> Iterator[Finding]:
         if not (self._gguf.is_byte_level and reference.file):
             return
         theirs = list(map(" ".join, merges_of(reference.file.section("model"))))
@@ -153,7 +154,7 @@ class GgufChecks:
         message += f" No merge here builds {quoted(lost[0])}." if lost else ""
         yield self._finding("merges-differ", "merges", message, "fault" if lost else "warning")
 
-    def _token_types(self, reference: Implementation) -> Iterator[Finding]:
+    def _token_types(self, reference: Tokenizer) -> Iterator[Finding]:
         whole = {self._gguf.vocabulary[token] for token in self._gguf.added}
         ids = {reference.vocabulary.get(token, -1): token for token in reference.added}
         plain = [quoted(t) for n, t in ids.items() if n in self._gguf.tokens and n not in whole]
@@ -187,7 +188,7 @@ class GgufChecks:
                     "template-differs", severity, "chat_template", message, hint=_CONVERT
                 )
 
-    def _bos(self, reference: Implementation) -> Iterator[Finding]:
+    def _bos(self, reference: Tokenizer) -> Iterator[Finding]:
         """With llama.cpp, what it really puts around a text is compared instead."""
         adds, ids = self._header.add_bos_token, reference.wrapped("a")
         if adds is not None and ids and adds != (ids[0] != reference.encode("a")[0]):

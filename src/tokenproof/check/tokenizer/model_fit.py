@@ -6,6 +6,7 @@ from tokenproof.base.findings import Finding
 from tokenproof.base.wording import count, quoted
 from tokenproof.check.tokenizer.subject import Subject
 from tokenproof.tokenizer.pretrained import position_limit
+from tokenproof.tokenizer.spelling import spelling
 from tokenproof.tokenizer.tokenizer_file import ROLES
 from tokenproof.tokenizer.vocabulary import ids_in
 
@@ -31,7 +32,7 @@ def embedding_rows(subject: Subject) -> Iterator[Finding]:
         return
     number = next((number for number in beyond if number in uses), beyond[0])
     token = tokens.get(number)
-    text = token if token is None or token in tokenizer.added else tokenizer.spelling(token)
+    text = token if token is None or token in tokenizer.added else spelling(tokenizer, token)
     what = f"Id {number}" if token is None else f"{quoted(token)} has id {number}, which"
     use = (
         f"It is used {uses[number]}." if number in uses else "Text that holds it breaks the model."

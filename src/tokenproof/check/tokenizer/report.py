@@ -12,7 +12,7 @@ from tokenproof.base.report.report import Figures
 from tokenproof.base.report.summary import Grid, Summary, Table, pinned, verdict
 from tokenproof.base.wording import count, listing
 from tokenproof.check.tokenizer.survey import batches
-from tokenproof.tokenizer.implementations import Implementation
+from tokenproof.tokenizer.tokenizer import Tokenizer
 
 NOT_LOADED = "not loaded"
 
@@ -25,7 +25,7 @@ class Density(msgspec.Struct):
     tokens_per_byte: float | None
 
     @classmethod
-    def of(cls, tokenizer: Implementation, documents: list[str]) -> "Density":
+    def of(cls, tokenizer: Tokenizer, documents: list[str]) -> "Density":
         """Nothing is added around a document, and a word is whatever stands between spaces."""
         tokens = 0
         for batch in batches(list(enumerate(documents))):

@@ -10,7 +10,8 @@ from tokenproof.base.wording import listing, quoted
 from tokenproof.check.tokenizer.declared import Declared
 from tokenproof.check.tokenizer.subject import Subject
 from tokenproof.tokenizer import byte_level
-from tokenproof.tokenizer.implementations import FromFile, spelt_text
+from tokenproof.tokenizer.json_tokenizer import JsonTokenizer
+from tokenproof.tokenizer.spelling import spelt_text
 from tokenproof.tokenizer.vocabulary import unknown_id
 
 _LETTERS = re.compile("[A-Za-z]+")
@@ -64,9 +65,9 @@ class RoundTrip:
         self._tokenizer = tokenizer = subject.tokenizer
         self._declared = self._unknown = None
         self._missing_bytes: list[int] = []
-        if isinstance(tokenizer, FromFile):
+        if isinstance(tokenizer, JsonTokenizer):
             self._declared = Declared(tokenizer.file)
-            self._unknown = unknown_id(tokenizer.file, tokenizer.library)
+            self._unknown = unknown_id(tokenizer.file, tokenizer)
             self._missing_bytes = _missing_bytes(tokenizer)
         self._missing = Loss(
             "bytes-missing",
@@ -153,7 +154,7 @@ def _unspaced(text: str) -> str:
     return "".join(text.split())
 
 
-def _missing_bytes(tokenizer: FromFile) -> list[int]:
+def _missing_bytes(tokenizer: JsonTokenizer) -> list[int]:
     """Of a vocabulary that means to cover all bytes, those that UTF-8 uses and it lacks."""
     known = tokenizer.vocabulary
     if tokenizer.is_byte_level:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from tokenproof.base.findings import Finding
 from tokenproof.base.wording import count, listing, quoted
 from tokenproof.check.tokenizer.subject import Subject
-from tokenproof.tokenizer.implementations import FromFile
+from tokenproof.tokenizer.json_tokenizer import JsonTokenizer
+from tokenproof.tokenizer.spelling import spelling
 from tokenproof.tokenizer.tokenizer_file import merges_of
 
 _PLACEHOLDER = re.compile(r"<.*>|\[.*\]|madeupword\d+|")
@@ -29,7 +30,7 @@ def empty_vocabulary(subject: Subject) -> Finding | None:
     )
 
 
-def shared_ids(subject: Subject, tokenizer: FromFile) -> Iterator[Finding]:
+def shared_ids(subject: Subject, tokenizer: JsonTokenizer) -> Iterator[Finding]:
     model = tokenizer.file.model_setting("vocab")
     declared = {
         entry["content"]: entry["id"] for entry in tokenizer.file.section("added_tokens") or []
@@ -37,7 +38,7 @@ def shared_ids(subject: Subject, tokenizer: FromFile) -> Iterator[Finding]:
     owners: dict[int, str] = {}
     for token, number in ((model if isinstance(model, dict) else {}) | declared).items():
         if (other := owners.setdefault(number, token)) != token:
-            text = tokenizer.spelling(token) or token
+            text = spelling(tokenizer, token) or token
             yield subject.finding(
                 "id-shared",
                 "fault",
@@ -61,7 +62,7 @@ def shared_ids(subject: Subject, tokenizer: FromFile) -> Iterator[Finding]:
             return
 
 
-def unbuilt_tokens(subject: Subject, tokenizer: FromFile) -> Iterator[Finding]:
+def unbuilt_tokens(subject: Subject, tokenizer: JsonTokenizer) -> Iterator[Finding]:
     model = tokenizer.file.section("model")
     if "merges" not in model:
         return
@@ -81,7 +82,7 @@ def unbuilt_tokens(subject: Subject, tokenizer: FromFile) -> Iterator[Finding]:
         token: text
         for token in unbuilt
         if not _PLACEHOLDER.fullmatch(token)
-        and (text := tokenizer.spelling(token))
+        and (text := spelling(tokenizer, token))
         and not (model.get("ignore_merges") and model["vocab"][token] in tokenizer.encode(text))
     }
     # No later merge uses a placeholder. So one unbuilt token that a merge needs proves that merges
@@ -105,14 +106,14 @@ def unbuilt_tokens(subject: Subject, tokenizer: FromFile) -> Iterator[Finding]:
         yield subject.finding("placeholder-tokens", "note", "model", message)
 
 
-def _shortest_beyond(tokenizer: FromFile, limit: int) -> str:
+def _shortest_beyond(tokenizer: JsonTokenizer, limit: int) -> str:
     more = bisect_left(
-        range(limit), limit + 1, key=lambda n: len(tokenizer.wrapped("a" + " a" * n))
+        range(limit), limit + 1, key=lambda n: len(tokenizer.encode_in_template("a" + " a" * n))
     )
     return "a" + " a" * more
 
 
-def stored_settings(subject: Subject, tokenizer: FromFile) -> Iterator[Finding]:
+def stored_settings(subject: Subject, tokenizer: JsonTokenizer) -> Iterator[Finding]:
     """Truncation, padding and dropout, which every other check has switched off."""
     for setting, stored in tokenizer.file.switched_off.items():
         code = f"stored-{setting}"
@@ -124,10 +125,12 @@ def stored_settings(subject: Subject, tokenizer: FromFile) -> Iterator[Finding]:
                 )
                 yield subject.finding(code, "fault", "model", message, hint=hint)
             continue
-        as_stored = FromFile(subject.name, tokenizer.file.with_sections(**{setting: stored}))
+        as_stored = JsonTokenizer(
+            tokenizer.file.with_sections(**{setting: stored}), name=subject.name
+        )
         words = min(stored.get("max_length", 0), _MOST_WORDS_TRIED)
         text = _shortest_beyond(tokenizer, words)
-        ids, changed = tokenizer.wrapped(text), as_stored.wrapped(text)
+        ids, changed = tokenizer.encode_in_template(text), as_stored.encode_in_template(text)
         effect = (
             f"{quoted(text, 12)} has {count(len(ids), 'id')}, and they get {len(changed):,}"
             if ids != changed

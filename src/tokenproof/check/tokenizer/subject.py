@@ -6,11 +6,13 @@ from typing import Any
 
 from tokenproof.base.findings import Error, Finding, Severity, Where
 from tokenproof.base.wording import listing
-from tokenproof.check.tokenizer.loaders import load_with
-from tokenproof.check.tokenizer.opening import Home, Opened
-from tokenproof.tokenizer.implementations import FromTransformers, Implementation
+from tokenproof.tokenizer.hub import Home
 from tokenproof.tokenizer.llama_cpp import FromGguf
+from tokenproof.tokenizer.opening import Opened
 from tokenproof.tokenizer.templates import declared_templates
+from tokenproof.tokenizer.tokenizer import Tokenizer
+from tokenproof.tokenizer.tokenizer_file import read_settings
+from tokenproof.tokenizer.transformers_tokenizer import FromTransformers, load_with
 
 _LOADERS = ("AutoTokenizer", "AutoProcessor")
 
@@ -20,7 +22,7 @@ class Subject:
     """`loaders` are the distinct tokenizers that transformers makes of the same files."""
 
     name: str
-    tokenizer: Implementation
+    tokenizer: Tokenizer
     loaders: list[FromTransformers]
     # tokenizer_config.json, config.json (its text part) and generation_config.json.
     settings: dict[str, Any]
@@ -67,14 +69,16 @@ def declared(name: str, opened: Opened) -> Subject:
         templates = {"default": header.chat_template} if header.chat_template else {}
         return Subject(name, tokenizer, [], named, {}, {}, templates)
     home = opened.home
-    config = home.settings("config.json")
-    settings = home.settings("special_tokens_map.json") | home.settings("tokenizer_config.json")
+    config = read_settings(home.path("config.json"))
+    settings = read_settings(home.path("special_tokens_map.json")) | read_settings(
+        home.path("tokenizer_config.json")
+    )
     if opened.loaded and not _has_settings(home):
         names = ("model_max_length", "chat_template")
         settings = {key: getattr(opened.loaded.tokenizer, key, None) for key in names}
     inner = config.get("text_config")
     config |= inner if isinstance(inner, dict) else {}
-    generation = home.settings("generation_config.json")
+    generation = read_settings(home.path("generation_config.json"))
     templates = declared_templates(settings, home.path)
     return Subject(name, tokenizer, [], settings, config, generation, templates)
 
@@ -103,7 +107,9 @@ def describe(
 
 
 def _has_settings(home: Home) -> bool:
-    return bool(home.settings("config.json") or home.settings("tokenizer_config.json"))
+    return bool(
+        read_settings(home.path("config.json")) or read_settings(home.path("tokenizer_config.json"))
+    )
 
 
 def _is_same(one: FromTransformers, other: FromTransformers) -> bool:

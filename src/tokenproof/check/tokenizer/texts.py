@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
-from tokenproof.tokenizer.implementations import Implementation
 from tokenproof.tokenizer.probes import probe_texts
+from tokenproof.tokenizer.spelling import spelling, spellings
+from tokenproof.tokenizer.tokenizer import Tokenizer
 from tokenproof.tokenizer.tokenizer_file import merges_of
 
 SENTENCE = "Good morning! The ferry is done loading, so let me know what you need."
@@ -19,27 +20,27 @@ _NEIGHBOURS = 300
 _LONG_TEXT = "word " * 9_000
 
 
-def fixed_probes(sides: Sequence[Implementation]) -> list[str]:
+def fixed_probes(sides: Sequence[Tokenizer]) -> list[str]:
     added = list(dict.fromkeys(token for side in sides for token in side.added))
     return list(dict.fromkeys([SENTENCE, *probe_texts(added), *added, _LONG_TEXT]))
 
 
-def vocabulary_probes(sides: Sequence[Implementation]) -> list[str]:
+def vocabulary_probes(sides: Sequence[Tokenizer]) -> list[str]:
     """Every token of every side, so that one lost merge shows, and tokens run together."""
     distinct = [side for n, side in enumerate(sides) if not _repeats(side, sides[:n])]
-    spellings = list(dict.fromkeys(text for side in distinct for text in side.spellings()))
-    if not spellings:
+    spelt = list(dict.fromkeys(text for side in distinct for text in spellings(side)))
+    if not spelt:
         return []
     draw = random.Random(0)
-    joins = ["".join(draw.choices(spellings, k=3)) for _ in range(_RANDOM_JOINS)]
+    joins = ["".join(draw.choices(spelt, k=3)) for _ in range(_RANDOM_JOINS)]
     # Texts are joined with line breaks, which would merge with white space at their edges.
-    alone = [text for text in spellings if text[-1].isspace() or text[0] in "\r\n"]
-    grouped = [text for text in spellings if not (text[-1].isspace() or text[0] in "\r\n")] + joins
+    alone = [text for text in spelt if text[-1].isspace() or text[0] in "\r\n"]
+    grouped = [text for text in spelt if not (text[-1].isspace() or text[0] in "\r\n")] + joins
     starts = range(0, len(grouped), _SPELLINGS_IN_TEXT)
     return alone + ["\n".join(grouped[start : start + _SPELLINGS_IN_TEXT]) for start in starts]
 
 
-def contest_probes(one: Implementation, other: Implementation) -> list[str]:
+def contest_probes(one: Tokenizer, other: Tokenizer) -> list[str]:
     """Tokens whose rank or score differs, beside others that compete for their characters."""
     if (
         not (one.file and other.file)
@@ -49,8 +50,8 @@ def contest_probes(one: Implementation, other: Implementation) -> list[str]:
     ranked = [_ranked(side.file.section("model")) for side in (one, other) if side.file]
     changed = [pair for pair in zip(*ranked, strict=False) if pair[0] != pair[1]]
     tokens = dict.fromkeys(entry[0] for pair in changed[:_MOST_SUSPECTS] for entry in pair)
-    suspects = [text for token in tokens if (text := one.spelling(token))]
-    common = [text for token, _ in ranked[0][:_NEIGHBOURS] if (text := one.spelling(token))]
+    suspects = [text for token in tokens if (text := spelling(one, token))]
+    common = [text for token, _ in ranked[0][:_NEIGHBOURS] if (text := spelling(one, token))]
     neighbours = [*suspects, *common, *map(chr, range(32, 127))]
     return [
         "\n".join(a + b for near in neighbours for a, b in product((suspect, near), repeat=2))
@@ -58,7 +59,7 @@ def contest_probes(one: Implementation, other: Implementation) -> list[str]:
     ]
 
 
-def _repeats(side: Implementation, earlier: Sequence[Implementation]) -> bool:
+def _repeats(side: Tokenizer, earlier: Sequence[Tokenizer]) -> bool:
     return any(side.vocabulary == other.vocabulary for other in earlier)
 
 

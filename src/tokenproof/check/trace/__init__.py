@@ -1,0 +1,1 @@
+"""`trace`: between training steps and the lines that they came from."""

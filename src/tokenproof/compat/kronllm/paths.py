@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tokenproof.base.files import StrPath
-from tokenproof.tokenizer.vocabulary import BYTE_DELIMITER
+from tokenproof.tokenizer.tokenizer import BYTE_DELIMITER
 
 EOT = BYTE_DELIMITER
 SEP = bytes([EOT])

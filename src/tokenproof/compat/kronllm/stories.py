@@ -15,8 +15,8 @@ from tokenproof.base.files import system_errors
 from tokenproof.base.findings import Error, Where
 from tokenproof.compat.kronllm.paths import EOT, data_folder, dataset_paths
 from tokenproof.prepare.tokens.prepare import prepare_tokens
+from tokenproof.tokenizer.json_tokenizer import tokenizer_of
 from tokenproof.tokenizer.opening import find_tokenizer
-from tokenproof.tokenizer.reference import load_reference
 from tokenproof.tokenizer.tokenizer_file import FILENAME
 from tokenproof.tokenizer.vocabulary import tokenizer_vocabulary
 
@@ -108,7 +108,7 @@ def _bpe_tokenizer(cfg: Mapping[str, Any], folder: Path) -> str:
     own = data_folder(cfg) / FILENAME
     name = str(cfg["data"].get("tokenizer_path") or (own if own.exists() else _DEFAULT_BPE))
     file = find_tokenizer(name)
-    reference = load_reference(file, False)
+    reference = tokenizer_of(file, False)
     size = tokenizer_vocabulary(file, reference, "none").size
     try:
         tokenizer_vocabulary(file, reference, None)

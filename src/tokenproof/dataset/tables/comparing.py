@@ -20,7 +20,7 @@ _TEXT_CONTEXT = 30
 MOST_RECORDS = 20_000_000
 
 
-class Mismatch(NamedTuple):
+class FieldDifference(NamedTuple):
     """`expected` and `actual` are each side's values around `position`, or else their shapes."""
 
     record: int
@@ -32,17 +32,17 @@ class Mismatch(NamedTuple):
 
 
 @dataclass
-class Comparison:
+class RecordComparison:
     atol: float = 0.0
     counts: tuple[int, int] = (0, 0)
     records_differing: int = 0
     by_field: Counter[str] = field(default_factory=Counter)
     names: tuple[dict[str, None], dict[str, None]] = field(default_factory=lambda: ({}, {}))
-    first: Mismatch | None = None
+    first: FieldDifference | None = None
     # The smallest atol under which no float would differ.
     largest_gap: float = 0.0
 
-    def run(self, a: Iterable[Records], b: Iterable[Records]) -> "Comparison":
+    def run(self, a: Iterable[Records], b: Iterable[Records]) -> "RecordComparison":
         for left, right in _in_step(iter(a), iter(b)):
             for names, records in zip(self.names, (left, right), strict=True):
                 names.update(dict.fromkeys(records.columns if records else ()))
@@ -64,7 +64,7 @@ class Comparison:
             record = int(in_any.argmax())
             name = next(name for name, mask in wrong.items() if mask[record])
             found = _describe(left.column(name), right.column(name), record, self.atol)
-            self.first = Mismatch(self.counts[0] + record, name, *found)
+            self.first = FieldDifference(self.counts[0] + record, name, *found)
 
     def _differing(self, left: Column, right: Column) -> NDArray[np.bool_]:
         lengths = np.diff(left.offsets)

@@ -21,7 +21,7 @@ from tokenproof.dataset.tables.columns import (
     records_of_rows,
     refused_value,
 )
-from tokenproof.dataset.tables.rows import Rows
+from tokenproof.dataset.tables.rows import FixedRows
 from tokenproof.inputs.batch import Unreadable, damaged
 
 _PLAIN_DTYPE = re.compile(r"[biufSU]\d{1,6}")
@@ -52,7 +52,7 @@ def read(file: IO[bytes]) -> Iterator[Records]:
             yield from records_of_rows([content])
 
 
-def write(file: StagedFile, rows: Rows) -> None:
+def write(file: StagedFile, rows: FixedRows) -> None:
     """A list of dicts of (1, width) arrays, written record by record so that it is never in memory.
 
     It names `numpy.core`, which NumPy 1 and 2 both load.

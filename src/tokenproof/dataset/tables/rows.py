@@ -30,7 +30,7 @@ class RowShape:
 
 
 @dataclass(frozen=True)
-class Rows:
+class FixedRows:
     shape: RowShape
     count: int
     batches: Iterable[NDArray[np.int32]]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tokenproof.base.arrays import offsets_from
 from tokenproof.base.files import StagedFile
 from tokenproof.dataset.tables.columns import ABSENT, Column, Records, column_of
-from tokenproof.dataset.tables.rows import Rows
+from tokenproof.dataset.tables.rows import FixedRows
 from tokenproof.inputs.batch import Unreadable
 from tokenproof.inputs.options import MAX_RECORD_BYTES
 
@@ -81,7 +81,7 @@ def parse_examples(held: list[bytes]) -> Records:
     return Records(len(held), dict(sorted(columns.items())))
 
 
-def write(file: StagedFile, rows: Rows) -> None:
+def write(file: StagedFile, rows: FixedRows) -> None:
     """Features keep their order, which gives the very bytes of protobuf's pure-Python encoder."""
     from tokenproof.dataset.tables.example_kernels import AFTER, BEFORE, write_examples
 

@@ -11,7 +11,7 @@ from tokenproof.base.arrays import offsets_from
 from tokenproof.base.hints import Hint
 from tokenproof.dataset.tables.columns import Column, Records
 from tokenproof.dataset.tables.files import TableFile, read_table
-from tokenproof.dataset.tables.rows import Rows, RowShape
+from tokenproof.dataset.tables.rows import FixedRows, RowShape
 from tokenproof.inputs.batch import Unreadable
 from tokenproof.prepare.bert.settings import BertSettings
 
@@ -29,7 +29,7 @@ def row_shape(settings: BertSettings) -> RowShape:
     return RowShape({**widths, LABEL: 1}, frozenset([_WEIGHTS]))
 
 
-def hdf5_batches(rows: Rows, variable_length: bool) -> Iterator[dict[str, NDArray[Any]]]:
+def hdf5_batches(rows: FixedRows, variable_length: bool) -> Iterator[dict[str, NDArray[Any]]]:
     """No weights, narrow integers, and in the variable form no mask and no padding."""
     done = 0
     for batch in rows.batches:

@@ -23,7 +23,7 @@ from tokenproof.prepare.bert.settings import PRESETS, BertSettings
 from tokenproof.prepare.bert.vocabulary import find_vocabulary
 
 
-class _Keywords(FolderKeywords, JobKeywords):
+class BertKeywords(FolderKeywords, JobKeywords):
     pass
 
 
@@ -46,7 +46,7 @@ def prepare_bert(
     do_whole_word_mask: bool = False,
     preserve_unused_tokens: bool = False,
     eval_pick: int | None = None,
-    **keywords: Unpack[_Keywords],
+    **keywords: Unpack[BertKeywords],
 ) -> Report:
     """Write BERT pre-training samples for each input file, and a manifest, in the folder `output`.
 

@@ -20,7 +20,7 @@ from tokenproof.jobs.tasks import Plan, one_task_per_segment
 from tokenproof.jobs.workspace import Staging
 from tokenproof.prepare.bert.settings import RECIPE, SUFFIXES, BertSettings
 from tokenproof.prepare.bert.text import WholeFileReader, whole_file
-from tokenproof.prepare.bert.vocabulary import Vocabulary
+from tokenproof.prepare.bert.vocabulary import BertVocabulary
 
 _MOSTLY, _FEWEST_SENTENCES = 0.9, 100
 
@@ -51,7 +51,9 @@ class BertRecipe(Recipe):
     figures_type = BertFigures
     settings: BertSettings
 
-    def __init__(self, settings: BertSettings, vocabulary: Vocabulary, inputs: list[Input]) -> None:
+    def __init__(
+        self, settings: BertSettings, vocabulary: BertVocabulary, inputs: list[Input]
+    ) -> None:
         self.settings, self.tokenizer, self._ids = settings, vocabulary.artifact, vocabulary.ids
         self._input_names: dict[str, str] = {}
         for each in inputs:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenproof.dataset.tables.rows import Rows
+from tokenproof.dataset.tables.rows import FixedRows
 from tokenproof.prepare.bert.features import row_shape
 from tokenproof.prepare.bert.reference_tokenizer import Document, PlainTokenizer
 from tokenproof.prepare.bert.settings import BertSettings, picked
@@ -18,7 +18,7 @@ from tokenproof.prepare.bert.settings import BertSettings, picked
 _ROWS_AT_ONCE = 512
 
 
-class Sample(NamedTuple):
+class BertSample(NamedTuple):
     tokens: Sequence[int]
     a_length: int
     positions: Sequence[int]
@@ -35,24 +35,24 @@ class PlainRun:
         self._random = random.Random(settings.random_seed)
         self._documents = PlainTokenizer(ids, settings).documents(text)
 
-    def samples(self) -> Iterator[Sample]:
+    def samples(self) -> Iterator[BertSample]:
         self._random.shuffle(self._documents)
         for _ in range(self._settings.dupe_factor):
             for document in self._documents:
                 for a, b, is_random_next in self._pairs(document):
                     yield self._masked(*self._truncated(a, b), is_random_next)
 
-    def finished(self, samples: list[Sample]) -> list[Sample]:
+    def finished(self, samples: list[BertSample]) -> list[BertSample]:
         """Shuffle and pick from all that `samples()` made, to give what the output holds."""
         self._random.shuffle(samples)
         if wanted := self._settings.eval_pick:
             return [samples[number] for number in picked(len(samples), wanted)]
         return samples
 
-    def rows(self, samples: list[Sample]) -> Rows:
+    def rows(self, samples: list[BertSample]) -> FixedRows:
         starts = range(0, len(samples), _ROWS_AT_ONCE)
         batches = (np.stack([self._row(s) for s in samples[n : n + _ROWS_AT_ONCE]]) for n in starts)
-        return Rows(row_shape(self._settings), len(samples), batches)
+        return FixedRows(row_shape(self._settings), len(samples), batches)
 
     def _pairs(self, document: Document) -> Iterator[tuple[list[int], list[int], bool]]:
         draw = self._random
@@ -84,7 +84,7 @@ class PlainRun:
             longer.popleft() if self._random.random() < 0.5 else longer.pop()
         return first, second
 
-    def _masked(self, a: deque[int], b: deque[int], is_random_next: bool) -> Sample:
+    def _masked(self, a: deque[int], b: deque[int], is_random_next: bool) -> BertSample:
         draw, ids = self._random, self._ids
         original = [ids["[CLS]"], *a, ids["[SEP]"], *b, ids["[SEP]"]]
         groups: list[list[int]] = []
@@ -112,9 +112,9 @@ class PlainRun:
                     tokens[place] = draw.randrange(len(ids))
         chosen.sort()
         labels = array("i", [original[place] for place in chosen])
-        return Sample(tokens, len(a), array("i", chosen), labels, is_random_next)
+        return BertSample(tokens, len(a), array("i", chosen), labels, is_random_next)
 
-    def _row(self, sample: Sample) -> NDArray[np.int32]:
+    def _row(self, sample: BertSample) -> NDArray[np.int32]:
         shape = row_shape(self._settings)
         row = np.zeros((1, shape.edges[-1]), np.int32)
         fields, length, masked = shape.fields(row), len(sample.tokens), len(sample.positions)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokenproof.base.arrays import offsets_from
 from tokenproof.base.files import StagedFile, sha256_file, sync_file
 from tokenproof.dataset.tables import hdf5, pickles, tfrecord
-from tokenproof.dataset.tables.rows import Rows
+from tokenproof.dataset.tables.rows import FixedRows
 from tokenproof.inputs.batch import Unreadable
 from tokenproof.prepare.bert import sample_kernels as kernels
 from tokenproof.prepare.bert.features import hdf5_batches, row_shape
@@ -88,9 +88,9 @@ class Run:
             file.abandon()
         return file.sha256
 
-    def rows(self, part: int = 0, parts: int = 1) -> Rows:
+    def rows(self, part: int = 0, parts: int = 1) -> FixedRows:
         numbers = np.ascontiguousarray(self.order[part::parts])
-        return Rows(row_shape(self._settings), len(numbers), self._batches(numbers))
+        return FixedRows(row_shape(self._settings), len(numbers), self._batches(numbers))
 
     def _batches(self, numbers: NDArray[np.int32]) -> Iterator[NDArray[np.int32]]:
         width = row_shape(self._settings).edges[-1]

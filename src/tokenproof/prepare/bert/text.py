@@ -10,7 +10,7 @@ from tokenproof.base.findings import Finding
 from tokenproof.base.storage.paths import AnyPath
 from tokenproof.base.wording import size
 from tokenproof.inputs import ambiguities
-from tokenproof.inputs.batch import BadRecord, Batch, Block, Tally, Unreadable, decoded
+from tokenproof.inputs.batch import BadRecord, Block, ParsedBlock, Tally, Unreadable, decoded
 from tokenproof.inputs.chunks import FileSegment
 from tokenproof.inputs.compression import compression_of, decompressed
 from tokenproof.inputs.formats import (
@@ -124,7 +124,7 @@ def _without_bad_lines(text: bytes, options: ReadOptions) -> tuple[bytes, Tally]
     try:
         text.isascii() or text.decode()
     except UnicodeDecodeError:
-        batch, lines = Batch(), text.split(b"\n")
+        batch, lines = ParsedBlock(), text.split(b"\n")
         for number, line in enumerate(lines[:-1]):
             try:
                 batch.add(decoded(line))

@@ -11,7 +11,7 @@ from tokenproof.base.findings import Damaged, Finding, Where
 from tokenproof.base.hints import Hint
 from tokenproof.base.storage.paths import AnyPath
 from tokenproof.base.wording import count, percent
-from tokenproof.dataset.tables.comparing import Comparison, record_hashes
+from tokenproof.dataset.tables.comparing import RecordComparison, record_hashes
 from tokenproof.dataset.tables.files import TableFile
 from tokenproof.jobs.manifest import checked
 from tokenproof.prepare.bert.features import padded, read_samples, row_shape
@@ -111,7 +111,7 @@ def _recompute(
         stored = (padded(records, row_shape(settings).widths) for records in stored)
     try:
         if len(samples) != task.most_samples:
-            result = Comparison().run(plain.rows(plain.finished(samples)).records(), stored)
+            result = RecordComparison().run(plain.rows(plain.finished(samples)).records(), stored)
             return _faults_in_order(result, where), min(result.counts)
         if settings.eval_pick:
             check_records([task.table], ids, findings)
@@ -129,7 +129,7 @@ def _recompute(
     return findings, len(samples)
 
 
-def _faults_in_order(result: Comparison, file: Where) -> list[Finding]:
+def _faults_in_order(result: RecordComparison, file: Where) -> list[Finding]:
     hint = REBUILD + "."
     if first := result.first:
         message = f"{result.records_differing:,} of its samples differ. {first.detail}"

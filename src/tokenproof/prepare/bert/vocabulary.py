@@ -18,7 +18,7 @@ _UNUSED = re.compile(r"\[unused[0-9]+\]")
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class BertVocabulary:
     artifact: Artifact
     ids: dict[str, int] = field(repr=False)
 
@@ -27,7 +27,7 @@ def is_unused_token(word: str) -> bool:
     return bool(_UNUSED.fullmatch(word))
 
 
-def find_vocabulary(name: StrPath) -> Vocabulary:
+def find_vocabulary(name: StrPath) -> BertVocabulary:
     path, repository = find_file(name, FILENAME)
     if path is None:
         hint = "Pass a hub name such as google-bert/bert-base-uncased, or the path of such a file."
@@ -46,4 +46,4 @@ def find_vocabulary(name: StrPath) -> Vocabulary:
         repository.commit if repository else None,
         hashlib.sha256(path.read_bytes()).hexdigest(),
     )
-    return Vocabulary(artifact, {entry: number for number, entry in enumerate(entries)})
+    return BertVocabulary(artifact, {entry: number for number, entry in enumerate(entries)})

@@ -14,10 +14,11 @@ from tokenproof.base.findings import Error, Where
 from tokenproof.prepare.chat.markers import Markers
 from tokenproof.prepare.chat.reference import PlainRule
 from tokenproof.prepare.chat.settings import ChatSettings
-from tokenproof.tokenizer.reference import JsonReference, Reference, load_reference
+from tokenproof.tokenizer.json_tokenizer import JsonTokenizer, tokenizer_of
 from tokenproof.tokenizer.templates import declared_templates, read_template, templates_in
+from tokenproof.tokenizer.tokenizer import Tokenizer
 from tokenproof.tokenizer.tokenizer_file import FILENAME, ROLES, TokenizerFile, read_settings
-from tokenproof.tokenizer.vocabulary import added_tokens, ids_in, named_id
+from tokenproof.tokenizer.vocabulary import ids_in, named_id
 
 
 @dataclass
@@ -29,19 +30,19 @@ class ChatFormat:
         return ChatFormat, (self.file, self.settings)
 
     @property
-    def tokenizer(self) -> Reference:
-        return load_reference(self.file, True)
+    def tokenizer(self) -> Tokenizer:
+        return tokenizer_of(self.file, True)
 
     @cached_property
     def stops(self) -> dict[int, str]:
-        added = {self.tokenizer.token_to_id(token): token for token in added_tokens(self.file)}
+        added = {self.tokenizer.token_to_id(token): token for token in self.file.added_tokens()}
         return {n: added.get(n) or self.tokenizer.decode([n]) for n in self.settings.eot}
 
     @cached_property
     def markers(self) -> Markers:
         """The tokens that a message must not be able to forge."""
-        special = {*added_tokens(self.file, special_only=True), *self.stops.values()}
-        return Markers(t for t in added_tokens(self.file) if t in special and t.strip())
+        special = {*self.file.added_tokens(special_only=True), *self.stops.values()}
+        return Markers(t for t in self.file.added_tokens() if t in special and t.strip())
 
     @property
     def pad_id(self) -> int:
@@ -50,27 +51,27 @@ class ChatFormat:
         return self.settings.eot[0] if found is None else found
 
     def rule(self, has_placeholders: bool) -> PlainRule:
-        encode = self._ids_with_placeholders if has_placeholders else self.tokenizer.ids
+        encode = self._ids_with_placeholders if has_placeholders else self.tokenizer.encode
         return PlainRule(encode, self.tokenizer.decode, self.stops)
 
     def _ids_with_placeholders(self, text: str) -> list[int]:
         tokenizer, real_ids = self._renamed
         return [
-            real_ids.get(number, number) for number in tokenizer.ids(self.markers.swapped(text))
+            real_ids.get(number, number) for number in tokenizer.encode(self.markers.swapped(text))
         ]
 
     @cached_property
-    def _renamed(self) -> tuple[Reference, dict[int, int]]:
+    def _renamed(self) -> tuple[Tokenizer, dict[int, int]]:
         """The tokenizer with placeholders for its markers, and the real id of each added token."""
         entries, names = self.file.section("added_tokens"), self.markers.placeholders
-        first_free = self.tokenizer.largest_id() + 1
+        first_free = self.tokenizer.size
         renamed = [
             entry | {"content": names[entry["content"]], "id": first_free + number}
             if entry["content"] in names
             else entry
             for number, entry in enumerate(entries)
         ]
-        tokenizer = JsonReference(
+        tokenizer = JsonTokenizer(
             self.file.with_sections(added_tokens=renamed, post_processor=None), True
         )
         pairs = (
@@ -96,7 +97,7 @@ def with_model_settings(
         templates |= {"tool_use": read_template(path)} if path else {}
     tokens = _named_tokens(config, " ".join(templates.values()))
 
-    tokenizer = load_reference(file, True)
+    tokenizer = tokenizer_of(file, True)
     stops = [tokenizer.token_to_id(tokens["eos_token"])] if "eos_token" in tokens else []
     stops += _generation_stops(file)
     stops += [] if eot is None else [named_id(file, tokenizer, eot)]

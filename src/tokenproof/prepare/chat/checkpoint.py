@@ -11,12 +11,11 @@ from tokenproof.base.findings import Finding, Where
 from tokenproof.base.wording import quoted
 from tokenproof.prepare.chat.chat_format import ChatFormat, served_stops, with_model_settings
 from tokenproof.prepare.chat.probes import PROBES
-from tokenproof.prepare.chat.rendering import Rendered, Renderer
+from tokenproof.prepare.chat.rendering import RenderedRecord, Renderer
 from tokenproof.prepare.chat.replies import shared_length
 from tokenproof.prepare.chat.settings import ChatSettings
 from tokenproof.prepare.chat.template_process import Outcomes, TemplateProcess
 from tokenproof.tokenizer.opening import find_tokenizer
-from tokenproof.tokenizer.vocabulary import added_tokens
 
 _COPY = "If the data has a folder tokenizer/, copy its files there. Otherwise copy the model's own."
 
@@ -56,10 +55,10 @@ def _probed(chat: ChatFormat, given: ChatSettings) -> Outcomes:
 def _template_fault(ours: Outcomes, theirs: Outcomes, where: Where) -> Iterator[Finding]:
     """For the shortest probe that shows one."""
     for name, expected, actual in zip(PROBES, ours, theirs, strict=True):
-        if not isinstance(expected, Rendered):  # The data can hold no such conversation.
+        if not isinstance(expected, RenderedRecord):  # The data can hold no such conversation.
             continue
         message = f"This model would be served other prompts than the data has, as with {name}."
-        if not isinstance(actual, Rendered):
+        if not isinstance(actual, RenderedRecord):
             message += f" {actual.cause}"
             yield Finding("template-differs", "fault", message, where, hint=_COPY)
             return
@@ -71,7 +70,7 @@ def _template_fault(ours: Outcomes, theirs: Outcomes, where: Where) -> Iterator[
             return
 
 
-def _marked_text(rendered: Rendered) -> str:
+def _marked_text(rendered: RenderedRecord) -> str:
     pieces = []
     for text, replies, _ in rendered.transcripts:
         done = 0
@@ -86,13 +85,15 @@ def _stop_faults(
     chat: ChatFormat, own: ChatSettings, ours: Outcomes, where: Where
 ) -> Iterator[Finding]:
     served = served_stops(chat.file, own)
-    transcripts = [each for one in ours if isinstance(one, Rendered) for each in one.transcripts]
+    transcripts = [
+        each for one in ours if isinstance(one, RenderedRecord) for each in one.transcripts
+    ]
     for number, token in chat.stops.items():
         ends = (text.endswith(token, 0, end) for text, own, _ in transcripts for _, end in own)
         if number not in served and any(ends):
             message = f"Replies in the data end with {quoted(token)}, but this model goes on there."
             yield Finding("stop-differs", "fault", message, where, number, sorted(served), _COPY)
-    special = set(map(chat.tokenizer.token_to_id, added_tokens(chat.file)))
+    special = set(map(chat.tokenizer.token_to_id, chat.file.added_tokens()))
     for number in sorted(served - special - chat.stops.keys()):
         token = quoted(chat.tokenizer.decode([number]))
         message = f"This model stops at the ordinary token {token}, and so inside a reply."

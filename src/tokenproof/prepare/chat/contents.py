@@ -16,7 +16,7 @@ from tokenproof.jobs.manifest import Manifest, checked
 from tokenproof.prepare.chat.settings import ChatSettings
 
 
-class SplitCounts(msgspec.Struct):
+class RowCounts(msgspec.Struct):
     conversations: Count = 0
     sequences: Count = 0
     rows: Count = 0
@@ -38,10 +38,10 @@ class StoredContents(msgspec.Struct, kw_only=True):
     dtype: Literal["uint16", "uint32"]
     vocabulary_size: Count
     pad_id: Count
-    splits: dict[str, SplitCounts]
+    splits: dict[str, RowCounts]
 
 
-class Contents(StoredContents, kw_only=True):
+class ChatContents(StoredContents, kw_only=True):
     """With what only `prepare` knows."""
 
     replies: Count

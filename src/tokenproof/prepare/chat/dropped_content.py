@@ -19,7 +19,7 @@ _TAGS = re.compile(rf"{_TAG}(\d+)_")
 _REASONING_SIGNS = re.compile(r"</?think>|/no_?think\b|/think\b")
 
 
-class Part(NamedTuple):
+class ExpectedText(NamedTuple):
     """The text `holder[key]`. `name` has {} for the number of its message."""
 
     holder: dict[str, Any]
@@ -30,29 +30,33 @@ class Part(NamedTuple):
     is_earlier_reply: bool = False
 
 
-def context_parts(request: Request, first: int, stop: int) -> list[Part]:
+def context_parts(request: Request, first: int, stop: int) -> list[ExpectedText]:
     tools = request.tools if first == 0 else None
-    parts = [Part(tool["function"], "name", "the tool") for tool in tools or ()]
+    parts = [ExpectedText(tool["function"], "name", "the tool") for tool in tools or ()]
     for number in range(first, stop):
         message = request.messages[number]
         is_reply = message["role"] == "assistant"
         parts.append(
-            Part(message, "content", f"message {{}} ({message['role']})", number, is_reply)
+            ExpectedText(message, "content", f"message {{}} ({message['role']})", number, is_reply)
         )
         if "tool_calls" in message:
             parts += _call_parts(message, number)
     return parts
 
 
-def reply_parts(request: Request, number: int) -> list[Part]:
+def reply_parts(request: Request, number: int) -> list[ExpectedText]:
     message = request.messages[number]
-    parts = [Part(message, "content", "message {} (assistant)", number)]
+    parts = [ExpectedText(message, "content", "message {} (assistant)", number)]
     if "reasoning_content" in message:
-        parts.append(Part(message, "reasoning_content", "the reasoning of message {}", number))
+        parts.append(
+            ExpectedText(message, "reasoning_content", "the reasoning of message {}", number)
+        )
     return parts + list(_call_parts(message, number)) if "tool_calls" in message else parts
 
 
-def require_reached(parts: list[Part], text: str, render_again: Callable[[], str | None]) -> None:
+def require_reached(
+    parts: list[ExpectedText], text: str, render_again: Callable[[], str | None]
+) -> None:
     """Short parts get a tag for a second rendering, which is None if the template refuses it."""
     short, position = [], 0
     for part in parts:
@@ -76,11 +80,13 @@ def require_reached(parts: list[Part], text: str, render_again: Callable[[], str
                 raise _dropped(part)
 
 
-def _call_parts(message: dict[str, Any], number: int) -> Iterator[Part]:
+def _call_parts(message: dict[str, Any], number: int) -> Iterator[ExpectedText]:
     for call in message["tool_calls"]:
-        yield Part(call["function"], "name", "the tool call of message {}", number)
+        yield ExpectedText(call["function"], "name", "the tool call of message {}", number)
         for text in strings_in(call["function"]["arguments"]):
-            yield Part({"arguments": text}, "arguments", "an argument in message {}", number)
+            yield ExpectedText(
+                {"arguments": text}, "arguments", "an argument in message {}", number
+            )
 
 
 def _has_words(text: str, wanted: str) -> bool:
@@ -104,7 +110,7 @@ def _in_order(text: str, words: list[str]) -> bool:
     return True
 
 
-def _tagged_rendering(parts: list[Part], render: Callable[[], str | None]) -> str | None:
+def _tagged_rendering(parts: list[ExpectedText], render: Callable[[], str | None]) -> str | None:
     before = [dict(part.holder) for part in parts]
     for number, part in enumerate(parts):
         part.holder[part.key] += f"{_TAG}{number}_"
@@ -118,7 +124,7 @@ def _tagged_rendering(parts: list[Part], render: Callable[[], str | None]) -> st
             part.holder.update(old)
 
 
-def _dropped(part: Part) -> BadRecord:
+def _dropped(part: ExpectedText) -> BadRecord:
     what, text = part.name.format(part.message), quoted(part.holder[part.key], 40)
     return BadRecord(
         "content-dropped",

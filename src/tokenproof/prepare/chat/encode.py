@@ -20,7 +20,7 @@ from tokenproof.prepare.chat.chat_format import ChatFormat
 from tokenproof.prepare.chat.conversation import FEW_REPLIES
 from tokenproof.prepare.chat.reference import PlainRule, Sequence
 from tokenproof.prepare.chat.reference_text import Turn
-from tokenproof.prepare.chat.rendering import Method, Rendered, Renderer
+from tokenproof.prepare.chat.rendering import Method, RenderedRecord, Renderer
 from tokenproof.prepare.chat.settings import ChatSettings
 from tokenproof.prepare.chat.splicing import Splicer, joining_tokens, merged
 from tokenproof.prepare.chat.template_process import Outcomes, TemplateProcess
@@ -38,7 +38,7 @@ _FIRST_PROVEN_CHARACTERS, _PROVEN_CHARACTERS = 100_000, 10_000
 class Prepared(NamedTuple):
     """One conversation. `is_proven` says whether the reference gave these ids, or the same."""
 
-    rendered: Rendered
+    rendered: RenderedRecord
     sequences: list[Sequence]
     replies_cut: int
     is_proven: bool
@@ -82,7 +82,7 @@ class ChatEncoder:
         file = self.chat_format.file
         return proven_engine(file, True, fast_engine_for(file) if self.method == "fast" else None)
 
-    def _sequences(self, record: str, rendered: Rendered) -> list[Sequence]:
+    def _sequences(self, record: str, rendered: RenderedRecord) -> list[Sequence]:
         """For a conversation that was not spliced whole."""
         if self.method == "fast":
             is_long = sum(len(each.replies) for each in rendered.transcripts) > FEW_REPLIES
@@ -98,11 +98,13 @@ class ChatEncoder:
         return self._by_rule(plain, with_engine=False)
 
     def _spliced(self, rendered: Outcomes) -> dict[int, list[Sequence]]:
-        good = {number: each for number, each in enumerate(rendered) if isinstance(each, Rendered)}
+        good = {
+            number: each for number, each in enumerate(rendered) if isinstance(each, RenderedRecord)
+        }
         found = self._splicer.sequences(list(good.values())) if good and self._splicer else []
         return {number: each for number, each in zip(good, found, strict=False) if each}
 
-    def _in_halves(self, rendered: Rendered) -> list[Sequence]:
+    def _in_halves(self, rendered: RenderedRecord) -> list[Sequence]:
         """The plain rule takes quadratic time, so it gets only what cannot be spliced."""
         replies = [(each.text, span) for each in rendered.transcripts for span in each.replies]
         if len(replies) == 1 or not self._splicer:
@@ -114,10 +116,10 @@ class ChatEncoder:
             sequences += self._spliced([part]).get(0) or self._in_halves(part)
         return merged(sequences, is_one_text)
 
-    def _by_rule(self, rendered: Rendered, with_engine: bool) -> list[Sequence]:
+    def _by_rule(self, rendered: RenderedRecord, with_engine: bool) -> list[Sequence]:
         rule: PlainRule = self.chat_format.rule(has_placeholders=bool(rendered.marker))
         if with_engine and not rendered.marker:
-            rule = replace(rule, encode=lambda text: self.engine.encode([text]).ids.tolist())
+            rule = replace(rule, encode=lambda text: self.engine.encode_batch([text]).ids.tolist())
         if self.chat_format.settings.turns == "rendered":
             return rule.as_rendered(rendered.transcripts)
         found = (

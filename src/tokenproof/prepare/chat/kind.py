@@ -9,7 +9,7 @@ from tokenproof.dataset.kinds import DataKind
 from tokenproof.dataset.sources import OriginEntry
 from tokenproof.inputs.options import RecordOptions
 from tokenproof.jobs.manifest import Manifest, checked, damaged_manifest
-from tokenproof.prepare.chat.contents import Contents, masked_folder
+from tokenproof.prepare.chat.contents import ChatContents, masked_folder
 from tokenproof.prepare.chat.settings import ChatSettings
 from tokenproof.prepare.verification import Verification
 
@@ -17,7 +17,7 @@ from tokenproof.prepare.verification import Verification
 class ChatKind(DataKind):
     def folder(self, path: AnyPath, manifest: Manifest) -> Folder:
         settings = checked(path, manifest.settings, ChatSettings)
-        checked(path, manifest.contents, Contents)
+        checked(path, manifest.contents, ChatContents)
         if not (manifest.tokenizer and settings.eot):
             raise damaged_manifest(path, "it lacks the tokenizer or the stop ids")
         origins = [OriginEntry(RecordOptions.of(settings), manifest.inputs)]

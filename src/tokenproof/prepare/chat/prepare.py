@@ -27,7 +27,7 @@ from tokenproof.tokenizer.opening import given_tokenizer
 from tokenproof.tokenizer.sandbox import Refused, Template
 
 
-class _Keywords(RecordKeywords, JobKeywords):
+class ChatKeywords(RecordKeywords, JobKeywords):
     pass
 
 
@@ -54,7 +54,7 @@ def prepare_chat(
     eot: str | int | None = None,
     special_tokens: str | None = None,
     prove: str = "sample",
-    **keywords: Unpack[_Keywords],
+    **keywords: Unpack[ChatKeywords],
 ) -> Report:
     """Turn conversations into ids and a mask of what is trained, in the folder `output`.
 

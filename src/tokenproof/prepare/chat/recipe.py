@@ -24,17 +24,17 @@ from tokenproof.jobs.results import Result
 from tokenproof.jobs.workspace import Staging
 from tokenproof.prepare.chat import serving_files
 from tokenproof.prepare.chat.chat_format import ChatFormat, with_model_settings
-from tokenproof.prepare.chat.contents import ChatFigures, Contents, SplitCounts, fill_of
+from tokenproof.prepare.chat.contents import ChatContents, ChatFigures, RowCounts, fill_of
 from tokenproof.prepare.chat.encode import ChatEncoder, accepted
 from tokenproof.prepare.chat.reference import Sequence, rows_of
 from tokenproof.prepare.chat.rendering import digest_of
 from tokenproof.prepare.chat.settings import RECIPE, ChatSettings
 from tokenproof.prepare.chat.shapes.record import ConversationReader
 from tokenproof.prepare.chat.suitability import TextWatch, beyond_embeddings, split_marker_finding
-from tokenproof.prepare.chat.totals import Totals
+from tokenproof.prepare.chat.totals import ChatTotals
 from tokenproof.prepare.chat.writing import SplitWriter
 from tokenproof.prepare.tokens.lost_text import LossWatch
-from tokenproof.prepare.tokens.markers import Markers
+from tokenproof.prepare.tokens.markers import MarkerCounts
 from tokenproof.prepare.tokens.settings import SPLITS
 from tokenproof.tokenizer.engine import Encoded
 from tokenproof.tokenizer.tokenizer_file import FILENAME as TOKENIZER
@@ -65,8 +65,8 @@ class ChatRecipe(Recipe):
         self.tokenizer = Artifact(file.name, file.commit, file.sha256)
         self.keeps_settings = self.settings.date is not None
         self._format, self._splits, self._prove = chat_format, splits, prove
-        self._reference = chat_format.tokenizer.name
-        self._vocabulary_size = chat_format.tokenizer.largest_id() + 1
+        self._reference = chat_format.tokenizer.library
+        self._vocabulary_size = chat_format.tokenizer.size
         self._dtype = narrowest_dtype(self._vocabulary_size)
         layout, is_packed = LAYOUTS[self.settings.layout], self.settings.pack
         self._names = {name for split in splits for name in layout.row_files(split, is_packed)}
@@ -80,13 +80,13 @@ class ChatRecipe(Recipe):
         return ChatReader(self.settings)
 
     def methods(self) -> list[Method]:
-        plain = _Encoding(self._reference, ChatEncoder(self._format, "plain"), self._dtype)
+        plain = _ChatEncoding(self._reference, ChatEncoder(self._format, "plain"), self._dtype)
         name = f"spliced, proven by {self._reference}"
-        fast = _Encoding(name, ChatEncoder(self._format, "fast"), self._dtype)
+        fast = _ChatEncoding(name, ChatEncoder(self._format, "fast"), self._dtype)
         return [plain] if self._prove == "all" else [fast, plain]
 
     def assemble(self, results: Iterator[Result], out: Staging) -> Assembled:
-        settings, totals = self.settings, Totals()
+        settings, totals = self.settings, ChatTotals()
         with ExitStack() as stack:
             splits = {
                 name: stack.enter_context(closing(SplitWriter(name, settings, self._dtype, out)))
@@ -104,13 +104,13 @@ class ChatRecipe(Recipe):
             )
         if self._refuses_markers:
             conversations = sum(own.conversations for own in counts.values())
-            Markers(totals.marked, totals.marked, totals.marker).require_few(conversations)
+            MarkerCounts(totals.marked, totals.marked, totals.marker).require_few(conversations)
         if self._format.file.is_object:  # It has no file, so `verify` needs a copy.
             out.file(TOKENIZER).write(self._format.file.source.encode())
         if totals.differs_in_transformers or serving_files.differs_from_model(self._format):
             for name, content in serving_files.serving_files(self._format).items():
                 out.file(name).write(content)
-        contents = Contents(
+        contents = ChatContents(
             dtype=self._dtype.name,  # type: ignore[arg-type]
             vocabulary_size=self._vocabulary_size,
             pad_id=self._format.pad_id,
@@ -131,7 +131,7 @@ class ChatRecipe(Recipe):
         return Assembled(msgspec.to_builtins(contents), list(self._findings(totals, counts)), stats)
 
     def describe(self, manifest: Manifest) -> dict[str, Any]:
-        splits = msgspec.convert(manifest.contents, Contents).splits.values()
+        splits = msgspec.convert(manifest.contents, ChatContents).splits.values()
         names = ("conversations", "sequences", "rows", "tokens", "trained_tokens")
         sums = {name: sum(getattr(split, name) for split in splits) for name in names}
         return (
@@ -149,7 +149,7 @@ class ChatRecipe(Recipe):
     def is_satisfied_by(self, manifest: Manifest) -> bool:
         return self._prove == "sample" or manifest.contents.get("prove") == "all"
 
-    def _findings(self, totals: Totals, counts: dict[str, SplitCounts]) -> Iterator[Finding]:
+    def _findings(self, totals: ChatTotals, counts: dict[str, RowCounts]) -> Iterator[Finding]:
         if "val" in counts and not counts["val"].sequences:
             message = "No conversation was held out, so the validation files are empty."
             yield Finding("val-empty", "warning", message, hint=Hint("Pass a larger {--val}."))
@@ -168,7 +168,7 @@ class ChatRecipe(Recipe):
 
 
 @dataclass
-class _Encoding:
+class _ChatEncoding:
     """Its data is, for each split, the ids, the mask, and each sequence's length and record."""
 
     name: str
@@ -179,7 +179,7 @@ class _Encoding:
         chunk = next(chunks)
         outcomes = iter(self.encode(chunk.records))
         prepared = chunk.converted(lambda _: accepted(next(outcomes)))
-        totals, sequences, facts = Totals(self.encode.engine.name), list[Sequence](), []
+        totals, sequences, facts = ChatTotals(self.encode.engine.library), list[Sequence](), []
         for record, each in zip(chunk.document_records().tolist(), prepared, strict=True):
             totals.count(each)
             sequences += each.sequences

@@ -31,7 +31,7 @@ _CHARACTERS_IN_ANSWER = 8_000_000
 _SAMPLED_REPLIES = 2
 
 
-class Rendered(NamedTuple):
+class RenderedRecord(NamedTuple):
     transcripts: list[Transcript]
     is_held_out: bool
     # A special token that the messages hold as text. If so, the transcripts have placeholders.
@@ -50,10 +50,10 @@ class Renderer:
     stops: list[str]
     markers: Markers
 
-    def __call__(self, request: tuple[list[str], Method]) -> list[Rendered | BadRecord]:
+    def __call__(self, request: tuple[list[str], Method]) -> list[RenderedRecord | BadRecord]:
         """Answers for the first of the records, or for all."""
         records, method = request
-        outcomes: list[Rendered | BadRecord] = []
+        outcomes: list[RenderedRecord | BadRecord] = []
         is_first_bad, characters = True, 0
         for record in records:
             allow_more_time()
@@ -72,7 +72,7 @@ class Renderer:
                     break
         return outcomes
 
-    def _rendered(self, record: str, method: Method, seeks_remedy: bool) -> Rendered:
+    def _rendered(self, record: str, method: Method, seeks_remedy: bool) -> RenderedRecord:
         settings, conversation = self.settings, self._reader(record)
         is_held_out = settings.val is not None and _place_of(conversation) < settings.val
         request, marker = self._template.request(conversation), ""
@@ -96,7 +96,9 @@ class Renderer:
             is_loose = request.replies[-1] < len(request.messages) - 1
             turns = [] if method == "fast" else turns_of(request, self._template, self.stops)
         left_out = conversation.left_out
-        return Rendered(transcripts, is_held_out, marker, is_loose, left_out, turns, is_sample)
+        return RenderedRecord(
+            transcripts, is_held_out, marker, is_loose, left_out, turns, is_sample
+        )
 
     def _remedies(self, request: Request, bad: BadRecord) -> Iterator[str]:
         """Each is tried on this conversation before it is named."""

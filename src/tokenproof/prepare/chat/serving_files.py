@@ -10,7 +10,7 @@ import numpy as np
 from tokenproof.prepare.chat.chat_format import ChatFormat, served_stops, with_model_settings
 from tokenproof.prepare.chat.reference import Sequence
 from tokenproof.prepare.chat.settings import ChatSettings
-from tokenproof.tokenizer.reference import JsonReference
+from tokenproof.tokenizer.json_tokenizer import JsonTokenizer
 from tokenproof.tokenizer.tokenizer_file import FILENAME, TokenizerFile
 
 FOLDER = "tokenizer"
@@ -66,15 +66,15 @@ class AutoTokenizerWatch:
         whole = [each for each in sequences if not each.straddled]
         telling = (each for each in whole if _TELLING_TEXT.search(each.text))
         for sequence in [*islice(telling, _TRIES_IN_A_CHUNK), *whole[:1]]:
-            theirs = self._tokenizer.ids(sequence.text)[: len(sequence.ids)]
+            theirs = self._tokenizer.encode(sequence.text)[: len(sequence.ids)]
             if not np.array_equal(theirs, sequence.ids):
                 return True
         return False
 
     @cached_property
-    def _tokenizer(self) -> JsonReference:
+    def _tokenizer(self) -> JsonTokenizer:
         rule = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-        return JsonReference(
+        return JsonTokenizer(
             self._file.with_sections(pre_tokenizer=rule | {"use_regex": True}), True
         )
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from tokenproof.prepare.chat.markers import any_of, has_placeholder
 from tokenproof.prepare.chat.reference import Sequence
-from tokenproof.prepare.chat.rendering import Rendered
+from tokenproof.prepare.chat.rendering import RenderedRecord
 from tokenproof.prepare.chat.transcripts import Transcript
 from tokenproof.tokenizer.engine import Engine
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
@@ -60,7 +60,7 @@ class Splicer:
         self._stop_ids = set(map(_as_bytes, stop_ids))
         self._opening = ""
 
-    def sequences(self, conversations: list[Rendered]) -> list[list[Sequence] | None]:
+    def sequences(self, conversations: list[RenderedRecord]) -> list[list[Sequence] | None]:
         texts = [
             [text for transcript in each.transcripts for text in self._texts(transcript)]
             for each in conversations
@@ -76,7 +76,7 @@ class Splicer:
         return found
 
     def _encoded(self, texts: list[str]) -> dict[str, bytes]:
-        encoded = self._engine.encode(texts)
+        encoded = self._engine.encode_batch(texts)
         data = encoded.ids.astype("<u4", copy=False).tobytes()
         edges = (encoded.offsets * _ID_BYTES).tolist()
         return dict(zip(texts, (data[a:b] for a, b in pairwise(edges)), strict=True))

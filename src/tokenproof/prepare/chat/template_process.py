@@ -9,9 +9,9 @@ from tokenproof.base.findings import Error
 from tokenproof.base.hints import Hint
 from tokenproof.inputs.batch import BadRecord
 from tokenproof.prepare.chat.conversation import too_large
-from tokenproof.prepare.chat.rendering import Method, Rendered, Renderer
+from tokenproof.prepare.chat.rendering import Method, RenderedRecord, Renderer
 
-Outcomes: TypeAlias = list[Rendered | BadRecord]
+Outcomes: TypeAlias = list[RenderedRecord | BadRecord]
 
 _MOST_RECORD_CHARACTERS = 16_000_000
 _RECORDS_AT_ONCE = 512

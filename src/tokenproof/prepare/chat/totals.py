@@ -14,7 +14,7 @@ from tokenproof.prepare.tokens.lost_text import Losses
 _MOST_FIELDS = 200
 
 
-class Totals(msgspec.Struct):
+class ChatTotals(msgspec.Struct):
     """The counts of one chunk, or of many added up."""
 
     engine: str = ""
@@ -55,7 +55,7 @@ class Totals(msgspec.Struct):
                 self.extra_tokens += len(sequence.ids)
 
     def add(self, counts: Counts) -> None:
-        other = msgspec.convert(counts, Totals)
+        other = msgspec.convert(counts, ChatTotals)
         self.engine, self.marker = self.engine or other.engine, self.marker or other.marker
         self.losses.add(other.losses)
         self._leave_out(other.fields_left_out)

@@ -10,7 +10,7 @@ from tokenproof.inputs.batch import Fragment
 from tokenproof.jobs.manifest import checked
 from tokenproof.prepare.chat.chat_format import ChatFormat
 from tokenproof.prepare.chat.checkpoint import checkpoint_faults
-from tokenproof.prepare.chat.contents import Contents
+from tokenproof.prepare.chat.contents import ChatContents
 from tokenproof.prepare.chat.encode import ChatEncoder, Prepared
 from tokenproof.prepare.chat.recipe import ChatReader
 from tokenproof.prepare.chat.reference import rows_of
@@ -27,7 +27,7 @@ _CHARACTERS_FOR_A_TOKEN = 16
 
 def verify_chat(run: Verification) -> list[Finding]:
     settings = checked(run.folder.path, run.manifest.settings, ChatSettings)
-    contents = checked(run.folder.path, run.manifest.contents, Contents)
+    contents = checked(run.folder.path, run.manifest.contents, ChatContents)
     run.findings += checkpoint_faults(settings, run.dataset.lazy_tokenizer.path)
     if not run.find_inputs("no document was recomputed"):
         return []
@@ -35,19 +35,19 @@ def verify_chat(run: Verification) -> list[Finding]:
         return []
     assert tokenizer.file
     method: Method = "plain" if run.recomputes_all else "sample"
-    reference = _Reference(ChatEncoder(ChatFormat(tokenizer.file, settings), method))
+    reference = _ChatReference(ChatEncoder(ChatFormat(tokenizer.file, settings), method))
     characters = _CHARACTERS_FOR_A_TOKEN * sum(each.tokens for each in contents.splits.values())
     reader = ChatReader(settings, settled=ambiguities.ALL)
     return recompute(run, reference, reader, characters, contents.reference)
 
 
 @dataclass(frozen=True)
-class _Reference:
+class _ChatReference:
     encode: ChatEncoder
 
     @property
     def name(self) -> str:
-        return self.encode.chat_format.tokenizer.name
+        return self.encode.chat_format.tokenizer.library
 
     def __call__(self, texts: list[str], fragment: Fragment, finds_recent: bool) -> Expected:
         sequences, owners, held_out = [], [], []
@@ -59,7 +59,7 @@ class _Reference:
         recent = {}
         for number, sequence in enumerate(sequences) if finds_recent else ():
             if (start := first_recent(sequence.text)) is not None:
-                before = self.encode.chat_format.tokenizer.ids(sequence.text[:start])
+                before = self.encode.chat_format.tokenizer.encode(sequence.text[:start])
                 recent[number] = sequence.text[start], len(before) - IDS_OF_A_WORD
         rows = rows_of(sequences)
         facts = np.array(owners, np.int64), np.array(held_out, bool)

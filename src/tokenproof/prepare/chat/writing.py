@@ -9,7 +9,7 @@ from tokenproof.dataset.layouts.table import LAYOUTS
 from tokenproof.dataset.packing import Packer
 from tokenproof.dataset.rows import Rows
 from tokenproof.jobs.workspace import Staging
-from tokenproof.prepare.chat.contents import SplitCounts
+from tokenproof.prepare.chat.contents import RowCounts
 from tokenproof.prepare.chat.settings import ChatSettings
 
 
@@ -23,7 +23,7 @@ class SplitWriter:
         self._writer = layout.row_writer(sinks, dtype, settings.pack)
         self._packer = Packer(settings.max_length if settings.pack else None)
         self._needs_windows = settings.pack or layout.is_table
-        self._counts = SplitCounts()
+        self._counts = RowCounts()
 
     def add(self, sequences: Rows) -> None:
         """For packing, and for a table's row groups, they wait for a whole window."""
@@ -37,7 +37,7 @@ class SplitWriter:
         self._writer.write(rows)
         self._counts.add(rows)
 
-    def finish(self) -> SplitCounts:
+    def finish(self) -> RowCounts:
         for rows in self._packer.finish():
             self.write(rows)
         return self._counts

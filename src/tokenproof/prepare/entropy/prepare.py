@@ -18,7 +18,7 @@ from tokenproof.prepare.entropy.recipe import EntropyRecipe
 from tokenproof.prepare.entropy.settings import EntropySettings
 
 
-class _Keywords(RecordKeywords, TextKeywords, JobKeywords):
+class EntropyKeywords(RecordKeywords, TextKeywords, JobKeywords):
     pass
 
 
@@ -32,7 +32,7 @@ def prepare_entropy(
     precision: str | None = None,
     device: str | None = None,
     carry_context: bool = False,
-    **keywords: Unpack[_Keywords],
+    **keywords: Unpack[EntropyKeywords],
 ) -> Report:
     """Score every byte with an entropy model, and make `output` a BLT `preprocess_dir`.
 

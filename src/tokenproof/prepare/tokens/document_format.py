@@ -15,7 +15,7 @@ from tokenproof.inputs.options import FindCut, cut_between_characters
 from tokenproof.prepare.tokens.settings import TokenSettings
 from tokenproof.tokenizer.cuts import TokenizerCuts
 from tokenproof.tokenizer.end_of_text import end_of_text_instead
-from tokenproof.tokenizer.reference import load_reference
+from tokenproof.tokenizer.json_tokenizer import tokenizer_of
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile, loadable_name
 from tokenproof.tokenizer.vocabulary import Vocabulary, byte_vocabulary, tokenizer_vocabulary
 
@@ -40,7 +40,7 @@ class DocumentFormat:
         if file is None:
             vocabulary = byte_vocabulary(eot)
         else:
-            tokenizer = load_reference(file, settings.parse_special)
+            tokenizer = tokenizer_of(file, settings.parse_special)
             vocabulary = tokenizer_vocabulary(file, tokenizer, eot)
             if eot is None and vocabulary.delimiter is not None:
                 declared = tokenizer.id_to_token(vocabulary.delimiter) or ""
@@ -74,7 +74,7 @@ class DocumentFormat:
 
     @property
     def reference_name(self) -> str:
-        return load_reference(self.file, self.settings.parse_special).name
+        return tokenizer_of(self.file, self.settings.parse_special).library
 
     @property
     def find_cut(self) -> FindCut:
@@ -89,7 +89,7 @@ class DocumentFormat:
     def token(self, number: int | None) -> str | None:
         if number is None:
             return None
-        return load_reference(self.file, self.settings.parse_special).id_to_token(number)
+        return tokenizer_of(self.file, self.settings.parse_special).id_to_token(number)
 
     def frame(self) -> tuple[list[int], list[int]]:
         """The ids before and after each document's text."""

@@ -18,8 +18,9 @@ from tokenproof.prepare.tokens.markers import MarkerWatch
 from tokenproof.prepare.tokens.writing import Totals
 from tokenproof.tokenizer.cuts import STRETCH_CHARACTERS, stretches_of
 from tokenproof.tokenizer.engine import Encoded, Engine, LoadEngine
+from tokenproof.tokenizer.json_tokenizer import tokenizer_of
 from tokenproof.tokenizer.proof import Proof, proven_engine
-from tokenproof.tokenizer.reference import Utf8Reference, load_reference
+from tokenproof.tokenizer.tokenizer import BYTES
 
 
 @dataclass
@@ -55,7 +56,7 @@ class ChunkEncoder:
             data += [_framed(ours, opening, closing), lengths[chosen].tobytes()]
 
         text_bytes = _utf8_length(texts) if self.document_format.file else len(encoded.ids)
-        totals = Totals([engine.name], text_bytes, text_bytes)
+        totals = Totals([engine.library], text_bytes, text_bytes)
         if proof:
             totals.compared_bytes = min(text_bytes, proof.compared_bytes)
             totals.referred = proof.referred
@@ -68,7 +69,7 @@ class ChunkEncoder:
     @cached_property
     def _losses(self) -> LossWatch | None:
         file, parse_special = self.document_format.file, self.document_format.settings.parse_special
-        return LossWatch(file, load_reference(file, parse_special)) if file else None
+        return LossWatch(file, tokenizer_of(file, parse_special)) if file else None
 
     @cached_property
     def _markers(self) -> MarkerWatch | None:
@@ -81,7 +82,7 @@ class ChunkEncoder:
     def _engine(self) -> Engine:
         file, parse_special = self.document_format.file, self.document_format.settings.parse_special
         if file is None:
-            return Utf8Reference()
+            return BYTES
         return proven_engine(file, parse_special, self.load_engine)
 
     def _encode(self, texts: list[str]) -> Encoded:
@@ -89,11 +90,11 @@ class ChunkEncoder:
             self.document_format.file is None
             or max(map(len, texts), default=0) <= STRETCH_CHARACTERS
         ):
-            return self._engine.encode(texts)
+            return self._engine.encode_batch(texts)
         cut = [
             stretches_of(text, self.document_format.find_cut, STRETCH_CHARACTERS) for text in texts
         ]
-        encoded = [self._engine.encode(group) for group in _grouped(list(chain(*cut)))]
+        encoded = [self._engine.encode_batch(group) for group in _grouped(list(chain(*cut)))]
         lengths = np.concatenate([[0], *(np.diff(group.offsets) for group in encoded)])
         offsets = np.cumsum(lengths)[list(accumulate(map(len, cut), initial=0))]
         return Encoded(np.concatenate([group.ids for group in encoded]), offsets)

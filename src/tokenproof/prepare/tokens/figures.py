@@ -53,7 +53,7 @@ class TokenFigures(OutputFigures, kw_only=True):
         reference = self.reference
         if self.engine == reference:
             return f"The reference, {reference}, gave every id itself."
-        if self.engine == Fastokens.name:
+        if self.engine == Fastokens.library:
             text = (
                 f"The engine got only characters that it splits and normalizes as {reference} does"
             )

@@ -10,8 +10,8 @@ from tokenproof.base.wording import count, listing, quoted
 from tokenproof.tokenizer.byte_level import SYMBOLS, USED_BY_UTF8
 from tokenproof.tokenizer.characters import codes_beyond_ascii
 from tokenproof.tokenizer.engine import Encoded
-from tokenproof.tokenizer.reference import Reference
 from tokenproof.tokenizer.shrink import shrink
+from tokenproof.tokenizer.tokenizer import Tokenizer
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
 from tokenproof.tokenizer.vocabulary import unknown_id
 
@@ -23,7 +23,7 @@ _HINT = "`tokenproof check tokenizer NAME --text INPUT` shows what is lost, and 
 class LossWatch:
     """Each distinct character is tried once. Spacing and case are not counted as loss."""
 
-    def __init__(self, file: TokenizerFile, tokenizer: Reference) -> None:
+    def __init__(self, file: TokenizerFile, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._is_lossless = _keeps_every_byte(file, tokenizer)
         if self._is_lossless:
@@ -57,13 +57,13 @@ class LossWatch:
         if not len(places):
             return 0, ""
         text = texts[np.searchsorted(encoded.offsets, places[0], side="right") - 1]
-        example = shrink(text, lambda text: self._unknown in self._tokenizer.ids(text))
+        example = shrink(text, lambda text: self._unknown in self._tokenizer.encode(text))
         return len(places), example[:200]
 
     def _is_dropped(self, character: str) -> bool:
         if character.isspace():
             return False
-        ids = self._tokenizer.ids
+        ids = self._tokenizer.encode
         # Beside a letter, a mark that composes with it shows; alone, some normalizers drop it.
         return ids(f"1 a{character} 1") == ids("1 a 1") and ids(character) in (ids(""), ids(" "))
 
@@ -105,7 +105,7 @@ def _first_kinds(characters: str) -> str:
     return "".join(sorted(set(characters))[:_MOST_CHARACTERS_SHOWN])
 
 
-def _keeps_every_byte(file: TokenizerFile, tokenizer: Reference) -> bool:
+def _keeps_every_byte(file: TokenizerFile, tokenizer: Tokenizer) -> bool:
     stages = file.stages("pre_tokenizer")
     return (
         any(stage.get("type") == "ByteLevel" for stage in stages)

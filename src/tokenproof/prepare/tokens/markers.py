@@ -9,7 +9,6 @@ from tokenproof.base.findings import Error
 from tokenproof.base.hints import Hint
 from tokenproof.base.wording import count
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
-from tokenproof.tokenizer.vocabulary import added_tokens
 
 # Web pages quote such tokens now and then, and must not be able to forge a boundary.
 _LEAST_SHARE = 0.05
@@ -17,14 +16,14 @@ _LEAST_SHARE = 0.05
 _LEAST_IN_ONE_DOCUMENT = 10
 
 
-class Markers(msgspec.Struct):
+class MarkerCounts(msgspec.Struct):
     """The documents that hold a special token as text, how often they do, and one such token."""
 
     documents: int = 0
     occurrences: int = 0
     example: str = ""
 
-    def add(self, other: "Markers") -> None:
+    def add(self, other: "MarkerCounts") -> None:
         self.documents += other.documents
         self.occurrences += other.occurrences
         self.example = self.example or other.example
@@ -48,7 +47,7 @@ class Markers(msgspec.Struct):
 class MarkerWatch:
     def __init__(self, file: TokenizerFile) -> None:
         by_start = defaultdict(list)
-        for token in added_tokens(file, special_only=True):
+        for token in file.added_tokens(special_only=True):
             if token.strip():
                 by_start[token[0]].append(token)
         # Looking for single characters is far quicker than any pattern, and rules out most texts.
@@ -57,13 +56,13 @@ class MarkerWatch:
             for own in by_start.values()
         }
 
-    def count(self, texts: list[str]) -> Markers:
-        markers, marked = Markers(), set()
+    def count(self, texts: list[str]) -> MarkerCounts:
+        markers, marked = MarkerCounts(), set()
         for start, pattern in self._patterns.items():
             for number, text in enumerate(texts):
                 if start[0] in text and start[-1] in text and (found := pattern.findall(text)):
                     marked.add(number)
-                    markers.add(Markers(0, len(found), found[0]))
+                    markers.add(MarkerCounts(0, len(found), found[0]))
         markers.documents = len(marked)
         return markers
 

@@ -20,7 +20,7 @@ from tokenproof.tokenizer.choice import loading_ahead
 from tokenproof.tokenizer.opening import given_tokenizer
 
 
-class _Keywords(RecordKeywords, TextKeywords, JobKeywords):
+class TokenKeywords(RecordKeywords, TextKeywords, JobKeywords):
     pass
 
 
@@ -39,7 +39,7 @@ def prepare_tokens(
     special_tokens: str | None = None,
     prove: str = "sample",
     part_size: int | str | None = None,
-    **keywords: Unpack[_Keywords],
+    **keywords: Unpack[TokenKeywords],
 ) -> Report:
     """Turn text into token files and a manifest in the folder `output`.
 

@@ -5,7 +5,8 @@ from functools import cached_property
 
 from tokenproof.dataset.layouts.table import LAYOUTS
 from tokenproof.prepare.tokens.settings import TokenSettings
-from tokenproof.tokenizer.reference import Reference, load_reference
+from tokenproof.tokenizer.json_tokenizer import tokenizer_of
+from tokenproof.tokenizer.tokenizer import Tokenizer
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
 
 
@@ -18,11 +19,12 @@ class PlainEncoder:
     dropped_prefix: int = 0
 
     @cached_property
-    def _reference(self) -> Reference:
-        return load_reference(self.file, self.settings.parse_special)
+    def _reference(self) -> Tokenizer:
+        return tokenizer_of(self.file, self.settings.parse_special)
 
     def text_ids(self, text: str, template: bool) -> list[int]:
-        return self._reference.ids(text, template)
+        tokenizer = self._reference
+        return tokenizer.encode_in_template(text) if template else tokenizer.encode(text)
 
     def document_ids(self, text: str) -> list[int]:
         ids = self.text_ids(text, template=True)[self.dropped_prefix :]

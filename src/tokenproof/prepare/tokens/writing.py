@@ -14,7 +14,7 @@ from tokenproof.inputs.chunks import Tallied
 from tokenproof.jobs.results import Counts
 from tokenproof.prepare.tokens.document_format import DocumentFormat
 from tokenproof.prepare.tokens.lost_text import Losses
-from tokenproof.prepare.tokens.markers import Markers
+from tokenproof.prepare.tokens.markers import MarkerCounts
 from tokenproof.prepare.tokens.settings import SPLITS
 
 
@@ -28,7 +28,7 @@ class Totals(msgspec.Struct):
     # The documents that a fast engine left to the reference.
     referred: int = 0
     losses: Losses = msgspec.field(default_factory=Losses)
-    markers: Markers = msgspec.field(default_factory=Markers)
+    markers: MarkerCounts = msgspec.field(default_factory=MarkerCounts)
     # By split. They are known only once the chunks have been written.
     documents: dict[str, int] = {}
     tokens: dict[str, int] = {}

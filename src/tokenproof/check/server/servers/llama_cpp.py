@@ -9,8 +9,8 @@ from typing import Any
 from msgspec import Struct
 
 from tokenproof.base.findings import Error
-from tokenproof.check.server.cases import Case
-from tokenproof.check.server.client import Refused
+from tokenproof.check.server.cases import ServerCase
+from tokenproof.check.server.client import RequestRefused
 from tokenproof.check.server.precision import precision_of_bits, precision_of_file_type
 from tokenproof.check.server.servers.openai import (
     FORCING_BIAS,
@@ -37,7 +37,7 @@ class _Text(Struct):
     prompt: str
 
 
-class _Ids(Struct):
+class _LlamaIds(Struct):
     tokens: list[Id]
 
 
@@ -49,7 +49,7 @@ class _Settings(Struct):
     logit_bias: list[_Bias] = []
 
 
-class _Completion(Struct):
+class _LlamaCompletion(Struct):
     stop_type: str
     generation_settings: _Settings | None = None
     completion_probabilities: list[Token] = []
@@ -80,18 +80,18 @@ class LlamaServer(Server):
 
     def prompt_ids(self, request: Json) -> list[int]:
         body = {"model": self.model, "content": self.prompt_text(request), "add_special": True}
-        return self._ask("/tokenize", _Ids, body).tokens
+        return self._ask("/tokenize", _LlamaIds, body).tokens
 
     def declared_stops(self) -> list[int | str]:
         """To ignore its stop tokens it bans each of them, and it lists the bans."""
         settings = self._next_token(self._rule.encode("a"), ignore_eos=True).generation_settings
         return [bias.token for bias in settings.logit_bias[:_MOST_STOPS]] if settings else []
 
-    def stops_at(self, case: Case, token: int) -> bool:
+    def stops_at(self, case: ServerCase, token: int) -> bool:
         answer = self._next_token(case.prompt, logit_bias=[[token, FORCING_BIAS]])
         return answer.stop_type in ("eos", "word")
 
-    def predictions(self, case: Case, most: int) -> Iterator[Prediction]:
+    def predictions(self, case: ServerCase, most: int) -> Iterator[Prediction]:
         for context in contexts_along(case, most):
             # It gives no probabilities for a token that is only a part of a character.
             bias = [[self._rule.encode("a")[-1], FORCING_BIAS]]
@@ -99,15 +99,15 @@ class LlamaServer(Server):
             for chosen in answer.completion_probabilities[:1]:
                 yield Prediction(context, self._top(chosen))
 
-    def _next_token(self, context: list[int], **options: object) -> _Completion:
+    def _next_token(self, context: list[int], **options: object) -> _LlamaCompletion:
         body = {"model": self.model, "prompt": context, "n_predict": 1, "temperature": 0}
-        return self._ask("/completion", _Completion, body | options)
+        return self._ask("/completion", _LlamaCompletion, body | options)
 
     def _header(self, vocabulary_size: int | None) -> dict[str, Any]:
         """The server tells few settings. If it runs on this machine, its file has the rest."""
         if not self._ask.is_local:
             return {}
-        with suppress(Error, Refused, ValueError, OSError):
+        with suppress(Error, RequestRefused, ValueError, OSError):
             path = Path(self._ask("/props", _Properties).model_path)
             if path.is_file() and is_gguf(path):
                 file = read_gguf(path)

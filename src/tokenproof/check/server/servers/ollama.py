@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from tokenproof.check.server.cases import Case
+from tokenproof.check.server.cases import ServerCase
 from tokenproof.check.server.precision import precision_of_file_type
 from tokenproof.check.server.servers.openai import (
     TOP_TOKENS,
@@ -97,7 +97,7 @@ class Ollama(Server):
                 stops.append(json.loads(line))
         return stops
 
-    def stops_at(self, case: Case, token: int) -> bool | None:
+    def stops_at(self, case: ServerCase, token: int) -> bool | None:
         if {token, self._rule.decode([token])} & set(self.declared_stops()):
             return True
         if token not in self._rule.format.stops:
@@ -111,7 +111,7 @@ class Ollama(Server):
         written = [chosen.token for chosen in answer.logprobs]
         return False if written in ([""], [self._rule.decode([token])]) else None
 
-    def predictions(self, case: Case, most: int) -> Iterator[Prediction]:
+    def predictions(self, case: ServerCase, most: int) -> Iterator[Prediction]:
         for context in contexts_along(case, most):
             answer = self._next_token(context)
             for chosen in answer.logprobs[:1] if answer else ():  # It gives none when it stops.

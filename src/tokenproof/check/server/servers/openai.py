@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from msgspec import Meta, Struct
 
 from tokenproof.base.findings import Where
-from tokenproof.check.server.cases import Case, Rule
+from tokenproof.check.server.cases import Rule, ServerCase
 from tokenproof.check.server.client import Client
 from tokenproof.prepare.chat.conversation import Json
 
@@ -115,13 +115,13 @@ class Server:
         """The ids and the texts at which it says that it stops."""
         return []
 
-    def stops_at(self, case: Case, token: int) -> bool | None:
+    def stops_at(self, case: ServerCase, token: int) -> bool | None:
         """By making that token the reply."""
         if not self._obeys_bias:
             return None
         return self._forced(case.request, token).finish_reason == "stop"
 
-    def predictions(self, case: Case, most: int) -> Iterator[Prediction]:
+    def predictions(self, case: ServerCase, most: int) -> Iterator[Prediction]:
         """This API gives probabilities only along the server's own reply."""
         options = {"max_tokens": most, "logprobs": True, "top_logprobs": TOP_TOKENS}
         logprobs = self._complete(case.request, **options).choices[0].logprobs
@@ -160,6 +160,6 @@ class Server:
         return self._ask("/v1/chat/completions", _Completion, body)
 
 
-def contexts_along(case: Case, most: int) -> Iterator[list[int]]:
+def contexts_along(case: ServerCase, most: int) -> Iterator[list[int]]:
     """The ids before each of the reply's first tokens."""
     return (case.ids[:end] for end in range(case.start, min(len(case.ids), case.start + most)))

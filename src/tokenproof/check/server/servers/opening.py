@@ -8,7 +8,7 @@ from tokenproof.base.findings import Error
 from tokenproof.base.hints import Hint
 from tokenproof.base.wording import listing
 from tokenproof.check.server.cases import Rule
-from tokenproof.check.server.client import Client, Refused
+from tokenproof.check.server.client import Client, RequestRefused
 from tokenproof.check.server.servers.llama_cpp import LlamaServer
 from tokenproof.check.server.servers.ollama import Ollama
 from tokenproof.check.server.servers.openai import Card, Server
@@ -28,7 +28,7 @@ class _Version(Struct):
 def find_model(ask: Client, name: str | None) -> Card:
     try:
         cards = ask("/v1/models", _Cards).data or []
-    except Refused as refusal:
+    except RequestRefused as refusal:
         raise ask.nonsense(f"The server lists no models ({refusal})") from None
     chosen = [card for card in cards if name is None or card.id in (name, f"{name}:latest")]
     if len(chosen) == 1:
@@ -41,7 +41,7 @@ def open_server(ask: Client, card: Card, rule: Rule) -> Server:
     if card.owned_by in _BY_OWNER:
         return _BY_OWNER[card.owned_by](ask, card, rule)
     # Ollama gives the first part of a model's name as its owner.
-    with suppress(Refused, Error):
+    with suppress(RequestRefused, Error):
         ask("/api/version", _Version)
         ask("/api/show", dict, {"model": card.id})
         return Ollama(ask, card, rule)

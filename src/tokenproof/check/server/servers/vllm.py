@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from tokenproof.check.server.cases import Case
+from tokenproof.check.server.cases import ServerCase
 from tokenproof.check.server.servers.openai import (
     TOP_TOKENS,
     Id,
@@ -17,7 +17,7 @@ from tokenproof.check.server.servers.openai import (
 from tokenproof.prepare.chat.conversation import Json
 
 
-class _Ids(Struct):
+class _VllmIds(Struct):
     tokens: list[Id]
 
 
@@ -26,13 +26,13 @@ class _Token(Struct):
     rank: int | None = None
 
 
-class _Choice(Struct):
+class _VllmChoice(Struct):
     # For each token of the prompt but the first: the likeliest tokens there, and itself.
     prompt_logprobs: list[dict[Id, _Token] | None] | None = None
 
 
-class _Completion(Struct):
-    choices: Annotated[list[_Choice], Meta(min_length=1)]
+class _VllmCompletion(Struct):
+    choices: Annotated[list[_VllmChoice], Meta(min_length=1)]
 
 
 class Vllm(Server):
@@ -44,17 +44,17 @@ class Vllm(Server):
     window_hint = "Start vLLM with a larger max-model-len."
 
     def prompt_ids(self, request: Json) -> list[int]:
-        return self._ask("/tokenize", _Ids, {**request, "model": self.model}).tokens
+        return self._ask("/tokenize", _VllmIds, {**request, "model": self.model}).tokens
 
-    def predictions(self, case: Case, most: int) -> Iterator[Prediction]:
+    def predictions(self, case: ServerCase, most: int) -> Iterator[Prediction]:
         """One request gives all positions."""
-        answer = self._ask("/v1/completions", _Completion, self.scoring_request(case, most))
+        answer = self._ask("/v1/completions", _VllmCompletion, self.scoring_request(case, most))
         scored = (answer.choices[0].prompt_logprobs or [])[case.start :]
         for context, tokens in zip(contexts_along(case, most), scored, strict=False):
             top = {n: each for n, each in (tokens or {}).items() if (each.rank or 0) <= TOP_TOKENS}
             yield Prediction(context, {number: each.logprob for number, each in top.items()})
 
-    def scoring_request(self, case: Case, most: int) -> Json:
+    def scoring_request(self, case: ServerCase, most: int) -> Json:
         prompt = case.ids[: case.start + most]
         return {
             "model": self.model,

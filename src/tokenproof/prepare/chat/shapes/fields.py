@@ -50,7 +50,7 @@ class Fields(dict[str, Any]):
         return all(says) if says else None
 
 
-class Account:
+class FieldAccount:
     """For one record. `keys_read` has, by role, the keys of a message that the template reads."""
 
     def __init__(self, ignored: Collection[str], keys_read: Mapping[str, Collection[str]]) -> None:

@@ -11,7 +11,7 @@ from tokenproof.prepare.chat.conversation import (
     bad_conversation,
     too_large,
 )
-from tokenproof.prepare.chat.shapes.fields import Account, Fields
+from tokenproof.prepare.chat.shapes.fields import FieldAccount, Fields
 from tokenproof.prepare.chat.shapes.parts import Draft
 from tokenproof.prepare.chat.shapes.values import as_object
 
@@ -36,7 +36,7 @@ def role_of(entry: Any) -> str | None:
 class MessageReader:
     """Reads the turns of one record, and numbers them for errors as the record has them."""
 
-    def __init__(self, account: Account) -> None:
+    def __init__(self, account: FieldAccount) -> None:
         self._account, self._number = account, -1
 
     def read(self, entries: list[Any]) -> list[Message]:

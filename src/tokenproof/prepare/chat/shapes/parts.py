@@ -8,7 +8,7 @@ from typing import Any
 from tokenproof.base.wording import listing, quoted
 from tokenproof.inputs.batch import BadRecord, type_name
 from tokenproof.prepare.chat.conversation import Message, bad_conversation
-from tokenproof.prepare.chat.shapes.fields import Account, Fields
+from tokenproof.prepare.chat.shapes.fields import FieldAccount, Fields
 from tokenproof.prepare.chat.shapes.tools import add_call
 from tokenproof.prepare.chat.shapes.values import as_list, as_object, is_absent
 
@@ -23,7 +23,7 @@ class Draft:
     """A message that is being read. `where` names it in errors."""
 
     message: Message
-    account: Account
+    account: FieldAccount
     where: str
     # Anthropic and Gemini put the results of tools inside a user's message.
     results: list[Message] = field(default_factory=list)

@@ -32,7 +32,7 @@ from tokenproof.prepare.chat.settings import (
     SYSTEM_FIELDS,
     ChatSettings,
 )
-from tokenproof.prepare.chat.shapes.fields import Account, Fields, ignoring
+from tokenproof.prepare.chat.shapes.fields import FieldAccount, Fields, ignoring
 from tokenproof.prepare.chat.shapes.messages import MessageReader, role_of
 from tokenproof.prepare.chat.shapes.parts import Draft
 from tokenproof.prepare.chat.shapes.tools import read_tools
@@ -60,7 +60,7 @@ _LIST_AS_TEXT = re.compile(r"""\[\s*\{\s*["']""")
 
 @dataclass(frozen=True)
 class ConversationReader:
-    """`stops` are the special tokens that end a reply. For `keys_read`, see `Account`.
+    """`stops` are the special tokens that end a reply. For `keys_read`, see `FieldAccount`.
 
     `variables` are those that the template reads, if it is known.
     """
@@ -72,7 +72,7 @@ class ConversationReader:
 
     def __call__(self, source: str) -> Conversation:
         """`source` is the record as JSON. Raises BadRecord."""
-        account = Account(self._ignored, self.keys_read)
+        account = FieldAccount(self._ignored, self.keys_read)
         record = _Record(_object_of(source), self.settings, account)
         options = record.options(self.variables)
         tools = record.tools()
@@ -97,7 +97,7 @@ class ConversationReader:
 
 
 class _Record:
-    def __init__(self, given: Json, settings: ChatSettings, account: Account) -> None:
+    def __init__(self, given: Json, settings: ChatSettings, account: FieldAccount) -> None:
         self._given, self._settings, self._account = given, settings, account
         self._reader = MessageReader(account)
         self.fields = account.open(given, "The record")
@@ -385,7 +385,7 @@ def _as_calls(value: Any, tools: list[Json]) -> Any:
     return value
 
 
-def _require_no_gap(messages: list[Message], tools: list[Json], account: Account) -> None:
+def _require_no_gap(messages: list[Message], tools: list[Json], account: FieldAccount) -> None:
     """A conversation may show that something is missing from it."""
     asked = [_text_of(message) for message in messages if message.role not in ("assistant", "tool")]
     for text in asked if "image" not in account.ignored else ():

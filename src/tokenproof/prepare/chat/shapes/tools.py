@@ -3,7 +3,7 @@
 from typing import Any
 
 from tokenproof.prepare.chat.conversation import Json, Message, bad_conversation
-from tokenproof.prepare.chat.shapes.fields import Account, Fields
+from tokenproof.prepare.chat.shapes.fields import FieldAccount, Fields
 from tokenproof.prepare.chat.shapes.values import as_list, as_object, is_absent
 
 _ARGUMENTS = ("arguments", "input", "args", "parameters")
@@ -20,7 +20,7 @@ def read_tools(value: Any) -> list[Json]:
     return tools
 
 
-def add_call(fields: Fields, message: Message, account: Account, where: str) -> None:
+def add_call(fields: Fields, message: Message, account: FieldAccount, where: str) -> None:
     """`fields` are those of a call, be it bare or wrapped in `function`."""
     what = f"A tool call of {where}"
     fields.take("type")

@@ -1,13 +1,41 @@
-"""Loading a tokenizer the way transformers' users do."""
+"""A tokenizer as transformers loads it, which may differ from its file."""
 
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tokenproof.base.findings import Error, Where
-from tokenproof.tokenizer.implementations import FromTransformers
 from tokenproof.tokenizer.pretrained import from_pretrained
-from tokenproof.tokenizer.tokenizer_file import tokenizer_from
+from tokenproof.tokenizer.tokenizer import Tokenizer
+from tokenproof.tokenizer.tokenizer_file import TokenizerFile, tokenizer_from
+
+
+class FromTransformers(Tokenizer):
+    library = "transformers"
+
+    def __init__(self, name: str, tokenizer: Any, file: TokenizerFile | None) -> None:
+        super().__init__(name)
+        self.tokenizer = tokenizer
+        self.file = file
+
+    def encode_in_template(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, verbose=False)["input_ids"])
+
+    @property
+    def added(self) -> list[str]:
+        return list(self.tokenizer.get_added_vocab())
+
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self.tokenizer.get_vocab())
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids))
+
+    def _encode_all(self, texts: list[str]) -> list[list[int]]:
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return list(self.tokenizer(texts, **options)["input_ids"])
 
 
 def load_with(
