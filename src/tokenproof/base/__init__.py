@@ -1,1 +1,1 @@
-"""What every other package stands on: reports, errors, files and array comparison."""
+"""Shared by all other packages: reports, errors, files, storage and array comparison."""

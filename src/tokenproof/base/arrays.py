@@ -1,4 +1,4 @@
-"""The one comparison of arrays that every check uses, and the offsets of ragged ones."""
+"""Array comparison for all checks, and helpers for ragged arrays and .npy headers."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ _TINY = 1e-20
 
 
 class Difference(NamedTuple):
-    """The first position at which two arrays part, and each one's values from `start` on."""
+    """The first position at which two arrays differ, and the values of each from `start` on."""
 
     position: int
     start: int
@@ -35,7 +35,7 @@ def spread_ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[np.int
 
 
 def differing(expected: NDArray[Any], actual: NDArray[Any], atol: float = 0.0) -> NDArray[np.bool_]:
-    """By value, whatever the types. NaN equals NaN, and `atol` applies only where floats are."""
+    """A mask of the values that differ. NaN equals NaN, and `atol` applies only to floats."""
     differs: NDArray[np.bool_] = expected != actual
     kinds = {expected.dtype.kind, actual.dtype.kind}
     if not (kinds & {"f", "O"} and differs.any()):
@@ -66,9 +66,10 @@ def first_difference(
 
 
 def relative_error(expected: NDArray[Any], actual: NDArray[Any], least_size: float = 0.0) -> float:
-    """The L2 norm of the difference over that of `expected`, or of values of `least_size`.
+    """The L2 norm of the difference, divided by the norm of `expected`.
 
-    Where both hold the same infinity or NaN they agree. Any other makes the error infinite.
+    The divisor is at least the norm of an array filled with `least_size`. An infinity or NaN counts
+    as equal if both arrays have it, and otherwise makes the error infinite.
     """
     expected, actual = (
         np.ravel(side).astype(np.float32, copy=False) for side in (expected, actual)
@@ -104,7 +105,7 @@ def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 
 
 def require_possible_shape(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    """An array without data can claim any number of rows, and each would take time."""
+    """Refuse a negative shape, or a huge one without data: looping over its rows would hang."""
     is_empty = 0 in shape or not dtype.itemsize
     if min(shape, default=0) < 0 or (is_empty and max(shape, default=0) > _MOST_EMPTY_ROWS):
         raise ValueError(f"its shape is {shape}")
@@ -119,7 +120,7 @@ def smallest_tolerance(error: float) -> float | None:
 
 
 def grouped(keys: NDArray[np.int64]) -> Iterator[tuple[int, NDArray[np.int64]]]:
-    """Each distinct key, with the places at which it stands."""
+    """Each distinct key, with the indices at which it occurs."""
     if not len(keys):
         return
     # NumPy sorts 16-bit numbers in linear time.

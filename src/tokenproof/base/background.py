@@ -1,4 +1,4 @@
-"""A thread that does calls in order, so that the caller can go on."""
+"""A thread that runs calls in order, while the caller continues."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,7 +10,7 @@ _MOST_WAITING = 24
 
 
 class Background:
-    """After a call has failed, the later ones are left out, and `submit` or `wait` raises."""
+    """After a call has failed, later calls are skipped, and `submit` or `wait` raises its error."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
@@ -25,7 +25,7 @@ class Background:
         self._wait_until(0)
 
     def close(self) -> None:
-        """Finish the calls that wait. A failure is not raised."""
+        """Finish the queued calls, without raising their errors."""
         self._thread.shutdown()
 
     def _wait_until(self, most_waiting: int) -> None:

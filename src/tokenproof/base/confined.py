@@ -1,4 +1,4 @@
-"""A child process with limits on time and memory, for running a stranger's chat template."""
+"""A child process with limits on time and memory, for running an untrusted chat template."""
 
 import gc
 import os
@@ -21,7 +21,7 @@ Answer = TypeVar("Answer")
 MOST_SECONDS = 5
 _MOST_MEMORY_BYTES = 1 << 30
 LIMITS = f"{MOST_SECONDS} s or 1 GB"
-# A child that these end has done nothing wrong, and is started again.
+# These signals come from outside and not from a limit, so the child is started again.
 _SIGNALS_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _TRIES = 2
 _BUFFER_BYTES = 1 << 20
@@ -84,7 +84,7 @@ class Confined(Generic[Request, Answer]):
 
 
 def allow_more_time() -> None:
-    """Call it in the child before each step. The limit on time is for one step, not a request."""
+    """Restart the child's timer before a step, so that the limit applies to each step alone."""
     global _timer_set_at
     if _timer_set_at is not None and (now := time.monotonic()) > _timer_set_at + 0.1:
         _timer_set_at = now

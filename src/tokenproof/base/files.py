@@ -1,4 +1,4 @@
-"""Hashing files, writing them safely, and wording what the system refuses."""
+"""Hashing files, writing them safely, and turning OS errors into our own."""
 
 import errno
 import hashlib
@@ -35,7 +35,7 @@ _HINTS = {
 
 
 def raise_if_out_of_memory(error: BaseException) -> None:
-    """Call it before blaming a library's error on a file. Many report this as any other error."""
+    """Raise MemoryError if a library's error means that, so that no file is blamed for it."""
     is_memory = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
     if is_memory or _NO_MEMORY.search(str(error)):
         raise MemoryError from error
@@ -89,7 +89,7 @@ def sync_folder(folder: Path) -> None:
 class StagedFile:
     """An output under a temporary path, hashed as it is written.
 
-    What a broken run left there is compared instead of written again, as far as it is the same.
+    If an interrupted run left a file there, the bytes that already match are not written again.
     """
 
     def __init__(self, path: Path, on_finish: "Callable[[StagedFile], None] | None" = None) -> None:
@@ -126,14 +126,14 @@ class StagedFile:
             self._written_back = start
 
     def replace_start(self, data: bytes) -> None:
-        """For a header that is known only at the end. The file is then hashed by reading it."""
+        """Overwrite a header that is known only at the end. `finish` then hashes the file anew."""
         self._file.seek(0)
         self._file.write(data)
         self._file.seek(self.size)
         self._digest = None
 
     def finish(self) -> None:
-        """Put the file on disk and settle `sha256`."""
+        """Sync the file to disk and set `sha256`."""
         if self._file.closed:
             return
         with self._file:
@@ -145,7 +145,7 @@ class StagedFile:
             self._on_finish(self)
 
     def abandon(self) -> None:
-        # A full disk refuses the last buffer too; the first error is the one to show.
+        # On a full disk, closing fails too. That must not hide the first error.
         with suppress(OSError):
             self._file.close()
 

@@ -59,7 +59,7 @@ def is_ok(findings: Iterable[Finding]) -> bool:
 
 
 class Error(Exception):
-    """A command could not run. `finding` has the place, the cause and the way out."""
+    """A command could not run. `finding` has the place, the cause and a hint."""
 
     def __init__(
         self, code: str, message: str, where: Where | None = None, hint: str | None = None
@@ -76,11 +76,11 @@ class Error(Exception):
 
 
 class Damaged(Error):
-    """A dataset cannot be read as it is. For `verify` that is a verdict, not a failure to run."""
+    """A dataset is corrupt. `verify` reports this as a fault, not as a failure to run."""
 
 
 class Mismatch(Exception):
-    """A fast path is not exact, so its reference must do the work. `finding` shows why."""
+    """A fast path gave other results than its reference, which must now redo the work."""
 
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)

@@ -34,10 +34,11 @@ class Option(NamedTuple):
 
 
 class Hint(str):
-    """As a string it is worded for a shell. `parts` has its text and its options apart.
+    """A message that names options. Its string value spells them as shell flags.
 
-    In the template, `{--limit 10}` is an option, and `{}` stands for the next of `values`. A value
-    is an `Option`, another `Hint`, or plain text that is never taken for an option.
+    `parts` keeps the text and the options apart, so that they can be respelled for Python. In the
+    template, `{--limit 10}` is an option, and `{}` stands for the next of `values`. A value is an
+    `Option`, another `Hint`, or plain text that is never taken for an option.
     """
 
     __slots__ = ("parts",)

@@ -1,4 +1,4 @@
-"""Compiling hot loops with Numba, which is slow to import: keep this off the token recipe's path.
+"""Compiling hot loops with Numba. It is slow to import, so import this module only when needed.
 
 A cached kernel is not recompiled when a kernel or constant in another file changes, so each must
 use only those in its own file.

@@ -1,4 +1,4 @@
-"""How long jobs tell a front end where they are."""
+"""The callback through which a job reports its progress."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias

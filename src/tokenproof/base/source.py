@@ -23,7 +23,7 @@ class Source(NamedTuple):
 
     @classmethod
     def of(cls, entry: Mapping[str, Any]) -> "Source":
-        """From an entry of a document list."""
+        """Read the source from an entry of a document list."""
         return cls(*(entry.get(name) for name in cls._fields))
 
     @property

@@ -1,4 +1,4 @@
-"""What a file's name says about its split. `prepare`, `load` and `verify` all ask here."""
+"""Telling a file's split from its name. `prepare`, `load` and `verify` share these rules."""
 
 import hashlib
 import os
@@ -33,17 +33,17 @@ class NamedSplit(NamedTuple):
 
 
 def splits_named(paths: list[str]) -> list[NamedSplit | None]:
-    """What each path says. Folders that all of them share say nothing about any one."""
+    """The split that each path names. Folders that all paths share are ignored."""
     shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071
     return [split_named(path[shared:]) for path in paths]
 
 
 def split_named(path: str) -> NamedSplit | None:
-    """The last split word in the file's name decides, or else in the nearest folder's of `path`."""
-    if not _ANY_SPLIT.search(path):  # A corpus may have a million files.
+    """Find the last split word in the file's name, or else in the nearest folder with one."""
+    if not _ANY_SPLIT.search(path):  # A quick test first: there may be a million files.
         return None
     for name in reversed(path.split("/")):
-        # Our held-out files of datatrove end in .heldout, whichever split they are.
+        # In the datatrove layout, both our val and our test files end in .heldout.
         words = topic_of(_HELD_OUT_SUFFIX.sub(r"\1", name))
         for place, word in reversed(list(enumerate(words))):
             for split, pattern in _SPLITS.items():

@@ -20,12 +20,12 @@ def listing(names: Iterable[object], most: int = 12) -> str:
 
 
 def percent(share: float) -> str:
-    """Never rounds a sample up to the whole, nor down to nothing."""
+    """Format a share. It is never rounded up to 100% or down to 0%."""
     return "100%" if share >= 1 else f"{min(99.9, 100 * share):.3g}%"
 
 
 def quoted(text: str, length: int = 80) -> str:
-    """Text as an example. A mark that would merge with its neighbour is spelt out."""
+    """Quote text for a message. Combining marks are escaped, so that they stay visible."""
     shown = repr(clip(text, length))
     return "".join(ascii(c)[1:-1] if unicodedata.category(c)[0] == "M" else c for c in shown)
 
@@ -44,5 +44,5 @@ def cause_of(error: BaseException, length: int = 300) -> str:
 
 
 def from_here(path: str) -> str:
-    """A path inside the working folder, as people there would type it."""
+    """Make a path relative if it lies inside the working folder."""
     return path.removeprefix(os.path.abspath("") + os.sep) if os.path.isabs(path) else path

@@ -25,7 +25,7 @@ _INTERRUPTED = 130
 
 
 def console(command: Callable[[Sequence[str]], int] | None = None) -> NoReturn:
-    """Run as a process of our own, whose threads and streams are ours to set up."""
+    """Run a command as the whole process: set up its threads and streams, then exit."""
     tune_process()
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
         if isinstance(stream := getattr(sys, name), io.TextIOWrapper):

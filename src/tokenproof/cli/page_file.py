@@ -21,7 +21,7 @@ _MOST_DOCUMENTS_MEASURED = 50_000_000
 
 class PageFile:
     def __init__(self, name: str, command: str, inputs: Iterable[object]) -> None:
-        """Refuses at once what it could tell only after a long run."""
+        """Checks the path now, so that a bad one is not found only after a long run."""
         self._path, self._command = as_path(name), command
         require_replaceable(self._path, "--html", is_our_page, inputs)
 
@@ -31,7 +31,7 @@ class PageFile:
         self._write(render_page(self._command, summary, report.findings))
 
     def write_failure(self, error: Error) -> None:
-        """Else the page of an earlier run would still say that all is well."""
+        """Replace the page, so that an earlier run's does not still say that all is well."""
         with suppress(Error):
             self._write(render_page(self._command, Summary("Could not run.", []), [error.finding]))
 

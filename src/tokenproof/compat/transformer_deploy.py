@@ -94,7 +94,7 @@ def code_patcher(
         if old not in source:
             raise _CodeNotFound(f"{old!r} is not in the source of {function.__name__}.")
         source = source.replace(old, new)
-    # A block around a method keeps its indentation legal; dedenting would change its strings.
+    # Wrap an indented method in a block to parse it. Dedenting would change its strings.
     is_indented = source[0].isspace()
     definition: Any = ast.parse(f"if True:\n{source}" if is_indented else source).body[0]
     definition = definition.body[0] if is_indented else definition

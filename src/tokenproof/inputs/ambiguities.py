@@ -1,7 +1,8 @@
-"""Doubts: input that can be read, but probably not as its owner means it.
+"""Doubts: signs that an input, though readable, is not being read as the user intends.
 
-A reader reports each as a fault in its tally, whatever the options. The ledger then stops the run,
-unless an option has settled that doubt. So a run that adds the option can reuse all results.
+A reader always reports a doubt as a fault in its `Tally`. The `Ledger` then stops the run, unless
+an option settles (answers) that doubt. Readers' results thus do not depend on that option, and a
+second run that adds it can reuse them.
 """
 
 import glob
@@ -22,7 +23,7 @@ RECORDS_AS_SENTENCES = "looks-like-records"
 LONE_CR = "cr-line-ends"
 # A record that is marked as bad stops the run, also under --on-error skip.
 BAD_EXAMPLE = "bad-example"
-# For reading the inputs of a finished folder again: its doubts were settled when it was made.
+# All doubts. They count as settled when the inputs of a finished folder are read again.
 ALL = frozenset(
     {
         BINARY,

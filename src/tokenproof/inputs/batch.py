@@ -16,12 +16,12 @@ from tokenproof.base.hints import Hint, options_in
 from tokenproof.base.wording import clip, size
 from tokenproof.inputs.options import MAX_RECORD_BYTES, ReadOptions
 
-# Which stretch of a document too long for one block this is. None: whole documents.
+# A document too long for one block is cut into fragments. None means whole documents.
 Fragment = Literal["first", "middle", "last"] | None
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _EXCERPT_LENGTH = 200
-# What a record that is left out counts for in the size of a block.
+# The bytes that a left-out record adds to the size of a block.
 _LEFT_OUT_BYTES = 8
 
 
@@ -29,7 +29,7 @@ class BadRecord(Exception):
     """One record cannot be used as it is.
 
     `repaired` is its text with U+FFFD, if that helps, and `offset` its first bad byte. `remedy` is
-    a way out, as a phrase. With `is_allowed`, the record is left out whatever --on-error says.
+    a phrase that says how to fix it. With `is_allowed`, it is skipped whatever --on-error says.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class BadRecord(Exception):
 
 
 class LeftOut(BadRecord):
-    """A sound record that --where does not choose."""
+    """A valid record that fails a condition of --where."""
 
     def __init__(self) -> None:
         super().__init__("left-out", "")
@@ -88,25 +88,25 @@ class Rejection(msgspec.Struct):
 
 
 class Tally(msgspec.Struct):
-    """What one block held, apart from the text."""
+    """The counts, bad records and findings of one block: everything but its text."""
 
     documents: int = 0
     records: int = 0
     lines: int = 0
     fragment: Fragment = None
     rejections: list[Rejection] = []
-    # The sound records that were left out, and how many of those because they are validation data.
+    # The numbers of the valid records left out, and how many of them are validation data.
     left_out: list[int] = []
     in_val: int = 0
     findings: list[Finding] = []
-    # Which options had a say in reading it: those for text with fields, for plain text (with the
-    # separator in it or not), or for records that were never text.
+    # How the block was read, which shows the options that had no effect: as JSON or CSV, as plain
+    # text without or with the separator in it, or as a binary table.
     form: Literal["fields", "plain", "separated", "table"] = "fields"
-    # If they were asked for: the ids of the documents that have one, by their place.
+    # With `id_fields`: the ids of the documents that have one, by their index in the block.
     ids: dict[int, str] = {}
-    # If they were asked for, in a text file: the line of each document, until it is converted.
+    # With `wants_lines`: the line of each document. `reject_documents` clears it.
     document_lines: list[int] = []
-    # The length of its documents and a digest of the first, which show a file that comes twice.
+    # The documents' total length and a digest of the first, for detecting a duplicate file.
     size: int = 0
     first_digest: int = 0
 
@@ -120,7 +120,7 @@ class Tally(msgspec.Struct):
         return [record for record in range(self.records) if record not in skipped]
 
     def leave_out_as_val(self, places: list[int]) -> None:
-        """Take out documents, by their places, which rise."""
+        """Remove documents that are also validation data. `places` are their indices, ascending."""
         records, gone = self.document_records(), set(places)
         self.left_out += [records[place] for place in places]
         self.in_val += len(places)
@@ -128,7 +128,7 @@ class Tally(msgspec.Struct):
         self._forget(places)
 
     def reject_documents(self, bad: dict[int, tuple[BadRecord, object]]) -> None:
-        """Turn documents that were read without fault into skipped records, by their places."""
+        """Turn documents that the recipe refused into skipped records. `bad` is keyed by index."""
         lines, self.document_lines = self.document_lines, []
         if not bad:
             return
@@ -172,7 +172,7 @@ class Block(Protocol):
 
 
 class ParsedBlock:
-    """Documents in input order. It is also a block, for readers that must parse to cut."""
+    """A block's documents. It is a `Block` too, for formats that must be parsed to be cut."""
 
     def __init__(self, texts: list[str] | None = None, fragment: Fragment = None) -> None:
         self.records = texts or []

@@ -23,7 +23,7 @@ from tokenproof.inputs.batch import (
 )
 from tokenproof.inputs.reader import Reader, Span
 
-# What opening one more file costs, in bytes of reading. It bounds the files in a chunk.
+# The cost of opening a file, counted as bytes read. It limits the number of files in a chunk.
 FILE_OVERHEAD_BYTES = 1024
 
 Records = TypeVar("Records")
@@ -71,7 +71,7 @@ class Tallied(msgspec.Struct, kw_only=True):
         return whole + sum(tally.fragment == "last" for _, tally in self.tallies)
 
     def own_records(self) -> NDArray[np.int64]:
-        """The record number of each text here, be it a document or a fragment of one."""
+        """The record number of each text in this chunk, whether it is whole or a fragment."""
         return np.array([self.first_record]) if self.fragment else self.document_records()
 
     def is_fatal(self, on_error: str) -> bool:
@@ -180,7 +180,7 @@ class FileSegment:
 
 
 def entries_of(number: int, blocks: Iterator[Block]) -> Iterator[Entry]:
-    """A break in reading travels as data, so that it is reported after what came before it."""
+    """Number the blocks. A read error becomes an entry, so that it is reported in input order."""
     try:
         for block in blocks:
             yield Entry(number, block)

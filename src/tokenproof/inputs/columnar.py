@@ -28,7 +28,7 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _READ_BUFFER_BYTES = 1 << 20
 _MOST_ROWS_AT_ONCE = 8192
 _CELLS_AT_ONCE, _RECORDS_AT_ONCE = 1024, 64
-# pyarrow copies the whole dictionary into each batch, which is slow for a larger column.
+# Larger columns are not read as dictionaries: pyarrow copies the dictionary into each batch.
 _MOST_PACKED_BYTES = 16_000_000
 _PAGE_HEADER_BYTES = 100_000
 _TOO_LARGE = object()
@@ -102,7 +102,7 @@ def parquet_blocks(
             dict.fromkeys([name, *_id_columns(reader.schema_arrow, options)])
         )
         leaves = [reader.schema.column(n).path for n in range(metadata.num_columns)]
-        # A dictionary lets a small file repeat one long text in every row, so it is kept packed.
+        # Keep the column dictionary-encoded: a small file may repeat one long text in every row.
         packed = open_parquet(
             file, metadata=metadata, read_dictionary=[name] if name in leaves else None
         )
@@ -181,7 +181,7 @@ def _text_path(schema: Any, options: ReadOptions) -> list[str]:
 
 
 def _record_columns(schema: Any, options: ReadOptions) -> list[str]:
-    """Empty if only the text is read."""
+    """The columns to read for whole records. Empty if only the text is read."""
     if options.takes_records:
         return list(schema.names)
     if not options.reads_records:
@@ -271,7 +271,7 @@ def _values(column: Any, name: str) -> Iterator[Any]:
 
 
 def _as_binary(column: Any, name: str) -> Any:
-    """Bytes, not strings: bad UTF-8 then belongs to its row instead of failing the batch."""
+    """View a column as bytes, so that bad UTF-8 fails only its row and not the batch."""
     import pyarrow
 
     kind = str(column.type)

@@ -32,7 +32,7 @@ class Condition(NamedTuple):
         return "".join(self)
 
     def holds_for(self, value: object) -> bool | None:
-        """Numbers are compared as numbers, also if a CSV file spells them. None if it has none."""
+        """None if the value cannot be compared. Text that spells a number counts as a number."""
         compare, is_order = _COMPARISONS[self.comparison], self.comparison not in ("=", "!=")
         if isinstance(value, list | dict):
             return None
@@ -62,7 +62,7 @@ def truth_of(value: object) -> bool | None:
 
 
 def _number(value: Any) -> float | int | None:
-    """A whole number stays one, since a float would round a long id."""
+    """The value as a number, or None. Integers stay integers: a float would round a long id."""
     for kind in (int, float) if isinstance(value, str) else ():
         try:
             number = kind(value)

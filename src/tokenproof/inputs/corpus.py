@@ -94,7 +94,7 @@ class Corpus:
             segment.keep_copy_in(folder)
 
     def hold_out_validation_documents(self) -> None:
-        """Reads them, so that any which the training inputs have too is left out there."""
+        """Read the validation documents, so that their copies are left out of training."""
         numbers = [number for number, each in enumerate(self.inputs) if each.split == "val"]
         segments: list[Segment] = [self._local[n] for n in numbers if n in self._local]
         files = (
@@ -135,7 +135,7 @@ class Corpus:
                 ledger.add(Tallied(failure=chunk.failure))
 
     def file_segments(self, needed_by: str, span_bytes: int | None = None) -> list[FileSegment]:
-        """For work that is divided before any of it is read."""
+        """The segments of regular files, for work that is divided before any of it is read."""
         self.require_files(needed_by)
         return [each for each in self.segments(span_bytes) if isinstance(each, FileSegment)]
 

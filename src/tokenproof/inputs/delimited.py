@@ -102,7 +102,7 @@ def _is_title(lines: list[str], separators: str) -> bool:
 
 
 def _header_of_any_names(lines: list[str], separators: str, lines_above: int) -> Header:
-    """The first row may be data, as in MMLU. Its columns are then named by their numbers."""
+    """Find the header when any names will do. If the first row is data, number the columns."""
 
     def first_rows(separator: str) -> list[list[str]]:
         rows: list[list[str]] = []
@@ -126,7 +126,7 @@ def _header_of_any_names(lines: list[str], separators: str, lines_above: int) ->
 
 
 def _is_like_data(cell: str, column: list[str]) -> bool:
-    """A sentence, or a cell like those below it: the same, a number, or an answer's letter."""
+    """Whether a cell of the first row is a sentence, or resembles the cells below it."""
     if len(cell) > _LONGEST_NAME or "\n" in cell or cell.endswith(("?", "？", "。")):
         return True
     is_letter = (
@@ -189,7 +189,7 @@ def blocks(
                 yield batch
                 batch = ParsedBlock()
     except Unreadable:
-        yield batch  # A bad record before the break is the first thing to report.
+        yield batch  # An earlier bad record must be reported before this error.
         raise
     yield batch
 
@@ -241,7 +241,7 @@ def _require_width(row: list[str], header: Header) -> None:
 
 
 def _swallowed_rows(row: list[str], header: Header, line: int) -> list[Finding]:
-    """A stray quote, closed by a later one, joins the rows between them into a valid cell."""
+    """Detect a stray quote that a later one closes, which joins several rows into one cell."""
     separator, width = header.separator, len(header.names)
     rows = [text.split(separator) for text in re.split("[\r\n]+", separator.join(row))]
     if width == 1 or len(rows) == 1 or any(len(cells) != width for cells in rows):
@@ -268,7 +268,7 @@ def _swallowed_rows(row: list[str], header: Header, line: int) -> list[Finding]:
 
 
 def _title_findings(above: list[str], header: Header) -> list[Finding]:
-    """A line that is as full as the header is no title. The file then has no header at all."""
+    """Report lines above the header. One with as many cells suggests that it is no header."""
     titles = {
         number: line
         for number, line in enumerate(above, 1)

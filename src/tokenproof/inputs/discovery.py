@@ -1,4 +1,4 @@
-"""From what the user named to the files that may be read."""
+"""Expanding the paths, folders and globs that the user gave into files."""
 
 import glob
 import os
@@ -39,7 +39,7 @@ class Listing:
     files: list[Input] = field(default_factory=list)
     # Why each other file or folder was left out, by its path.
     left_out: dict[str, str] = field(default_factory=dict)
-    # What downloads have left, each with its path inside the folder.
+    # Temporary files of downloads, each with its path inside the folder.
     leftovers: dict[AnyPath, str] = field(default_factory=dict)
 
 
@@ -54,7 +54,7 @@ class _Folder:
     pattern: str = ""
 
     def is_side(self, name: str) -> bool:
-        """A side file is read only if a glob spells its kind, as '.config/*' does."""
+        """Whether this is a hidden or tool's file that no glob asks for, as '.config/*' would."""
         if not is_side_name(name):
             return False
         parts = "/".join([self.pattern, *self.selection.include]).split("/")
@@ -140,7 +140,7 @@ class Discovery:
             raise _nothing_chosen(names[0], self.selection)
 
     def _leftovers_beside(self, files: list[Input]) -> dict[AnyPath, str]:
-        """Those of these files, and of others like them if several come from one folder."""
+        """Find downloads' temporary files: a lone file's own, or any with these suffixes."""
         by_folder: dict[Path, list[Input]] = {}
         for file in files:
             if isinstance(file.path, Path) and file.size is not None:
@@ -156,7 +156,7 @@ class Discovery:
         return found
 
     def _as_folder(self, name: str, path: AnyPath) -> _Folder | None:
-        """None for a file."""
+        """The folder or glob that `name` stands for, or None for a file."""
         if isinstance(path, RemotePath):
             if path.scheme in WEB or path.is_file():
                 return None
@@ -206,7 +206,7 @@ class Discovery:
         if selection.include and not selection.including(inner):
             listing.left_out[printable(path)] = IGNORED
             return
-        # A glob that ends in a bare star says where to look, and nothing about the files there.
+        # A glob that ends in a bare star chooses a folder, but no type of file.
         is_chosen = bool(selection.include or os.path.basename(folder.pattern).strip("*"))
         file = file_input(path, listing.split)
         listing.files.append(
@@ -248,7 +248,7 @@ class Discovery:
         elif folder.is_side(path.name):
             reason = SIDE_FILE
         elif self._is_output(path):
-            if not is_folder:  # This run's own outputs come and go.
+            if not is_folder:  # This run's own output files are skipped without a note.
                 return True
             reason = "an output of tokenproof"
         elif is_folder or path.is_file():

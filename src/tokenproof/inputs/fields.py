@@ -35,7 +35,7 @@ def first_path(record: Mapping[str, object], names: Sequence[str]) -> list[str]:
 
 
 def field_value(record: object, names: Sequence[str]) -> object:
-    """Of the first of these fields that the record has."""
+    """The value of the first of these fields that the record has."""
     if not isinstance(record, Mapping):
         raise BadRecord(
             "not-a-record", f"The record is a {type_name(record)} value, not an object with fields."
@@ -81,7 +81,7 @@ def describe(error: json.JSONDecodeError) -> str:
 
 
 def parsed_record(text: str, decoder: json.JSONDecoder = LENIENT_DECODER) -> object:
-    """A whole record, as `takes_records` gives it."""
+    """Parse a record's JSON, or raise BadRecord."""
     try:
         return decoder.decode(text)
     except json.JSONDecodeError as error:

@@ -48,13 +48,13 @@ def is_readme(name: str) -> bool:
 
 
 def finished_name(path: str) -> str | None:
-    """For what a download in progress leaves: the file that it will give."""
+    """The final name for a download's temporary file, such as a.txt for a.txt.part. Else None."""
     found = _UNFINISHED.fullmatch(path)
     return found[1] if found else None
 
 
 def kind_of(file: Input, options: ReadOptions) -> Kind:
-    """The name decides if it can. A file that is named as data is never taken for binary."""
+    """Classify a file by its name, or else by its first bytes. A data suffix rules out binary."""
     by_name = formats.format_by_name(file.name)
     if by_name and not without_compression(file.name).lower().endswith(".json"):
         return Kind.TEXT if by_name == "text" else Kind.RECORDS

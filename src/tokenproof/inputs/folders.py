@@ -1,7 +1,7 @@
-"""The rule for folders: which of the files that were found are read, and as what.
+"""Choosing which of a folder's files are read, and whether as records or as plain text.
 
-A folder is a set of records or a tree of texts, by what holds most of its bytes. Whatever that
-leaves unclear is collected, and refused at once with the flags that answer all of it.
+A folder holds either records or a tree of text files, whichever has more bytes. Unclear cases are
+collected and raised as one error, whose hint has the flags that resolve them all.
 """
 
 import glob
@@ -31,7 +31,7 @@ from tokenproof.inputs.options import ReadOptions
 from tokenproof.inputs.selection import EVERY_FILE, matches
 from tokenproof.inputs.streams import buffers_of, peek, regrouped
 
-# The lesser kind of a folder may be data too if it has this share of the bytes, and this many.
+# If the smaller kind of file has this share of a folder's bytes, and this many, the user is asked.
 _LESSER_SHARE, _LESSER_BYTES = 0.1, 1_000_000
 _HEAD_BYTES = 4096
 _MOST_GLOBS_TRIED = 200
@@ -39,7 +39,7 @@ _MOST_GLOBS_TRIED = 200
 
 @dataclass
 class Question:
-    """Something unclear. Leaving out `files` answers it, and `other_way` is the other answer."""
+    """An unclear case. Ignoring `files` resolves it, and `other_way` describes the alternative."""
 
     code: str
     cause: str
@@ -57,7 +57,7 @@ class Choice:
 
 
 def every_file(found: Discovery) -> Choice:
-    """For a command that takes records and texts alike, and knows no splits."""
+    """Take both records and texts, for a command that has no splits."""
     choice = Choice()
     for own in found.listings:
         choice.left_out |= own.left_out
@@ -106,7 +106,7 @@ def _note_on(left_out: dict[str, str]) -> list[Finding]:
 
 
 def _unfinished(own: Listing) -> Iterator[Question]:
-    """aria2 writes into the final file, and removes its own when that is whole."""
+    """Find unfinished downloads. aria2 writes to the final name, so only its .aria2 tells."""
     unfinished = []
     for path, inner in own.leftovers.items():
         is_whole = path.with_name(finished_name(path.name) or "").exists()
@@ -147,7 +147,7 @@ def _sort_out(own: Listing, options: ReadOptions, takes_all: bool) -> Iterator[Q
     ):
         if is_unclear and not is_told and kind is not main:
             yield _mixed(own, main, kind, by_kind[kind], sizes)
-    # A repository's artwork may well outweigh its text.
+    # In a source tree, PDFs and archives may well outweigh the text, so allow more of them.
     least_packed = sizes[main] / _LESSER_SHARE if is_tree else sizes[main]
     if sizes[Kind.PACKED] > least_packed and by_kind[main]:
         yield _mixed(own, main, Kind.PACKED, by_kind[Kind.PACKED], sizes)
@@ -160,7 +160,7 @@ def _sort_out(own: Listing, options: ReadOptions, takes_all: bool) -> Iterator[Q
         else:
             is_text = is_tree and not (takes_all and kind is Kind.RECORDS)
             kept.append(replace(file, is_text=True) if is_text else file)
-    # If nothing can be read, reading the first file says what it is.
+    # If no file is readable, keep one: reading it gives an error that says what it is.
     own.files = kept or by_kind[Kind.PACKED][:1] or by_kind[Kind.BINARY][:1]
     yield from _without_copies(own, are_records=not is_tree, takes_all=takes_all)
 
@@ -199,7 +199,7 @@ def _mixed(
 
 
 def _without_copies(own: Listing, are_records: bool, takes_all: bool) -> Iterator[Question]:
-    """A file that one folder has twice is read once: by a link, compressed, or as records."""
+    """Leave out duplicates: links, compressed copies, and record files with the same bytes."""
     files = own.files
     by_name = {file.name: file for file in files}
     twins = {}
@@ -240,7 +240,7 @@ def _without_copies(own: Listing, are_records: bool, takes_all: bool) -> Iterato
 
 
 def _may_be_held_out(file: Input, original: Input) -> bool:
-    """A copy under another split's name is for the test of held-out files to see."""
+    """Whether the names give different splits. Such a copy is kept for `_held_out` to report."""
     ours, theirs = (split_named(each.inner_path or "") for each in (file, original))
     return (ours.split if ours else "train") != (theirs.split if theirs else "train")
 
@@ -327,7 +327,7 @@ def _globs_for(unwanted: Iterable[str], wanted: list[str]) -> list[str]:
 
 
 def _content_keys(files: list[Input], suspects: list[list[Input]]) -> dict[str, object]:
-    """Equal for links to one file, and for those of the suspects that hold the same bytes."""
+    """A key for each file, equal for links to one file and for suspects with the same bytes."""
     # The third number of a stamp is the inode, which remote files lack.
     keys: dict[str, object] = {f.name: f.stamp if f.stamp[2:] > (0,) else f.name for f in files}
     alike = list({file.name: file for group in suspects for file in group}.values())
@@ -343,7 +343,7 @@ def _digests(files: list[Input], blocks: int | None) -> dict[str, bytes | None]:
 
 
 def _digest(blocks: int | None, file: Input) -> bytes | None:
-    """Of the first blocks after decompression. None for a damaged file, which reading reports."""
+    """Hash the first `blocks` after decompression. None for damage, which reading reports later."""
     digest = xxhash.xxh3_128()
     with system_errors(file.name), file.file.open("rb") as opened:
         head, buffers = peek(buffers_of(opened))

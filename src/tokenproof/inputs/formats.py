@@ -25,7 +25,7 @@ _COLUMNAR_SUFFIXES = {
     ".arrow": "Arrow",
     ".feather": "Arrow",
 }
-# These may hold text, but not as it stands.
+# These may hold text, which must be extracted first.
 PACKED = {
     "a tar archive": re.compile(rb".{257}ustar(\x0000|  \0)", re.S),
     "a zip archive or an Office document": re.compile(rb"PK\x03\x04"),
@@ -72,7 +72,7 @@ def columnar_format(head: bytes, name: str, compressed: bool) -> str | None:
         raise _refusal("The file is compressed twice.", "Decompress it once.")
     if claimed := _COLUMNAR_SUFFIXES.get(_suffix(name)):
         raise damaged(f"The file does not begin as {claimed} does.")
-    # Browsers unpack a download and keep its name; anything else under such a name is damage.
+    # Browsers may unpack a download but keep its name, so readable text under such a name is fine.
     is_damaged = len(head) < 10 or _CONTROL.search(head, 0, 16)
     if not compressed and name.lower().endswith(compression.SUFFIXES) and is_damaged:
         raise damaged("The name says that the file is compressed, but its start is cut or corrupt.")
@@ -101,13 +101,13 @@ def binary_doubt(data: bytes, hint: str = _BINARY_HINT) -> Finding | None:
 
 
 def first_line_of(head: bytes) -> bytes:
-    """With the blank lines above it."""
+    """The first line that is not blank, with the blank lines above it."""
     end = head.find(b"\n", len(head) - len(head.lstrip()))
     return head if end < 0 else head[:end]
 
 
 def token_file_doubt(raw_head: bytes, name: str, hint: str = _BINARY_HINT) -> Finding | None:
-    """A token file of bytes is text but for its delimiters, which no UTF-8 holds."""
+    """Detect a file of byte tokens. It looks like text, except for its 0xFF delimiters."""
     if _suffix(name) in _TOKEN_SUFFIXES and b"\xff" in raw_head[2:]:
         return doubt(
             ambiguities.BINARY, "This is a token file or other binary data, not text.", hint
@@ -116,7 +116,7 @@ def token_file_doubt(raw_head: bytes, name: str, hint: str = _BINARY_HINT) -> Fi
 
 
 def json_doubt(head: bytes) -> Finding | None:
-    """For a file that its name or a flag has made plain text."""
+    """Detect JSON records in a file that would be read as plain text."""
     if not _JSON_START.match(head) or b"{" not in head:
         return None
     text = head.decode(errors="replace").lstrip().removeprefix("[").lstrip()
@@ -183,10 +183,7 @@ def _sniffed(head: bytes, options: ReadOptions) -> str:
 
 
 def _spans_lines(head: bytes, options: ReadOptions) -> bool:
-    """Whether records span several lines.
-
-    JSON Lines with a bad first line does not count as that.
-    """
+    """Whether records span several lines. JSON Lines with a bad first line does not count."""
     text = head.decode(errors="replace").lstrip()
     first_line, _, rest = text.partition("\n")
     if has_only_cr(head):

@@ -9,13 +9,13 @@ from tokenproof.inputs.formats import holds_records
 from tokenproof.inputs.input import Input
 from tokenproof.inputs.selection import matches
 
-# If the files that are named after splits hold this much of a tree, it is a split corpus.
+# A tree is a corpus of splits if files named after splits hold this share of its bytes.
 _NEARLY_ALL = 0.9
 _SAVED_SPLITS = "dataset_dict.json"
 
 
 def of_another_split(own: Listing, include: list[str]) -> list[Input]:
-    """A word in a name counts only on evidence: a file of records, or a counterpart."""
+    """The files named for another split: record files, and texts with a counterpart in this one."""
     named = {file.name: split_named(file.inner_path or "") for file in own.files}
     for_training = own.split == "train"
     suspects = [
@@ -36,7 +36,7 @@ def of_another_split(own: Listing, include: list[str]) -> list[Input]:
         for file in own.files
         if (word := named[file.name]) and (word.split == "train") == for_training
     }
-    # Without such a word, one text or one series of shards is the counterpart, as input.txt is.
+    # A single text or series of shards without a split word, such as input.txt, is a counterpart.
     lone = {(os.path.dirname(file.name), topic_of(file.base_name)) for file in others}
 
     def is_evident(file: Input) -> bool:

@@ -80,7 +80,7 @@ def text_of(record: bytes, names: Sequence[str]) -> str:
 
 
 def record_id(record: bytes, names: Sequence[str]) -> str | None:
-    with suppress(*_REFUSED):  # A whole record has not yet been checked.
+    with suppress(*_REFUSED):  # The record may be invalid: whole records are parsed later.
         return id_of(_ID_DECODER.decode(record.decode(errors="replace")), names)
     return None
 

@@ -49,7 +49,7 @@ def blocks(
                 yield batch
                 batch = ParsedBlock()
     except Unreadable:
-        yield batch  # A bad record before the break is the first thing to report.
+        yield batch  # An earlier bad record must be reported before this error.
         raise
     yield batch
 
@@ -108,7 +108,7 @@ def _list_of_records(value: Any, options: ReadOptions) -> str | None:
     ]
     if len(lists) != 1 or whole.is_message(first := value[lists[0]][0]):
         return None
-    if options.takes_any_fields:  # No name can tell, so the list must be most of the object.
+    if options.takes_any_fields:  # With no field to look for, the list must be most of the object.
         is_wrapper = len(value[lists[0]]) > 1 and len(str(value[lists[0]])) > len(str(value)) / 2
         is_wrapper &= "question" not in value
     else:
@@ -152,7 +152,7 @@ class _Cursor:
         return value
 
     def peek(self, offset: int) -> tuple[object, int]:
-        """The value that follows so many characters on, and how far off its end is."""
+        """Parse the value `offset` characters ahead. Returns it and the distance to its end."""
         while True:
             found = _NOT_SPACE.search(self._window, self._position + offset)
             if offset and found and found.group() == "]":

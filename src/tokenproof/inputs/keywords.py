@@ -53,6 +53,6 @@ def read_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def settled_doubts(keywords: Mapping[str, Any]) -> frozenset[str]:
-    """Those that are answered by keywords which change no byte of the output."""
+    """The doubts that these keywords settle without changing the output. See `ambiguities`."""
     answers = {SEPARATOR_UNUSED: keywords.get("documents"), STREAM_CUT: keywords.get("allow_cut")}
     return frozenset(code for code, answer in answers.items() if answer)

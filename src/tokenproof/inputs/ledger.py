@@ -1,4 +1,4 @@
-"""The count of records in and documents out, kept in input order across blocks."""
+"""Counting records and documents in input order, and stopping at bad records and doubts."""
 
 import pickle
 import tempfile
@@ -28,7 +28,7 @@ _REPAIR = Hint("pass {--on-error repair} to put U+FFFD there")
 _SKIP = Hint("pass {--on-error skip} to go on without it")
 # Skipping these would drop a whole class of records, and not a few broken ones.
 _ABOUT_THE_DATASET = (BAD_EXAMPLE, "field-unknown")
-# The ways out for each kind of bad record, other than skipping it.
+# How to fix each kind of bad record, other than by skipping it.
 _REMEDIES = {
     "bad-utf8": ["save the file as UTF-8", Hint("name its encoding with {--encoding}"), _REPAIR],
     "lone-surrogate": ["mend the record", _REPAIR],
@@ -148,7 +148,7 @@ class Ledger:
                 raise self._refusal(number, doubt.code, doubt.message, where, doubt.hint)
 
     def _refusal(self, number: int, code: str, cause: str, where: Where, hint: str | None) -> Error:
-        """A file that fails from its start may be no data at all, if a folder gave it."""
+        """Make the error. If a folder's file fails at its very start, also suggest ignoring it."""
         file = self._inputs[number]
         is_at_start = not self.accounts[number].records and (where.line or 1) == 1
         if file.folder and is_at_start and "--include" not in self._missing_flags:
@@ -160,7 +160,7 @@ class Ledger:
         return Error(code, cause, where, hint)
 
     def require_no_repeats(self) -> None:
-        """A folder may hold one table twice, as CSV and as Parquet. Only its documents tell."""
+        """Raise if two files of a folder hold the same documents, as in CSV and Parquet."""
         first_with: dict[object, Input] = {}
         for file, own in zip(self._inputs, self.accounts, strict=True):
             if file.folder and not file.is_chosen and own.documents > 1 and own.size:
@@ -180,7 +180,7 @@ class Ledger:
             )
 
     def _require_documents_in(self, ours: list[int]) -> None:
-        # An empty file is an empty document, but nothing except those is surely a mistake.
+        # An empty file counts as an empty document, but only empty files is surely a mistake.
         if any(self.accounts[n].documents and self._inputs[n].size != 0 for n in ours):
             return
         where = Where(self._inputs[ours[0]].name) if len(ours) == 1 else None

@@ -64,10 +64,10 @@ class DocumentDigest:
 
 
 class LocalSegment:
-    """Inputs read here, in order, and hashed as they pass.
+    """Inputs that this process reads in order, and hashes as it reads.
 
-    It can be gone through again after a break: files are read anew, and what came from a pipe
-    or an iterable is replayed from a copy, if `keep_copy_in` was called.
+    A second pass is possible: files are read again, and what came from a pipe or an iterable is
+    replayed from a copy, if `keep_copy_in` was called.
     """
 
     size = 0

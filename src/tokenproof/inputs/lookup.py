@@ -26,7 +26,7 @@ class _Describing(RecordOptions, frozen=True, kw_only=True):
 
 
 class RecordLookup:
-    """It remembers where each segment of the file begins, so later questions read little."""
+    """Remembers the first record and line of each segment, so that later lookups read little."""
 
     def __init__(self, file: Input, options: ReadOptions, find_cut: FindCut) -> None:
         fields = options.record_fields and (*options.record_fields, "id")
@@ -54,7 +54,7 @@ class RecordLookup:
         return found
 
     def _blocks(self, segment: int) -> Iterator[tuple[Block, int, int, int]]:
-        """Each with the range of the records that begin in it, and the lines before it."""
+        """Yield each block, the start and stop of its records' numbers, and the lines before it."""
         records, lines = self._starts[segment]
         for chunk in self._segments[segment].chunks(self._reader):
             for _, block in chunk.blocks:

@@ -34,17 +34,17 @@ def names_in(given: str | Iterable[str] | None) -> list[str]:
 
 
 def one_or_several(given: str | Iterable[str] | None) -> str | list[str] | None:
-    """Such an option as a manifest has it."""
+    """A repeatable option as a manifest stores it: None, one value, or a list of several."""
     names = names_in(given)
     return names[0] if len(names) == 1 else names or None
 
 
 def no_cut(text: str) -> None:
-    """For recipes that need each document whole."""
+    """A `FindCut` for recipes that need each document whole."""
 
 
 def cut_between_characters(text: str) -> int | None:
-    """Bytes can be cut anywhere; this stays clear of line ends and of broken characters."""
+    """A `FindCut` for byte tokens. It avoids white space and invalid bytes."""
     found = _CHARACTER.search(text, 1)
     return found.start() if found else None
 

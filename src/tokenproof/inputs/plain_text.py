@@ -88,7 +88,7 @@ def _blocks(
     arrived = bytearray()
     for buffer, is_last in _marking_last(buffers):
         arrived += buffer
-        # A document that cannot be cut is looked at ever more rarely, to keep the time linear.
+        # Search again only once the held text has grown by an eighth, to keep the time linear.
         if len(arrived) < len(held) // 8 and not is_last:
             continue
         held, fresh, arrived = held + arrived, len(arrived), bytearray()
@@ -205,7 +205,7 @@ def _marking_last(buffers: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
 
 
 def _marker_doubts(data: bytes) -> list[Finding]:
-    """One marker on a line of its own is a sign, and so is the second that ends a line of text."""
+    """Detect an unused separator: one marker alone on a line, or two that end lines of text."""
     closing = 0
     for found in _MARKER.finditer(data):
         before = data[data.rfind(b"\n", 0, found.start()) + 1 : found.start()]

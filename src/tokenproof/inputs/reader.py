@@ -1,4 +1,4 @@
-"""Reading a stretch of an input, in whichever format it turns out to be."""
+"""Reading an input, or a span of it, in whichever format it has."""
 
 import tempfile
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ class Span:
     stop: int
     first_line_at: int | None = None
     row_groups: range | None = None
-    # Long, and can only be read from its start.
+    # Whether it is long and cannot be split, so that it must be read from its start.
     is_stream: bool = False
 
 
@@ -96,7 +96,7 @@ class Reader:
                     self._row_group_spans(file, whole, span_bytes) if kind == "parquet" else stream
                 )
         except Unreadable:
-            return stream  # Reading it reports the fault, in its turn.
+            return stream  # Reading it reports the fault, in input order.
         encoding, mark = encoding_of(head, self.options.encoding)
         if encoding != "utf-8" or text_format(head[mark:], name, self.options) != "jsonl":
             return stream
@@ -117,7 +117,7 @@ class Reader:
     def blocks(
         self, buffers: Iterator[bytes], source: Input, file: IO[bytes] | None = None
     ) -> Iterator[Block]:
-        """A whole input. `file` holds the same bytes, for the formats that need to seek."""
+        """Read a whole input. `file` holds the same bytes, for the formats that need to seek."""
         head, buffers = peek(buffers)
         if compression := compression_of(head):
             head, buffers = peek(decompressed(buffers, compression))
@@ -140,7 +140,7 @@ class Reader:
         # Fields may hold any character, so only the first line of records can show binary data.
         found = [token_file_doubt(raw_head, name), binary_doubt(first_line_of(head))]
         found += [json_doubt(head)] if kind == "text" else []
-        # In a tree, only a file that is named as text has not been looked at yet.
+        # In a tree of texts, `kind_of` has already checked the files without a text suffix.
         if any(found) and not (source.is_text and format_by_name(name) != "text"):
             notice = ParsedBlock()
             notice.tally.findings += filter(None, found)

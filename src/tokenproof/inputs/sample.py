@@ -33,7 +33,7 @@ def read_documents(
     discovery.add(inputs, "train")
     choice = every_file(discovery)
     limit, room = options.limit or default_limit, None if options.limit else _MOST_CHARACTERS
-    # One more shows whether the corpus goes on.
+    # Read one more document, to see whether the corpus goes on.
     options = msgspec.structs.replace(options, limit=limit + 1)
 
     # Any text will do as a sample, however it is cut into documents.

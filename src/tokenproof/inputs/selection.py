@@ -15,7 +15,7 @@ EVERY_FILE = "*"
 
 
 class Selection:
-    """It remembers which globs have matched, so that a misspelt one is reported."""
+    """The globs of both flags. It remembers which have matched, to report a misspelt one."""
 
     def __init__(self, include: Globs = None, ignore: Globs = None) -> None:
         self.include = _as_list("--include", include)
@@ -30,7 +30,7 @@ class Selection:
         return bool(self._matching("--ignore", self._ignore, path))
 
     def ignores_named(self, file: Input) -> bool:
-        """A glob may match the path as it was typed, or what sets it apart from the others."""
+        """Whether --ignore matches a named file, as typed or without the folder that all share."""
         with_slash = [glob for glob in self._ignore if "/" in glob]
         as_typed = self._matching("--ignore", with_slash, file.name)
         return file.path is not None and (self.ignores(file.inner_path or "") or bool(as_typed))

@@ -25,7 +25,7 @@ class TableRow(dict[Any, Any]):
 
 @dataclass
 class _JsonCell:
-    """The value of a cell whose type is JSON. A null inside it is meant."""
+    """The value of a cell whose type is JSON. Nulls inside it are kept."""
 
     value: object
 
@@ -52,7 +52,7 @@ def is_message(value: object) -> bool:
 
 
 def of_json(source: bytes, options: ReadOptions) -> str:
-    """The record's document. If that is the record itself, the recipe finds invalid JSON."""
+    """A JSON record's text, or with `takes_records` its source, which the recipe validates."""
     if options.where or not options.takes_records:
         record = _parsed(source)
         _require_conditions(record, options)

@@ -1,4 +1,4 @@
-"""Writing the outputs that join all results, beside the workers and with little extra disk."""
+"""Joining all results into the output files while the workers run, with little extra disk."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,10 +15,10 @@ LEAST_DROPPED_BYTES = 1 << 14
 
 
 class AssemblingStage(Staging):
-    """Storing, hashing and shrinking results each have a thread, so that no one step limits a run.
+    """Writes outputs, with one thread each for storing, hashing and shrinking result files.
 
-    A broken run leaves its half-written files, and the next only compares what is there already.
-    So only one process may assemble at a time.
+    An interrupted run leaves its partial files, and the next run reuses the bytes that match. So
+    only one process may assemble at a time.
     """
 
     def __init__(self, workspace: Workspace) -> None:
@@ -31,7 +31,7 @@ class AssemblingStage(Staging):
         self._copies: dict[int, tuple[str, int]] = {}
 
     def taking(self, results: Iterator[Result]) -> Iterator[Result]:
-        """The same results. Data that the recipe writes as it is gets dropped from their files."""
+        """Pass the results on, and drop from their files the data that reaches an output."""
         folder = self._workspace.results
         for result in results:
             self._current_data, self._copies = result.data, {}
@@ -101,7 +101,7 @@ class _BackgroundFile(StagedFile):
         super().abandon()
 
     def _store_for_others(self, data: Bytes, start: int) -> None:
-        """A result may soon point here, so nothing may stay in a buffer."""
+        """Store and flush, since a result file may soon refer to these bytes in the output."""
         self._store(data, start)
         self._file.flush()
 

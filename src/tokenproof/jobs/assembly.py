@@ -70,7 +70,7 @@ def assemble(
 
 
 def _with_overwrite(finding: Finding) -> Finding:
-    """A hint to prepare with another flag must say how to replace what this run publishes."""
+    """Add --overwrite to a hint that suggests other flags, since the output will exist by then."""
     if finding.hint is None or not options_in(finding.hint):
         return finding
     hint = finding.hint + Hint(" Add {--overwrite} to start again.")

@@ -25,7 +25,7 @@ from tokenproof.jobs.manifest import FILENAME, Manifest
 from tokenproof.jobs.workspace import WORK, StagedOutput, Workspace, short_digest
 
 _OWNER = "owner"
-# The owner after a run that has ended in an error, so that any job may take over.
+# Written as the owner when a run fails, so that any job may take over.
 _NOBODY = b"nobody"
 
 
@@ -67,7 +67,7 @@ class BucketWorkspace(Workspace):
         return found == [(each.bytes, each.version) for each in outputs]
 
     def require_ours(self) -> None:
-        """A bucket has no locks, so its folder belongs to the job that named itself there last."""
+        """Raise unless this job wrote the owner file last. That file stands in for a lock."""
         if read_if_there(self.output / WORK / _OWNER) != self.owner:
             cause, where = "Another run has taken over this folder.", Where(str(self.output))
             raise Error(
@@ -103,7 +103,7 @@ class BucketFolder(OutputFolder[RemotePath]):
     def workspace_for(self, job: str, corpus: str, overwrite: bool) -> Workspace:
         workspace = BucketWorkspace(self.path, job, corpus, self._manifest_at_start is not None)
         owner = read_if_there(self.work / _OWNER) or _NOBODY
-        # A run on other inputs may take over, since that is what follows mending an input.
+        # The same job may take over with other inputs, as happens after an input was fixed.
         if owner != _NOBODY and not owner.startswith(job.encode()) and not overwrite:
             raise self._other_job()
         self._workspace = workspace
@@ -144,7 +144,7 @@ class BucketFolder(OutputFolder[RemotePath]):
         self.mark_whole()
 
     def require_no_foreign_files(self) -> None:
-        """The files of an unfinished job lie under their final names here."""
+        """Allow an unfinished job's files, which in a bucket already have their final names."""
         try:
             super().require_no_foreign_files()
         except Error as error:

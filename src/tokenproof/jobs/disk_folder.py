@@ -25,7 +25,7 @@ from tokenproof.jobs.workspace import (
 )
 
 _LOCK = "lock"
-# A shard may arrive just as the last one clears up.
+# How long a shard waits for the lock, which another may hold while it cleans up.
 _SHARD_WAITS_SECONDS = 5
 
 
@@ -61,7 +61,7 @@ class DiskWorkspace(Workspace):
 
 
 class DiskFolder(OutputFolder[Path]):
-    """A whole run locks the folder for itself. Shards share that lock, and each has its own too."""
+    """A plain run locks the folder exclusively. Shards share that lock, and each has its own."""
 
     _has_turn = False
 
@@ -101,7 +101,7 @@ class DiskFolder(OutputFolder[Path]):
         return workspace
 
     def await_turn_to_finish(self) -> None:
-        # A shard that falls back on its next method comes here again, and would wait for itself.
+        # Lock only once: a shard calls this again if it falls back on its next method.
         self._has_turn = self._has_turn or self._lock_file("finish.lock", 0)
 
     def publish(

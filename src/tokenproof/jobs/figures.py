@@ -13,7 +13,7 @@ from tokenproof.jobs.manifest import FILENAME
 
 
 class JobFigures(Figures, kw_only=True):
-    """By themselves, these are for a shard whose job is not yet finished."""
+    """Figures of a run. They are used alone for a shard whose job is not yet finished."""
 
     output: str
     up_to_date: bool = False

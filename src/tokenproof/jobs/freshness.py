@@ -42,7 +42,7 @@ def up_to_date_manifest(
         return None
     if not overwrite:
         folder.require_no_foreign_files()
-    # Comparing a pipe uses it up, so that is done only when no run could follow.
+    # Comparing a pipe's content consumes it. With --overwrite, keep it for the run instead.
     if old is None or (overwrite and not corpus.is_repeatable):
         return None
     if not (changes := _changed_settings(old, recipe)):
@@ -65,7 +65,7 @@ def up_to_date_manifest(
 
 
 def require_same_as_older(folder: OutputFolder[Any], new: Manifest) -> None:
-    """Only making it again shows whether today's rules change an earlier release's output."""
+    """Raise if an older release's output differs from the one that was just built."""
     if (old := folder.manifest()) and (changes := older.changed_outputs(old, new)):
         raise _output_differs(folder, changes)
 

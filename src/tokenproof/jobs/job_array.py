@@ -25,7 +25,7 @@ class _ResultList(msgspec.Struct):
     # The identities of the input files as that shard found them, or None if any had none.
     identity: str | None
     method: str
-    # One for each earlier method, which failed its proof.
+    # The finding of each faster method that differed from its reference.
     mismatches: list[Finding]
     results: list[Result]
     input_sha256: dict[int, str]

@@ -49,7 +49,7 @@ class InputEntry(msgspec.Struct, omit_defaults=True):
     documents: int
     rejected: int
     repaired: int
-    # The sound records that were left out, and how many of those for being validation data.
+    # How many valid records were left out, and how many of those are validation data.
     left_out: int = 0
     in_val: int = 0
     # Set if it was read as one text, though its name or its start says otherwise.
@@ -68,7 +68,7 @@ class Artifact(msgspec.Struct, omit_defaults=True):
     name: str
     commit: str | None
     sha256: str
-    # For a local one: its path from the folder.
+    # For a local file: its path relative to the output folder.
     relative_path: str | None = None
 
     def seen_from(self, folder: AnyPath) -> "Artifact":
@@ -121,7 +121,7 @@ class Manifest(msgspec.Struct, kw_only=True):
         return "convert" if self.is_converted else f"prepare {self.recipe}"
 
     def is_known_by_hash(self, entry: InputEntry) -> bool:
-        """False for a source's manifest, which a later release may rewrite for the same data."""
+        """False for the manifest of a converted dataset, which a later release may rewrite."""
         return not (self.is_converted and entry.name == FILENAME)
 
     def require_artifact(self, name: str, sha256: str | None) -> None:
@@ -220,7 +220,7 @@ def read_manifest(folder: AnyPath) -> Manifest:
 
 
 def _upgrade(manifest: Manifest) -> None:
-    """Add what today's manifest would say."""
+    """Add the keys that older releases did not write."""
     if manifest.is_converted:
         manifest.contents["allow_cut"] = True  # It may have been given, and was not recorded.
     if manifest.recipe == "tokens":

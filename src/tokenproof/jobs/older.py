@@ -39,7 +39,7 @@ def changed_outputs(old: Manifest, new: Manifest) -> list[str]:
     if not may_differ_today(old):
         return []
     hashes = {entry.name: entry.sha256 for entry in new.outputs}
-    # The causes in the list of bad records are worded anew.
+    # Messages in rejected.jsonl may change between releases, so it is not compared.
     outputs = (entry for entry in old.outputs if entry.name != "rejected.jsonl")
     changed = [entry.name for entry in outputs if entry.sha256 != hashes.get(entry.name)]
     return [f"{old.written_by} made it, and today's rules give another {n}" for n in changed[:1]]
@@ -48,7 +48,7 @@ def changed_outputs(old: Manifest, new: Manifest) -> list[str]:
 def records_of_split(
     entries: list[InputEntry], split: str, val: float | None, inputs: Callable[[], Corpus | None]
 ) -> range | NDArray[np.int64] | None:
-    """The record of each document in a folder of 0.2. None if that takes an input which is gone."""
+    """The record number of each document in a folder of release 0.2. None if an input is gone."""
     if val is None and not any(entry.rejected for entry in entries):
         train = sum(entry.records for entry in entries if entry.split == "train")
         total = sum(entry.records for entry in entries)

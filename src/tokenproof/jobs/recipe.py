@@ -68,7 +68,7 @@ class Recipe(ABC):
     needs_gpu = False
     # A recipe that reads its inputs by itself, in `assemble`, has no tasks.
     reads_records = True
-    # Set it if a default, such as today's date, must be found again: see `run.earlier_settings`.
+    # Set it if a rerun must reuse a default, such as today's date. See `run.earlier_settings`.
     keeps_settings = False
 
     @abstractmethod

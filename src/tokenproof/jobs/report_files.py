@@ -1,4 +1,4 @@
-"""Making sure that a list or a page never takes the place of data."""
+"""Making sure that the files of --list and --html never overwrite data."""
 
 import os
 from collections.abc import Callable, Iterable

@@ -54,7 +54,7 @@ _READING_SETTINGS = ("input_format", "encoding")
 
 @dataclass
 class JobInputs:
-    """The inputs of a run, what is to be said of them, and the doubts that options have settled."""
+    """The inputs of a run, the findings about them, and the doubts that options have settled."""
 
     inputs: list[Input]
     findings: Sequence[Finding] = ()
@@ -87,7 +87,7 @@ def run(
     report = Report(list(found.findings), job)
 
     def finished(manifest: Manifest, of_run: Mapping[str, Any] | None) -> Report:
-        """Without figures of this run, the folder was up to date."""
+        """Complete the report. `of_run` is None if the folder was up to date."""
         if of_run is None:
             folder.mark_whole()
             report.findings.append(Finding("up-to-date", "note", _UP_TO_DATE, Where(str(output))))
@@ -164,7 +164,7 @@ def find_inputs(
     owns: Callable[[str], bool] = lambda _: False,
     has_val_input: bool = False,
 ) -> JobInputs:
-    """Expand what the user named, by the rule for folders.
+    """Expand the paths that the user gave, and choose among folders' files with `choose_files`.
 
     `has_val_input` says whether the running command has that flag.
     """
@@ -180,7 +180,7 @@ def find_inputs(
 
 
 def earlier_settings(output: AnyPath, also_finished: bool) -> dict[str, Any]:
-    """Those of the unfinished job in a folder, or else of the finished one. {} if neither tells."""
+    """The settings of a folder's unfinished job, or else of its finished one, or else {}."""
     with system_errors(output):
         for job in (output / WORK).iterdir() if (output / WORK).is_dir() else ():
             if job.is_dir() and (kept := read_if_there(job / _SETTINGS)):
@@ -202,7 +202,7 @@ def _folder(
 
 
 def _tokenizer_files(recipe: Recipe) -> list[Path]:
-    """Its local file, unless this run writes a copy of it again."""
+    """The tokenizer's local file, unless this run writes a copy of it again."""
     if recipe.tokenizer is None or recipe.tokenizer.commit:
         return []
     path = Path(recipe.tokenizer.name)

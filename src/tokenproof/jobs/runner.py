@@ -46,11 +46,11 @@ class TaskRunner:
         result = load_result(self._workspace.results, str(key))
         if result is None or not self._workspace.holds(result.files, rehash=True):
             return None
-        # A saved hint has lost its options. This one will end the job, so it is made again.
+        # A saved hint loses its `Option` parts. Redo a task whose finding will stop the job.
         found = (finding for _, tally in result.tallies for finding in tally.findings)
         if any(f.severity == "fault" and f.code not in self._reader.settled for f in found):
             return None
-        if result.copies:  # If an earlier input has changed, this run will write over them.
+        if result.copies:  # This run may overwrite the copies, so store the data again.
             result.copies = {}
             save_result(self._workspace.results, result, result.data)
         return msgspec.structs.replace(result, data=[], is_reused=True)
@@ -99,7 +99,7 @@ class _Key:
 
 
 def _merged(tallies: list[tuple[int, Tally]]) -> list[tuple[int, Tally]]:
-    """Add up the uneventful tallies of an input. A large job's would fill the driver's memory."""
+    """Merge an input's tallies that hold only counts, to save memory in the main process."""
     merged = tallies[:1]
     for number, tally in tallies[1:]:
         last_number, last = merged[-1]

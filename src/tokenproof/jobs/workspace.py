@@ -28,7 +28,7 @@ def partial_name(name: str) -> str:
 
 
 class StagedOutput(msgspec.Struct):
-    """A whole output file that no manifest lists yet. `version` is a bucket's mark for it."""
+    """A finished output file that no manifest lists yet. `version` is from a bucket's ETag."""
 
     name: OutputName
     bytes: int

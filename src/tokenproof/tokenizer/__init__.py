@@ -1,1 +1,1 @@
-"""Text to ids: the reference, the faster engine, and the proof between them."""
+"""Tokenizers, faster engines for them, and the checks that both give the same ids."""

@@ -20,12 +20,12 @@ def codes_beyond_ascii(texts: list[str]) -> NDArray[np.unsignedinteger]:
 
 
 def first_recent(text: str) -> int | None:
-    """Where the first character stands that older Unicode tables lack or class otherwise."""
+    """The index of the first character that older Unicode tables lack or classify differently."""
     places = [text.find(c) for c in set(text) if c >= _FIRST_RECENT and _is_recent(c)]
     return min(places, default=None)
 
 
 def _is_recent(character: str) -> bool:
-    """Whether it was added or recast after Unicode 3.2. New symbols split like unknown ones."""
+    """Whether it is new or reclassified since Unicode 3.2. New symbols do not change splitting."""
     now, before = unicodedata.category(character), unicodedata.ucd_3_2_0.category(character)
     return now == "Cn" or (now != before and not (before == "Cn" and now.startswith("S")))

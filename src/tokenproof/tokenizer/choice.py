@@ -24,12 +24,12 @@ def fast_engine_for(file: TokenizerFile) -> LoadEngine | None:
 def loading_ahead(
     file: TokenizerFile | None, parse_special: bool, with_fast_engine: bool
 ) -> Iterator[None]:
-    """Load the tokenizer beside the block. Forked workers then share it, and the fast engine."""
+    """Load the tokenizer and its fast engine while the block runs, for forked workers to share."""
     if file is None:
         yield
         return
     load_engine = fast_engine_for(file) if with_fast_engine else None
-    # These loads free Python's lock. One that fails is tried again, and raises, when it is needed.
+    # These loads release the GIL. One that fails is tried again, and raises, when it is needed.
     with ThreadPoolExecutor(1) as loader:
         if load_engine is fastokens_engine.load_fastokens:
             loader.submit(load_engine, file, parse_special)

@@ -28,7 +28,7 @@ class TokenizerCuts:
     parse_special: bool
 
     def __call__(self, text: str) -> int | None:
-        # Without words, a choice of pieces may depend on text far beyond the context tried.
+        # Without splitting into words, tokens may depend on text far beyond the context tried.
         stages = self.file.stages("pre_tokenizer")
         if not any(stage.get("split", True) and stage.get("use_regex", True) for stage in stages):
             return None

@@ -1,9 +1,9 @@
-"""Finding the characters that a fast engine splits or normalizes otherwise than the reference.
+"""Finding the characters that a fast engine splits or normalizes differently from the reference.
 
-The two have Unicode tables of different ages, so one may take a character for a digit or a mark
-that the other does not know. A real vocabulary often hides that: a cut changes the ids only where
-a merge would have crossed it. So each character, when first met, is put into every kind of
-company and given to both with a vocabulary whose merges cross each place beside it.
+The two may use different Unicode versions, so one may see a digit or a mark where the other sees an
+unknown character. A real vocabulary often hides that: a split changes the ids only where a merge
+would have crossed it. So each new character is put into many contexts, and both encode those with a
+test vocabulary in which any split beside the character changes the ids.
 """
 
 import sys
@@ -25,8 +25,8 @@ _UNTRIED, _DOUBTFUL, _AGREED = range(3)
 _COMPANY = "aa_aa AA_AA aa_AA AA_aa 1_1 .._.. _'s aa'_a  _  \n_\n\n____"
 # Marks of the lowest and the highest combining class, and an accent that composes with the letter.
 _COMPANY_OF_MARKS = " _\u0334 \u0345_ a_\u0301"
-# Every version of Unicode has these as plain letters, so one stands for each block: the first
-# Chinese characters, and Hangul's syllables. They are most of the characters in a large corpus.
+# The basic Chinese characters and Hangul syllables are plain letters in every Unicode version, so
+# one is tested for each block. They are most of the distinct characters in a large corpus.
 _UNIFORM_BLOCKS = (range(0x4E00, 0x9FA6), range(0xAC00, 0xD7A4))
 _TRIED_AT_ONCE = 4096
 

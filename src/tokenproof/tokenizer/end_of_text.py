@@ -1,4 +1,4 @@
-"""The token that ends a document, in a chat model whose declared end token ends a turn."""
+"""Finding the end-of-text token of a chat model whose declared end token ends only a turn."""
 
 import re
 

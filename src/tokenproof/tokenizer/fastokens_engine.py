@@ -1,4 +1,4 @@
-"""fastokens: the engine for byte-level BPE under tokenizers 0.x, which is 40 times slower."""
+"""fastokens, a byte-level BPE engine. It replaces tokenizers 0.x, which is 40 times slower."""
 
 from functools import lru_cache
 from importlib import import_module
@@ -37,14 +37,14 @@ class Fastokens:
 @lru_cache(maxsize=2)
 def load_fastokens(file: TokenizerFile, parse_special: bool) -> FastEngine | None:
     """Cached, so that forked workers find the one that their parent loaded."""
-    # Under other normalizers, a character's fate cannot be settled by trying it in fixed company.
+    # `CharacterJudge` tests characters in fixed contexts, which is enough only under NFC.
     if any(stage.get("type") != "NFC" for stage in file.stages("normalizer")):
         return None
     try:
         return Fastokens(file, parse_special)
     except (KeyboardInterrupt, MemoryError):
         raise
-    except BaseException:  # Unsupported or broken, by exception or by panic: the reference decides.
+    except BaseException:  # On any error or Rust panic, the reference is used instead.
         return None
 
 

@@ -17,7 +17,7 @@ def is_hub_name(name: str) -> bool:
 
 
 def find_file(name: StrPath, filename: str) -> "tuple[Path | None, Repository | None]":
-    """By the path of the file or of its folder, else by hub name."""
+    """Find a file by its path, by its folder's path, or else by a hub name."""
     name = os.path.expanduser(name)
     if not os.path.exists(name) and is_hub_name(name):
         repository = Repository(name)

@@ -21,7 +21,7 @@ _LOADING = threading.RLock()
 
 
 class JsonTokenizer(Tokenizer):
-    """The library loads it on first use."""
+    """A tokenizer.json. It is loaded into the library on first use."""
 
     library = NAME
     file: TokenizerFile
@@ -95,7 +95,7 @@ class JsonTokenizer(Tokenizer):
 
     @cached_property
     def size(self) -> int:
-        """Asking the library for its whole vocabulary would take five times as long."""
+        """One more than the largest id. This is five times faster than listing the vocabulary."""
         added = filter(None, map(self.token_to_id, self.added))
         return 1 + max([self.file.largest_listed_id, *added, *self.encode_in_template("")])
 

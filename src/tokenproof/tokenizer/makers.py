@@ -56,7 +56,7 @@ class FromMaker(Tokenizer):
         return self.encode(text) if self.bos is None else [self.bos, *self.encode(text)]
 
     def described(self, name: str, path: Path, sha256: str) -> TokenizerFile:
-        """The little that `prepare` asks of a tokenizer.json, for this tokenizer."""
+        """Describe this tokenizer as a tokenizer.json, with only the parts that `prepare` reads."""
         return TokenizerFile(
             name=name,
             path=path,
@@ -83,7 +83,7 @@ class FromMaker(Tokenizer):
         return other
 
     def _encode_all(self, texts: list[str]) -> list[list[int]]:
-        if self.file is None:  # It is under test, and a failure is for the check to report.
+        if self.file is None:  # Only checks use it without a file, and they report failures.
             return self._encode_parsing(texts)
         return list(map(self._encode_document, texts))
 
@@ -119,11 +119,11 @@ class FromSentencePiece(FromMaker):
         self.bos, self.eos = (
             n if n >= 0 else None for n in (processor.bos_id(), processor.eos_id())
         )
-        # Its own ids to those of the tokenizer that it is compared with.
+        # Maps its own ids to those of the tokenizer that it is compared with.
         self._renumbered: dict[int, int] = {}
 
     def follow_fairseq_numbering(self, other: Tokenizer) -> int | None:
-        """fairseq puts its own specials first and moves every piece up. Returns by how much."""
+        """Adopt the other's ids if it shifts all pieces up, as fairseq does. Returns the shift."""
         if not (other.tokens.get(0, "").startswith("<s>") and other.tokens.get(1) == "<pad>"):
             return None
         theirs, own = other.vocabulary, self.processor

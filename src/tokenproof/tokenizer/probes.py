@@ -1,4 +1,4 @@
-"""Fixed text on which tokenizers and engines are known to part."""
+"""Fixed texts on which tokenizers and engines are known to differ."""
 
 from collections.abc import Iterable
 

@@ -1,8 +1,8 @@
-"""The proof that a fast engine gives the reference's ids.
+"""Checking, while encoding, that a fast engine gives the same ids as the reference tokenizer.
 
-A text on which the two could differ, for a character or an added token in it, goes to the
-reference. Against faults of an unknown kind, the reference also encodes the probes, the first
-documents and a random share of the rest.
+A text with a character or an added token on which the two may differ is encoded by the reference.
+To catch unknown faults, the reference also encodes the probe texts, the first documents and a
+random sample of the rest, and the ids are compared.
 """
 
 import random
@@ -30,7 +30,7 @@ _ORDINARY_TEXT = "a"
 def proven_engine(
     file: TokenizerFile, parse_special: bool, load_engine: LoadEngine | None
 ) -> "Proof | Tokenizer":
-    """The fast engine under its proof if it can run this tokenizer, else the reference."""
+    """The fast engine, wrapped in a `Proof`, if it can run this tokenizer. Else the reference."""
     tokenizer = tokenizer_of(file, parse_special)
     if load_engine is None or (engine := load_engine(file, parse_special)) is None:
         return tokenizer
@@ -77,7 +77,7 @@ class Proof:
         return encoded
 
     def _sample(self, texts: list[str]) -> tuple[list[int], list[str]]:
-        """A run of documents whose very ids are compared, and an excerpt of the next one."""
+        """Choose what to compare: the indices of consecutive texts, and an excerpt of the next."""
         characters = sum(map(len, texts))
         self._allowance += characters * _SAMPLED_SHARE
         if characters <= self._allowance:
@@ -111,7 +111,7 @@ class Proof:
                 each.append(encoded.of(number))
             elif number not in doubtful and (alone := self._try([text])) is not None:
                 each.append(alone.ids)
-            else:  # A refusal is no wrong answer: fastokens refuses bytes that SmolLM2 lacks.
+            else:  # An engine may refuse a text, as fastokens does for bytes that SmolLM2 lacks.
                 each.append(self._reference.encode_batch([text]).ids)
                 self.compared_bytes += len(text.encode())
                 self.referred += 1

@@ -1,4 +1,4 @@
-"""Rendering a chat template, which is a stranger's program.
+"""Rendering a chat template, which is untrusted code.
 
 Jinja's sandbox keeps it from Python's objects. Render only in a `base.confined` process, which
 bounds its time and memory. The filters and functions are those that transformers offers.
@@ -100,7 +100,7 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
         self.filters["tojson"] = _to_json
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """The commonest steps are always safe, and Jinja's checks of them take half of its time."""
+        """Skip Jinja's checks for common lookups that are always safe. They take half its time."""
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
@@ -132,7 +132,7 @@ class _DictFunction:
 
 
 class _Namespace(utils.Namespace):
-    """Python and Jinja call attributes such as `__html__` by themselves, outside the sandbox."""
+    """Refuses names such as `__html__`, which Python and Jinja call outside the sandbox."""
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name.startswith("_"):

@@ -20,7 +20,7 @@ class Rendered(NamedTuple):
 def declared_templates(
     settings: dict[str, Any], path_of: Callable[[str], Path | None]
 ) -> dict[str, str]:
-    """By name. As in transformers, a file of its own wins over tokenizer_config.json."""
+    """The templates by name. As in transformers, a .jinja file wins over tokenizer_config.json."""
     if path := path_of("chat_template.jinja"):
         return {"default": read_template(path)}
     return templates_in(settings) or templates_in(read_settings(path_of("chat_template.json")))

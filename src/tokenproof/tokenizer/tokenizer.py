@@ -21,7 +21,7 @@ _MOST_TOKENS_OF_A_PIECE = 16
 
 
 class Tokenizer(ABC):
-    """Its ids are right by definition. A fast engine must prove that it gives the same."""
+    """A tokenizer in its own library. It is the reference that a fast engine is compared with."""
 
     # The library that runs it, with its version.
     library: str
@@ -63,7 +63,7 @@ class Tokenizer(ABC):
         return Encoded.from_lists(self._encode_all(texts))
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
-        """Several checks ask for the same batch in turn, so the last is remembered."""
+        """The ids of each text. The last batch is cached, since several checks ask for the same."""
         if len(texts) == 1:
             return self._encode_all(texts)
         if texts != self._last[0]:
@@ -71,7 +71,7 @@ class Tokenizer(ABC):
         return self._last[1]
 
     def wrapped(self, text: str) -> list[int] | None:
-        """As its library's users get it by default. None if that has no template."""
+        """The ids with BOS and its like, as the library gives them. None without a template."""
         return self.encode_in_template(text) if self.has_template else None
 
     def token_to_id(self, token: str) -> int | None:
@@ -113,7 +113,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def framing_ids(self) -> set[int]:
-        """The special tokens that never stand for text, as the unknown one does."""
+        """The ids of the special tokens, except the unknown token, which stands for text."""
         return {number for number, token in self.special_ids.items() if "unk" not in token.lower()}
 
     @cached_property
@@ -158,7 +158,7 @@ class Tokenizer(ABC):
         return ids
 
     def difference(self, other: "Tokenizer") -> tuple[str, list[int], list[int]] | None:
-        """The shortest text that was found to get other ids there, and the ids of both.
+        """The shortest text found on which the two tokenizers differ, and the ids from each.
 
         The other may have more special tokens, as a checkpoint does that was given a pad token.
         """

@@ -24,7 +24,7 @@ MAKE_ONE = "transformers writes one with AutoTokenizer.from_pretrained(NAME).sav
 
 @dataclass(frozen=True)
 class TokenizerFile:
-    """`source` is the JSON that engines load: the file, less whatever makes ids vary or vanish.
+    """`source` is the JSON that engines load: the file without truncation, padding and dropout.
 
     For a maker's own file, such as a SentencePiece model, `source` only describes it in the terms
     of a tokenizer.json, and `maker` gives the tokenizer.
@@ -53,7 +53,7 @@ class TokenizerFile:
 
     @cached_property
     def largest_listed_id(self) -> int:
-        """In the model's vocabulary, which may lack the added tokens."""
+        """The largest id in the model's vocabulary, which may lack the added tokens."""
         listed = self.model_setting("vocab") or []
         return max(listed.values()) if isinstance(listed, dict) else len(listed) - 1
 

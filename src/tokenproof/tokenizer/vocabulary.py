@@ -105,7 +105,7 @@ def unknown_id(file: TokenizerFile, tokenizer: Tokenizer) -> int | None:
 
 
 def _template(file: TokenizerFile, tokenizer: Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Read off what the reference does, so that every kind of post-processor is covered."""
+    """Find the prefix and suffix by encoding samples, which works for any post-processor."""
     around = tokenizer.encode_in_template("")
     pairs = [(tokenizer.encode(text), tokenizer.encode_in_template(text)) for text in _SAMPLES]
     for middle in range(len(around) + 1):

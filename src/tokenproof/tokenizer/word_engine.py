@@ -104,7 +104,7 @@ def _tree_tables(added: dict[str, int]) -> tuple[kernels.Array, kernels.Array]:
 
 
 def _table(rows: Sequence[tuple[int, int, int, int]]) -> kernels.Array:
-    """At most half full, and a power of two long."""
+    """A hash table of the rows. It is at most half full, and its length is a power of two."""
     table = np.full((2 << len(rows).bit_length(), 4), -1, np.int32)
     kernels.insert(table, np.array(rows, np.int32).reshape(-1, 4))
     return table

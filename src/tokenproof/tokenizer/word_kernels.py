@@ -19,7 +19,7 @@ Array = NDArray[Any]
 
 SPACE, MARK = 0x20, 0x2581
 FIRST_CHARACTER = 1 << 30
-# When the mark goes before a stretch of text that lies between added tokens.
+# When to put the word mark (U+2581) before a stretch of text between added tokens.
 NEVER, FIRST_IF_MISSING, IF_MISSING, ALWAYS = range(4)
 # In the tree of added tokens: no token ends here, or one that is to be read as plain text.
 NO_TOKEN, PLAIN_TEXT = -1, -2
@@ -42,7 +42,8 @@ class Model(NamedTuple):
     merges: Array
     # By `joined_index`: whether a merge may join two characters. A false yes only loses a cut.
     joined: Array
-    # (node, code) to (child, id) for the added tokens, and by `code & 0xFFFF`, their first codes.
+    # A trie of the added tokens, from (node, code) to (child, id). `opens_token` says, by `code &
+    # 0xFFFF`, whether one of them may begin with that code.
     tree: Array
     opens_token: Array
     mark_rule: int
@@ -119,7 +120,7 @@ def encode_texts(
 
 @kernel
 def _next_added_token(model: Model, text: Array, start: int) -> tuple[int, int, int]:
-    """The start, end and id of the leftmost, and there the longest."""
+    """The start, end and id of the next added token. Of those that start there, the longest."""
     while start < len(text):
         after, token = start + 1, NO_TOKEN
         if model.opens_token[text[start] & 0xFFFF]:

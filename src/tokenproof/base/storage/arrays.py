@@ -17,14 +17,14 @@ from tokenproof.base.findings import Damaged, Where
 from tokenproof.base.storage.paths import AnyPath, stamp_of
 from tokenproof.base.storage.remote import RemotePath
 
-# What is fetched around a short slice, and around a single position, as in a search.
+# A short slice fetches a whole block. A single position, as in a search, fetches a page.
 _BLOCK_BYTES, _PAGE_BYTES = 256 << 10, 16 << 10
 
 
 def open_array(
     path: AnyPath, dtype: np.dtype[Any], offset: int, length: int, stamp: tuple[int, ...]
 ) -> NDArray[Any] | None:
-    """None if a local file no longer has that stamp. A remote array can only be indexed."""
+    """None if a local file has changed since `stamp`. A remote array supports only indexing."""
     if isinstance(path, RemotePath):
         return cast(NDArray[Any], RemoteArray(path, dtype, offset, length))
     with path.open("rb") as file:
@@ -35,7 +35,7 @@ def open_array(
 
 
 def release_pages(mapped: NDArray[Any], offset: int) -> None:
-    """For a whole array that `open_array` mapped. Its pages stay in the system's cache."""
+    """Drop a whole mapped array's pages from this process. They stay in the system's cache."""
     _c_library().madvise(mapped.ctypes.data - offset, offset + mapped.nbytes, mmap.MADV_DONTNEED)
 
 
@@ -47,7 +47,7 @@ def has_shrunk(path: AnyPath, stamp: tuple[int, ...]) -> bool:
             and (now := os.stat(path)).st_ino == stamp[2]
             and now.st_size < stamp[0]
         )
-    except FileNotFoundError:  # A mapping outlives its file's name.
+    except FileNotFoundError:  # A mapping stays valid after its file is deleted.
         return False
 
 
@@ -57,7 +57,7 @@ def cut_after_opening(path: AnyPath) -> Damaged:
 
 
 def _map(descriptor: int, size: int) -> memoryview:
-    """Before Python 3.13, `mmap.mmap` keeps each file open, and datasets have thousands."""
+    """Map a file through libc: before Python 3.13, `mmap.mmap` would keep each file open."""
     library = _c_library()
     address = library.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     if address == ctypes.c_void_p(-1).value:
@@ -85,7 +85,7 @@ def _c_library() -> ctypes.CDLL:
 
 
 class RemoteArray:
-    """Takes a number, a slice without a step, or a list of positions."""
+    """An array in a remote file. Index it with a number, a slice without a step, or a list."""
 
     def __init__(self, path: RemotePath, dtype: np.dtype[Any], offset: int, length: int) -> None:
         self._path, self._dtype, self._offset, self._length = path, dtype, offset, length
@@ -108,7 +108,7 @@ class RemoteArray:
         return values if np.ndim(index) else values[0]
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        """One request, for these values and no others."""
+        """Fetch exactly these values in one request, without the cache."""
         start, stop = (
             self._offset + int(min(n, self._length)) * self._dtype.itemsize for n in (start, stop)
         )

@@ -32,7 +32,7 @@ class FsspecStore:
         options: dict[str, Any] = {"skip_instance_cache": True}
         if scheme == "s3":
             require("s3fs", "s3", "An s3:// URL")
-            # Other processes write here too, and `with_retries` does the retrying.
+            # No listings cache, since other processes write here too. `with_retries` retries.
             config = {"retries": {"total_max_attempts": 1}}
             config |= fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
             options |= {"use_listings_cache": False, "config_kwargs": config}
@@ -112,7 +112,7 @@ class FsspecStore:
         return f"{url[: found.end('name')]}@{commit}{found['path'] or ''}"
 
     def _remove_from_s3(self, urls: list[str]) -> list[str]:
-        """Returns those that are still there. S3 lists them in a reply of 200, which s3fs drops."""
+        """Returns the URLs that were not deleted. s3fs would hide those failures."""
         by_key = {url.split("/", 3)[3]: url for url in urls}
         objects = {"Objects": [{"Key": key} for key in by_key], "Quiet": True}
         reply = self._files.call_s3("delete_objects", Bucket=urls[0].split("/")[2], Delete=objects)

@@ -1,4 +1,4 @@
-"""One kind of path for files here and elsewhere."""
+"""Functions that work alike on local paths and on URLs."""
 
 import glob
 import os
@@ -26,7 +26,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-# A wrong address should not be retried for as long as a server that was there a moment ago.
+# The first request is retried only briefly, since its address may simply be wrong.
 FIRST_CONTACT_SECONDS = 8.0
 _REQUESTS_AT_ONCE, _HASHED_AT_ONCE = 16, 4
 _LARGE_FILE_BYTES = 1 << 20
@@ -40,15 +40,15 @@ class FileInfo(NamedTuple):
     # None for anything but a regular file.
     size: int | None
     stamp: tuple[int, ...]
-    # Two processes see the same stamp and identity only for the very same file. None if that is not
-    # certain.
+    # Equal stamps and identities in two processes prove that both see the same file. None if no
+    # such proof is possible.
     identity: int | str | None
-    # Whether its server can only give it from the start.
+    # Whether its server ignores range requests, so that it must be read from the start.
     is_sequential: bool = False
 
 
 def as_path(name: StrPath | RemotePath) -> AnyPath:
-    """A URL is asked for once here, so that a wrong address or key shows early."""
+    """Make a local or remote path. A URL is requested once, so that a wrong one fails early."""
     if isinstance(name, RemotePath):
         return name
     text = os.fspath(name)
@@ -89,7 +89,7 @@ def name_within(folder: AnyPath, path: AnyPath) -> str:
 
 
 def stamp_of(status: os.stat_result | Status) -> tuple[int, ...]:
-    """Differs when the file has been written to or replaced."""
+    """A file's stamp: its size, time and inode. It changes when the file is written or replaced."""
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 
@@ -108,9 +108,10 @@ def file_info(path: AnyPath) -> FileInfo:
 
 
 def path_from(folder: AnyPath, given: str) -> str | None:
-    """The way from an output folder to a local path, for finding it after both have moved.
+    """The relative path from an output folder to a local file, which holds if both move together.
 
-    None if the way would lead through the root, and so spell out a path that the user did not give.
+    None if it would lead through the root, and so reveal an absolute path that the user did not
+    give.
     """
     if not isinstance(folder, Path):
         return None
@@ -131,12 +132,12 @@ def recorded_places(folder: AnyPath, given: str, relative: str | None) -> list[s
 
 
 def local_path(path: AnyPath) -> Path | None:
-    """For what only a disk can do, such as mapping a file. None for a URL."""
+    """The path if it is local, and None for a URL."""
     return path if isinstance(path, Path) else None
 
 
 def file_stamps(paths: Sequence[AnyPath]) -> list[tuple[int, ...] | None]:
-    """As they are now, and None for what is no file. Many in one remote folder are listed."""
+    """The current stamps, or None for what is no file. One listing replaces many requests."""
     by_folder = defaultdict(list)
     for path in paths:
         if isinstance(path, RemotePath) and path.scheme not in WEB:
@@ -180,7 +181,7 @@ def _in_threads(
 
 
 def write_whole(path: AnyPath, buffers: Iterable[bytes | bytearray | memoryview]) -> None:
-    """Others see all of it or none. It is not synced, so readers must check what they get."""
+    """Write a file atomically. It is not synced, so readers must check what they get."""
     if isinstance(path, RemotePath):
         path.write_bytes(b"".join(buffers))
         return
@@ -201,7 +202,7 @@ def remove(path: AnyPath) -> None:
 
 
 def temporary_beside(path: Path) -> Path:
-    """Random, since processes on different machines may have the same number."""
+    """A temporary name beside `path`. It is random, since process ids repeat across machines."""
     return path.with_name(f"{path.name}.{os.urandom(6).hex()}.tmp")
 
 

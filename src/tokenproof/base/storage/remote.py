@@ -108,17 +108,17 @@ class RemotePath:
         return self._ask(lambda store: store.read(self.url, start, stop))
 
     def write_bytes(self, content: bytes | Path) -> None:
-        """Bytes, or a local file. The object appears whole or not at all."""
+        """Upload bytes or a local file. The object appears whole or not at all."""
         write = partial(store_for(self.scheme).write, self.url, content)
         with_retries(self.url, write, is_upload=True)
 
     def copy_to(self, target: "RemotePath") -> None:
-        """Within one store, without a download."""
+        """Copy within one store, without a download."""
         copy = partial(store_for(self.scheme).copy, self.url, target.url)
         with_retries(target.url, copy, is_upload=True)
 
     def remove(self, paths: list["RemotePath"]) -> None:
-        """Files of this path's store. Those that are missing are no error."""
+        """Delete files from this path's store. A missing file is no error."""
         if paths:
             self._ask(lambda store: store.remove([path.url for path in paths]))
 
@@ -138,7 +138,7 @@ class RemotePath:
         except FileNotFoundError:
             return None
         except Error as error:
-            # S3 and others answer 403 for a missing file. What a user names is asked for directly.
+            # S3 and others answer 403 for a missing file. `as_path` reports a real refusal.
             if self.scheme in WEB and error.finding.code == "storage-denied":
                 return None
             raise
@@ -170,7 +170,7 @@ os.register_at_fork(after_in_child=store_for.cache_clear)
 
 
 class _RemoteFile(io.RawIOBase):
-    """Reads ahead ever further while reading stays in order. A negative size is an unknown one."""
+    """Doubles its read-ahead while reads are sequential. A negative size means unknown."""
 
     def __init__(self, path: RemotePath, size: int) -> None:
         self._path, self._size = path, size

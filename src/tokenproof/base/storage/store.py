@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 PATIENCE_SECONDS = 35.0
 _LONGEST_PAUSE_SECONDS = 2.0
 _LEAST_UPLOAD_ATTEMPTS = 3
-# How long in all a server may have us wait with Retry-After.
+# The longest total wait that a server may ask for with Retry-After.
 _MOST_ASKED_SECONDS = 600
 _LOGIN = re.compile(r"(?<=://)[^/\s]*:[^\s]*@(?=[^@\s]*(\s|$))|(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(?i)(https?://[^\s?#]*)[?#]\S*")
@@ -27,7 +27,7 @@ _KEY_HINTS = {
 
 
 class Status(NamedTuple):
-    """Named as in `os.stat_result`. The time is a number that changes with the content."""
+    """Like `os.stat_result`. `st_mtime_ns` is no time, but a checksum of the file's version."""
 
     st_size: int
     st_mtime_ns: int
@@ -61,7 +61,7 @@ class Store(Protocol):
         """The object appears whole or not at all."""
 
     def copy(self, source: str, target: str) -> None:
-        """Inside the store. The target appears whole or not at all."""
+        """Copy within the store. The target appears whole or not at all."""
 
     def remove(self, urls: list[str]) -> None: ...
 
@@ -72,14 +72,14 @@ def redacted(text: str) -> str:
 
 
 def is_storage_error(error: object) -> bool:
-    """Whether a remote store failed. Asking it for anything more would only be slow."""
+    """Whether a remote store failed. If so, further requests would only time out."""
     return isinstance(error, Error) and error.finding.code.startswith("storage-")
 
 
 def with_retries(
     url: str, request: Callable[[], Result], patience: float | None = None, is_upload: bool = False
 ) -> Result:
-    """No library's own message is passed on, since some quote the signed request."""
+    """Retry a request for `patience` seconds. Libraries' messages are hidden: some hold secrets."""
     attempt, least = 0, _LEAST_UPLOAD_ATTEMPTS if is_upload else 1
     patience = PATIENCE_SECONDS if patience is None else patience
     pause, where, started, asked = 0.1, Where(redacted(url)), time.monotonic(), 0.0
@@ -93,8 +93,7 @@ def with_retries(
             hint = _KEY_HINTS.get(url.partition(":")[0], "Check the login or signature in the URL.")
             raise Error("storage-denied", f"Access was refused ({refusal}).", where, hint) from None
         except Transient as failure:
-            # The time allowed for retries starts at the first failure, not at the start of the
-            # request.
+            # An upload may take long, so its time for retries starts at the first failure.
             if is_upload and attempt == 1:
                 started = time.monotonic()
             waited, wait = time.monotonic() - started, failure.asked_seconds

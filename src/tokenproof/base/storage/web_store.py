@@ -27,11 +27,11 @@ _SKIPPED_AT_ONCE = 1 << 20
 
 class WebStore:
     def __init__(self) -> None:
-        # From a server without ranges: each thread's open answer, its URL, and how far it is read.
+        # For servers without ranges: each thread's open response, with its URL and position.
         self._stream = threading.local()
 
     def status(self, url: str) -> Status:
-        """By a GET of one byte: a signed URL refuses HEAD, and only this shows if ranges work."""
+        """Uses a GET of one byte: signed URLs refuse HEAD, and a GET shows whether ranges work."""
         with _translating(url), _get(url, "0-0") as answer:
             headers, has_ranges = answer.headers, answer.status in (206, 416)
         size = headers.get("Content-Range" if has_ranges else "Content-Length", "")

@@ -28,10 +28,7 @@ class BltExample(Strict):
 
 
 class ArrowFileIteratorState(Strict):
-    """`row_num` counts the rows passed by all workers.
-
-    Above the total, it counts modulo the total.
-    """
+    """`row_num` counts the rows read by all workers. Beyond the total, it wraps around."""
 
     file_path: str | None
     row_num: int

@@ -42,7 +42,7 @@ class ByteDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-defined]
         return np.memmap(self.path, self.dtype, "r")
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickled memmap is a copy of the whole file."""
+        """Leave out the memmap, since pickling it would copy the whole file."""
         return {name: value for name, value in self.__dict__.items() if name != "data"}
 
     def __len__(self) -> int:
@@ -56,7 +56,7 @@ class ByteDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-defined]
     def get_batch(
         self, batch_size: int, device: Any = "cpu", generator: Any = None
     ) -> tuple[Any, Any]:
-        """Random starts, from the one draw that kron-llm makes, so that seeded runs repeat."""
+        """Sample random starts with the same call as kron-llm, so that seeded runs match it."""
         bound = max(1, len(self.data) - self.seq_len - 1)
         starts = torch.randint(0, bound, (batch_size,), generator=generator)
         return self._tensors(starts.cpu().numpy(), device)

@@ -150,7 +150,7 @@ def _replacing(output: Path) -> Iterator[Path]:
 
 
 def _count_of_shape(path: Path, lengths: dict[str, int]) -> int:
-    """The originals parse with fixed lengths, and so refuse any other."""
+    """Count the records, and refuse other lengths than the given ones, as the originals do."""
     widths, count = row_shape(BertSettings(**PRESETS["mlperf"] | lengths)).widths, 0  # type: ignore[arg-type]
     for records in read_table(path, "tfrecord"):
         for name, width in widths.items():

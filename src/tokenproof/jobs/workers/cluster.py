@@ -136,7 +136,7 @@ class _RayPool(Generic[Task, Result]):
         self._most = most
         self.stop = threading.Event()
         self._slot = "GPU" if needs.get("num_gpus") else "CPU"
-        # Keys travel in the object store, since Ray writes a runtime environment to its logs.
+        # Credentials go through the object store, since Ray logs a runtime environment.
         environment = {key: text for key, text in os.environ.items() if key.startswith(_FORWARDED)}
         environment |= _saved_hub_token()
         self._handler = [self._ray.put((environment, pickle.dumps(handler)))]
@@ -192,14 +192,14 @@ class _RayPool(Generic[Task, Result]):
 
 
 def _saved_hub_token() -> dict[str, str]:
-    """`hf auth login` saves it on this machine only. It is sent only if the hub is in use here."""
+    """The token from `hf auth login`, which other nodes lack. Sent only if the hub is used."""
     hub = sys.modules.get("huggingface_hub")
     token = hub.get_token() if hub else None
     return {"HF_TOKEN": token} if token else {}
 
 
 def _knock(address: str) -> None:
-    """Ray itself would keep trying a dead address for many minutes."""
+    """Fail quickly on a dead address, which Ray would retry for many minutes."""
     if address != "auto":
         host, _, port = address.rpartition("://")[2].rpartition(":")
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()

@@ -123,7 +123,7 @@ class Executor:
         return 1 if gpu else max(1, min(self.workers, most or self.workers))
 
     def call(self, work: Callable[[], Result]) -> Result:
-        """One task, which on a cluster keeps its data away from the driver."""
+        """Run one call. On a cluster it runs in a worker, so its data never reaches the driver."""
         with self.pool(_Called(work), most=1) as pool:
             return next(pool.map([None]))
 

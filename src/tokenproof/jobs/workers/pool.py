@@ -64,7 +64,7 @@ def _thread_count() -> int:
 
 
 def _stop_blas_threads() -> None:
-    """Importing NumPy starts OpenBLAS's threads. It stops them at a fork, until it needs them."""
+    """Stop the threads that NumPy's OpenBLAS started, by forking once: it ends them at a fork."""
     with suppress(OSError), warnings.catch_warnings(action="ignore"):
         if (child := os.fork()) == 0:
             os._exit(0)
@@ -192,7 +192,7 @@ def _fork(handler: Callable[[Any], Any], pipes: tuple[int, int, int]) -> int:
 
 
 def _spawn(pipes: tuple[int, int, int]) -> int:
-    """posix_spawn, so that both kinds of worker are plain process ids."""
+    """Start a fresh interpreter. posix_spawn returns a plain process id, as `_fork` does."""
     code = (
         f"import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
         f"import sys; sys.path[:] = {[str(entry) for entry in sys.path]!r}; "

@@ -1,4 +1,4 @@
-"""Settings for a process that is ours alone: a worker, or the command line."""
+"""Settings for a process that runs only tokenproof: a worker, or the command line."""
 
 import gc
 import os
@@ -31,7 +31,7 @@ def tune_process() -> None:
 
 
 def release_freed_memory() -> None:
-    """Loading a large tokenizer leaves hundreds of megabytes freed, which each fork would hold."""
+    """Return freed memory to the system, or each fork would hold what loading a tokenizer freed."""
     if sys.platform != "linux":
         return
     import ctypes
