@@ -148,3 +148,12 @@ def test_an_expanded_glob_after_text_is_refused(check):
 def test_the_tokenizer_can_begin_to_load_before_numpy_is_imported(kind):
     code = f"import sys, tokenproof.prepare.{kind}.prepare; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_lack_of_memory_is_exit_2(out, monkeypatch):
+    def exhausted(*_, **__):
+        raise MemoryError
+
+    monkeypatch.setattr("tokenproof.inputs.corpus.Corpus.ledger", exhausted)
+    status, [finding] = findings_of(f"prepare tokens {STORIES} -o {out} --workers 1")
+    assert (status, finding["code"]) == (2, "out-of-memory")

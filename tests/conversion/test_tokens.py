@@ -287,3 +287,14 @@ def test_verify_says_when_a_source_has_changed_or_is_gone(tmp_path, out):
     assert codes(tokenproof.verify(out)) == ["input-changed"]
     shutil.rmtree(data)
     assert codes(tokenproof.verify(out)) == ["inputs-missing"]
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [('{"document": "two"}', "no entry"), ('{"document": 2, "split": "extra"}', "The split must")],
+)
+def test_a_damaged_line_of_a_list_is_placed(entry, cause, tmp_path, out):
+    listed = write(tmp_path / "drop.jsonl", f'{{"document": 1}}\n{entry}\n')
+    finding = refused(prepared(tmp_path / "data"), out, exclude=listed)
+    assert (finding.code, finding.where.file, finding.where.line) == ("bad-list", str(listed), 2)
+    assert cause in finding.message

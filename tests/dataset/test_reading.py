@@ -162,3 +162,14 @@ def test_chats_with_other_template_options_are_not_joined(options, is_refused, t
             tokenproof.convert([tmp_path / "a", tmp_path / "b"], out)
     else:
         assert tokenproof.convert([tmp_path / "a", tmp_path / "b"], out).ok
+
+
+def test_a_file_that_is_replaced_between_opening_and_reading(out):
+    tokenproof.prepare_tokens([{"text": "old"}], out, workers=1)
+    opened = tokenproof.open_dataset(out)["train"]
+    write(out / "other", b"new\xff").replace(out / "train.bin")
+    with pytest.raises(tokenproof.Error) as caught:
+        _ = opened[0].text
+    finding = caught.value.finding
+    assert (finding.code, finding.where.file) == ("file-replaced", str(out / "train.bin"))
+    assert tokenproof.open_dataset(out)["train"][0].text == "new"

@@ -12,7 +12,7 @@ import pytest
 from pyarrow import parquet
 
 import tokenproof
-from tests.helpers import jsonl, manifest, prose, refusal, stored_texts, write
+from tests.helpers import codes, jsonl, manifest, prose, refusal, stored_texts, write
 from tokenproof.base.storage.remote import RemotePath
 
 A, B, C = (jsonl(prose(seed, 3)) for seed in range(3))
@@ -237,6 +237,28 @@ def test_no_file_goes_into_both_splits(inputs, val_input, options, tmp_path, out
     (tmp_path / "link.jsonl").symlink_to(write(tmp_path / "in/sub/b.jsonl", B))
     assert is_quiet(tokenproof.prepare_tokens(inputs, out, val_input=val_input, **options))
     assert (stored_texts(out), stored_texts(out, "val")) == (prose(0, 3), prose(1, 3))
+
+
+@pytest.mark.parametrize(
+    ("train", "cause"),
+    [({"a.jsonl": A, "b.jsonl": B}, "b.jsonl"), ({"a.jsonl": A + B}, "Left 3 documents out")],
+)
+def test_what_was_given_for_both_splits_is_named(train, cause, tmp_path, out):
+    for name, data in train.items():
+        write(tmp_path / "in" / name, data)
+    val = write(tmp_path / "other.jsonl", B)
+    [finding] = tokenproof.prepare_tokens(tmp_path / "in", out, val_input=val, workers=1).findings
+    assert (finding.code, cause in finding.message) == ("splits-separated", True)
+    apart = {"val_input": write(val, C), "workers": 1, "overwrite": True}
+    assert codes(tokenproof.prepare_tokens(tmp_path / "in", out, **apart)) == []
+
+
+def test_much_text_beside_records(tmp_path, out):
+    write(tmp_path / "in/a.jsonl", jsonl([BOOK] * 7000))
+    write(tmp_path / "in/book.txt", BOOK * 6000)
+    finding = refusal(tmp_path / "in", out, workers=1)
+    assert (finding.code, finding.where.file) == ("formats-mixed", str(tmp_path / "in"))
+    assert "book.txt" in finding.message
 
 
 def test_files_that_are_named_are_read_as_told(tmp_path, out):

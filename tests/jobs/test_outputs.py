@@ -122,3 +122,10 @@ def test_an_old_output_in_a_bucket_stays_whole_until_the_new_one_is(options, tmp
         "manifest.json",
         *report.stats["files"],
     }
+
+
+def test_an_output_that_is_a_file():
+    write(Path("out"), "someone's")
+    status, [finding] = findings_of(TOKENS)
+    assert (status, finding["code"], finding["location"]) == (2, "output-not-folder", "out")
+    assert Path("out").read_text() == "someone's"

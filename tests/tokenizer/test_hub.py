@@ -91,3 +91,12 @@ def test_an_unknown_name(hub_server, out):
 def test_a_settings_file_that_cannot_be_fetched_is_not_taken_as_absent(hub_server, out):
     hub_server.files["tokenizer_config.json"] = 400
     assert hub_server.prepare("org/model", out)["findings"][0]["code"] == "hub-unreachable"
+
+
+def test_a_check_names_the_files_that_it_could_not_fetch(hub_server):
+    hub_server.files["config.json"] = 400
+    found = {each["code"]: each for each in hub_server.check("org/model")["findings"]}
+    assert "for config.json" in found["files-unreachable"]["message"]
+    del hub_server.files["config.json"]
+    found = {each["code"] for each in hub_server.check("org/model")["findings"]}
+    assert "files-unreachable" not in found

@@ -231,8 +231,9 @@ def test_the_width_of_bytes_is_evident(tmp_path):
     ids=range(4),
 )
 def test_an_unclear_width_is_asked_for_and_never_guessed(tmp_path, data):
-    with pytest.raises(tokenproof.Error, match="`dtype`"):
+    with pytest.raises(tokenproof.Error, match="`dtype`") as caught:
         tokenproof.verify(write(tmp_path / "ids.bin", data))
+    assert caught.value.finding.code == "dtype-unknown"
 
 
 @every_layout
@@ -266,3 +267,23 @@ def test_a_pickle_is_never_run(tmp_path):
     assert faults(tmp_path / "ids.npy") == ["unsupported-value"]
     np.save(tmp_path / "ids.npy", np.array(flat(DOCS), np.uint16))
     assert faults(tmp_path / "ids.npy") == []
+
+
+def test_a_file_without_ids(tmp_path):
+    header = np.array([20240520, 1, *[0] * 254], "<i4")
+    path = write(tmp_path / "web_train_000001.bin", header.tobytes())
+    [finding] = found(path)
+    assert (finding.code, finding.where.file) == ("no-tokens", str(path))
+    assert faults(llmc(tmp_path, DOCS)) == []
+
+
+def test_a_name_that_may_be_a_split_or_a_topic(tmp_path):
+    bare(tmp_path, DOCS)
+    doubtful = bare(tmp_path, documents(1), split="dev_docs")
+    [finding] = found(tmp_path, "warning")
+    assert (finding.code, "dev_docs.bin" in finding.message) == ("split-guessed", True)
+    with pytest.raises(tokenproof.Error) as caught:
+        tokenproof.open_dataset(tmp_path)
+    assert caught.value.finding.code == "split-guessed"
+    doubtful.rename(tmp_path / "val.bin")
+    assert found(tmp_path, "warning") == []

@@ -145,8 +145,9 @@ def test_what_cannot_be_checked_raises(prepared):
     with pytest.raises(tokenproof.Error, match="No such file"):
         verify(prepared / "nothing")
     edit_manifest(prepared, lambda written: written.update(version=2))
-    with pytest.raises(tokenproof.Error, match="Upgrade"):
+    with pytest.raises(tokenproof.Error, match="Upgrade") as caught:
         verify(prepared)
+    assert caught.value.finding.code == "manifest-version"
 
 
 def test_an_unfinished_folder_is_not_ok(tmp_path):

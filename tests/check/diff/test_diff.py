@@ -157,6 +157,7 @@ def test_width_and_leading_axes_do_not_count_but_nothing_is_broadcast(tmp_path, 
 
 def test_a_field_on_one_side_only(diff):
     report = diff(arrays(), {**arrays(), "extra": np.zeros(COUNT)})
+    assert codes(report)[-1] == "fields-differ"
     assert "only B has extra" in report.findings[-1].message
 
 
@@ -201,6 +202,9 @@ def test_our_folders_split_by_split(tmp_path):
         tokenproof.prepare_tokens(records, tmp_path / name, layout=layout, val=val)
     report = tokenproof.diff(tmp_path / "a", tmp_path / "b")
     assert (report.ok, report.stats["records_compared"]) == (True, 50)
+    assert codes(report) == ["forms-matched"]
+    assert "delimiter before each document" in report.findings[0].message
+    assert codes(tokenproof.diff(tmp_path / "a", tmp_path / "a")) == []
     assert "split-missing" in codes(tokenproof.diff(tmp_path / "a", tmp_path / "c"))
 
 

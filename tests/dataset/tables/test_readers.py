@@ -165,3 +165,12 @@ def test_hdf5_reads_no_other_file(tmp_path):
     with h5py.File(tmp_path / "b.h5", "w") as file:
         file.create_dataset("a", (4,), "u1", external=[(str(tmp_path / "other.h5"), 0, 4)])
     assert refusal(tmp_path / "b.h5").code == "unsupported-value"
+
+
+def test_fields_of_unequal_length(tmp_path):
+    save_hdf5(path := tmp_path / "a.hdf5", {"ids": np.ones((3, 4)), "label": np.ones(2)})
+    [finding] = tokenproof.verify(path).findings
+    assert (finding.code, finding.where.file) == ("fields-uneven", str(path))
+    assert "{'ids': 3, 'label': 2}" in finding.message
+    save_hdf5(path, {"ids": np.ones((3, 4)), "label": np.ones(3)})
+    assert tokenproof.verify(path).ok

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -44,3 +45,23 @@ def test_a_cluster_is_never_started(address, monkeypatch, out):
     monkeypatch.setenv("RAY_ADDRESS", address.format(*free_ports(1)))
     assert refusal(STORIES, out, executor="ray").code == "cluster-unreachable"
     assert not out.exists()
+
+
+class TaskFailed(Exception):
+    cause = ModuleNotFoundError("No module named 'tokenproof'")
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [((("0.0.1", []), None), "has tokenproof 0.0.1"), (TaskFailed, "cannot run tokenproof")],
+)
+def test_a_node_without_this_release(answer, cause, monkeypatch, out):
+    ray = mock.MagicMock()
+    for name in ("ray", "ray.util.scheduling_strategies"):
+        monkeypatch.setitem(sys.modules, name, ray)
+    node = {"Alive": True, "Resources": {"CPU": 1}, "NodeID": "1", "NodeManagerAddress": "second"}
+    ray.nodes.return_value, ray.get.side_effect = [node], [answer]
+    ray.exceptions.RayTaskError = TaskFailed
+    finding = refusal(STORIES, out, executor="ray")
+    assert finding.code == "cluster-unsuited"
+    assert f"The node second {cause}" in finding.message

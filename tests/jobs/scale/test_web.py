@@ -69,8 +69,8 @@ class Handler(BaseHTTPRequestHandler):
     def send_file(self, data):
         server, span = self.server, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         fault = next(server.faults, None)
-        if fault == 503:
-            self.answer(503)
+        if fault in (400, 503):
+            self.answer(fault)
         elif fault == 429:
             self.answer(429, headers={"Retry-After": "1"})
         elif span and server.has_ranges:
@@ -154,6 +154,13 @@ def test_short_and_misplaced_ranges(job, web, out):
     web.most_bytes, web.faults = 3000, iter([None, None, "from the start"] * 12)
     job.run(urls(web, job), out)
     assert outputs(out) == outputs(job.local)
+
+
+def test_a_rejected_request_is_not_retried(job, web, out):
+    web.faults = iter([400])
+    finding = refusal(url := urls(web, job)[0], out, workers=1)
+    assert (finding.code, finding.where.file) == ("storage-error", url)
+    assert "400" in finding.message
 
 
 def test_a_server_that_asks_us_to_wait_is_given_that_time(job, web, out, monkeypatch):

@@ -6,9 +6,10 @@ import sys
 import pytest
 
 from tests.dataset.tables.examples import parsed
-from tests.helpers import write
+from tests.helpers import codes, write
 from tests.prepare.bert.cases import CASES, RECORDED, digest
 from tokenproof.compat.mlperf.flags import main
+from tokenproof.compat.mlperf.scripts import wikipedia
 
 
 def create(case, vocab, outputs, *more):
@@ -100,6 +101,13 @@ def test_wikipedia_pre_train_and_check_part(base, capsys):
     assert main([*check, f"{base}/train/1.pkl", "--is_eval=True"]) == 0
     assert main([*check, f"{RECORDED}/tinygrad/train/1.pkl.gz"]) == 1
     assert main([*check, f"{base}/train/1.pkl", "--max_predictions_per_seq=20"]) == 2
+
+
+def test_wikipedia_keeps_a_part_that_is_there(base):
+    assert codes(wikipedia("pre-train", "1")) == []
+    kept = write(base / "train/1.pkl", "earlier")
+    assert codes(wikipedia("pre-train", "1")) == ["output-kept"]
+    assert kept.read_text() == "earlier"
 
 
 def test_wikipedia_pre_eval(base, monkeypatch):

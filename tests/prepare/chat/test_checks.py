@@ -13,7 +13,7 @@ from pyarrow import parquet
 import tokenproof
 from tests.check.tokenizer import folders
 from tests.helpers import codes, leaking, manifest, write
-from tests.prepare.chat.conversations import chat, lines, many, stored
+from tests.prepare.chat.conversations import chat, lines, many, spans, stored
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +155,29 @@ def test_faults_in_other_tools_tables(code, row_of, original, model, tmp_path):
     report = tokenproof.verify(table(original, tmp_path, row_of), tokenizer=model)
     assert [each.code for each in report.findings if each.severity == "fault"] == [code]
     assert report.findings[0].where.record is not None
+
+
+def without_reply(number):
+    def row_of(ids, mask):
+        replies, kept = list(spans(mask)), np.array(mask)
+        if len(replies) > 1:
+            kept[slice(*replies[number])] = 0
+        return labelled(ids, kept)
+
+    return row_of
+
+
+@pytest.mark.parametrize(
+    ("row_of", "code", "severity"),
+    [
+        (lambda ids, _: labelled(ids, [1] * len(ids)), "all-trained", "note"),
+        (without_reply(0), "replies-untrained", "note"),
+        (without_reply(-1), "replies-untrained", "warning"),
+    ],
+)
+def test_masks_that_may_be_meant(row_of, code, severity, original, model, tmp_path):
+    [finding] = tokenproof.verify(table(original, tmp_path, row_of), tokenizer=model).findings
+    assert (finding.code, finding.severity) == (code, severity)
 
 
 def test_tables_that_are_no_chat_data_raise_no_alarm(original, model, tmp_path):

@@ -277,3 +277,10 @@ def test_a_column_of_the_type_json_is_decoded_and_keeps_its_nulls(verbose, tmp_p
     tokenproof.prepare_chat(tmp_path / "a.parquet", out, verbose)
     tokenproof.prepare_chat(records, tmp_path / "plain", verbose)
     assert shown(out) == shown(tmp_path / "plain") and '"x": null' in shown(out)[0]
+
+
+def test_a_conversation_of_too_many_messages(model, tmp_path, out):
+    source = write(tmp_path / "a.jsonl", lines([chat("a", "b"), chat(*"ab" * 1001)]))
+    finding = refused(source, out, model)
+    assert (finding.code, finding.where.line) == ("conversation-too-large", 2)
+    assert "2,000 messages" in finding.message

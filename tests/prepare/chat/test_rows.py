@@ -157,3 +157,14 @@ def test_resuming_and_mixing_with_plain_text(folders, model, out):
     assert next(resumed).y.tolist() == next(loader).y.tolist()
     with pytest.raises(tokenproof.Error, match="other data"):
         tokenproof.load({folders / "plain": 1, out: 1}, 400, 2).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("layout", "length", "expected"),
+    [("parquet", 1024, []), ("parquet", 1025, ["trainer-would-cut"]), ("bin", 1025, [])],
+)
+def test_rows_that_trl_would_cut(layout, length, expected, model, tmp_path, out):
+    tokenproof.prepare_chat([SHORT], tmp_path / "short", model)
+    [(ids, _)] = stored(tmp_path / "short")
+    long = chat("a", "b" * (1 + length - len(ids)))
+    assert codes(tokenproof.prepare_chat([long], out, model, layout=layout)) == expected

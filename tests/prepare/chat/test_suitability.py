@@ -37,3 +37,10 @@ def test_a_special_token_in_many_replies_needs_a_choice(model, out):
     assert "special_tokens='parse'" in refused(records, out, model).hint
     tokenproof.prepare_chat(records, out, model, special_tokens="text")
     assert len(shown(out)) == 20
+
+
+def test_a_model_without_a_template(tmp_path, out):
+    model = model_folder(tmp_path / "model")
+    (model / "chat_template.jinja").unlink()
+    finding = refused(many(3), out, model)
+    assert (finding.code, str(model) in finding.where.file) == ("template-missing", True)

@@ -169,6 +169,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, monkeypatch, change
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "params.json", json.dumps({"entropy_model": ARGS | changes}))
     torch.save(weights, tmp_path / "consolidated.pth")
-    with pytest.raises(tokenproof.Error, match=cause):
+    with pytest.raises(tokenproof.Error, match=cause) as caught:
         load_entropy_model(tmp_path)
+    assert caught.value.finding.code == "bad-model"
     assert not (tmp_path / "ran").exists()

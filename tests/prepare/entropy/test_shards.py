@@ -164,8 +164,9 @@ def test_bad_shards_are_a_fault_for_verify_and_an_error_for_patch(tmp_path, row,
 
 
 def test_no_shards_and_impossible_values(tmp_path):
-    with pytest.raises(tokenproof.Error, match="no entropy shards"):
+    with pytest.raises(tokenproof.Error, match="no entropy shards") as caught:
         tokenproof.patch_stats(tmp_path)
+    assert caught.value.finding.code == "no-shards"
     shard = write_shard(tmp_path / "shard", {name: row * 2 for name, row in FP32.items()})
     assert codes(tokenproof.verify(shard))[0] == "entropies-out-of-range"
 
@@ -179,6 +180,12 @@ def test_calibrate_finds_the_threshold_for_a_mean(size):
     assert tokenproof.patch_stats(SHARD, threshold=threshold).stats["patches"] == patches
     with pytest.raises(tokenproof.Error, match="No threshold"):
         tokenproof.patch_calibrate(SHARD, size=500)
+
+
+def test_calibrate_warns_if_equal_entropies_leave_no_near_threshold(tmp_path):
+    shard = write_shard(tmp_path / "shard", {n: np.ones_like(row) for n, row in FP32.items()})
+    assert codes(tokenproof.patch_calibrate(shard)) == ["size-missed"]
+    assert codes(tokenproof.patch_calibrate(SHARD)) == []
 
 
 def test_view_shows_boundaries_and_keeps_text_as_text(tmp_path, out):

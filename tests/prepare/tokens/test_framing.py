@@ -84,6 +84,7 @@ def test_widths_that_cannot_be(options, code, source, out, bpe):
         ({"add_bos_token": False}, {}, ["bos-differs"]),
         ({}, {"layout": "llmc"}, ["bos-differs"]),
         ({}, {"layout": "llmc", "eot": "none"}, []),
+        ({}, {"layout": "llmc", "eot": "none", "dtype": "uint32"}, ["reader-unsuited"]),
         ({}, {"layout": "datatrove"}, ["bos-differs"]),
         ({}, {"layout": "megatron", "no_bos": True}, []),
         ({"eos_token": CLOSE}, {}, ["delimiter-ends-turn"]),
