@@ -1,6 +1,6 @@
-"""Converting into rows with a mask: chat data, or any data under --pack.
+"""Converts into rows with a mask: chat data, or any data under --pack.
 
-Without --pack, packed rows stay as they are, less their excluded sequences.
+Without --pack, packed rows are kept, apart from their excluded sequences.
 """
 
 from collections.abc import Iterator
@@ -127,7 +127,7 @@ class ChatConversion(Conversion):
 
 
 def _require_one_format(settings: dict[str, ChatSettings]) -> None:
-    """The manifest records one format, which must be true of all the data."""
+    """Raise if the chat formats differ, since the manifest can record only one."""
     formats = {
         path: {
             "chat templates": (own.template, own.tool_template),
@@ -164,7 +164,7 @@ def _kept_sequences(part: Part, documents: range) -> Rows:
 
 
 def _kept_pieces(part: Part, documents: range, length: int) -> Iterator[Rows]:
-    """A longer document is cut. A piece's first token is not trained, since nothing leads to it."""
+    """Cut documents into pieces of `length`. A piece's first token has no context: it is masked."""
     split = part.kept
     bounds = split.indexed.bounds(documents.start, documents.stop)
     counts = -(-np.diff(bounds) // length)
@@ -183,7 +183,7 @@ def _kept_pieces(part: Part, documents: range, length: int) -> Iterator[Rows]:
 
 def _require_packable(parts: list[Part], length: int, may_cut: bool) -> None:
     tokenizer = None
-    with suppress(Error):  # It may be gone, and only its config.json is wanted.
+    with suppress(Error):  # The tokenizer is optional here: only its config.json is read.
         tokenizer = parts[0].split.tokenizer.get()
     if tokenizer and tokenizer.file:
         require_packable(tokenizer.file)

@@ -1,4 +1,4 @@
-"""`convert`: from arguments to a recipe. All that can be refused is, before anything is written."""
+"""`convert`: checks its arguments and builds a recipe, before anything is written."""
 
 import os
 import time
@@ -38,7 +38,7 @@ from tokenproof.jobs.run import JobInputs, run
 from tokenproof.jobs.workers.executor import Executor, JobKeywords
 from tokenproof.jobs.workspace import short_digest
 
-# Converting checks the ids and the delimiter itself, and `verify` still finds a leak afterwards.
+# These faults of `verify` do not stop a conversion: it checks them itself, or they stay visible.
 _FOUND_ELSEWHERE = ("id-out-of-range", "no-delimiters", "no-tokens", "val-in-train", "not-checked")
 
 
@@ -129,7 +129,7 @@ def convert(
 
 @contextmanager
 def _about_input_dtype() -> Iterator[None]:
-    """Everywhere else --dtype is the type of what is read. Here it is that of the output."""
+    """Reword hints that name --dtype. In `convert`, that is the output's type, not the input's."""
 
     def renamed(option: Option) -> Option:
         return option._replace(flag="--input-dtype") if option.flag == "--dtype" else option
@@ -149,7 +149,7 @@ def _opened(
     eot: str | int | None,
     is_absolute: bool,
 ) -> list[Dataset]:
-    """Files that record no tokenizer get that of a folder beside them, to be checked against."""
+    """Open the datasets. One without a tokenizer is checked against another dataset's."""
     places = [as_path(name).absolute() if is_absolute else as_path(name) for name in names]
     datasets = [find_dataset(place, tokenizer, dtype, eot) for place in places]
     require_compatible(datasets)
@@ -168,7 +168,7 @@ def _opened(
 
 
 def _known_tokenizer(datasets: list[Dataset]) -> LazyTokenizer | None:
-    """That of the first folder that records one."""
+    """The tokenizer of the first folder that records one."""
     named = datasets[0].lazy_tokenizer.named
     folders = (folder for dataset in datasets for folder in dataset.folders)
     tokenizers = (LazyTokenizer(named, folder.path, folder.manifest) for folder in folders)
@@ -211,7 +211,7 @@ def _require_sound(dataset: Dataset, eot: str | int | None, allow_cut: bool) -> 
 
 
 def _exclude(parts: list[Part], exclude: DocumentList | None) -> str | None:
-    """Takes the listed documents out of their parts, and returns a digest of them."""
+    """Mark the listed documents as excluded in their parts, and return a digest of the list."""
     if exclude is not None:
         listed = listed_in(exclude, [part.split for part in parts])
         for part, excluded in zip(parts, listed, strict=True):

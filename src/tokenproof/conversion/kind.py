@@ -1,4 +1,4 @@
-"""Converted folders in the table of kinds."""
+"""The `DataKind`s of converted folders."""
 
 import msgspec
 

@@ -18,14 +18,14 @@ class PartEntry(msgspec.Struct):
 
     dataset: str
     split: str
-    # The numbers of the manifest's inputs that open it: its own manifest, or its files of ids.
+    # Indexes into the manifest's inputs: the source's own manifest, or else its files of ids.
     inputs: list[Count]
     dtype: str
     # The id that shows where documents end, in files without an index.
     boundary: int | None
     # The delimiter that these documents have, if it may be moved to suit the new layout.
     delimiter: Delimiter | None
-    # Added to the number of a document's record or, if that is not known, to its own number.
+    # The offset added to a document's record number, or to its own number if it has no record.
     first_record: Count
     has_records: bool
 
@@ -68,8 +68,8 @@ class TokenContents(msgspec.Struct):
 
 
 class ConvertedChatSettings(ChatSettings, frozen=True, kw_only=True):
-    """Those of the first source that has any, and a digest of the excluded sequences."""
+    """The settings of the first source that has a template, and a digest of the exclusions."""
 
     exclude: str | None = None
-    # Under --pack: what was packed. Its documents then have another order than their sources.
+    # Under --pack, the kind of data that was packed. Packing changes the order of documents.
     repacked: Literal["tokens", "chat"] | msgspec.UnsetType = msgspec.UNSET

@@ -24,15 +24,15 @@ from tokenproof.jobs.manifest import FILENAME
 
 @dataclass
 class Part:
-    """One split of one dataset. `folder` is set if that is ours."""
+    """One split of one source dataset. `folder` is set if the dataset has a manifest."""
 
     split: Split
     folder: Folder | None
     # The delimiter that these documents have, if it may be moved to suit the new layout.
     delimiter: Delimiter | None = None
-    # The id that ends each document, be it a delimiter or a token of the tokenizer's template.
+    # The id that ends each document: a delimiter, or a token that the tokenizer itself adds.
     end_id: int | None = None
-    # The number of the output's first record that belongs to this part's dataset.
+    # The number, in the output, of the first record of this part's dataset.
     first_record: int = 0
     # The sorted numbers of the documents to leave out.
     excluded: Positions = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -45,7 +45,7 @@ class Part:
         if folder:
             return cls(split, folder, delimiter, folder.end_id)
         if delimiter and split.ids.ends is not None:
-            # An index shows the documents, which may have no delimiter at all.
+            # With an index, the documents need not have a delimiter at all.
             at_start = Delimiter(delimiter.id, comes_first=True).share_in(split.ids)
             at_end = Delimiter(delimiter.id, comes_first=False).share_in(split.ids)
             is_there = max(at_start, at_end) > 0.5 or split.eot is not None
@@ -68,9 +68,9 @@ class Part:
         return without(self.split, self.excluded)
 
     def records(self, documents: Positions) -> Positions:
-        """Of documents of `kept`, in the output's numbering.
+        """The output's record numbers for documents of `kept`.
 
-        A document whose record is not known stands for itself.
+        A document whose record is not known counts as a record of its own.
         """
         if (index := self.kept.records) is not None:
             return self.first_record + index.at(documents)
@@ -79,7 +79,7 @@ class Part:
         return self.first_record + documents
 
     def files(self) -> tuple[list[AnyPath], list[AnyPath]]:
-        """Its manifest or else its files of ids, and then all its other files."""
+        """The files that open it (its manifest, or its files of ids), and all its other files."""
         if self.folder:
             return [self.folder.path / FILENAME], list(self.split.listed)
         data = [file.known_as for file in self.split.ids.files]
@@ -119,7 +119,7 @@ def inputs_and_lineage(parts: list[Part], output: AnyPath) -> tuple[list[Input],
 
 
 def moved_path(relative: str | None, folder: AnyPath, output: AnyPath) -> str | None:
-    """A path from a source's folder, as a path from the output."""
+    """Rebase a path that is relative to a source's folder, so that it is relative to `output`."""
     return path_from(output, f"{folder}/{relative}") if relative and local_path(folder) else None
 
 

@@ -49,7 +49,7 @@ class ConvertFigures(OutputFigures, kw_only=True):
     splits: dict[str, dict[str, int]]
     tokens: int
     excluded: int
-    # Token data has the first, and chat data the second.
+    # Token data has `end_id`, and chat data has `pad_id`.
     end_id: int | UnsetType | None = UNSET
     pad_id: int | UnsetType = UNSET
     fill: float | UnsetType = UNSET  # For packed rows.
@@ -119,7 +119,7 @@ class Conversion(Recipe):
             # A part's documents are counted under its first file of ids.
             own = entries[listed.inputs[0] + bool(part.folder) :]
             own[0].records = own[0].documents = len(part.split)
-            # A damaged source must not come out as a folder whose hashes all match.
+            # Check the source's hashes, or its damage would be hidden behind new, valid ones.
             for (path, recorded), entry in zip(part.split.listed.items(), own, strict=False):
                 if entry.sha256 != recorded.sha256:
                     cause = "The file's SHA-256 is not the one in its manifest."

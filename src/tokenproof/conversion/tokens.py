@@ -117,7 +117,7 @@ def _texts(part: Part, documents: range) -> tuple[Positions, Positions, int]:
 def _framed(
     part: Part, starts: Positions, stops: Positions, delimiter_first: bool
 ) -> Iterator[NDArray[Any]]:
-    """The ids to write. Neighbours with a delimiter between them are copied as one stretch."""
+    """The ids to write. Adjacent documents with a delimiter between them are copied together."""
     delimiter = [np.array([part.delimiter.id])] if part.delimiter else []
     is_apart = starts[1:] - stops[:-1] != len(delimiter)
     for first, stop in pairwise([0, *(np.flatnonzero(is_apart) + 1).tolist(), len(starts)]):
@@ -132,7 +132,7 @@ def _framed(
 def _chosen_dtype(
     parts: list[Part], tokenizer: RecordedTokenizer, layout: Layout, given: str | None
 ) -> str:
-    """What `prepare tokens` would choose, unless the sources are of this layout and one type."""
+    """The sources' id type if they all have this layout, or else that of `prepare tokens`."""
     stored = [part.split.ids for part in parts]
     widest = max((each.dtype for each in stored), key=lambda dtype: dtype.itemsize)
     keeps_layout = all((p.split.layout, p.split.ids.dtype) == (layout, widest) for p in parts)
@@ -166,7 +166,7 @@ def require_one_framing(parts: list[Part]) -> None:
 
 
 def _require_leading_token(parts: list[Part], layout: Layout) -> None:
-    """Without a delimiter to move, a BOS token before each document will do."""
+    """Raise unless each document has a delimiter to move to its front, or starts with BOS."""
     for part in parts:
         if part.delimiter is None:
             leading = Delimiter(int(part.split.ids.read(0, 1).sum()), comes_first=True)

@@ -137,12 +137,12 @@ def _count(part: _SourcePart) -> int:
 
 
 def _records_of(part: _SourcePart) -> DocumentIndex | None:
-    """None for a source of release 0.2 that needs its inputs to tell, if they are gone."""
+    """Each document's record. None for a source of release 0.2 whose inputs are gone."""
     return part.source.records if part.entry.has_records else CountingIndex(len(part.source), 0)
 
 
 def _chosen(part: _SourcePart, step: int) -> Iterator[Positions]:
-    """The records of every `step`th document and of the last, some at a time."""
+    """The records of every `step`th document and of the last one, in groups of one task."""
     if (index := _records_of(part)) is None:
         return
     documents = np.union1d(np.arange(0, len(index), step), [len(index) - 1])

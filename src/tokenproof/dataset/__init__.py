@@ -1,1 +1,1 @@
-"""Stored ids, ours or another tool's: a `Dataset` has `Split`s, which a layout reads and writes."""
+"""Reads and writes stored token ids. A `Dataset` has `Split`s, each stored in a layout."""

@@ -1,4 +1,4 @@
-"""Stored data of any kind. `opening.find_dataset` makes one from a path."""
+"""`Dataset`: stored data of any kind. `opening.find_dataset` makes one from a path."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,12 +17,12 @@ from tokenproof.dataset.tables.files import TableFile
 from tokenproof.jobs.manifest import Manifest
 from tokenproof.tokenizer.tokenizer import Tokenizer
 
-# The kinds of data that have no manifest. With one, the kind is its recipe.
+# The kinds of data without a manifest. If there is a manifest, its recipe names the kind.
 TOKEN_FILES, TABLES = "token files", "tables"
 
 
 class Splits(Mapping[str, Split]):
-    """A split's files are opened when it is first used, so a damaged one hides no other."""
+    """Opens each split on first use, so that a damaged split does not block the others."""
 
     def __init__(
         self, names: Iterable[str] = (), open_split: Callable[[str], Split] | None = None
@@ -49,18 +49,18 @@ class Splits(Mapping[str, Split]):
 
 @dataclass(repr=False)
 class Dataset:
-    """Documents of ids by split, and whatever is known of how they were made.
+    """Tokenized documents by split, and what is known about how they were made.
 
-    Data that is no documents of ids has `tables`, but no splits.
+    Data that is not documents of ids, such as BERT samples, has `tables` but no splits.
     """
 
     path: AnyPath
     kind: str
     splits: Splits = field(default_factory=Splits)
     manifest: Manifest | None = None
-    # What the manifest says about a folder of ids.
+    # Set if this is a folder of ids with a manifest.
     folder: Folder | None = None
-    # Without a manifest: the files of ids, and the folders of ours that any of them lie in.
+    # Without a manifest: each split's files, and any prepared folders that contain them.
     files: dict[str, list[AnyPath]] = field(default_factory=dict)
     parents: list[Folder] = field(default_factory=list)
     # Files whose records have named fields, which `diff` compares field by field.
@@ -73,7 +73,7 @@ class Dataset:
 
     @property
     def folders(self) -> list[Folder]:
-        """The folders of ours that its files come from."""
+        """The prepared or converted folders that the dataset's files belong to."""
         return [self.folder] if self.folder else self.parents
 
     @property
@@ -95,7 +95,7 @@ class Dataset:
         return next(iter(self.require_ids().splits.values()))
 
     def split(self, name: str | None = None) -> Split:
-        """Without a name: the training data, or the files that were named, whatever they are."""
+        """The named split. The default is train, or the only split if `path` names files."""
         names = list(self.require_ids().splits)
         if len(names) == 1 and not self.path.is_dir():
             self._require_no_other_split(name, names[0])
@@ -108,11 +108,11 @@ class Dataset:
         return self.splits[name]
 
     def _require_no_other_split(self, wanted: str | None, only: str) -> None:
-        """Raise if a file or a glob was named, and its names contradict the split asked for."""
+        """Raise if `path` is a file or a glob whose names show a split other than `wanted`."""
         if wanted is None:
             return
         said = only if self.folder else plain_split(self.files[only][0])
-        # A glob stands for a dataset, whose files without a split word are its training data.
+        # Among the files of a glob, those whose names show no split are training data.
         if said is None and not data_file(self.path).is_file():
             said = only
         if said not in (None, wanted):
@@ -122,7 +122,7 @@ class Dataset:
 
 
 def require_compatible(datasets: Sequence[Dataset]) -> None:
-    """Data for one model must have one tokenizer, and one sign for a document's end."""
+    """Raise unless all the datasets have the same tokenizer and the same delimiter."""
     folders = [folder for dataset in datasets for folder in dataset.require_ids().folders]
     require_one_tokenizer(LazyTokenizer(None, each.path, each.manifest) for each in folders)
     for ours, theirs in pairwise(folder for folder in folders if not folder.has_mask):

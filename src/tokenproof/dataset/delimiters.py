@@ -1,4 +1,4 @@
-"""Which id parts the documents of a dataset, and where they are if no index says."""
+"""Finds the id that separates documents, and their boundaries if there is no index."""
 
 import re
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from tokenproof.tokenizer.vocabulary import Vocabulary, literal_id, vocabulary_o
 _GPT2_END = 50_256
 _DOCUMENTS_SAMPLED = 2_000
 _FEWEST_DOCUMENTS = 5
-# A script that looks up a token which is not there gets the unknown one.
+# These are never taken as delimiters. A script that looks up a missing token gets <unk>.
 _NO_DELIMITER = re.compile(r"(?i)\W*(unk|unknown|pad|padding|mask)(_token)?\W*")
 
 
@@ -27,14 +27,14 @@ class Delimiter:
     comes_first: bool
 
     def found_at(self, stored: StoredTokens, bounds: Positions) -> NDArray[np.bool_]:
-        """For each document between these bounds, whether it has the delimiter in its place."""
+        """For each document in `bounds`, whether it starts or ends with the delimiter, as due."""
         found = np.diff(bounds) > 0
         edges = bounds[:-1] if self.comes_first else bounds[1:] - 1
         found[found] = stored.take(edges[found]) == self.id
         return found
 
     def share_in(self, stored: StoredTokens) -> float:
-        """The share of the first documents that have it in its place."""
+        """The share of the first 2,000 documents that have the delimiter where it belongs."""
         bounds = stored.bounds(0, _DOCUMENTS_SAMPLED)
         return float(self.found_at(stored, bounds).sum() / max(1, len(bounds) - 1))
 
@@ -88,7 +88,7 @@ def delimiter_candidates(lazy: LazyTokenizer, eot: str | int | None) -> list[int
 
 
 def evident_delimiter(stored: StoredTokens, comes_first: bool) -> int | None:
-    """The id that the data itself shows to be the delimiter, if it does."""
+    """Guess the delimiter from the ids alone. None if no id clearly is one."""
     if stored.ends is not None and (token := _at_most_edges(stored)) is not None:
         return token
     if stored.dtype.itemsize == 1:
@@ -106,7 +106,7 @@ def _at_most_edges(stored: StoredTokens) -> int | None:
     filled = np.diff(bounds) > 0
     for edges in (bounds[1:][filled] - 1, bounds[:-1][filled]):
         ids, counts = np.unique(stored.take(edges), return_counts=True)
-        # A full stop ends most documents too, but it also stands inside them.
+        # A full stop ends most documents too, but unlike a delimiter it also occurs inside them.
         if len(edges) >= _FEWEST_DOCUMENTS and counts.max() > 0.5 * len(edges):
             token = int(ids[counts.argmax()])
             stop = min(int(bounds[-1]), SLICE_ITEMS)
@@ -116,7 +116,7 @@ def _at_most_edges(stored: StoredTokens) -> int | None:
 
 
 def with_documents(stored: StoredTokens, delimiter: Delimiter | None) -> StoredTokens:
-    """Without an index, this reads every id, and keeps eight bytes for each document."""
+    """Index the documents by their delimiters. This reads every id, unless there is an index."""
     if stored.ends is not None or delimiter is None:
         return stored
     after = 0 if delimiter.comes_first else 1
@@ -129,7 +129,7 @@ def with_documents(stored: StoredTokens, delimiter: Delimiter | None) -> StoredT
 
 
 def without_frame(ids: list[int], delimiter: Delimiter | None, frame: Vocabulary) -> list[int]:
-    """A document's ids without its delimiter, and without what the tokenizer puts around a text."""
+    """A document's ids without its delimiter, and without added tokens such as BOS."""
     if delimiter and delimiter.comes_first and ids[:1] == [delimiter.id]:
         ids = ids[1:]
     elif delimiter and ids[-1:] == [delimiter.id]:

@@ -1,4 +1,4 @@
-"""`open_dataset`: what users see of a dataset. See docs/reading.md."""
+"""`open_dataset`, the public view of a dataset. See docs/reading.md."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from tokenproof.dataset.dataset import Dataset
 from tokenproof.dataset.opening import open_dataset_of_ids
 from tokenproof.dataset.split import Split
 
-# The keywords of `open_dataset`, which the errors of its results may name.
+# Errors that are raised later, while reading, may name these keywords of `open_dataset`.
 _KEYWORDS = dict.fromkeys(["tokenizer", "dtype", "eot"])
 
 
@@ -56,7 +56,7 @@ class Document:
 
     @property
     def text(self) -> str:
-        """A token document's text is without its delimiter, and without BOS and its like."""
+        """The decoded text. For token data, the delimiter and tokens such as BOS are left out."""
         with errors_name_keywords(_KEYWORDS):
             return self._split.text(self.number)
 

@@ -1,7 +1,7 @@
-"""Whether ids fit the width and the tokenizer that were named.
+"""Checks that stored ids match the integer width and the tokenizer that the user named.
 
-A tokenizer's own ids, decoded and encoded again, come back the same. Another tokenizer's ids stand
-for jumbled word pieces, which it would have cut differently.
+With the right tokenizer, decoding the ids and encoding the text again gives the same ids. With the
+wrong one, they decode to jumbled word pieces, which it then splits differently.
 """
 
 from itertools import groupby, pairwise
@@ -36,7 +36,7 @@ def unfit_tokenizer(stored: StoredTokens, tokenizer: Tokenizer | None) -> list[F
 
 
 def _changed_share(stored: StoredTokens, tokenizer: Tokenizer) -> float:
-    """Of neighbouring ids in a sample, the share that encoding their text again does not give."""
+    """The share of adjacent id pairs in a sample that are lost by decoding and encoding again."""
     special = set(tokenizer.special_ids)
     pairs = changed = 0
     for start in range(0, len(stored), max(_WINDOW_IDS, len(stored) // _WINDOWS)):

@@ -25,7 +25,7 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 
 @dataclass(frozen=True, kw_only=True)
 class Folder:
-    """Each kind of data fills this in from its own settings and contents."""
+    """What all folders of ids have in common. Each `DataKind` fills it in from its manifest."""
 
     path: AnyPath
     manifest: Manifest
@@ -38,8 +38,8 @@ class Folder:
     origins: list[OriginEntry]
     # The share that --val held out. Equal documents are then never in two splits.
     val: float | None = None
-    # The id that was added to each document, and the id that ends each, which may be the
-    # tokenizer's own.
+    # `delimiter` is the id that was added to each document. `end_id` is the id that ends each one,
+    # which the tokenizer itself may have added.
     delimiter: int | None = None
     end_id: int | None = None
     is_in_parts: bool = False
@@ -66,12 +66,12 @@ class Folder:
         return LAYOUTS[self.layout_name]
 
     def outputs(self, split: str) -> list[OutputEntry]:
-        """The split's files in the layout, and then its list of sources."""
+        """The split's layout files, followed by its `.sources` file."""
         sources = [entry for entry in self.manifest.outputs if entry.name == sources_name(split)]
         return [*chain.from_iterable(self._parts(split)), *sources]
 
     def split_of(self, file: AnyPath) -> str | None:
-        """The split whose only file of ids this is. One shard of several is not the split."""
+        """The name of the split whose only file of ids is `file`. None for one shard of several."""
         for split in self.counts:
             names = [entry.name for entry in self.outputs(split)]
             if [name for name in names if name.endswith(self.layout.suffixes)] == [file.name]:

@@ -1,7 +1,7 @@
-"""The columns of a trainer's table or batch, as sequences of ids with a mask.
+"""Reads the columns of a trainer's table or batch as sequences of ids with a loss mask.
 
-Every column that may say what is trained, or where a sequence begins, is either read or refused.
-Padding is left out.
+A column that may affect what is trained, or where a sequence begins, is either read or refused.
+Padding is removed.
 """
 
 import re
@@ -23,23 +23,23 @@ _MASK_NAME = re.compile(
     r"(?:(?:loss|labels?|assistant(?:_tokens)?|completion|response|answer|output|target|train|action)_)?"
     r"masks?|loss_weights?"
 )
-# A list under such a name is about the ids, even if it has another length.
+# A list column with such a name describes the ids, even if its length differs from theirs.
 _ABOUT_IDS = re.compile("mask|label|position")
 _NUMBERINGS = ("attention_mask", "seq_idx")
 _WITHOUT_EFFECT = ("token_type_ids", "special_tokens_mask", "input_mask", "word_ids")
 # DPOTrainer's columns, under today's names and its earlier ones. RewardTrainer has no prompt.
 _PAIR_SUFFIXES = ("_ids", "_input_ids")
-# A tagger has fewer classes than this, and no vocabulary has so few ids.
+# Labels below this are taken for a tagger's classes, since no vocabulary is so small.
 _MOST_CLASSES = 200
 
 
 class TableRows(NamedTuple):
-    """Some records of a table. Each is one row, and a preference pair is two."""
+    """A batch of a table's records as rows. A record gives one row, and a preference pair two."""
 
     rows: Rows
     has_mask: bool
     is_packed: bool
-    # What `verify` reports about them, and why they cannot be loaded or converted.
+    # The findings for `verify`, and the reason, if any, why `load` and `convert` refuse the rows.
     findings: list[Finding]
     refusal: Finding | None = None
     # False for the data of a classifier, a tagger or a masked language model.
@@ -88,7 +88,7 @@ def read_rows(path: AnyPath, records: Records, first: int) -> TableRows:
 
 
 class _Columns:
-    """Hands out the columns of some records, and remembers which were taken."""
+    """Gives access to a batch's columns, and records which were read, to find the unread ones."""
 
     def __init__(self, path: AnyPath, records: Records, first: int, ids_name: str) -> None:
         self.path, self.records, self.first = path, records, first
@@ -111,7 +111,7 @@ class _Columns:
         return is_numeric and bool(is_alike.mean() > 0.5)
 
     def is_scalar(self, name: str) -> bool:
-        """A list that went through a CSV file is one text, and does not count."""
+        """Whether the column has one value per record. A list that CSV stored as text does not."""
         column = self.records.columns.get(name)
         if column is None or np.diff(column.offsets).max() > 1:
             return False
@@ -150,7 +150,7 @@ class _Columns:
 
 
 def _sequence_starts(columns: _Columns, is_real: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """For each id that is no padding, whether any column says that a new sequence begins there."""
+    """For each id that is not padding, whether a new sequence starts there inside a row."""
     is_first = np.zeros(int(is_real.sum()) + 1, bool)
     is_first[_offsets_without_padding(columns.ids.offsets, is_real)] = True
     is_first = is_first[:-1]
@@ -205,7 +205,7 @@ def _sequences(
 
 
 def _without_filler_sequences(rows: Rows) -> Rows:
-    """Collators fill up a packed row with sequences that are one untrained id, repeated."""
+    """Drop the padding of packed rows: sequences that only repeat one untrained id."""
     is_filler = np.zeros(len(rows.sources), bool)
     trained = np.diff(np.flatnonzero(rows.mask).searchsorted(rows.offsets))
     for number in np.setdiff1d(np.flatnonzero(trained == 0), rows.row_offsets).tolist():
@@ -225,7 +225,7 @@ def _label_fault(
         record = columns.ids.offsets.searchsorted(is_other.argmax(), "right") - 1
         start, stop = columns.ids.offsets[record : record + 2]
         is_next = labels[start : stop - 1] == ids[start + 1 : stop]
-        # A row's last label may be that of a token which the row no longer has.
+        # The last label is not compared, since the token that it predicts may have been cut off.
         if is_next[is_trained[start : stop - 1]][:-1].all():
             message = "These labels are already moved on by one token, which trainers do again."
             return columns.fault("labels-shifted", message, is_other, hint)

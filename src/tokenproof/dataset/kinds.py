@@ -1,6 +1,6 @@
-"""The table of kinds of data. Each kind's own package says how to open and verify it.
+"""The registry of data kinds. Each kind's own package says how to open and verify it.
 
-The table holds the names of modules, so that opening token data imports no other kind's code.
+The registry holds module names, so that opening one kind does not import the others.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from tokenproof.dataset.tables.columns import Records
 from tokenproof.dataset.tables.files import TableFile, read_table
 from tokenproof.jobs.manifest import CONVERTED_CHAT, CONVERTED_TOKENS, Manifest
 
-# By the name of the recipe, as a manifest has it.
+# The keys are the recipe names that manifests record.
 _KINDS = {
     "tokens": "prepare.tokens.kind:TokenKind",
     "chat": "prepare.chat.kind:ChatKind",
@@ -26,12 +26,12 @@ _KINDS = {
 
 
 class DataKind:
-    """A kind is stored either as documents of ids, in a `Folder`, or as tables.
+    """How to open and verify one kind of data, which is stored as a `Folder` of ids or as tables.
 
-    This base class stands for data of no known kind.
+    The base class itself is used for data of unknown kind.
     """
 
-    # The flags of `verify` that only this kind uses, and what it calls itself in a message.
+    # The flags of `verify` that only this kind uses, and the kind's name in messages.
     own_flags: tuple[str, ...] = ()
     noun = ""
     has_tokenizer = True
@@ -43,7 +43,7 @@ class DataKind:
         return []
 
     def find(self, path: AnyPath, tables: list[TableFile]) -> list[TableFile]:
-        """Its tables at a path without a manifest. `tables` are those that lie right there."""
+        """This kind's tables at a path without a manifest. `tables` are all tables found there."""
         return []
 
     def read(self, table: TableFile) -> Iterator[Records]:
@@ -53,17 +53,17 @@ class DataKind:
         return False
 
     def padded_like(self, records: Records, model: Records) -> Records:
-        """For `diff`: records that lack their padding, at the widths of the other side's."""
+        """For `diff`: pad `records` to the widths of `model`, a batch from the other side."""
         return records
 
     def missing(self, path: AnyPath) -> Error | None:
-        """The error for one of its own flags, if the data is of another kind."""
+        """The error to raise if one of `own_flags` is given for data of another kind."""
         return None
 
     def verify(self, run: Any) -> list[Finding]:
-        """Takes a `Verification`, and returns the findings that a changed input would explain.
+        """Run this kind's checks. `run` is a `Verification`.
 
-        It adds all others to the run.
+        Findings that a changed input could explain are returned. All others are added to `run`.
         """
         raise NotImplementedError
 

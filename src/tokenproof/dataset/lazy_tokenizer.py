@@ -24,7 +24,7 @@ from tokenproof.tokenizer.tokenizer_file import TokenizerFile, tokenizer_from
 
 @dataclass(frozen=True)
 class LazyTokenizer:
-    """The one that the user named, or else the one that a folder's manifest records."""
+    """Loads the tokenizer that the user named, or else the one that the manifest records."""
 
     named: StrPath | Tokenizer | None = None
     folder: AnyPath | None = None
@@ -61,7 +61,7 @@ class LazyTokenizer:
         return self._loaded
 
     def saved_copy(self) -> bytes | None:
-        """The tokenizer.json that a folder keeps if its tokenizer was passed as an object."""
+        """The folder's own tokenizer.json, which it has if `prepare` got a loaded tokenizer."""
         assert self.manifest and self.folder
         if all(entry.name != TOKENIZER for entry in self.manifest.outputs):
             return None
@@ -79,7 +79,7 @@ class LazyTokenizer:
         return tokenizer
 
     def _require_recorded(self, tokenizer: Tokenizer) -> None:
-        """A file with another hash may be the same tokenizer, saved again."""
+        """Raise unless it matches the manifest. A re-saved copy with another hash passes."""
         assert self.manifest
         sha256 = tokenizer.file.sha256 if tokenizer.file else None
         try:
@@ -109,7 +109,7 @@ class LazyTokenizer:
 
 
 def require_one_tokenizer(tokenizers: Iterable[LazyTokenizer]) -> None:
-    """Of those that a manifest records."""
+    """Raise unless all the tokenizers that manifests record are the same."""
     by_hash = {}
     for each in tokenizers:
         if each.manifest and each.is_recorded:
@@ -124,7 +124,7 @@ def require_one_tokenizer(tokenizers: Iterable[LazyTokenizer]) -> None:
 
 
 def _are_same(first: LazyTokenizer, other: LazyTokenizer) -> bool:
-    """Files with different hashes may be one tokenizer, saved twice. That needs both at hand."""
+    """Compare by behaviour, since re-saving changes the hash. False if either cannot be loaded."""
     try:
         ours, theirs = (replace(each, named=None).require() for each in (first, other))
     except Error:

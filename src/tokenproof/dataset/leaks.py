@@ -16,7 +16,7 @@ SHORTEST_TOKENS = 8
 
 
 def leak_into_train(train: StoredTokens, held_out: StoredTokens, name: str) -> list[Finding]:
-    """Memory grows with the held-out documents alone."""
+    """Report held-out documents that are also in `train`. Memory grows only with `held_out`."""
     first_with: dict[bytes, int] = {}
     copies: Counter[bytes] = Counter()
     lengths = set()

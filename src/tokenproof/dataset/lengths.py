@@ -1,4 +1,4 @@
-"""The spread of a split's document lengths."""
+"""Statistics and a histogram of a split's document lengths."""
 
 from collections import Counter
 

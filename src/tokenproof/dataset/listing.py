@@ -23,7 +23,7 @@ _OFTEN_TOPICS = ("test", "dev", "eval")
 
 
 def data_file(path: AnyPath) -> AnyPath:
-    """The file of ids that a name stands for: an index, a metadata file or a prefix will do."""
+    """The file of ids that `path` refers to. It may name an index, a metadata file or a prefix."""
     if path.suffix in (".index", ".metadata"):
         return path.with_suffix("")
     if path.suffix == ".idx" or (path.is_file() and head_of(path).startswith(megatron.MAGIC)):
@@ -32,7 +32,7 @@ def data_file(path: AnyPath) -> AnyPath:
 
 
 def files_by_split(files: list[AnyPath]) -> dict[str, list[AnyPath]]:
-    """The files in splits by their names, and in order."""
+    """Group the files into splits by their names, each in numeric order."""
     files = [file for file in files if not _SAMPLE_MAP.search(file.name)] or files
     splits: dict[str, list[AnyPath]] = {split: [] for split in SPLIT_ORDER}
     for file, named in _named(sorted(files, key=numeric_order)).items():
@@ -41,7 +41,7 @@ def files_by_split(files: list[AnyPath]) -> dict[str, list[AnyPath]]:
 
 
 def doubtful_splits(splits: dict[str, list[AnyPath]]) -> list[Finding]:
-    """A warning about files such as dev_docs.bin, whose split word may be about their topic."""
+    """Warn about names such as dev_docs.bin, where "dev" may be a topic and not a split."""
     if "train" not in splits or len(splits) == 1:
         return []
     named = _named(file for files in splits.values() for file in files)
@@ -64,7 +64,7 @@ def require_clear_splits(splits: dict[str, list[AnyPath]], hint: str) -> None:
 
 
 def plain_split(file: AnyPath) -> str | None:
-    """The split that the name of a file or its folder leaves no doubt about."""
+    """The split that the name of a file or its folder clearly states, if any."""
     own, folder = split_named(file.name), split_named(file.parent.name)
     if own and (own.split == "train" or own.is_last or not split_named("_".join(own.topic))):
         return own.split
@@ -79,7 +79,7 @@ def _is_doubtful(named: NamedSplit, training_topics: set[tuple[str, ...]]) -> bo
 
 
 def files_of_ids(path: AnyPath) -> list[AnyPath]:
-    """Of a folder, a glob or a single name."""
+    """The files of ids that a folder, a glob or a single name refers to."""
     if path.is_file() or _is_prefix(path):
         return [data_file(path)]
     if found := {data_file(file) for file in members(path) if file.name.endswith(id_suffixes())}:

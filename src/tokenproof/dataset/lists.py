@@ -39,9 +39,9 @@ class _Entry(msgspec.Struct):
 
 
 def listed_in(given: DocumentList, datasets: Sequence[Split]) -> list[Positions]:
-    """For each of these, its listed documents in order.
+    """For each of `datasets`, the sorted numbers of its documents that the list names.
 
-    Entries of other splits are passed over, and so are those of a mixture's other datasets.
+    Entries for other splits, or for other datasets of a mixture, are ignored.
     """
     found, listed = Discovery(), [set[int]() for _ in datasets]
     if isinstance(given, str | os.PathLike) or (given := list(given)):  # type: ignore[assignment]
@@ -60,12 +60,12 @@ class _ListReader:
         self._by_path: dict[str, list[int]] = defaultdict(list)
         for place, each in enumerate(datasets):
             self._by_path[real_name(each.dataset)].append(place)
-        # For each dataset and split that the list names, the places of those that it stands for.
+        # From a dataset and split that the list names to the matching indexes in `_datasets`.
         self._owners: dict[tuple[str | None, str], list[int]] = {}
         self._strangers: set[str] = set()
 
     def read(self, file: Input) -> list[tuple[int, int]]:
-        """The place of each listed document's dataset, and its number there."""
+        """For each listed document, the index of its dataset and its number in that dataset."""
         reader = Reader(RecordOptions(input_format="json", fields=_Entry.__struct_fields__))
         reader.missing_flags = ("--on-error", "--encoding", "--include")
         with Corpus([file], reader) as corpus:
@@ -91,7 +91,7 @@ class _ListReader:
         return [(place, entry.document) for place in same]
 
     def _find_owners(self, entry: _Entry, split: str) -> list[int]:
-        """From the first entry that names a dataset."""
+        """The indexes of the datasets that an entry refers to. The caller caches the result."""
         in_split = [n for n, each in enumerate(self._datasets) if each.name == split]
         if entry.dataset is None:
             if entry.sha256 or len(self._by_path) == 1:
@@ -99,7 +99,7 @@ class _ListReader:
         elif named := self._by_path.get(real_name(entry.dataset)):
             return [place for place in named if place in in_split]
         elif entry.sha256 or os.path.exists(entry.dataset):
-            # A dataset may have moved since the list was made. Then its hashes show which it is.
+            # The dataset may have moved since the list was made. Then the hash identifies it.
             moved = [n for n in in_split if entry.sha256 and _holds(self._datasets[n], entry)]
             if in_split and not moved:
                 self._strangers.add(entry.dataset)
@@ -110,7 +110,7 @@ class _ListReader:
 
 
 class ListFile:
-    """The file that --list names. It is made early, so that a refusal comes before a long run."""
+    """The file that --list names. Create it first, so that a bad path fails before a long run."""
 
     def __init__(self, name: StrPath, *inputs: object) -> None:
         self.path = as_path(name)
@@ -125,7 +125,7 @@ class ListFile:
 
 
 def _is_list(head: bytes) -> bool:
-    """Other records may have a field `document` too, but hardly beside nothing but a list's."""
+    """Whether a file begins like a document list. A field `document` alone does not show that."""
     line = head.decode("utf-8-sig", "replace").partition("\n")[0]
     try:
         entry = _parsed(line)

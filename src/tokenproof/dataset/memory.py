@@ -105,7 +105,7 @@ def _records(data: Any, most_rows: int | None) -> tuple[Iterator[Records], Itera
 
 
 def _is_arrow_dataset(data: Any) -> bool:
-    """One with a transform makes its rows as they are asked for, so its table is not the data."""
+    """False for a dataset with a transform, whose rows differ from those in its Arrow table."""
     datasets = sys.modules.get("datasets")
     is_dataset = datasets is not None and isinstance(data, datasets.Dataset)
     return is_dataset and data.format["type"] != "custom"
@@ -126,7 +126,7 @@ def _in_groups(rows: Iterator[dict[str, Any]]) -> Iterator[Records]:
 
 
 def _left_as_it_was(data: Any) -> AbstractContextManager[Any]:
-    """Reading moves our loader on, and a shuffling DataLoader draws from torch's generator."""
+    """Undo the side effects of reading: our loader's position, or torch's random state."""
     if isinstance(data, Iterator) and hasattr(data, "load_state_dict"):
         stack = ExitStack()
         stack.callback(data.load_state_dict, data.state_dict())  # type: ignore[attr-defined]
@@ -158,7 +158,7 @@ def _has_length(value: Any, count: int) -> bool:
 
 
 def _with_plain_boundaries(batch: dict[str, Any]) -> dict[str, Any]:
-    """What a batch says about its sequences as a whole becomes a number for each id."""
+    """Turn a batch's `cu_seqlens` or 4D attention mask into a sequence number for each id."""
     edges = next((batch[name] for name in _EDGES if name in batch), None)
     batch = {name: value for name, value in batch.items() if not name.startswith("cu_seq")}
     if edges is not None:
@@ -171,7 +171,7 @@ def _with_plain_boundaries(batch: dict[str, Any]) -> dict[str, Any]:
 
 
 def _numbered(square: NDArray[Any]) -> NDArray[np.int64]:
-    """From a mask of what each token may see: a sequence begins where the last token is hidden."""
+    """Sequence numbers from a 2D mask. One begins where a token cannot see the token before it."""
     is_added_to_scores = square.min() < 0
     sees = square == 0 if is_added_to_scores else square != 0
     is_start = np.ones(sees.shape[:2], bool)
@@ -181,7 +181,7 @@ def _numbered(square: NDArray[Any]) -> NDArray[np.int64]:
 
 
 def _unshifted(row: dict[str, Any]) -> dict[str, Any]:
-    """`shift_labels` are each token's next one, so the last of them is one more id."""
+    """Turn `shift_labels` into plain `labels`. The last target becomes one more input id."""
     if "shift_labels" not in row:
         return row
     targets = np.asarray(row.pop("shift_labels"))

@@ -1,4 +1,4 @@
-"""The one way to open stored data: telling what kind a path stands for."""
+"""Opens stored data: finds out which kind of dataset a path holds."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -57,7 +57,7 @@ def find_dataset(
     dtype: DTypeLike | None = None,
     eot: str | int | None = None,
 ) -> Dataset:
-    """A manifest decides if there is one, and otherwise the files' names and first bytes do."""
+    """Open by the manifest if there is one, and otherwise by the files' names and first bytes."""
     width = None if dtype is None else as_dtype(dtype)
     with system_errors(path):
         if ours := _find_ours(path, tokenizer):
@@ -89,7 +89,7 @@ def find_dataset(
 
 
 def _find_ours(path: AnyPath, tokenizer: StrPath | Tokenizer | None) -> Dataset | None:
-    """Our folder, or one of its splits if `path` is a file that its manifest lists."""
+    """Open a folder with a manifest, or one split of it if `path` is that split's file of ids."""
     is_folder = path.is_dir()
     place = path if is_folder else path.parent
     if not is_manifest(place / FILENAME):
@@ -117,7 +117,7 @@ def _find_ours(path: AnyPath, tokenizer: StrPath | Tokenizer | None) -> Dataset 
 
 def _require_manifest(path: AnyPath) -> None:
     if (path / FILENAME).exists():
-        read_manifest(path)  # This says what is wrong with it.
+        read_manifest(path)  # This raises an error that says what is wrong with it.
     cause = "There is no manifest, so this is not a whole output."
     hint = Hint("Prepare it again with {--overwrite}, or name a file to check it alone.")
     raise damaged(path, "manifest-missing", cause, hint)
@@ -139,7 +139,7 @@ def _has_token_files(path: AnyPath) -> bool:
 
 
 def _find_tables(path: AnyPath, is_width_given: bool) -> list[TableFile]:
-    """Empty for token files, and for anything unknown. Numbers in names sort as numbers."""
+    """The tables at `path`, in numeric order. Empty for token files and unknown formats."""
     if not path.is_file():
         files = sorted(members(path), key=numeric_order)
         if any(map(_is_token_file, files)):

@@ -1,4 +1,4 @@
-"""Gathering sequences into windows of rows, the same for any chunks and any number of workers."""
+"""Packs sequences into rows, a window of tokens at a time, whatever the chunks and workers."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ class Packer:
 def best_fit_decreasing(lengths: list[int], capacity: int) -> list[list[int]]:
     """The longest goes first, each into the fullest row that has room for it.
 
-    Rows are then put back in the order of the input, or unshuffled training would go by length.
+    Rows are then sorted back into input order, or unshuffled training would go from long to short.
     """
     rows: list[list[int]] = []
     rooms: list[tuple[int, int]] = []

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tokenproof.base.arrays import offsets_from
 from tokenproof.dataset.stored import Positions
 
-# The label of a token that is not trained, as torch's cross entropy has it.
+# The label of a token that is not trained: the default `ignore_index` of torch's cross entropy.
 IGNORED = -100
 
 
@@ -30,20 +30,20 @@ class Rows(NamedTuple):
 
     @classmethod
     def joined(cls, parts: list["Rows"]) -> "Rows":
-        """Their sequences, unpacked."""
+        """The sequences of all parts, each as its own row."""
         columns = ((part.ids, part.mask, np.diff(part.offsets), part.sources) for part in parts)
         ids, mask, lengths, sources = map(np.concatenate, zip(*columns, strict=True))
         return cls.unpacked(ids, mask, offsets_from(lengths), sources)
 
     def part(self, first: int, stop: int) -> "Rows":
-        """Those sequences, unpacked."""
+        """The sequences from `first` up to `stop`, each as its own row."""
         offsets = self.offsets[first : stop + 1]
         tokens = slice(offsets[0], offsets[-1])
         ids, mask = self.ids[tokens], self.mask[tokens]
         return self.unpacked(ids, mask, offsets - offsets[0], self.sources[first:stop])
 
     def take(self, sequences: NDArray[np.integer]) -> "Rows":
-        """Those sequences in that order, unpacked."""
+        """The chosen sequences in the given order, each as its own row."""
         if np.array_equal(sequences, np.arange(len(self.sources))):
             return self.part(0, len(sequences))
         starts, stops = self.offsets[sequences], self.offsets[sequences + 1]
@@ -52,7 +52,7 @@ class Rows(NamedTuple):
         return self.unpacked(ids, mask, offsets_from(stops - starts), self.sources[sequences])
 
     def columns(self, is_packed: bool) -> dict[str, tuple[NDArray[Any], Positions]]:
-        """What trainers take, each as its values and the offsets of the rows in them."""
+        """The columns that trainers take. Each is its flat values and the rows' offsets."""
         ids, offsets = self.ids.astype(np.int32), self.offsets[self.row_offsets]
         columns: dict[str, tuple[NDArray[Any], Positions]] = {
             "input_ids": (ids, offsets),

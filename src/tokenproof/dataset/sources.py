@@ -1,4 +1,4 @@
-"""From a stored document to the input, record, line and id that it came from."""
+"""Traces a stored document back to the input, record, line and id that it came from."""
 
 import os
 import warnings
@@ -47,7 +47,7 @@ def sources_name(split: str) -> str:
 
 
 class OriginEntry(msgspec.Struct):
-    """The inputs of one `prepare`. Without `options`, they are another tool's files of ids."""
+    """The inputs of one `prepare` run. Without `options`, they are another tool's token files."""
 
     options: RecordOptions | None
     inputs: list[InputEntry]
@@ -58,7 +58,7 @@ class OriginEntry(msgspec.Struct):
 
     @classmethod
     def of_files(cls, split: str, records: Mapping[AnyPath, int]) -> "OriginEntry":
-        """For another tool's files, each with the number of its documents or rows."""
+        """The origin for another tool's files. `records` has each file's document or row count."""
         inputs = []
         for path, number in records.items():
             place = printable(path.name), split, printable(path), None
@@ -87,7 +87,7 @@ class History:
         return self._records is not None
 
     def records(self, documents: int) -> DocumentIndex | None:
-        """The record of each of the split's documents, of which there must be that many."""
+        """The record number of each document. None unless exactly `documents` are known."""
         if isinstance(self._records, StoredIndex):
             self._records.array.require_length(documents, "the index")
         records = self._records if self._records is not None else self._records_found_again
@@ -96,7 +96,7 @@ class History:
     def sources_of(
         self, records: Positions, findings: list[Finding] | None, lines: bool
     ) -> list[Source]:
-        """Without `findings`, a changed input gives one of Python's warnings."""
+        """The source of each record. Warnings go to `findings`, or else to `warnings.warn`."""
         sources = [Source()] * len(records)
         for number, places in grouped(np.searchsorted(self._firsts, records, "right") - 1):
             if 0 <= number < len(self._inputs):
@@ -112,7 +112,7 @@ class History:
 
     @cached_property
     def _records_found_again(self) -> DocumentIndex | None:
-        """Release 0.2 stored no list of sources."""
+        """Recompute the record numbers from the inputs, since release 0.2 did not store them."""
         origin = self._inputs[0]
         found = older.records_of_split(origin.entries, self._split, self._val, origin.whole_corpus)
         if isinstance(found, range):
@@ -135,7 +135,7 @@ class Origin:
         return {**self.__dict__, "_lookups": {}}
 
     def sources(self, records: Positions, lines: bool) -> list[Source]:
-        """Lines and ids come from the inputs that are there and unchanged."""
+        """Each record's source. It has a line and an id only if its input is still unchanged."""
         sources = [Source()] * len(records)
         for number, places in grouped(np.searchsorted(self._firsts, records, "right") - 1):
             own = (records[places] - self._firsts[number]).tolist()
@@ -167,7 +167,7 @@ class Origin:
                 is_unchanged = self.whole_corpus() is not None
             lookup = RecordLookup(file, self._options, cut_between_characters)
             if is_unchanged and self._options.documents != "file" and self._options.limit is None:
-                # Up to release 0.3, a lone CR ended no line, which gave records other numbers.
+                # Up to release 0.3 a lone CR did not end a line, so its record numbers may differ.
                 is_unchanged = not lookup.find({self.entries[number].records})
             self._lookups[number] = file, lookup if is_unchanged else None
         return self._lookups[number][1]
@@ -204,7 +204,7 @@ def locate(entries: Sequence[InputEntry], folder: AnyPath) -> list[Input | None]
 
 
 def _at_url(url: str, refusing: set[str]) -> RemotePath | None:
-    """A store that refuses or is down joins `refusing`, and is not asked again."""
+    """None if unreachable. A store that fails is added to `refusing`, and is not asked again."""
     store = "/".join(url.split("/")[:3])
     if store in refusing:
         return None
@@ -230,7 +230,7 @@ def _on_disk(entry: InputEntry, folder: AnyPath) -> Path | None:
 
 
 def _name_to_show(entry: InputEntry, found: Input | None) -> str:
-    """An input that was given by a relative path is named by one, from the working folder."""
+    """If the user gave a relative path, the name is relative to the current working folder."""
     if found is None or entry.path is None:
         return from_here(entry.path or entry.name)
     is_relative = not (os.path.isabs(entry.path) or is_url(entry.path))

@@ -35,7 +35,7 @@ from tokenproof.jobs.manifest import OutputEntry
 from tokenproof.tokenizer.tokenizer import BYTES, Tokenizer
 from tokenproof.tokenizer.vocabulary import Vocabulary, vocabulary_of
 
-# A larger index takes too long to read for one answer, and is left to `verify`.
+# A larger index is too slow to check before a single lookup, so only `verify` checks it.
 MOST_CHECKED_BYTES = 256_000_000
 _ENTRIES_AT_ONCE = 100_000
 _INDEX_SUFFIXES = (".index", ".idx", ".rows", ".sources")
@@ -58,16 +58,16 @@ class LayoutFacts(Protocol):
 
 @dataclass
 class TableFacts:
-    """What unpacking a table showed, beside its ids and its mask."""
+    """What was learned while unpacking a table, apart from its ids and its mask."""
 
     # The temporary folder that it was unpacked into, which is removed with this object.
     scratch: object
     records: int = 0
-    # Where each row ends, counted in documents, also if there is no mask.
+    # Where each row ends, counted in documents. Unlike `Split.row_ends`, it is always set.
     row_ends: DocumentIndex | None = None
-    # For each document, the JSON of the conversation that the table has beside it, or nothing.
+    # For each document, its row's conversation as JSON. It is empty if the row has none.
     conversations: StoredTokens | None = None
-    # What is wrong with its columns, by code, and why it cannot be loaded or converted.
+    # Findings about the columns, by code, and the reason why `load` and `convert` refuse it.
     findings: dict[str, Finding] = field(default_factory=dict)
     refusal: Finding | None = None
     # False for the data of a classifier, a tagger or a masked language model.
@@ -81,7 +81,7 @@ class TableFacts:
 
 @dataclass(eq=False, repr=False)
 class Split:
-    """A layout fills in what its files hold, and `Dataset` adds the name and the history.
+    """A layout fills in what the files hold, and the code that opens it adds the other fields.
 
     Pickling a split copies none of its data.
     """
@@ -113,7 +113,7 @@ class Split:
 
     @property
     def parts(self) -> tuple["Split", ...]:
-        """The splits of single datasets that this one consists of."""
+        """The splits that were concatenated to make this one, or else just this one."""
         return (self,)
 
     @cached_property
@@ -137,7 +137,7 @@ class Split:
         return self.delimiter
 
     def require_documents(self) -> None:
-        """Raise unless a sound index, or a delimiter that does occur, shows the documents."""
+        """Raise unless a valid index, or a delimiter that occurs, separates the documents."""
         if self.ids.ends is not None:
             self.ids.ends.check()
             return
@@ -146,7 +146,7 @@ class Split:
             raise self._no_documents()
 
     def require_sound_index(self) -> None:
-        """A damaged index, or list of rows or sources, would name the wrong documents and lines."""
+        """Raise if an index file is damaged, since lookups would give wrong documents and lines."""
         if damage := self._index_damage:
             raise Damaged.of(damage)
 
@@ -160,7 +160,7 @@ class Split:
 
     @property
     def row_index(self) -> DocumentIndex:
-        """Where each row ends, also if each document is a row."""
+        """Where each row ends, counted in documents. Without packing, each document is a row."""
         return CountingIndex(len(self), 1) if self.row_ends is None else self.row_ends
 
     def row_bounds(self, first: int, stop: int) -> Positions:
@@ -173,7 +173,7 @@ class Split:
         return documents._replace(row_offsets=edges - edges[0])
 
     def sequences(self, first: int, stop: int, exact: bool = False) -> Rows:
-        """Those documents with their mask, each as a row. Their `sources` are their numbers."""
+        """Documents `first` up to `stop`, one per row. `sources` holds the document numbers."""
         assert self.mask is not None
         edges = self._rising(self.ids.bounds(first, stop), len(self.ids))
         start, end = int(edges[0]), int(edges[-1])
@@ -225,9 +225,9 @@ class Split:
     def sources(
         self, documents: Sequence[int], findings: list[Finding] | None = None, lines: bool = True
     ) -> list[Source]:
-        """An input that has changed gives no lines or ids, and a warning in `findings`."""
+        """Each document's source. A changed input gives no lines or ids, and adds a warning."""
         self.require_sound_index()
-        # A folder of release 0.2 must read its inputs to tell even the records.
+        # A folder of release 0.2 stores no record numbers, so finding them reads the inputs.
         is_at_hand = self.history is not None and (lines or self.history.is_stored)
         if not is_at_hand or self.history is None or self.records is None:
             return [Source()] * len(documents)
@@ -237,7 +237,7 @@ class Split:
     def entries(
         self, documents: Iterable[int], findings: list[Finding] | None, names_dataset: bool = False
     ) -> Iterator[dict[str, Any]]:
-        """Their lines in a document list."""
+        """The entries of a document list for these documents."""
         place = {"split": self.name} | ({"dataset": self.dataset} if names_dataset else {})
         remaining = map(int, documents)
         while some := list(islice(remaining, _ENTRIES_AT_ONCE)):
@@ -245,7 +245,7 @@ class Split:
                 yield {"document": number, **place, "sha256": self.sha256(number), **source.known()}
 
     def sha256(self, document: int) -> str:
-        """Of its ids as little-endian uint32, so that it is the same for any width."""
+        """The hash of a document's ids as little-endian uint32, whatever their stored width."""
         start, stop = self.span(document)
         digest = hashlib.sha256()
         for first in range(start, stop, SLICE_ITEMS):
@@ -254,7 +254,7 @@ class Split:
         return digest.hexdigest()
 
     def manifest_digest(self) -> str | None:
-        """Covers the ids, the index, the mask and the rows. None without a manifest."""
+        """A hash of the ids, the index, the mask and the rows. None without a manifest."""
         # datatrove's metadata may hold a path, which is no part of the data.
         others = (".sources", ".metadata")
         hashes = [e.sha256 for e in self.listed.values() if not e.name.endswith(others)]
@@ -300,7 +300,7 @@ class Split:
 
 
 def end_to_end(splits: Sequence[Split]) -> Split:
-    """The ids, masks and rows of several files as one split, which has no name or history yet."""
+    """Concatenate the ids, masks and rows of several splits. The result has no name or history."""
     if len(splits) == 1:
         return splits[0]
     require_alike(splits)

@@ -1,4 +1,4 @@
-"""Token ids on disk, seen the same way in every layout."""
+"""Arrays of token ids on disk and their document indexes, independent of the layout."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -46,7 +46,7 @@ class FileArray:
     dtype: np.dtype[Any]
     offset: int
     length: int
-    # Tells this file from one that later takes its name.
+    # Identifies this version of the file, so that a replacement is noticed.
     stamp: tuple[int, ...]
     # If `path` is temporary, the table that it was unpacked from.
     unpacked_from: AnyPath | None = None
@@ -89,10 +89,7 @@ class FileArray:
         return _mapped(self)
 
     def read(self, start: int, stop: int, exact: bool = True) -> NDArray[Any]:
-        """A slice.
-
-        Unless `exact`, a remote file is read ahead, which speeds up reading in order.
-        """
+        """Read a slice. Unless `exact`, a remote file is read ahead, to speed up later reads."""
         values: Any = self.values
         is_own_request = exact and isinstance(values, RemoteArray)
         return np.asarray(values.read(start, stop) if is_own_request else values[start:stop])
@@ -162,7 +159,7 @@ class MemoryIndex:
         return self.values[documents]
 
     def check(self) -> None:
-        """It was made here, so it cannot be damaged."""
+        """An index in memory cannot be damaged."""
 
 
 @dataclass(frozen=True)
@@ -179,11 +176,11 @@ class CountingIndex:
         return documents + self.first
 
     def check(self) -> None:
-        """It stores nothing."""
+        """Nothing is stored, so nothing can be damaged."""
 
 
 class ChainedIndex:
-    """The indexes of several files. `starts` has what is added to the numbers of each."""
+    """The indexes of several files as one. `starts` has the offset to add to each one's values."""
 
     def __init__(self, parts: list[DocumentIndex], starts: list[int]) -> None:
         self._parts, self._starts = parts, starts
@@ -223,7 +220,7 @@ def bounds_in(ends: DocumentIndex, first: int, stop: int) -> Positions:
 
 
 def documents_at(ends: DocumentIndex, positions: Positions) -> Positions:
-    """For each position, the first item that ends after it: a binary search that reads little."""
+    """For each position, the first item that ends after it, by binary search."""
     if isinstance(ends, MemoryIndex):
         return ends.values.searchsorted(positions, "right")
     if isinstance(ends, ChainedIndex):
@@ -239,7 +236,7 @@ def documents_at(ends: DocumentIndex, positions: Positions) -> Positions:
 
 
 class StoredTokens:
-    """Files of ids end to end, and where documents end if an index says so."""
+    """The ids of several files as one array. `ends` is the index of documents, if there is one."""
 
     def __init__(self, files: list[FileArray], ends: DocumentIndex | None) -> None:
         self.files = files
@@ -269,10 +266,7 @@ class StoredTokens:
                 self.release(start, end)
 
     def release(self, start: int, stop: int) -> None:
-        """Unmap the pages of the files that hold these ids.
-
-        They would otherwise count as our memory.
-        """
+        """Unmap the pages that hold these ids, which would count as this process's memory."""
         for file in self.files[
             bisect_right(self.starts, start) - 1 : bisect_left(self.starts, stop)
         ]:
@@ -292,7 +286,7 @@ class StoredTokens:
         return np.where(documents > 0, self.ends.at(np.maximum(documents - 1, 0)), 0)
 
     def spans(self, documents: Positions) -> tuple[Positions, Positions]:
-        """Where each of these starts, and its length."""
+        """The start and the length of each of these documents."""
         starts = self.starts_of(documents)
         return starts, self.starts_of(documents + 1) - starts
 
@@ -302,14 +296,14 @@ class StoredTokens:
         return Where(str(file), record=document, position=position)
 
     def where_at(self, position: int) -> Where:
-        """The place of a position among all the ids: in its document, if there is an index."""
+        """The place of a position in the whole split. With an index, it names the document."""
         if not self.ends:
             return Where(str(self.file_at(position)), position=position)
         document = int(self.documents_at(np.array([position]))[0])
         return self.where(document, position - self.start_of(document))
 
     def start_of(self, document: int) -> int:
-        """The number after the last document gives the end of the ids."""
+        """Where a document starts. One past the last document gives the total number of ids."""
         return int(self.bounds(document, document)[0])
 
     def documents_at(self, positions: Positions) -> Positions:
@@ -318,7 +312,7 @@ class StoredTokens:
         return documents_at(self.ends, positions)
 
     def document_groups(self, tokens: int) -> list[range]:
-        """All documents, in groups of about that many tokens, or more where one is longer."""
+        """Ranges of documents with about `tokens` tokens each. A document is never cut."""
         holders = self.documents_at(np.arange(tokens, len(self), tokens))
         edges = sorted({0, *holders.tolist(), len(self.ends or ())})
         return [range(*pair) for pair in pairwise(edges)]
@@ -346,7 +340,7 @@ def joined(parts: list[StoredTokens]) -> StoredTokens:
 
 
 def id_out_of_range(stored: StoredTokens, start: int, vocabulary_size: int) -> Error:
-    """The error for the first id from `start` on that the vocabulary lacks."""
+    """The error for the first id at or after `start` that is outside the vocabulary."""
     for first, ids in stored.slices(start):
         is_outside = (ids < 0) | (ids >= np.int64(vocabulary_size))
         if is_outside.any():

@@ -110,7 +110,7 @@ def _require_fitting_ids(path: AnyPath, rows: Rows, dtype: np.dtype[Any]) -> Non
 
 
 def _named_after_tables(unpacked: StoredTokens, tokens_in: dict[AnyPath, int]) -> StoredTokens:
-    """The same ids, with each stretch named after the table that it came from."""
+    """The same ids, cut by the table that they came from, so that findings name that table."""
     [whole] = unpacked.files
     files, offset = [], 0
     for path, tokens in tokens_in.items():

@@ -30,7 +30,7 @@ def concat(splits: Sequence[Split]) -> Split:
 
 
 def without(split: Split, documents: Positions) -> Split:
-    """The other documents, numbered from 0 again."""
+    """A view without these documents. The rest are numbered from 0 again."""
     if not len(documents):
         return split
     return Selected(split, np.delete(np.arange(len(split)), documents))
@@ -83,7 +83,7 @@ class Joined(Split):
 
 
 class Selected(Split):
-    """Chosen documents of `parent`, in the order given. Neighbours of one row stay in one row."""
+    """A view of chosen documents of `parent`. Adjacent documents of one row stay in one row."""
 
     def __init__(self, parent: Split, documents: Positions) -> None:
         self.parent, self.documents = parent, documents

@@ -1,4 +1,4 @@
-"""The width of bare ids, told from their bytes when the evidence is clear."""
+"""Guesses the integer width of headerless ids from their bytes."""
 
 import re
 from typing import Any
@@ -28,7 +28,7 @@ def as_dtype(value: DTypeLike) -> np.dtype[Any]:
 
 
 def evident_dtype(path: AnyPath, offset: int = 0) -> np.dtype[Any] | None:
-    """Wide ids show in their high bytes, which are small where their low bytes are not."""
+    """The id type, or None if unclear. High bytes of wide ids are small, and low bytes vary."""
     data = _sample(path, offset)
     for width, name in ((8, "<i8"), (4, "<u4")):
         lanes = _lanes(data, width)
@@ -41,7 +41,7 @@ def evident_dtype(path: AnyPath, offset: int = 0) -> np.dtype[Any] | None:
         return np.dtype("u1")
     lanes = _lanes(data, 2)
     if len(lanes) >= _FEWEST_IDS and _differ(lanes[:, 0], lanes[:, 1]):
-        # Narrow ids in a wider file differ like this too, but then every other id is zero.
+        # Narrow ids stored as uint32 would pass that test too, so compare alternate uint16s.
         pairs = _lanes(data, 4)
         if not _differ(pairs[:, 0], pairs[:, 2]):
             return np.dtype("<u2")

@@ -28,7 +28,7 @@ class Batch:
     position_ids: Any = None
     cu_seqlens: Any = None
     max_seqlen: int | None = None
-    # For each row, the place of its dataset in `Loader.datasets`.
+    # The dataset of each row, as an index into `Loader.datasets`.
     dataset: Any = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -44,8 +44,8 @@ class Batch:
         if self.position_ids is None:
             return inputs
         positions, edges = torch.as_tensor(self.position_ids), torch.as_tensor(self.cu_seqlens)
-        # Most attention goes by the positions. FlashAttention needs the edges for several rows,
-        # and layers with a state need the number of each token's document.
+        # Most attention kernels use the positions. FlashAttention needs the edges if there are
+        # several rows, and recurrent layers need the number of each token's document.
         return inputs | {
             "position_ids": positions,
             "cu_seq_lens_q": edges,
@@ -57,7 +57,7 @@ class Batch:
 
 
 class Drawn(NamedTuple):
-    """Samples of `seq_len + 1` ids. Without `is_trained`, every token is."""
+    """Samples of `seq_len + 1` ids. If `is_trained` is None, every token is trained."""
 
     ids: NDArray[Any]
     # For each token, whether a document or the row begins there.
@@ -79,7 +79,7 @@ class Drawn(NamedTuple):
 
 
 def merged(parts: list[tuple[NDArray[np.int64], Drawn]]) -> Drawn:
-    """Each part comes with the places of its rows, which rise."""
+    """Interleave parts into one. Each part comes with its rows' ascending indexes in the result."""
     if len(parts) == 1:
         return parts[0][1]
     shape = sum(len(rows) for rows, _ in parts), parts[0][1].ids.shape[1]
@@ -109,7 +109,7 @@ def batch_of(drawn: Drawn) -> Batch:
 
 
 def positions_of(is_start: NDArray[np.bool_]) -> tuple[NDArray[np.int64], ...]:
-    """Each token's place in its document, then the documents' edges and lengths in all rows."""
+    """Each token's position in its document, and the documents' flattened edges and lengths."""
     edges = np.concatenate([is_start.ravel().nonzero()[0], [is_start.size]])
     lengths = edges[1:] - edges[:-1]
     positions = edges[:-1].repeat(lengths)

@@ -1,9 +1,9 @@
 """Shuffles that keep neighbouring samples together, so that a bucket is read in large requests.
 
-The whole blocks of a dataset are shuffled, and what is left stays at the end. That sequence is cut
-into windows. Each window is cut into as many stretches as there are lanes, and the stream takes a
-sample from each lane in turn. A rank reads whole lanes, and so fetches only what it uses.
-Saved states rely on these exact functions.
+A dataset's whole blocks are shuffled, and the remainder stays at the end. That sequence is cut into
+windows, and each window into one contiguous stretch per lane. The stream takes a sample from each
+lane in turn. A rank reads whole lanes, so it fetches only what it uses. Saved states rely on these
+exact functions.
 """
 
 from typing import NamedTuple
@@ -14,12 +14,12 @@ from tokenproof.dataset.stored import Positions
 from tokenproof.loader.permutation import permuted
 
 BLOCK_TOKENS, LANES = 1 << 18, 64
-# In the order of release 0.3: the blocks whose samples are mixed.
+# The blocks in a window of `by_windows`, the order of release 0.3.
 WINDOW_BLOCKS = 32
 
 
 class InBlocks(NamedTuple):
-    """`samples[i]` is fetched with all from `firsts[i]` up to `stops[i]`."""
+    """`samples[i]` is fetched together with the samples from `firsts[i]` up to `stops[i]`."""
 
     samples: Positions
     firsts: Positions
@@ -73,9 +73,9 @@ def by_windows(places: Positions, size: int, epochs: Positions, key: str, block:
 
 
 def takers(readers: Positions, rows: int, ranks: int) -> Positions:
-    """The rank that takes each sample, from the rank that fetches its lane. Each row is a step.
+    """Assign each sample to a rank. `readers[step, i]` is the rank that fetches sample i's lane.
 
-    A rank takes up to `rows` of its own. What is left goes to the ranks that have too few.
+    A rank takes up to `rows` samples of its own lanes. The rest go to ranks that have too few.
     """
     keys = (readers + ranks * np.arange(len(readers))[:, None]).ravel()
     counts = np.bincount(keys, minlength=len(readers) * ranks)
@@ -97,7 +97,7 @@ def _with_blocks_shuffled(
 
 
 def _each_permuted(places: Positions, sizes: Positions, rounds: Positions, key: str) -> Positions:
-    """There are only a few different sizes."""
+    """Permute each place within its own size. The loop is short, since few sizes occur."""
     found = np.empty_like(places)
     for size in np.unique(sizes).tolist():
         ours = sizes == size

@@ -96,13 +96,13 @@ def _place_among_ranks(rank: int | str | None, world_size: int) -> tuple[int, in
 class Loader:
     """Made by `load`. It reads one stream, in which every epoch has a new order.
 
-    A pass is the next `epochs` epochs of that stream. A `for` loop goes on from the last batch
-    that was taken to the end of its pass, and once a pass is over, the next loop has the next one.
+    A pass is the next `epochs` epochs of that stream. A `for` loop continues after the last batch
+    taken, and stops at the end of that pass. The next loop then reads the next pass.
     """
 
     def __init__(self, steps: Steps, is_alone_by_default: bool = False) -> None:
         self._steps = steps
-        # A rank is needed only for batches, so it is missed only when the first one is taken.
+        # A missing rank matters only for batches, so it is reported when the first is taken.
         self._is_alone_by_default = self._must_check_rank = is_alone_by_default
         self._place = self._restored_place = Place(0, 0)
         self._was_just_restored = False
@@ -134,7 +134,7 @@ class Loader:
 
     @property
     def datasets(self) -> list[str]:
-        """In order of first mention. `batch.dataset` has each row's place in this list."""
+        """The paths, in order of first mention. `batch.dataset` indexes this list."""
         return [source.split.dataset for source in self._steps.stream.sources]
 
     def state_dict(self) -> dict[str, Any]:
@@ -189,7 +189,7 @@ class Loader:
         self._was_just_restored = True
 
     def _start_of_loop(self) -> Place:
-        # A state that was saved at a pass's last batch goes on as its own loop would have: it ends.
+        # If a state was saved after a pass's last batch, the resumed loop must end at once too.
         place = self._place
         if self._was_just_restored or place.position == place.pass_start:
             return place

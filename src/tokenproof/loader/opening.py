@@ -1,4 +1,4 @@
-"""From what `load` was given to the datasets of a mixture, and their shares."""
+"""Turns the arguments of `load` into a plan and its opened datasets."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -36,7 +36,7 @@ Paths: TypeAlias = StrPath | Iterable[StrPath] | Mapping[Any, Any] | Iterable[tu
 
 
 def plan_of(path: Paths, seq_len: int) -> Plan:
-    """Anything but a plan is a plan of one phase without an end."""
+    """Read a plan. Any other `path` becomes a plan with one endless phase."""
     if is_plan(path):
         return read_plan(path)
     groups, weights = _mixture(path)
@@ -51,9 +51,9 @@ def open_datasets(
     exclude: DocumentList | None = None,
     tokenizer: StrPath | None = None,
 ) -> list[Samples]:
-    """Each with samples of `max_seq_len`.
+    """Open each of the plan's datasets as samples of `max_seq_len` tokens.
 
-    Without `split`, a file is itself and anything else gives its training data.
+    Without `split`, a single file is read whatever its split, and other paths give train.
     """
     eot = None if eot is None else require_integer("eot", eot, 0)
     opened = []
@@ -100,7 +100,7 @@ def _about_dataset(plan: Plan, number: int) -> AbstractContextManager[None]:
 
 
 def as_read_by_0_2(source: Samples, wanted: str, boundaries: bool) -> Samples:
-    """The same token files as release 0.2 read them, for going on from a state that it saved."""
+    """The token files that release 0.2 would have read, to resume a state that it saved."""
     split = source.split
     if len(split.parts) > 1 or split.history or split.mask is not None or len(source.untrained):
         return source

@@ -1,4 +1,4 @@
-"""The stream of samples: which dataset and which sample stands at each position.
+"""The order of samples: which dataset and which sample is at each position of the stream.
 
 It depends on the datasets' sizes, the plan and the seed. Saved states rely on it.
 """
@@ -22,9 +22,9 @@ Shuffle: TypeAlias = bool | Literal["block"]
 
 
 class Member(NamedTuple):
-    """A dataset in one phase. What is shuffled is its units, each of which gives some samples."""
+    """A dataset in one phase. It is shuffled in units, each of `samples_in_unit` samples."""
 
-    # Its place among the datasets of the plan, which decides its permutations.
+    # Its index among the plan's datasets, which seeds its permutations.
     number: int
     units: int
     samples_in_unit: int = 1
@@ -41,15 +41,15 @@ class Order:
     """The order within one phase, whose first sample stands at the position `start`."""
 
     members: tuple[Member, ...]
-    # How many places of each period each member has.
+    # How many of the `PERIOD` positions in each period go to each member.
     slots: tuple[int, ...]
     seed: int
     shuffle: Shuffle
     unit_tokens: int
-    # Under the block shuffle. 0 stands for the order of release 0.3, which had none.
+    # The lanes of the block shuffle. 0 selects the order of release 0.3, which had none.
     lanes: int = 0
     start: int = 0
-    # If so, the stream is made of passes that each hold every sample of every dataset once.
+    # For validation: each pass then holds every sample of every dataset exactly once.
     covers_all: bool = False
 
     @cached_property
@@ -57,7 +57,7 @@ class Order:
         return tuple(member.size for member in self.members)
 
     def at(self, positions: Positions) -> tuple[Positions, Positions]:
-        """The member and the sample in it, for each position."""
+        """For each position, the index of its member and the number of the sample in it."""
         owners, draws = self.draws(positions)
         if len(self.members) == 1:
             return owners, self.samples(0, draws).samples
@@ -67,7 +67,7 @@ class Order:
         return owners, samples
 
     def draws(self, positions: Positions) -> tuple[Positions, Positions]:
-        """Each position's member, and how many samples were drawn from that one before."""
+        """For each position, its member and how many samples that member has given before."""
         positions = positions - self.start
         if len(self.members) == 1:
             return np.zeros(len(positions), np.int64), positions + self.members[0].drawn_before
@@ -84,7 +84,7 @@ class Order:
         return drawn
 
     def samples(self, owner: int, draws: Positions) -> blocks.InBlocks:
-        """Each with the stretch of samples around it that is read at about the same time."""
+        """The sample for each of a member's draws, with the range that is fetched with it."""
         member = self.members[owner]
         count, key = member.samples_in_unit, f"{self.seed}/{member.number}"
         units, pieces = (draws, 0) if count == 1 else np.divmod(draws, count)
@@ -112,7 +112,7 @@ class Order:
         return (places % self.lanes if ranks <= self.lanes else places) % ranks
 
     def dealt(self, steps: Positions, rows: int, rank: int, ranks: int) -> Positions:
-        """The positions of a rank's rows in the steps that begin at these positions."""
+        """The positions of one rank's rows. `steps` has the first position of each step."""
         if ranks == 1 or not self.has_lanes:
             own: Positions = (steps[:, None] + rank * rows + np.arange(rows)).ravel()
             return own
@@ -129,7 +129,7 @@ class Order:
         return epochs * sum(self.sizes) if self.covers_all else min(self._ends(epochs))
 
     def covering_length(self) -> int:
-        """The samples from the start that it takes for every dataset to be read once."""
+        """How many samples the stream needs until every dataset has been read once."""
         return sum(self.sizes) if self.covers_all else max(self._ends(1))
 
     def _mixed(self, positions: Positions) -> tuple[Positions, Positions]:
@@ -149,7 +149,7 @@ class Order:
         return owners, passes * sizes[owners] + draws
 
     def _ends(self, epochs: int) -> list[int]:
-        """The position at which each dataset, read `epochs` times, is due for another sample."""
+        """For each dataset, the position of its first sample after `epochs` full epochs."""
         if len(self.sizes) == 1:
             return [epochs * self.sizes[0]]
         ends = []
@@ -165,7 +165,7 @@ class Order:
 
     @cached_property
     def _pattern(self) -> tuple[Positions, Positions]:
-        """Each dataset's turns are evenly spaced, so any stretch has about the right shares."""
+        """Each slot's member and turn. Turns are evenly spaced, to keep the shares everywhere."""
         turns = [np.arange(slots) for slots in self.slots]
         times = np.concatenate([(2 * turn + 1) / len(turn) for turn in turns])
         by_time = np.argsort(times, kind="stable")
@@ -177,7 +177,7 @@ class Order:
 
 
 class _SlotColumns(NamedTuple):
-    """The members' figures, as arrays."""
+    """The slots and the fields of all members, as arrays."""
 
     slots: Positions
     units: Positions

@@ -25,7 +25,7 @@ _PHASE_KEYS = ("tokens", "seq_len", "batch_size", "data")
 
 class Phase(NamedTuple):
     seq_len: int
-    # The places of its datasets among those of the plan, and their places in a period.
+    # Its datasets, as indexes into `Plan.datasets`, and each one's share of `order.PERIOD`.
     datasets: tuple[int, ...]
     slots: tuple[int, ...]
     # None for the one phase of a loader without a plan, which has no end.
@@ -33,7 +33,7 @@ class Phase(NamedTuple):
     batch_size: int | None = None
 
     def has_mixture_of(self, other: "Phase") -> bool:
-        """If so, one after the other gives the samples of a single, longer phase."""
+        """Whether length and mixture are equal. Two such phases in a row act as one."""
         return self[:3] == other[:3]
 
 
@@ -41,7 +41,7 @@ class Plan(NamedTuple):
     # In order of first mention. Each is one path, or several that are read as one.
     datasets: list[Sequence[StrPath]]
     phases: list[Phase]
-    # Datasets are shuffled in stretches of this many tokens, which each `seq_len` divides.
+    # Datasets are shuffled in units of this many tokens. Every phase's `seq_len` divides it.
     max_seq_len: int
     file: str | None = None
 
@@ -167,11 +167,11 @@ class _PlanReader:
         return places, slots_for(weights)
 
     def _place_of(self, name: StrPath) -> int:
-        """Two spellings of one path are one dataset, or its tokens would be repeated."""
+        """The dataset's index. Two spellings of a path share one, or tokens would repeat."""
         path, file = os.path.expanduser(name), self.plan.file
         if file and not is_url(path):
             path = os.path.join(os.path.dirname(file), path)
-            # The shorter spelling is for reports, and a link may rule it out.
+            # Reports show the normalized path, unless a symlink makes that another file.
             short = os.path.normpath(path)
             if not is_url(path) and real_name(short) == real_name(path):
                 path = short

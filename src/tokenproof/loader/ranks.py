@@ -1,4 +1,4 @@
-"""Which of several processes this is."""
+"""Finds this process's rank and the world size."""
 
 import os
 import sys
@@ -40,7 +40,7 @@ def rank_from_environment() -> tuple[int, int]:
 
 def _launcher() -> tuple[str, str]:
     given = os.environ
-    # A batch script without srun is one process, however many tasks it has asked for.
+    # A Slurm batch script without srun is one process, whatever SLURM_NTASKS says.
     is_in_step = "SLURM_STEP_ID" in given or "SLURM_STEPID" in given
     is_script = "SLURM_JOB_ID" in given and not is_in_step and given.get("SLURM_PROCID") == "0"
     for rank_name, size_name in _LAUNCHERS:
@@ -52,10 +52,10 @@ def _launcher() -> tuple[str, str]:
 
 
 def require_alone() -> None:
-    """For a loader that was given no rank. Each of several processes would get the same batches."""
+    """Raise if several processes run. Without a rank, they would all get the same batches."""
     try:
         size = rank_from_environment()[1]
-    except Error:  # Half of a launcher's variables may still show that there are several.
+    except Error:  # The variables are incomplete, but a world size may still be set.
         counts = (os.environ.get(name, "") for _, name in _LAUNCHERS[:-1])
         size = max(map(int, filter(str.isdecimal, counts)), default=1)
     if size > 1:

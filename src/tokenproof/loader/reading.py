@@ -1,4 +1,4 @@
-"""Reading the rows of many steps at once, which spreads the cost of NumPy and of each file."""
+"""Reads the rows of many steps at once, to spread the overhead of NumPy and of each file."""
 
 import os
 import weakref
@@ -19,16 +19,16 @@ from tokenproof.loader.samples import Samples
 
 _TOKENS_AT_ONCE, _MOST_TOKENS_AT_ONCE, _MOST_ROWS_AT_ONCE = 1 << 22, 1 << 25, 1 << 15
 _ROWS_OF_A_FILE, _MOST_ROWS_DEALT = 32, 1 << 20
-# Whole blocks are fetched by a reader that uses at least this share of them. Else, single samples.
+# A reader fetches whole blocks if it uses at least this share of them, and else single samples.
 _LEAST_SHARE_OF_A_BLOCK = 1 / 32
 _SINGLE_SAMPLES_AHEAD = 256
 _REQUESTS_AT_ONCE = 16
-# The window that is being read, the one that is coming, and some to spare.
+# Enough for the current window, the next one, and a few spare blocks.
 _BLOCKS_KEPT = 2 * blocks.LANES + 8
 
 
 class Turns(NamedTuple):
-    """A rank takes its `rows` of the step at `start`, then of that at `start + stride`, and so on.
+    """The steps that one rank reads: `rows` samples at `start`, at `start + stride`, and so on.
 
     No step reaches past `end`.
     """
@@ -55,7 +55,11 @@ class Turns(NamedTuple):
 
 
 class RowReader:
-    """It reads ever more steps at once while they come in turn, and fetches one more lot ahead."""
+    """Reads one phase's rows.
+
+    While steps are asked for in order, each read takes more of them, and the next read starts
+    early.
+    """
 
     def __init__(self, sources: list[Samples], order: Order, boundaries: bool) -> None:
         self._sources, self._order, self._boundaries = sources, order, boundaries
@@ -69,8 +73,8 @@ class RowReader:
         return RowReader, (self._sources, self._order, self._boundaries)
 
     def read(self, wanted: Turns) -> Drawn:
-        """The rows of the first step."""
-        if self._process != os.getpid():  # The threads stayed in the parent.
+        """The rows of the first step in `wanted`."""
+        if self._process != os.getpid():  # After a fork, the fetching threads are gone.
             self.forget()
         if not self._held or (step := self._held[0].step_of(wanted)) is None:
             try:
@@ -81,7 +85,7 @@ class RowReader:
         return self._held[1].part(slice(step * wanted.rows, (step + 1) * wanted.rows))
 
     def take(self, positions: Positions) -> Drawn:
-        """For a reader whose next positions cannot be foreseen."""
+        """Read these positions, without reading ahead."""
         owners, samples = self._order.at(positions)
         parts = [
             (rows, self._sources[owner].draw(samples[rows], self._boundaries))
@@ -147,7 +151,7 @@ class RowReader:
 
 
 class Fetcher:
-    """For one dataset, in one process."""
+    """Fetches and caches blocks of one remote dataset, on threads of one process."""
 
     def __init__(self, source: Samples, boundaries: bool) -> None:
         self._source, self._boundaries = source, boundaries
@@ -159,7 +163,7 @@ class Fetcher:
     def request(
         self, samples: Positions, firsts: Positions, stops: Positions
     ) -> Callable[[], Drawn]:
-        """Starts to fetch the stretches that hold these samples. The result waits."""
+        """Start fetching the ranges with these samples. Call the result to wait for them."""
         wanted = []
         for first, rows in grouped(firsts):
             for stop, own in grouped(stops[rows]):
@@ -176,7 +180,7 @@ class Fetcher:
         if stop > first + 1:  # A single sample is not needed again.
             self._blocks[first, stop] = future
             self._kept += 0 if earlier else stop - first
-        # Samples are counted, since the stretches of an epoch's last window are many and short.
+        # The limit is in samples, since an epoch's last window has many short ranges.
         while self._kept > _BLOCKS_KEPT * self._block_samples:
             (oldest_first, oldest_stop), _ = self._blocks.popitem(last=False)
             self._kept -= oldest_stop - oldest_first

@@ -1,4 +1,4 @@
-"""From a stream to its saved state, and back."""
+"""Saves a stream's state, and resumes a stream from a saved state."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -32,7 +32,7 @@ def state_of(stream: Stream, position: int, pass_start: int) -> State:
 
 
 def resumed_stream(stream: Stream, saved: State, split: str) -> Stream:
-    """The stream in the saved order. Raises unless it has the saved samples up to the position."""
+    """The stream with the saved order. Raises if it would have given other samples so far."""
     plan, sources = stream.plan, stream.sources
     read = len(sources) if plan.is_endless else len(saved.data)
     if not _is_same_data(saved, sources[:read]):
@@ -56,7 +56,7 @@ def resumed_stream(stream: Stream, saved: State, split: str) -> Stream:
 def _as_read_then(
     saved: State, sources: list[Samples], split: str, boundaries: bool
 ) -> list[Samples]:
-    """Release 0.2 took other files for a split, and in another order."""
+    """The datasets as release 0.2 read them. It chose and ordered a split's files differently."""
     old = []
     with suppress(Error):
         old = [as_read_by_0_2(each, split, boundaries) for each in sources]

@@ -27,7 +27,7 @@ class RowSamples(Samples):
         if not self._rows:
             cause, hint = f"The {split.name} split has no rows.", "Hold out more of the data."
             raise Error("dataset-too-small", cause, Where(split.dataset), hint)
-        # The last token of a row is only ever a target, so it needs no place in x.
+        # A row's last token is only a target, so a row may have `seq_len + 1` tokens.
         if split.longest_row > seq_len + 1:
             raise Error(
                 "too-long",

@@ -19,18 +19,18 @@ _WINDOWS, _WINDOW_TOKENS = 256, 16_384
 
 
 class Stretch(NamedTuple):
-    """A document of `part` fills a sample's tokens from `start` up to `end`."""
+    """The piece of a document of `part` that fills a sample's tokens from `start` up to `end`."""
 
     part: Split
     document: int
     start: int
     end: int
-    # Where the token at `start` stands among those of the part.
+    # The position in `part.ids` of the token at `start`.
     position: int
 
 
 class Samples(ABC):
-    """Pickling this copies none of the split's data.
+    """One dataset as numbered samples. Pickling it copies none of the split's data.
 
     The documents in `untrained` are masked. Dropping them would move all later samples.
     """
@@ -47,7 +47,7 @@ class Samples(ABC):
 
     @abstractmethod
     def draw(self, samples: Positions, boundaries: bool) -> Drawn:
-        """From a server, each run of consecutive samples is one request."""
+        """Read these samples. For remote files, consecutive samples share one request."""
 
     @abstractmethod
     def stretches(self, sample: int) -> Iterator[Stretch]: ...
@@ -76,7 +76,7 @@ class Samples(ABC):
 
     @cached_property
     def _fingerprint(self) -> str:
-        """All ids and flags of a small dataset, and evenly spread windows of a large one."""
+        """A hash of the ids and the mask. Of a large dataset, only evenly spaced windows count."""
         tokens, digest = len(self.split.ids), xxhash.xxh3_128()
         stride = max(_WINDOW_TOKENS, tokens // _WINDOWS)
         starts = (*range(0, tokens, stride), max(0, tokens - _WINDOW_TOKENS))

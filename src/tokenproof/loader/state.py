@@ -24,7 +24,7 @@ class DataIdentity(msgspec.Struct):
 
 
 class PhaseRead(msgspec.Struct):
-    """Phases in a row with the same length and mixture count as one."""
+    """The part of a phase that was read. Consecutive phases with equal mixtures count as one."""
 
     seq_len: int
     datasets: list[Annotated[int, msgspec.Meta(ge=0)]]
@@ -43,9 +43,9 @@ class State(msgspec.Struct, kw_only=True):
     seq_len: int
     data: list[DataIdentity]
     slots: list[int]
-    # Where the finite loader's current pass began. States of release 0.2 are in the first.
+    # Where a finite loader's current pass began. States of release 0.2 are always in the first.
     pass_start: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = 0
-    # Under the block shuffle. States of release 0.3 have its order, without lanes.
+    # The lanes of the block shuffle. States of release 0.3 have none, and keep their old order.
     lanes: Annotated[int, msgspec.Meta(ge=0, le=1024)] = 0
     # Only a plan has these: its `max_seq_len`, and its phases as far as they were read.
     max_seq_len: Annotated[int, msgspec.Meta(ge=1, lt=2**31)] | None = None
@@ -115,7 +115,7 @@ def require_same_samples(state: State, plan: Plan) -> None:
 
 
 def no_room(saved: int, wanted: int, epochs: float) -> Error:
-    """`epochs` is the most that was read of any dataset."""
+    """The error for a `seq_len` that does not divide the saved one. `epochs` were read at most."""
     cause = (
         f"The state was saved with room for samples of {saved:,} tokens, and seq_len {wanted:,} "
         "does not divide that."

@@ -34,7 +34,7 @@ class Place(NamedTuple):
 
 
 class _Run(NamedTuple):
-    """Steps of one phase, each of `size` samples. The last of a pass may have fewer."""
+    """Consecutive steps of one phase, of `size` samples each. A pass's last step may be short."""
 
     laid: LaidPhase
     start: int
@@ -65,9 +65,9 @@ def stream_of(
 class Steps:
     """A step takes the next samples of the stream, and each rank gets a share of them.
 
-    At the end of a phase, samples that do not fill a step are passed over. At the end of a pass
-    they are spread evenly, so that every rank has as many steps. If they are fewer than the ranks,
-    the step before leaves some of its own.
+    At the end of a phase, samples that do not fill a step are skipped. At the end of a pass they
+    are spread evenly, so that all ranks have the same number of steps. If there are fewer of them
+    than ranks, the previous step gives up some of its samples.
     """
 
     stream: Stream
@@ -81,7 +81,7 @@ class Steps:
         self.is_plan = not self.stream.plan.is_endless
         for number, laid in enumerate(self.stream.phases):
             self._require_sizes(number, laid)
-        # An endless loader's loops never end, but through torch each begins an epoch later.
+        # An endless loader has passes too: each new DataLoader loop starts one epoch later.
         self.pass_length = self.stream.phases[-1].end
         if not self.is_plan:
             self.pass_length = self.stream.phases[0].order.length(self.epochs or 1)
@@ -97,7 +97,7 @@ class Steps:
         return Place(start, start if self.epochs else 0)
 
     def next_pass(self, place: Place) -> Place:
-        """A plan has only one."""
+        """The start of the next pass. A plan has only one pass, so the place stays."""
         if self.is_plan:
             return place
         if self.epochs is None:
@@ -106,7 +106,7 @@ class Steps:
         return Place(start, start)
 
     def after(self, place: Place, steps: int) -> Place:
-        """That many steps on, but not past the end of the pass."""
+        """The place `steps` steps later, but not past the end of the pass."""
         position = place.position
         for run in self._runs(place):
             if steps <= 0:
@@ -132,7 +132,7 @@ class Steps:
         return self.after(start, step)
 
     def step_of(self, position: int, start: Place) -> int | None:
-        """The step that holds this position, counted from `start`. None if it is passed over."""
+        """The step that holds this position, counted from `start`. None if it is skipped."""
         before = 0
         for run in self._runs(start):
             if run.start <= position < run.end:
@@ -142,7 +142,7 @@ class Steps:
         return None
 
     def positions(self, place: Place, rank: int) -> Positions:
-        """Of that rank's samples in the next step from `place`."""
+        """The positions of that rank's samples in the next step from `place`."""
         run = next(self._runs(place))
         size = self.after(place, 1).position - run.start
         share, spare = divmod(size, self.world_size)
@@ -155,21 +155,21 @@ class Steps:
         return dict(msgspec.to_builtins(state_of(self.stream, *place)))
 
     def resumed(self, state: dict[str, Any]) -> tuple["Steps", Place]:
-        """These steps in the saved order, and the saved place."""
+        """A copy of these steps with the saved order, and the saved place."""
         saved = parsed_state(state)
         place = Place(saved.position, min(saved.pass_start, saved.position) if self.epochs else 0)
         return replace(self, stream=resumed_stream(self.stream, saved, self.split)), place
 
     def step_at(self, place: Place, every: int = 1) -> tuple[Batch | None, Place]:
-        """The batch, and the place after it. The caller will want its next `every` steps later."""
+        """The next batch and the place after it. The caller takes one step in `every`."""
         if (run := self._next_run(place.position, place)) is None:
             return None, place
         laid, start, end, size = run
-        if self._last_read is not laid:  # What was read ahead in the phase before can go.
+        if self._last_read is not laid:  # Free what the previous phase read ahead.
             if self._last_read:
                 self._last_read.reader.forget()
             self._last_read = laid
-        # Only near the end of a run can a step be short, and `after` takes time to tell.
+        # `after` is slow, so it is called only near the end of a run, where a step can be short.
         is_near_end = end - start < size + self.world_size
         after = self.after(place, 1) if is_near_end else Place(start + size, place.pass_start)
         if after.position == start + size:
@@ -178,13 +178,13 @@ class Steps:
             return batch_of(laid.reader.read(turns)), after
         if len(positions := self.positions(place, self.rank)):
             return batch_of(laid.reader.take(positions)), after
-        # No sample is left for this rank, but the others would wait for it.
+        # No sample is left for this rank. It gets an untrained one, or the others would hang.
         return batch_of(laid.reader.take(np.array([start])).untrained()), after
 
     def entries(
         self, stretches: list[tuple[int, Stretch]], findings: list[Finding] | None = None
     ) -> list[dict[str, Any]]:
-        """Their lines in a document list, with where they stand."""
+        """The document list entries for these stretches, each with its row, start and end."""
         parts, known = [part for source in self.stream.sources for part in source.split.parts], {}
         for part in parts:
             own = sorted({stretch.document for _, stretch in stretches if stretch.part is part})

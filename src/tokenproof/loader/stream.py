@@ -1,4 +1,4 @@
-"""The phases of a plan laid end to end, with each dataset going on where it was left."""
+"""The phases of a plan, end to end. In each phase, a dataset continues where it stopped."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ class LaidPhase:
 
 @dataclass
 class Stream:
-    """It is the same for any batch size and any number of ranks."""
+    """The samples of a whole run in order, the same for any batch size and number of ranks."""
 
     plan: Plan
     # One for each of the plan's datasets.
@@ -57,11 +57,11 @@ class Stream:
         return [len(source.with_seq_len(self.plan.max_seq_len)) for source in self.sources]
 
     def number_at(self, position: int) -> int:
-        """Of the phase that holds this position. Past the end, of the last."""
+        """The index of the phase that holds this position. Past the end, it is the last phase."""
         return bisect_right(self._starts, position) - 1
 
     def by_phase(self, positions: Positions) -> Iterator[tuple[LaidPhase, Positions]]:
-        """Each phase that holds any of these, and their places."""
+        """Each phase that holds any of these positions, with their indexes in `positions`."""
         for number, places in grouped(np.searchsorted(self._starts, positions, "right") - 1):
             yield self.phases[number], places
 
@@ -90,7 +90,7 @@ class Stream:
 
     def _laid_out(self) -> Iterator[LaidPhase]:
         longest = self.plan.max_seq_len
-        # How far each dataset has been read, in tokens. A row counts as a whole unit.
+        # How far each dataset has been read, in tokens. A masked row counts as `max_seq_len`.
         read, start = [0] * len(self.sources), 0
         previous: LaidPhase | None = None
         for number, phase in enumerate(self.plan.phases):
@@ -100,7 +100,7 @@ class Stream:
             if previous and previous.phase.has_mixture_of(phase):
                 order = previous.order
             else:
-                # A longer sample begins at the next place that its length divides.
+                # Round up: a phase with longer samples skips the rest of a partly read one.
                 members = tuple(
                     Member(n, self.units[n], longest // length, -(-read[n] // length))
                     for n, length in zip(phase.datasets, lengths, strict=True)

@@ -35,12 +35,12 @@ def _converted(batch: Batch, kind: type, convert: Callable[[Any], Any]) -> Tenso
 class RowsToDispatch(dict[str, Any]):
     """The fields that have a row for each sample, as a dict that accelerate can join with others.
 
-    It then moves the joined rows to the device, which makes them a batch again.
+    accelerate then calls `to` on the joined rows, which turns them back into a batch.
     """
 
     @classmethod
     def of(cls, batch: TensorBatch, spare_rows: int) -> "RowsToDispatch":
-        """`spare_rows` are added, and train nothing."""
+        """Append `spare_rows` untrained rows, so that the rows divide evenly among processes."""
         rows = cls()
         for name in ("x", "y", "position_ids", "dataset"):
             if (values := getattr(batch, name)) is not None:
@@ -54,7 +54,7 @@ class RowsToDispatch(dict[str, Any]):
 
 @Mapping.register
 class DispatchedBatch(TensorBatch):
-    """accelerate cuts this by rows, as it does a dict. So boundaries are worked out on demand."""
+    """accelerate slices this by rows like a dict, so `cu_seqlens` is computed on demand."""
 
     def __init__(self, rows: dict[str, Any]) -> None:
         self._rows = rows

@@ -19,7 +19,7 @@ from tokenproof.loader.samples import Samples, Stretch
 
 
 def rows_at(ids: NDArray[Any], starts: Positions, length: int) -> NDArray[Any]:
-    """One gather from a view of every window, which `sliding_window_view` is slow to make."""
+    """The `length` ids from each start. `sliding_window_view` would be slow to create."""
     shape, strides = (len(ids) - length + 1, length), (ids.itemsize, ids.itemsize)
     windows: NDArray[Any] = np.ndarray(shape, ids.dtype, ids, 0, strides)
     return windows[starts]
@@ -53,7 +53,7 @@ class TokenSamples(Samples):
             )
 
     def require_boundaries(self) -> None:
-        """An index is believed before a delimiter, which text can sometimes produce."""
+        """Prefer an index to the delimiter, since ordinary text can sometimes encode to that id."""
         if all(part.ids.ends is None for part in self.split.parts):
             self._delimiter = self.split.require_delimiter()
         else:
@@ -132,7 +132,7 @@ class TokenSamples(Samples):
                 raise self._damaged_index()
             row = np.arange(len(starts)).repeat(counts)
             documents = np.arange(len(row)) + (last - counts.cumsum())[row]
-            # A damaged entry misleads the search only into stopping right beside it.
+            # A damaged entry makes the search stop next to it, so the neighbours are checked too.
             ends = stored.ends.at(np.concatenate([documents, last, np.maximum(first - 1, 0)]))
             places = ends[: len(row)] - starts[row]
             is_outside = ends.min() < 0 or ends.max() > len(stored)

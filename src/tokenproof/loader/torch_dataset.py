@@ -11,17 +11,17 @@ from tokenproof.loader.steps import Place, Steps
 from tokenproof.loader.tensor_batch import RowsToDispatch, TensorBatch, torch
 
 _MOST_WORKERS = 1024
-# The columns of a worker's row in shared memory. The first two each hold a `Place`: where the next
-# loop begins, and the worker's first step in the latest loop.
+# The columns of each worker's row in shared memory. The first two pairs each hold a `Place`: where
+# the next loop begins, and the worker's first step in the latest loop.
 _NEXT, _FIRST = slice(0, 2), slice(2, 4)
-# The loops so far; the position up to which it has read; the processes that accelerate serves.
+# The number of loops so far, the position read up to, and accelerate's number of processes.
 _LOOPS, _REACHED, _PROCESSES = 4, 5, 6
 
 
 class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
     """Worker w of n takes every nth step, so the batches arrive just as the loader gives them.
 
-    Workers fetch ahead, so where a loop was left is not known here. Each loop begins the next pass.
+    Workers prefetch, so it is unknown where a loop was left. Each new loop starts the next pass.
     """
 
     MADE_BY = "torch_dataset()"
@@ -54,9 +54,9 @@ class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self._shared[:, _NEXT] = self._shared[:, _FIRST] = torch.tensor(place)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next loop that pass, from 0. A restored pass is always finished first."""
+        """Make the next loop read pass `epoch`, from 0. A restored pass is finished first."""
         place = self._steps.start_of_pass(require_integer("epoch", epoch, 0))
-        # accelerate calls this as a loop begins, with a count that knows of no restored state.
+        # accelerate calls this at the start of each loop, and its count ignores a restored state.
         if processes := self._dispatched_to():
             self._shared[:, _PROCESSES] = processes
         elif not self._steps.is_plan and (self.has_begun or not self._is_resuming):
@@ -90,7 +90,7 @@ class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         state = sys.modules.get("accelerate.state")
         active = state.GradientState().active_dataloader if state else None
         if active is None or active.dataset is not self or not hasattr(active, "slice_fn"):
-            return 0  # Only the DataLoader that shares batches out has a way to slice them.
+            return 0  # Only accelerate's dispatching DataLoader has `slice_fn`.
         if self._steps.world_size > 1:
             raise bad_argument(
                 "accelerate reads one process's batches and shares them out, so those of the "
@@ -147,7 +147,7 @@ class _WorkerSteps:
 
     def state_dict(self) -> dict[str, Any]:
         state = self._steps.state_at(self._place)
-        # Of several workers, none has a position from which the whole stream could go on.
+        # With several workers, no single worker's position can resume the whole stream.
         own = state if self._workers == 1 else {"share": state, "of": self._interleaving()}
         return own | {"loop_start": self._start.position}
 

@@ -21,8 +21,8 @@ torch = require("torch", "torch", "The dataset for a trainer")
 class _PackedPositions(torch.Tensor):  # type: ignore[misc,name-defined]
     """`position_ids` that refuse to be padded by transformers.
 
-    Padding adds an attention mask, beside which a model no longer keeps packed documents apart.
-    Nothing else would show that, and its collators first turn each field into a list.
+    Padding adds an attention mask, and with that a model no longer keeps packed documents apart.
+    transformers' padding collators call `tolist` first, which is the only chance to notice.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl
@@ -38,7 +38,7 @@ class _PackedPositions(torch.Tensor):  # type: ignore[misc,name-defined]
 
 
 class TrainerDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-defined]
-    """Row i is the ith sample from where it begins, with all its `seq_len + 1` tokens."""
+    """Row i is the ith sample after the starting place, with all its `seq_len + 1` tokens."""
 
     MADE_BY = "trainer_dataset()"
     HOW_TO_SAVE = "Trainer keeps its own place: resume with its resume_from_checkpoint."
@@ -69,7 +69,7 @@ class TrainerDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-define
         return self._as_rows(self._taken([self._first + self._checked(index)]))[0]
 
     def __getitems__(self, indexes: Sequence[int]) -> list[dict[str, Any]]:
-        """A DataLoader asks for a batch at once. Batches that come in turn are read ahead."""
+        """A DataLoader asks for a whole batch at once. Batches in order are read ahead."""
         stream = self._steps.stream
         rows = [self._first + self._checked(index) for index in indexes]
         stride, start = rows[0] - self._last_start, rows[0]
@@ -103,7 +103,7 @@ class TrainerDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-define
         if is_trained is not None:
             columns["labels"][~is_trained] = IGNORED
         if is_start is not None and _is_flash_attention_loaded():
-            # It sees the documents in `position_ids` only if the batch is a single row.
+            # FlashAttention finds the documents in `position_ids` only in a batch of one row.
             columns["labels"][:, 0] = IGNORED
             columns = {name: values.reshape(1, -1) for name, values in columns.items()}
             is_start = is_start.reshape(1, -1)

@@ -1,1 +1,1 @@
-"""From inputs to a dataset. Each folder has one kind's recipe and its plain reference."""
+"""The `prepare` commands. Each subpackage has one kind's recipe and its plain reference."""

@@ -1,7 +1,7 @@
-"""The one comparison of stored documents with those that a reference gives.
+"""Compares stored documents with those that a reference gives.
 
-A stored document is found by the number of its record, so the order in which it is stored does not
-matter, and every kind of ids is compared alike.
+A stored document is looked up by the number of its record, so the stored order does not matter.
+Token, chat and converted data all use this comparison.
 """
 
 import sys
@@ -32,16 +32,16 @@ class Expected(NamedTuple):
     ids: NDArray[Any]
     offsets: Positions
     mask: NDArray[np.bool_] | None
-    # For each document: the place of its record among those, and whether --val holds it out.
+    # For each document: the index of its record in the sample, and whether --val holds it out.
     owners: Positions
     held_out: NDArray[np.bool_]
-    # For a document with a character that Unicode added lately: that character, and the first of
-    # the ids that it may have changed.
+    # For each document with a character that is new in Unicode: that character, and the position of
+    # the first id that it may have changed.
     recent: dict[int, tuple[str, int]]
 
 
 class Sample(NamedTuple):
-    """The numbers of some records, rising, and what must be stored for them in `split`."""
+    """Ascending record numbers, and the documents that `split` must hold for them."""
 
     records: Positions
     expected: Expected
@@ -57,7 +57,7 @@ class Comparison:
     tokens: int = 0
     # By split, how many stored documents were found.
     matched: Counter[str] = field(default_factory=Counter)
-    # The documents that differ only from a recent character on, each with that character.
+    # Documents that differ only after a character that is new in Unicode, with that character.
     by_version: list[tuple[Finding, str]] = field(default_factory=list)
 
     def add(self, other: "Comparison") -> None:
@@ -69,7 +69,7 @@ class Comparison:
 
 
 class DocumentsByRecord:
-    """`records` has the record of each document. They rise, unless `is_reordered`."""
+    """Looks documents up by record. `records` is in ascending order, unless `is_reordered`."""
 
     def __init__(self, records: DocumentIndex, is_reordered: bool) -> None:
         self._records = records
@@ -89,14 +89,14 @@ class DocumentsByRecord:
 
 
 class Comparer:
-    """`reference` names it in a finding, and `hint` says how to make the data again."""
+    """`reference` is the reference's name in findings, and `hint` says how to rebuild the data."""
 
     def __init__(self, splits: dict[str, Split], reference: str, hint: str) -> None:
         self._splits, self._reference, self._hint = splits, reference, hint
         self._documents_of: dict[str, DocumentsByRecord] = {}
         self._comparison = Comparison()
-        # Of the long document that is under way: its split, and how many of its ids were compared.
-        # That is None once a recent character has made it differ.
+        # The split of the current long document, and how many of its ids were compared so far.
+        # `_offset` is None once a character that is new in Unicode has made the document differ.
         self._in_split = np.zeros(0, str)
         self._offset: int | None = 0
 
@@ -187,7 +187,7 @@ class Comparer:
         offset = self._offset or 0
         start, stop = split.span(document)
         start = max(0, start) + offset
-        # One more than expected is read, to see a stored document that goes on.
+        # Read one id more than expected, to notice a stored document that is too long.
         stop = min(stop, start + len(ids) + ends_here)
         code, what = "ids-differ", "ids"
         found = first_difference(ids, split.ids.read(start, stop))

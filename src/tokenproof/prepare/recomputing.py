@@ -30,7 +30,7 @@ from tokenproof.tokenizer.json_tokenizer import IS_COMPILED
 
 # About how much text a sample covers: a second or two of the reference's time.
 SAMPLE_CHARACTERS = 20_000_000 if IS_COMPILED else 2_000_000
-# A character can change the ids of its whole word, which has at most about this many.
+# A character can change the ids of its whole word, which rarely has more ids than this.
 IDS_OF_A_WORD = 16
 _CHUNKS_IN_A_SEGMENT = 8
 
@@ -44,7 +44,7 @@ class PlainReference(Protocol):
 
 
 class _Encoded(NamedTuple):
-    # The places in the chunk of the texts that were chosen.
+    # The indexes of the sampled texts in their chunk.
     places: list[int]
     expected: Expected
 
@@ -102,7 +102,7 @@ def _compare_here(
 def _compare_in_workers(
     run: Verification, corpus: Corpus, sampler: "_Sampler", compare: Comparer
 ) -> Comparison:
-    """On a cluster or in a job array, each worker compares a segment itself, so no ids travel."""
+    """On a cluster or in a job array, workers also compare, so that no ids are sent back."""
     segments = corpus.file_segments("--shard", _CHUNKS_IN_A_SEGMENT * corpus.reader.block_bytes)
     own = run.executor.own([segment.size for segment in segments])
     first_records = _first_records(run, corpus, segments, own)
@@ -122,7 +122,7 @@ def _compare_in_workers(
 def _first_records(
     run: Verification, corpus: Corpus, segments: list[FileSegment], own: range
 ) -> list[int]:
-    """The manifest says where each input begins. Inside one, earlier segments are counted."""
+    """Each segment's first record. Inside an input, the earlier segments must be counted."""
     inputs = [segment.spans[0].number for segment in segments]
     wanted = {inputs[number] for number in own}
     counted = [n for n in range(own.stop - 1) if inputs[n] == inputs[n + 1] and inputs[n] in wanted]
@@ -171,7 +171,7 @@ class _Sampler:
         draw = random.Random(task.name).random
         places = [place for place in range(len(chunk.records)) if draw() < self.share]
         if self.share < 1 and chunk.fragment in ("middle", "last"):
-            places = []  # Its place is known only if all of the document before it was encoded.
+            places = []  # Its offset is known only if all earlier fragments were encoded.
         elif chunk.records and task.number == task.position == 0:
             places = sorted({0, *places})
         texts = [chunk.records[place] for place in places]

@@ -1,4 +1,4 @@
-"""One run of `verify`, as each kind of data sees it, and the figures that the kinds share."""
+"""The state of one `verify` run, and the figures that all kinds of data share."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -31,13 +31,13 @@ from tokenproof.jobs.workers.executor import Executor
 
 Loaded = TypeVar("Loaded")
 
-# `prepare` finds a folder up to date if its hashes match, and would leave the wrong data in it.
+# The manifest must go first, or `prepare` would find matching hashes and keep the wrong data.
 REBUILD = Hint("Delete manifest.json, then run the prepare command again with {--overwrite}")
 
 
 class VerifyFigures(Figures, kw_only=True):
     files_hashed: int | UnsetType = UNSET
-    # The names of the checks that files without a manifest got.
+    # For files without a manifest: the names of the checks that ran.
     checked: list[str] | UnsetType = UNSET
     shard: str | UnsetType = UNSET
 
@@ -123,7 +123,7 @@ class Verification:
     figures: VerifyFigures = field(default_factory=VerifyFigures)
     # The outputs whose hashes are wrong.
     damaged_files: set[str | None] = field(default_factory=set)
-    # What is missing for recomputing. With --full, that is an error.
+    # Findings about what prevented recomputing. With --full, they are errors.
     gaps: list[Finding] = field(default_factory=list)
     # The manifest's inputs that were looked for and found, by their number.
     inputs: dict[int, Input] = field(default_factory=dict)
@@ -146,13 +146,13 @@ class Verification:
 
     @cached_property
     def splits(self) -> dict[str, Split]:
-        """All of the folder's, since the inputs give the documents of all."""
+        """All of the folder's splits, even if one was named, since the inputs cover them all."""
         open_split = partial(self.folder.open_split, self.dataset.lazy_tokenizer)
         return {name: open_split(name) for name in self.folder.counts}
 
     @property
     def recomputes_all(self) -> bool:
-        """A wrong hash says that something changed, and only a full pass can say what."""
+        """After a wrong hash, all is recomputed, since only that can locate the change."""
         return self.full or bool(self.damaged_files)
 
     @property
@@ -186,12 +186,12 @@ class Verification:
         return not gone
 
     def corpus(self, reader: Reader) -> Corpus:
-        """The inputs that were found. Whatever it hashes is used by `changed_inputs`."""
+        """A corpus of the inputs that were found. `changed_inputs` reuses its hashes."""
         self._corpus = Corpus(list(self.inputs.values()), reader, self.executor.hash_files)
         return self._corpus
 
     def own_inputs(self) -> range:
-        """The places in the corpus of the inputs that this shard is to hash."""
+        """The indexes in the corpus of the inputs that this shard must hash."""
         return self.executor.own([each.size or 0 for each in self.inputs.values()])
 
     def changed_inputs(self, only_own: bool) -> list[Finding]:
@@ -218,7 +218,7 @@ class Verification:
             self._corpus.__exit__()
 
     def load(self, find: Callable[[], Loaded], kind: str = "tokenizer") -> Loaded | None:
-        """The tokenizer or model. Another one is a fault, and a missing one is a warning."""
+        """Load the tokenizer or model. A different one is a fault, and a missing one a warning."""
         try:
             return find()
         except Error as error:

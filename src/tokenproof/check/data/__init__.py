@@ -1,1 +1,1 @@
-"""The checks that `verify` makes on a split, whatever holds it."""
+"""`verify`, and its checks on a split of ids from any source."""

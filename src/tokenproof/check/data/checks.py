@@ -1,4 +1,4 @@
-"""The one list of checks on a split. Each says what it needs, and runs wherever that is there."""
+"""The list of checks on a split. Each check runs on every split that has what it needs."""
 
 import math
 import random
@@ -23,7 +23,7 @@ from tokenproof.prepare.chat.suitability import beyond_embeddings, embedding_cou
 
 # About how many tokens are rendered again from a table's own messages, unless all are.
 _TOKENS_RENDERED = 100_000
-# Fewer groups of rows than this do not repay starting the workers.
+# With fewer groups of rows than this, starting workers costs more than it saves.
 _FEWEST_GROUPS_FOR_WORKERS = 4
 
 
@@ -46,7 +46,7 @@ def check_splits(
     setting: CheckContext,
     only: Collection[str] | None = None,
 ) -> SplitFindings:
-    """`splits` open each one, so that a damaged split hides no other."""
+    """`splits` are functions that open a split, so that a damaged one does not block the others."""
     findings, checked, subjects = [], ["structure"], []
     for open_split in splits:
         try:
@@ -90,7 +90,7 @@ def _labels(subject: CheckedSplit) -> list[Finding]:
     for documents in split.ids.document_groups(SLICE_ITEMS):
         rows = split.sequences(documents.start, documents.stop)
         trained = np.flatnonzero(rows.mask)
-        # Nothing predicts a sequence's first token, and packing may leave a piece of one token.
+        # A first token is never a target, so it does not count. Packing may leave one-token pieces.
         is_idle = trained.searchsorted(rows.offsets[:-1] + 1) >= trained.searchsorted(
             rows.offsets[1:]
         )
@@ -214,13 +214,13 @@ CHECKS = [
     Check("copies", lambda each: each.is_foreign and _is_first(each), _copies),
     Check("overlap", _training_data, _overlap),
 ]
-# What is found in data that was cut or padded, which may have been meant.
+# The codes of faults in data that was cut or padded, which may have been done on purpose.
 CUTS = ("file-cut", "delimiters-missing", "documents-truncated", "ids-padded", "replies-cut")
 NAMES = ["structure", *(check.name for check in CHECKS)]
 
 
 def _not_checked(subject: CheckedSplit, only: Collection[str] | None) -> list[Finding]:
-    """What could not be compared. For chat data, that is the main work."""
+    """Findings that say which checks could not run. For chat data, that can be a fault."""
     tokenizer, where = subject.tokenizer, Where(str(subject.split.ids.file_at(0)))
     findings = []
     if not subject.is_causal:
@@ -253,14 +253,14 @@ def _not_checked(subject: CheckedSplit, only: Collection[str] | None) -> list[Fi
 
 
 def _in_its_table(finding: Finding, subject: CheckedSplit) -> Finding:
-    """A finding about a table's sequence names the table's row, which may hold several."""
+    """Point a finding at the table's row, not at the sequence, since a row may hold several."""
     split = subject.split
     where, table = finding.where, split.table
     if table is None or split.counts or finding in table.findings.values():
         return finding
     if where is None or where.record is None:
         return finding
-    # In samples, the delimiters gave the documents their numbers.
+    # If rows are fixed-length samples, the finding counts documents by their delimiters.
     position = subject.documents.start_of(where.record) + (where.position or 0)
     document = split.ids.where_at(position) if subject.documents is not split.ids else where
     [source] = split.sources([document.record or 0], [], lines=False)

@@ -1,4 +1,4 @@
-"""The check of chat rows: each must be one that the template can render, with the rule's mask."""
+"""Checks chat rows: each must be in the template's format, with a mask that covers its replies."""
 
 import difflib
 from collections import Counter
@@ -20,7 +20,7 @@ GROUP_TOKENS = 1 << 19
 _TOKENS_AROUND, _BYTES_AROUND = 6, 40
 _MASK_IT = "Make the mask from the model's template, as `prepare chat` does."
 _RENDER_IT = "Render each conversation once with the model's template, and encode that text whole."
-# What rows with each fault do, and the way out.
+# For each fault: what such rows do, and the hint.
 _FAULTS = {
     "format-differs": (
         "are not in the format that the model's template renders",
@@ -47,13 +47,13 @@ _FAULTS = {
         "Raise the length limit, or leave such conversations out.",
     ),
 }
-# These are sorted into faults once all rows have been seen.
+# Provisional outcomes. `findings_of` turns them into codes once all rows have been seen.
 _OPEN_END, _TEMPLATE_HAS_NO_STOP = "open end", "no stop in the template"
 
 
 @dataclass
 class RowVerdicts:
-    """How many rows had each outcome, and the first of each. An outcome is a code or a style."""
+    """How many rows had each outcome (a fault's code or a masking style), and the first of each."""
 
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, Finding] = field(default_factory=dict)
@@ -82,7 +82,7 @@ class RowJudge:
         tally = RowVerdicts()
         for document, row, padding in rows_of(self.split, self.grammar, documents):
             parse = self.grammar.parse(row.text)
-            if parse.stuck and padding.is_stop:  # It is the first of the padding, then.
+            if parse.stuck and padding.is_stop:  # Retry with the last stop token as padding.
                 shorter = _shortened(row)
                 if not (other := self.grammar.parse(shorter.text)).stuck:
                     row, parse, padding = shorter, other, padding.with_one_more(row.mask, shorter)
@@ -96,7 +96,7 @@ class RowJudge:
     def _outcomes(
         self, row: Row, parse: Parse, padding: "Padding", tally: RowVerdicts
     ) -> Iterator[tuple[str, int]]:
-        """Each with the token that shows it."""
+        """The row's outcomes, each with the position of the token that shows it."""
         length = len(row.mask)
         if padding.trained > 1 or (padding.trained and not padding.is_stop):
             yield "padding-trained", length
@@ -126,7 +126,7 @@ class RowJudge:
                 yield _TEMPLATE_HAS_NO_STOP, length - 1
 
     def _may_be_padding(self, padding: "Padding", length: int) -> bool:
-        """One more stop token is padding only if it is untrained and brings the row to a length."""
+        """An extra stop token is padding if it is untrained, and fills the row or is the pad id."""
         fills_row = length + 1 == self.longest or padding.id == self.grammar.pad
         return not padding.trained and fills_row
 
@@ -169,7 +169,7 @@ class RowJudge:
                 yield "ids-differ", token
 
     def _example(self, document: int, row: Row, parse: Parse, outcome: str, token: int) -> Finding:
-        """The place, and what is there. The message gets its count later."""
+        """A finding with the place and its content. `findings_of` adds the count later."""
         where = self.split.ids.where(document, token)
         if not (parse.stuck and outcome in ("format-differs", "double-bos", "bos-missing")):
             return Finding(outcome, "fault", "", where, actual=self._tokens_around(document, token))
@@ -188,7 +188,7 @@ class RowJudge:
         return Finding(outcome, "fault", message, where, expected, actual)
 
     def _tokens_around(self, document: int, token: int) -> str:
-        """With the trained ones in brackets."""
+        """The tokens around a position, with the trained ones in brackets."""
         start, stop = self.split.span(document)
         around = (
             max(start, start + token - _TOKENS_AROUND),

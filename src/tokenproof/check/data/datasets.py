@@ -1,4 +1,4 @@
-"""Giving a dataset's splits to the checks, with what its manifest or the user says about them."""
+"""Runs the checks on a dataset's splits, with the context that its manifest or the user gives."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -30,7 +30,7 @@ class ForeignFigures(IdFigures, kw_only=True):
     files: int | UnsetType = UNSET
     records: int | UnsetType = UNSET
     is_excerpt: bool | UnsetType = UNSET
-    # For chat data. `trained` has the number of sequences that train each thing.
+    # For chat data. `trained` counts the sequences by what they train, such as "every reply".
     replies: int | UnsetType = UNSET
     trained: dict[str, int] | UnsetType = UNSET
     compared_with_messages: int | UnsetType = UNSET
@@ -82,14 +82,14 @@ def verify_foreign(
 def check_folder(
     run: Verification, is_rebuilt: bool, only: Collection[str] | None
 ) -> list[Finding]:
-    """`is_rebuilt` says that the folder agrees with its inputs, which leaves little to ask."""
+    """Check a folder's splits. If recomputing matched its inputs (`is_rebuilt`), few checks run."""
     folder, settings = run.folder, run.manifest.settings
     is_foreign = any(origin.options is None for origin in folder.origins)
     names = set(NAMES) if is_foreign or not is_rebuilt else {"overlap"}
     is_named = run.dataset.lazy_tokenizer.named is not None
-    if is_named:  # It may be a checkpoint's.
+    if is_named:  # It may be a checkpoint's, with fewer embeddings.
         names.add("vocabulary")
-    if folder.val is not None:  # It splits by a hash of the text, so no document is in both.
+    if folder.val is not None:  # --val splits by a hash of the text, so nothing can leak.
         names.discard("overlap")
     if settings.get("repacked") == "tokens":  # Long documents were cut into pieces.
         names -= {"delimiters", "lengths"}
@@ -103,7 +103,7 @@ def check_folder(
     if names != {"overlap"}:
         try:
             tokenizer = run.dataset.lazy_tokenizer.get()
-        except Error:  # The report says already that it is missing, or another one.
+        except Error:  # The report already says that it is missing or different.
             return []
         chat = _model_format(tokenizer, None)
     if tokenizer and tokenizer.file and settings.get("template"):

@@ -1,4 +1,4 @@
-"""The check of token documents: each has the one frame of special tokens that the others have."""
+"""Checks the frame of each token document: the delimiter, and special tokens such as BOS."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -17,10 +17,10 @@ from tokenproof.dataset.stored import SLICE_ITEMS, Positions, StoredTokens
 _MOST_SPELT_SHARE = 0.05
 _SLICES_SEARCHED = 16
 _NO_TOKEN = -1
-# The name of each way in which a document's frame may differ, what it means, and the way out.
 _CUT_ON_PURPOSE = Hint(
     "Make the data again, or pass {--eot none} if documents were cut on purpose."
 )
+# For each way in which a frame can be wrong: what such documents do, and the hint.
 _DIFFERENCES = {
     "delimiters-missing": ("lack the delimiter", _CUT_ON_PURPOSE),
     "index-mismatch": (
@@ -67,7 +67,7 @@ def _no_delimiters(subject: CheckedSplit, delimiter: Delimiter) -> Finding:
 
 
 def _spelt_out(subject: CheckedSplit, delimiter: Delimiter) -> list[Finding]:
-    """Searches evenly spread slices, or with `full` all of them."""
+    """Find delimiters that were encoded as ordinary text. Without `full`, it searches a sample."""
     tokenizer, stored = subject.tokenizer, subject.split.ids
     if not (subject.is_foreign and subject.fits_tokenizer and tokenizer):
         return []
@@ -137,7 +137,7 @@ class _Frames:
             # Cut documents also lack their delimiter, but a shifted index leaves it inside others.
             counts["index-mismatch"] = counts.pop("delimiters-missing")
             firsts["index-mismatch"] = firsts["delimiters-missing"]
-        # In a stream, a document that has lost its start may be that of a shard or a sample.
+        # Missing BOS is no fault if all documents lack it, or if rows are cut from a stream.
         if counts["bos-missing"] == total - counts["partial"] or self.subject.is_in_samples:
             del counts["bos-missing"]
         if self._may_be_doubled:

@@ -1,7 +1,8 @@
-"""The rows that a chat template can render: its joints, in the bytes that its tokenizer gives them.
+"""A parser for the rows that a chat template can render. It works on the bytes of their tokens.
 
-A row is right if it is joints and free text in turn, from the start to the end, where each joint
-may follow the slot before it. Free text may not hold the special tokens that the joints have.
+A slot is a place for free text, such as a user's message. A joint is the template's own text
+between two slots. A valid row alternates between the two, in an order that the template can
+produce. Free text may not hold the special tokens that the joints have.
 """
 
 import os
@@ -25,18 +26,18 @@ _OPENING_TAG = re.compile(b"[" + SPECIAL + ADDED + rb"]?<(\w+)>(?=\s*(?:$|.?</))
 
 
 class TemplatePiece(NamedTuple):
-    """A joint as bytes. All places count from its start."""
+    """A joint as bytes. All offsets count from its start."""
 
     text: bytes
     after: str
-    # The place of its first special token that the slot before it may not hold, or -1.
+    # The offset of its first special token that is forbidden in the slot before it, or -1.
     anchor: int
     # If it ends a reply: where the stop token ends, or 0 if it has none.
     stop_end: int | None
     # If it begins a reply: where a server's prompt may end.
     prompt_ends: tuple[int, ...]
-    # The ids that do not depend on the texts beside it, as uint32, and where they begin. The last
-    # one does depend on them unless a letter follows.
+    # The ids that do not depend on the neighbouring texts, as uint32, and their offset. With
+    # `last_id_needs_letter`, the last id is certain only if a letter follows.
     ids: bytes = b""
     ids_start: int = 0
     last_id_needs_letter: bool = False
@@ -45,9 +46,9 @@ class TemplatePiece(NamedTuple):
 @dataclass
 class Slot:
     name: str
-    # Finds the next token that its text may not hold.
+    # Matches the special tokens that the slot's text may not hold.
     forbidden: re.Pattern[bytes]
-    # The longest come first.
+    # The joints that can follow the slot, and those that can end the row. The longest come first.
     pieces: list[TemplatePiece] = field(default_factory=list)
     endings: list[TemplatePiece] = field(default_factory=list)
     is_trimmed: bool = False
@@ -57,7 +58,7 @@ class Parse(NamedTuple):
     """The pieces that were found in a row, each with its place."""
 
     pieces: list[tuple[TemplatePiece, int]]
-    # Unless the row is whole: the slot that nothing could follow, and the span of its text.
+    # If parsing failed: the slot that no piece could follow, and the span of its text.
     stuck: tuple[Slot, int, int] | None = None
 
 
@@ -91,7 +92,7 @@ class Grammar:
         return REPLY in self.slots and USER in self.slots
 
     def parse(self, text: bytes) -> Parse:
-        """A search in depth, which tries the nearest and longest piece first."""
+        """A depth-first search, which tries the nearest and longest piece first."""
         has_tools = any(opening in text for opening in self._tool_openings)
         reserved = self._reserved_with_tools if has_tools else self._reserved
         furthest: tuple[int, int, Slot, _Trail] = (0, 0, self.slots[START], None)
@@ -143,7 +144,7 @@ class Grammar:
         return True
 
     def _spelt(self, joint: Joint) -> tuple[bytes, list[int], list[int]]:
-        """Its bytes, the ids that lie wholly inside it, and the edges of those."""
+        """A joint's bytes, the ids that lie wholly inside it, and the byte offsets of those ids."""
         tag = probing.tag(USER)
         before, after = tag * (joint.before != START), tag * (joint.after != END)
         ids = self.chat.tokenizer.encode(before + joint.text + after)
@@ -202,7 +203,7 @@ class Grammar:
                 slot.endings.append(TemplatePiece(text[:length], END, anchor, stop_end, ()))
 
     def _with_ids(self, piece: TemplatePiece, ids: list[int], edges: list[int]) -> TemplatePiece:
-        """From its first added token to its last added token or line break, within the prompt."""
+        """Add the fixed ids: from the first added token to the last added token or line break."""
         tokens = [self.spell.tokens[number] for number in ids]
         added = [n for n, token in enumerate(tokens) if token.startswith((SPECIAL, ADDED))]
         if not added:
@@ -249,7 +250,7 @@ class Grammar:
         self._tool_openings = {text for texts in before_tools for text in texts if text.strip()}
 
     def _texts(self, before: str, after: str) -> list[bytes]:
-        """Of the pieces between two slots. The shortest comes last."""
+        """The texts of the pieces between two slots. The shortest comes last."""
         pieces = self.slots[before].pieces if before in self.slots else []
         return [piece.text for piece in pieces if piece.after == after]
 

@@ -1,4 +1,4 @@
-"""The faults that ids show by themselves: in their range, their padding and their lengths."""
+"""Checks that need only the ids: their range, padding, repeated files and document lengths."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from tokenproof.dataset.stored import SLICE_ITEMS, FileArray, Positions, StoredT
 
 _UINT16 = 1 << 16
 _LARGER_THAN_ANY_VOCABULARY = 1 << 24
-# So many ids in the last quarter below 65,536, and none above, do not happen by chance.
+# This many ids just below 65,536, with none above it, show that larger ids have wrapped.
 _HIGH_IDS_AS_EVIDENCE = 100
 # Text has long runs of spaces or dashes, but hardly at a file's very end, or of the id 0.
 _RUN_AT_END, _RUN_OF_ZEROS = 128, 1024
@@ -78,7 +78,7 @@ def _wrapped(stored: StoredTokens, size: int | None, largest: int, high: int) ->
 
 
 def padding(stored: StoredTokens, split: Split, special: set[int]) -> list[Finding]:
-    """A trained run of a special token anywhere, a long one of zeros, or one that ends a file."""
+    """Find padding: a run of a special token, a long run of zeros, or a run that ends a file."""
     runs = []
     for stop, file in zip(stored.starts[1:], stored.files, strict=True):
         tail = stored.read(max(0, stop - _RUN_AT_END - 1), stop)
@@ -104,7 +104,7 @@ def padding(stored: StoredTokens, split: Split, special: set[int]) -> list[Findi
 
 
 def repeated_files(files: list[FileArray]) -> list[Finding]:
-    """Only files of equal length that begin alike are read to their end."""
+    """Find files with identical ids. Only those of equal length and start are read in full."""
     alike, first_with = defaultdict(list), dict[bytes, FileArray]()
     for file in files:
         if file.length >= _SHORTEST_COPY:
@@ -143,7 +143,7 @@ def _run_at(stored: StoredTokens, inside: int, faulty: list[int], code: str) -> 
 def truncation(
     stored: StoredTokens, spans: Callable[[], Iterator[tuple[Positions, Positions]]]
 ) -> list[Finding]:
-    """Long documents are normally rare, but a limit leaves many of the greatest length."""
+    """Detect a length limit: many documents then have exactly the greatest length."""
     counts: Counter[int] = Counter()
     for starts, stops in spans():
         lengths, numbers = np.unique(stops - starts, return_counts=True)

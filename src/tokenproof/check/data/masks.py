@@ -1,4 +1,4 @@
-"""Whether a row's mask is that of the rule: a reply is trained whole, with its stop token, or not.
+"""Checks a row's mask: each reply must be trained in full, with its stop token, or not at all.
 
 Trainers differ on the white space beside a reply. It does no harm, so it may be trained or not.
 """
@@ -31,7 +31,7 @@ class Row(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """Its places are bytes of the row's text."""
+    """A reply's place in a row, as byte offsets in the row's text."""
 
     # Where a server's prompt ends. That may depend on the template's variables.
     starts: list[int]
@@ -54,12 +54,12 @@ def replies_in(parse: Parse, length: int) -> list[Reply]:
 
 
 def judge_mask(row: Row, replies: list[Reply]) -> str | tuple[str, int]:
-    """What the row trains, or else the code of its first fault and the token where that is."""
+    """The row's masking style, such as EVERY, or else its first fault's code and token."""
     if row.mask.find(0, 1) < 0:
         return WHOLE
     ends = [bisect_left(row.offsets, reply.end) for reply in replies]
     if row.mask.count(0, 1) <= 2 * len(replies) + 1 and row.mask[1:2] == b"\1":
-        # All but a few tokens are trained. A collator does that if the stop token also pads.
+        # Nearly all tokens are trained. A collator does that if the stop token is also the pad.
         untrained = [end - 1 for end in ends if not row.mask[end - 1]]
         if untrained:
             return "stop-not-trained", untrained[0]

@@ -1,7 +1,7 @@
 """Comparing a table's rows with the conversations that it has beside them.
 
-The texts of the row's messages must be those of the rendered conversation. What stands between them
-may depend on the date and on the template's variables, and the check of the format judges that.
+The message texts in a row must equal those in the rendered conversation. The text between them may
+depend on the date and on template variables, so it is left to `conversations.py`.
 """
 
 import os
@@ -114,7 +114,7 @@ class MessageRenderer:
     settings: ChatSettings
 
     def __call__(self, record: bytes) -> list[str]:
-        """As transformers would render the record, and as a server would."""
+        """The record as transformers would render it, and as a server would."""
         requests = []
         with suppress(BadRecord, TypeError, ValueError):
             fields = without_nulls(msgspec.json.decode(record))

@@ -24,16 +24,16 @@ RESULT, RESULT_NAME, RESULT_ID = "a tool's result", "a tool's name", "the id of 
 TOOLS, VARIABLE = "the list of tools", "a variable"
 IN_REPLY = (REPLY, REASONING, NAME, CALL_ID, ARGUMENTS)
 _SLOTS = (SYSTEM, USER, *IN_REPLY, RESULT, RESULT_NAME, TOOLS, VARIABLE)
-# In these, the template's own layout stands between many tags, and counts as part of the text.
+# Inside these slots, the template's text between tags, such as JSON syntax, counts as free text.
 _NESTED = (ARGUMENTS, RESULT, TOOLS, VARIABLE)
 
 # A tag has nine letters, since Mistral's templates demand that of a call's id.
 TAG = re.compile(r"zq([a-z])([a-z]{2})vkwx|7305918(\d\d)", re.IGNORECASE)
 
-# A letter is a message: system, developer, user, assistant, or assistant with reasoning.
+# Each letter is a message: System, Developer, User, Assistant, or assistant with Reasoning.
 _PLAIN_PROBES = "SUAUA UAUAU URUR SUR DUA SDUA UASUA USA UUA UAA AUA SAUA SSUA".split()
-# The assistant makes one call, two, one after text, one after reasoning, one after both, or one
-# without arguments. A result is text or JSON.
+# The assistant makes one call (C), two (W), one after text (E), after reasoning (F), after both
+# (G), or one without arguments (H). A tool's result is text (T) or JSON (J).
 _TOOL_PROBES = "UCTAUA SUCTCTR UWTTA UETAUCJA UFTRUFT UGTGTA UHTA UCUA UCTUA DUA UASUA AUA".split()
 _CALLING = "CWEFGH"
 _REPLYING = "AR" + _CALLING
@@ -49,7 +49,7 @@ class Joint(NamedTuple):
 
 @dataclass
 class Learnt:
-    # If a reply begins in a joint: what a server's prompt has after the slot before it.
+    # All joints. If a reply begins in one, it maps to the texts that can end a server's prompt.
     joints: dict[Joint, set[str]] = field(default_factory=dict)
     # For a nested slot, the template's own text inside it.
     inner: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
@@ -84,7 +84,7 @@ def learn(settings: ChatSettings) -> Learnt:
 
 
 def _variants(template: ChatTemplate) -> list[Json]:
-    """Each variable that the template reads is tried as false, true, any text and its own words."""
+    """The settings of the template's variables that give distinct renderings."""
 
     def fingerprint(options: Json) -> tuple[str | None, ...]:
         cases = [("U", None), ("URUR", None), ("UCT", _tool_lists()[0]), ("SU", _tool_lists()[0])]
@@ -110,7 +110,7 @@ def _variants(template: ChatTemplate) -> list[Json]:
             free_texts.add(name)
             values = values[-1:]
         elif text in str(others).lower():
-            continue  # It is the template's own, which it sets for some replies only.
+            continue  # The template sets this variable itself, for some replies only.
         for value in values:
             found.setdefault(fingerprint(base | {name: value}), base | {name: value})
     for name, value in template.options_to_try():
@@ -130,7 +130,7 @@ class _Prober:
     def learn_from(self, probe: str, tools: list[Json] | None) -> None:
         messages = _messages(probe)
         replies = [number for number, letter in enumerate(probe) if letter in _REPLYING]
-        # By the last tag in each prompt: what follows that tag.
+        # For the last tag of each prompt, the text that follows it.
         prompt_ends = {}
         for stop in sorted({*(number + 1 for number in replies), len(messages)}):
             if stop - 1 in replies:
@@ -147,7 +147,7 @@ class _Prober:
                     own.add(prompt_ends[last_tag])
 
     def _joints(self, text: str) -> Iterator[tuple[str, Joint]]:
-        """Each with the tag before it."""
+        """The joints in a rendering, each with the tag before it."""
         places = [(START, "", 0, 0), *_slots_in(text), (END, "", len(text), len(text))]
         for (before, last_tag, _, start), (after, _, stop, _) in pairwise(places):
             if before == after and before.startswith(_NESTED) and self._is_inner(text, start, stop):
@@ -214,7 +214,7 @@ def _trimmed_slots(template: ChatTemplate, variants: list[Json]) -> set[str]:
 
 
 def _add_prompts_that_history_lacks(joints: dict[Joint, set[str]]) -> None:
-    """A prompt may open a block of reasoning, which the template takes out of every reply."""
+    """Add joints for prompts that open a reasoning block, which rendered replies never show."""
     for joint, prompt_ends in list(joints.items()):
         for end in prompt_ends:
             others = (other.text for other in joints if other.before == joint.before)
@@ -268,7 +268,7 @@ def _object(slot: str, number: int) -> Json:
 
 
 def _tool_lists() -> list[list[Json]]:
-    """Lists that are as unlike as can be. The probes use the first."""
+    """Tool lists that differ as much as possible. The probes use the first."""
     text = tag(TOOLS)
     parameter = {"type": "string", "description": text, "enum": [text]}
     schema = {"type": "object", "properties": {text: parameter}, "required": [text]}

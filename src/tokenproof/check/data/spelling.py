@@ -1,4 +1,4 @@
-"""Ids as bytes, quickly, in a form that tells a token from the same text spelt out."""
+"""Turns ids into bytes quickly, and marks added tokens to tell them from the same plain text."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from tokenproof.base.arrays import offsets_from
 from tokenproof.tokenizer.spelling import token_bytes
 from tokenproof.tokenizer.tokenizer import Tokenizer
 
-# No UTF-8 holds these bytes. One stands before each special token, and each other added token.
+# These bytes never occur in UTF-8. They prefix special tokens and other added tokens.
 SPECIAL, ADDED = b"\xff", b"\xfe"
 
 

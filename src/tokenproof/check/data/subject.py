@@ -39,9 +39,9 @@ class CheckContext:
     eot: str | int | None = None
     full: bool = False
     executor: Executor = field(default_factory=lambda: Executor(workers=1))
-    # False if `prepare` made all of it. What the user's text is like is then no fault.
+    # False if `prepare` made all the data. Oddities in the user's own text are then not faults.
     is_foreign: bool = True
-    # The codes of what a folder's settings asked for, such as cut replies.
+    # The codes that are not reported, because the folder's settings asked for them.
     excused: Collection[str] = ()
     # False for the tokenizer that a folder records, whose model may have been resized since.
     is_tokenizer_named: bool = True
@@ -114,7 +114,7 @@ class CheckedSplit:
 
     @cached_property
     def has_prompts(self) -> bool:
-        """Whether the mask leaves out the start of rows, and not only their padding."""
+        """Whether some rows begin with untrained tokens that are not padding."""
         if self.split.mask is None:
             return False
         rows = self.split.sequences(0, _DOCUMENTS_SAMPLED)
@@ -124,7 +124,7 @@ class CheckedSplit:
 
     @cached_property
     def is_chat(self) -> bool:
-        """Whether it has prompts, or most rows hold one of the template's markers of a turn."""
+        """Whether it has prompts, or most of its rows hold one of the template's markers."""
         if self.split.ids.ends is None or not self.is_causal:
             return False
         if not self.is_foreign and self.split.mask is None:
@@ -158,14 +158,14 @@ class CheckedSplit:
         split = replace(self.split, tokenizer=LazyTokenizer(self.tokenizer))
         if split.mask is not None and self.is_foreign:
             split = replace(split, eot=self.setting.eot)
-        # An unfit tokenizer's special tokens would make a sound file look cut.
+        # With the wrong tokenizer, its delimiter would make a valid file look truncated.
         if self.setting.unfit and split.eot is None:
             return replace(split, tokenizer=LazyTokenizer()).delimiter or split.delimiter
         return split.delimiter
 
     @cached_property
     def delimiter(self) -> Delimiter | None:
-        """Where one stream was cut into files, only the first split shows that delimiters lead."""
+        """If a stream was cut into files, one split alone may show that the delimiter leads."""
         own = self.own_delimiter
         if own and self.split.ids.ends is None:
             leading = Delimiter(own.id, comes_first=True)
@@ -175,7 +175,7 @@ class CheckedSplit:
 
     @cached_property
     def is_in_samples(self) -> bool:
-        """Whether its rows are stretches of equal length from a stream, and no whole documents."""
+        """Whether its rows are fixed-length cuts from a token stream, and not whole documents."""
         split, delimiter = self.split, self.delimiter
         if split.ids.ends is None or self.has_prompts or not self.is_foreign:
             return False
@@ -207,7 +207,7 @@ class CheckedSplit:
 
     @property
     def may_end_inside(self) -> bool:
-        """A shard may end inside a document. It has a header, or another file has its length."""
+        """Whether the last file may be a shard: it has a header, or another file's length."""
         last = self.split.ids.files[-1]
         files = (file for each in self.setting.subjects for file in each.split.ids.files)
         has_twin = sum(file.length == last.length for file in files) > 1

@@ -1,9 +1,9 @@
 """`verify`: is this dataset whole, and is it what its reference gives?
 
-For a folder of ours, this checks the hashes and the counts, has the folder's kind recompute a
-sample, and blames a changed input for any difference. What has no inputs to be rebuilt from gets
-the checks of `check.data`. Under --shard, each shard hashes and recomputes its share, and the first
-also makes the checks that need the whole dataset.
+For a folder with a manifest, this checks the hashes and the counts, and has the folder's kind
+recompute a sample. A changed input is blamed for any difference. Data that cannot be recomputed
+gets the checks in `checks.py`. Under --shard, each shard hashes and recomputes its share, and the
+first also runs the checks that need the whole dataset.
 """
 
 import math
@@ -124,7 +124,7 @@ def _verify(run: Verification, only: list[str] | None) -> None:
     elif not dataset.splits:
         run.findings, run.figures = executor.call(partial(_verify_other_tables, dataset))
     else:
-        # Ray's workers cannot see what was unpacked here, and each does its checks alone.
+        # Ray's workers cannot see tables that were unpacked here. A worker runs the checks alone.
         is_remote = executor.cluster is not None and bool(dataset.files)
         workers = 1 if is_remote else executor.workers
         verify_ids = partial(verify_foreign, dataset, run.eot, run.full, only, workers)
@@ -134,7 +134,7 @@ def _verify(run: Verification, only: list[str] | None) -> None:
 
 
 def _verify_other_tables(dataset: Dataset) -> tuple[list[Finding], VerifyFigures]:
-    """A table without ids can only be read to its end."""
+    """For a table without ids, the only check is that it can be read to its end."""
     findings: list[Finding] = []
     tables = dataset.all_tables
     first = first_records(tables)
@@ -165,7 +165,7 @@ def _verify_folder(run: Verification, only: list[str] | None) -> None:
         failure = error
     run.figures.files_hashed = len(outputs)
 
-    # A changed input explains every difference, even if it is another shard's to hash.
+    # After a difference, hash other shards' inputs too, since a changed one would explain it.
     if changed := run.changed_inputs(only_own=not (differences or failure)):
         run.findings += changed
     elif _is_by_older_rules(run, differences, failure):
@@ -177,7 +177,7 @@ def _verify_folder(run: Verification, only: list[str] | None) -> None:
         run.findings += differences
     elif not isinstance(failure, Damaged):
         raise failure
-    elif not run.damaged_files:  # Otherwise the wrong hash has said it already.
+    elif not run.damaged_files:  # Otherwise a wrong hash has reported the damage.
         run.findings.append(failure.finding)
     if run.dataset.folder and failure is None and run.is_first_shard:
         assert isinstance(run.figures, FolderFigures)
@@ -188,7 +188,7 @@ def _verify_folder(run: Verification, only: list[str] | None) -> None:
 def _is_by_older_rules(
     run: Verification, differences: list[Finding], failure: Error | None
 ) -> bool:
-    """Whether a whole folder differs from its inputs only as an earlier release's may."""
+    """Whether an undamaged folder differs from its inputs because an earlier release made it."""
     if not run.manifest.is_of_older_release or run.manifest.is_converted or not run.dataset.folder:
         return False
     is_whole = is_ok(run.findings) and not isinstance(failure, Damaged)
@@ -205,7 +205,7 @@ def _older_rules_warning(run: Verification, first: Finding) -> Finding:
 
 
 def _check_ids(run: Verification, folder: Folder) -> None:
-    """What holds for every folder of ids, however it was made."""
+    """The checks for every folder of ids, whichever command made it."""
     counts = folder.counts.values()
     # A prepared conversation counts once, however many sequences it has.
     chats = "sequences" if run.manifest.is_converted else "conversations"
@@ -249,7 +249,7 @@ def _with_source(finding: Finding, run: Verification) -> Finding:
     """Add the document's input and line to a finding that names a stored document."""
     if finding.where is None or (document := finding.where.record) is None:
         return finding
-    with suppress(Error):  # The report has that damage already.
+    with suppress(Error):  # The damage is already in the report.
         for split in run.splits.values():
             names = {path.name for path in split.listed}
             if os.path.basename(finding.where.file or "") in names and document < len(split):

@@ -122,7 +122,7 @@ def _first_difference(result: RecordComparison, side: Side) -> list[Finding]:
 
 def _diff_sides(a: Side, b: Side, atol: float, report: Report) -> RecordComparison:
     a, b, notes = comparable(a, b)
-    # A format without field names has one field, which stands for the other side's only one.
+    # A format without field names has one field, which is matched with the other side's only field.
     rename = any(side.tokens is not None or side.format == "npy" for side in (a, b))
     left, right = (_named_alike(side.batches(), rename) for side in (a, b))
     result = RecordComparison(atol).run(left, right)

@@ -25,7 +25,7 @@ from tokenproof.dataset.tables.files import TableFile
 
 @dataclass
 class Side:
-    """`read` starts a new pass, and gives each batch with the file that it is from."""
+    """One side of a `diff`. `read` starts a new pass, and yields each batch with its file."""
 
     name: str
     format: str
@@ -125,7 +125,7 @@ def _records(kind: DataKind, tables: list[TableFile]) -> Iterator[tuple[AnyPath,
 
 
 def _rows(split: Split) -> Iterator[tuple[AnyPath, Records]]:
-    """With the fields of the Parquet layout."""
+    """The split's rows as records, with the columns of the Parquet layout."""
     for first in range(0, len(split.row_index), RECORDS_AT_ONCE):
         rows = split.rows(first, first + RECORDS_AT_ONCE)
         columns = rows.columns(is_packed=split.row_ends is not None)

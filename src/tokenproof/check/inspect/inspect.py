@@ -38,7 +38,7 @@ from tokenproof.loader.steps import stream_of
 from tokenproof.tokenizer.tokenizer import Tokenizer
 from tokenproof.tokenizer.vocabulary import literal_id
 
-# The tokens that are shown of a document that was not asked for, without a mask and with one.
+# The tokens shown without --document, for data without a mask and with one.
 _PREVIEW_TOKENS, _MASKED_PREVIEW_TOKENS = 200, 2_000
 _MOST_TOKENS_SHOWN, _MOST_MASKED_TOKENS_SHOWN = 1_000_000, 200_000
 _MOST_TOKENS_SPELT = 20_000
@@ -72,7 +72,7 @@ class SplitFigures(msgspec.Struct, kw_only=True):
 
 
 class ShownDocument(msgspec.Struct, kw_only=True):
-    """Without a `number`, nothing shows where documents begin, and this is the split's start."""
+    """If `number` is None, document boundaries are unknown, and this is the start of the split."""
 
     split: str
     number: int | None
@@ -108,7 +108,7 @@ class InspectFigures(Figures, kw_only=True):
     document: ShownDocument
     # Set for token data that `convert --pack` made rows of.
     packed_tokens: bool | UnsetType = UNSET
-    # Only --list has all documents scanned.
+    # Set only with --list, which scans all documents.
     odd_documents: int | UnsetType = UNSET
     list_file: str | UnsetType = msgspec.field(name="list", default=UNSET)
 
@@ -294,7 +294,7 @@ def _shown(split: Split, asked: int | None, findings: list[Finding]) -> ShownDoc
     elif tokenizer and tokenizer.file and len(ids) <= _MOST_TOKENS_SPELT:
         shown.pieces = [Piece(text, shown.ids[own]) for text, own in tokenizer.pieces(shown.ids)]
     if split.history and number is not None:
-        # An input is read only for a document that was asked for.
+        # Finding the line reads the input, so that is done only with --document.
         [source] = split.sources([number], findings, lines=asked is not None)
         shown.source = source._asdict()
     return shown

@@ -1,4 +1,4 @@
-"""What is looked for: every text of every record, from files of records or from token data."""
+"""Reads the benchmark to search for: the texts of all its records, or a dataset's documents."""
 
 import os
 import re
@@ -45,7 +45,7 @@ class Benchmark:
     files: list[str] = field(default_factory=list)
     records: list[RecordPlace] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
-    # For each text, the name of its field, and its place in `records`.
+    # For each text, the name of its field, and the index of its record in `records`.
     keys: list[str] = field(default_factory=list)
     owners: list[int] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -61,13 +61,13 @@ class Benchmark:
 
     @cached_property
     def file_of(self) -> Array:
-        """For each record, its place in `files`. Use it only after all texts are added."""
+        """For each record, its index in `files`. Use it only after all texts are added."""
         return np.array([record.file for record in self.records])
 
     def by_file(
         self, searched: Array, found: Array, boilerplate: Array | None = None
     ) -> list[BenchmarkFile]:
-        """Counts these records. `boilerplate` has those that matched only as that."""
+        """Count these records per file. `boilerplate` has those matched only as boilerplate."""
         groups = slice(None), searched, found, slice(0) if boilerplate is None else boilerplate
         size = len(self.files)
         counts = [np.bincount(self.file_of[own], minlength=size).tolist() for own in groups]
@@ -77,7 +77,7 @@ class Benchmark:
         ]
 
     def taking_turns(self, records: Array, most: int) -> Array:
-        """The places of some of these records. Each file gets its first before any its second."""
+        """The indexes of up to `most` of these records, taken from the files round-robin."""
         order = np.argsort(self.file_of[records], kind="stable")
         files = self.file_of[records[order]]
         turns = np.arange(len(files)) - np.searchsorted(files, files)
@@ -140,7 +140,7 @@ def _is_token_data(name: StrPath) -> bool:
 
 
 def _add_dataset(benchmark: Benchmark, dataset: Dataset, searched: Split) -> None:
-    """All its splits, but for the one that is being searched."""
+    """Add all of the dataset's splits, except the one that is being searched."""
     for split in dataset.splits.values():
         if _files_of(split) == _files_of(searched):
             continue
@@ -181,9 +181,9 @@ def _add_records(benchmark: Benchmark, found: Choice, reader: Reader, cuts_text:
 
 
 def _lines_or_paragraphs(text: str) -> Iterator[tuple[int, str]]:
-    """Each with its line. Paragraphs are taken if there are several, and most lines run on."""
+    """Records with their line numbers: paragraphs if the text is hard-wrapped, or else lines."""
     lines = [(n, line) for n, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
-    # In a paragraph, a line's number goes up with its place in the list.
+    # Within a paragraph, the line number minus the index in `lines` is constant.
     groups = groupby(enumerate(lines), lambda pair: pair[1][0] - pair[0])
     paragraphs = [[line for _, line in group] for _, group in groups]
     ended = sum(bool(_SENTENCE_END.search(line[-20:])) for _, line in lines)

@@ -22,7 +22,7 @@ from tokenproof.inputs.reader import Reader
 from tokenproof.jobs.workers.executor import Executor, RunKeywords
 
 MOST_WORDS = 200
-# The GPT-3 paper, whose rule of 13 words this is, also passes over runs in more than 10 documents.
+# The rule of 13 words is the GPT-3 paper's, which also ignores runs in more than 10 documents.
 BOILERPLATE = 10
 
 

@@ -1,6 +1,6 @@
 """`check overlap` alone: documents whose ids are those of an earlier one.
 
-Memory is at most 24 bytes for each document. Equal hashes only say which documents to compare.
+It needs at most 24 bytes per document. Documents with equal hashes are then compared id by id.
 """
 
 from collections.abc import Iterator
@@ -112,11 +112,11 @@ def _all_hashes(
 
 
 def _hashes(stored: StoredTokens, shard: Shard, documents: range) -> NDArray[np.uint64]:
-    """Copies have one length, so shards that go by length miss none."""
+    """Hash this shard's documents. Shards are chosen by length, so copies share a shard."""
     bounds = stored.bounds(documents.start, documents.stop)
     own = np.flatnonzero(np.diff(bounds) % shard.total == shard.number)
     hashes = np.full(len(documents), _NOT_OURS, np.uint64)
-    # Only the first of a group can be long. Its start and its length tell enough about it.
+    # Only a group's first document can be long. Just its start and its length are hashed.
     is_long = bounds[1] - bounds[0] > _TASK_TOKENS
     for some in (own[own == 0], own[own > 0]) if is_long else (own,):
         if len(some):
@@ -133,7 +133,7 @@ def _hashes(stored: StoredTokens, shard: Shard, documents: range) -> NDArray[np.
 
 def _copies(stored: StoredTokens, hashes: NDArray[np.uint64]) -> Copies:
     originals = _first_with_same_hash(hashes)
-    # For a first document with some hash: those that have its hash but other ids.
+    # For the first document with each hash: the later ones with that hash but different ids.
     others: dict[int, list[int]] = {}
     for first in range(0, len(originals), _AT_ONCE):
         documents = first + np.flatnonzero(originals[first : first + _AT_ONCE] >= 0)
@@ -148,7 +148,7 @@ def _copies(stored: StoredTokens, hashes: NDArray[np.uint64]) -> Copies:
 
 
 def _first_with_same_hash(hashes: NDArray[np.uint64]) -> Positions:
-    """For each document an earlier one, or -1. The answer takes the memory of `hashes`."""
+    """For each document, the first earlier one with its hash, or -1. It overwrites `hashes`."""
     order = np.argsort(hashes, kind="stable")
     hashes.sort()
     repeats = np.append(False, hashes[1:] == hashes[:-1])[: len(hashes)] & (hashes != _NOT_OURS)

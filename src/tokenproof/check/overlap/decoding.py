@@ -1,7 +1,7 @@
-"""From ids to text that has the right words. A special token counts as a space.
+"""Decodes ids to text, exactly enough to find its words. A special token becomes a space.
 
-The reference decodes a few million tokens a second, and a table of each token's bytes a hundred
-times as many. So the table is used wherever it gives the reference's words for a sample.
+The tokenizer decodes a few million tokens a second, and a table of each token's bytes a hundred
+times as many. So the table is used wherever both give the same words for a sample.
 """
 
 from collections.abc import Iterator
@@ -87,7 +87,7 @@ class Decoder:
         return self._texts(self._read(stored, *bounds[[0, -1]].tolist()), bounds[1:] - bounds[0])
 
     def _texts(self, ids: Array, ends: Positions) -> str:
-        # The sample is the start of the longest document, which a short one could not vouch for.
+        # Sample the longest document, since a short one could agree by chance.
         starts = np.append(0, ends[:-1])
         longest = int((ends - starts).argmax())
         sample = ids[starts[longest] : ends[longest]][:_SAMPLE_TOKENS]

@@ -64,7 +64,7 @@ class CopyFigures(OverlapFigures, kw_only=True):
 
 
 class BenchmarkFile(msgspec.Struct):
-    """Its records: all, those that were looked for, found, and found only as boilerplate."""
+    """A file's record counts: all, searched for, found, and found only as boilerplate."""
 
     file: str
     records: int
@@ -81,7 +81,7 @@ class MatchExample(msgspec.Struct):
     documents: int
     document: dict[str, Any]
     benchmark: dict[str, Any]
-    # Of the record's text that matched. The rule of --words has none.
+    # The share of the record's text that matched. It is not set under --words.
     share: float | UnsetType = UNSET
 
     def title(self) -> str:

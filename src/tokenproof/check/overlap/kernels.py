@@ -1,7 +1,7 @@
-"""The hot loops of `check overlap`, each linear in its input. Their plain twin is `reference`.
+"""The hot loops of `check overlap`, each linear in its input. Plain twin: `reference.py`.
 
-Words lie in `letters` one after another, each followed by a space, so two runs are the same words
-exactly if they are the same letters. A run is named by the number of its last word.
+A run is a sequence of consecutive words, identified by the index of its last word. `letters` holds
+all words, each followed by a space, so two runs are equal exactly if their letters are.
 """
 
 from typing import Any, NamedTuple
@@ -48,7 +48,7 @@ class Index(NamedTuple):
     firsts: Array
     hashes: Array
     same: Array
-    # Marks the hashes of the last `fewest` words of all runs. It rules out most places quickly.
+    # A bit filter on the hashes of each run's last `fewest` words, to rule out most places quickly.
     endings: Array
     fewest: int
     least_weight: int
@@ -151,7 +151,7 @@ def fill_index(index: Index) -> None:
 
 @kernel
 def find_runs(index: Index, words: Words, start: int, stop: int, out: Array) -> int:
-    """Among the words from `start` to `stop`. Each row of `out` gets a last word, and its run.
+    """Find the index's runs in words `start` to `stop`. A row of `out` is a last word and its run.
 
     Returns how many there are, even if `out` has no room for all.
     """

@@ -1,4 +1,4 @@
-"""A benchmark's records, indexed to find them in documents. Its plain twin is `record_rule`."""
+"""An index for finding a benchmark's records in documents. Plain twin: `record_rule.py`."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -15,8 +15,8 @@ from tokenproof.check.overlap.kernels import Array, Words
 from tokenproof.check.overlap.reference import FEWEST_WORDS, WORD
 from tokenproof.check.overlap.words import joined, split_words
 
-# A question is looked for by its rarest run of the longest of these lengths that it has.
-# If its numbers may differ, that run has none.
+# A question is looked up by an anchor: its rarest run, of the longest of these lengths that fits.
+# If the question's numbers may vary, its anchor contains no number.
 _ANCHOR_LENGTHS = (1, 2, 4, 8)
 _MARKS_FOR_A_RUN = 16
 _STEPS = np.arange(rule.RUN)
@@ -26,7 +26,7 @@ HIT = np.dtype(
 
 
 class _Folded(NamedTuple):
-    """Words with each row of numbers as one. `places` has the first word of each."""
+    """Words, with consecutive numbers folded into one key. `places` has each key's first word."""
 
     keys: Array
     places: Array
@@ -41,14 +41,14 @@ class _Folded(NamedTuple):
 
 
 class _DigestTable:
-    """Each digest comes with its origin in the benchmark."""
+    """A sorted table from digests to their origins in the benchmark."""
 
     def __init__(self, digests: Array, origins: Array) -> None:
         order = np.argsort(digests, kind="stable")
         self._digests, self._origins = digests[order], origins[order]
 
     def matches(self, digests: Array) -> tuple[Array, Array]:
-        """Pairs of a place among these digests, and an origin."""
+        """Each match, as an index into `digests` and the origin that it matches."""
         firsts = np.searchsorted(self._digests, digests)
         places = np.flatnonzero(self._digests.take(firsts, mode="clip") == digests)
         counts = np.searchsorted(self._digests, digests[places], "right") - firsts[places]
@@ -86,13 +86,13 @@ class RecordIndex:
         may_vary, lengths = self._texts.may_vary[questions], np.diff(bounds)[questions]
         digests = _span_digests(words, bounds[questions], lengths, may_vary)
         self._questions = _DigestTable(digests, questions)
-        # Boilerplate, such as a licence, may follow a question. No leak can be expected to have it.
+        # Boilerplate, such as a licence, may follow a question, but a leak need not include it.
         self.can_find_any = self._can_be_found(roles, self._texts.may_follow).any()
         can_be_found = self._can_be_found(roles, self._texts.may_follow & roles.is_own)
         self.searched = np.unique(self.record_of[can_be_found])
 
     def hits(self, words: Words, start: int, stop: int) -> Array:
-        """Among the words from `start` to `stop`. `document` counts their texts, from 0."""
+        """The hits in words `start` to `stop`. `document` counts the texts of `words`, from 0."""
         own = slice(start, stop)
         words = Words(words.letters, *(column[own] for column in words[1:]))
         found = np.concatenate([self._by_question(words), self._by_runs(words)])
@@ -148,8 +148,8 @@ class RecordIndex:
             _, numbers, counts = np.unique(digests, return_inverse=True, return_counts=True)
             order = np.lexsort((counts[numbers], texts[starts]))
             rarest = order[_changes(texts[starts[order]])]
-            # Questions from one template share their run. One stands for all that have it at the
-            # same place and have the same length, and the digest of the whole tells them apart.
+            # Questions from one template share an anchor. Keep one entry for each anchor, offset
+            # and length. The digest of the whole question tells them apart later.
             questions = texts[starts[rarest]]
             first, stop = known.bounds[questions], known.bounds[questions + 1]
             shapes = (
@@ -162,7 +162,7 @@ class RecordIndex:
             yield _RunTable(length, digests[rarest], starts[rarest])
 
     def _can_be_found(self, roles: "_Roles", may_follow: Array) -> Array:
-        """For each text: by its runs, or as a question with all that may follow it."""
+        """For each text, whether it can match: by its runs, or as a question with its followers."""
         known = self._texts
         first, stop = known.first_neighbours, known.last_neighbours + 1
         counts, sums = map(offsets_from, (may_follow, known.substance * may_follow))
@@ -204,7 +204,7 @@ class RecordIndex:
             each[order] for each in (starts, origins, documents, texts)
         )
 
-        # A stretch is a row of near runs of one text. Most are too short to be worth weighing.
+        # A stretch is a series of nearby runs of one text. Most are too short to need weighing.
         is_first = _changes(texts, documents) | (np.diff(starts, prepend=0) > rule.MOST_GAP)
         firsts, stretches = np.flatnonzero(is_first), np.cumsum(is_first) - 1
         own, sizes = self._own[texts[firsts]], np.bincount(stretches, minlength=len(firsts))
@@ -295,14 +295,14 @@ def _texts_of(words: Words, bounds: Array, record_of: Array, is_template: Array)
 
 
 def _has_no_number(is_number: Array, length: int) -> Array:
-    """For each run of so many words."""
+    """For each run of `length` words, whether it contains no number."""
     before = offsets_from(is_number)
     found: Array = before[length:] == before[:-length]
     return found
 
 
 def _runs(keys: Array, length: int, marks: Array | None = None) -> tuple[Array, Array]:
-    """The start and the digest of each run, or of each that has a mark."""
+    """The start and the digest of each run. With `marks`, only of runs that pass that filter."""
     starts, digests = np.empty(len(keys), np.int32), np.empty_like(keys)
     marks = np.ones(1, bool) if marks is None else marks
     count = kernels.marked_runs(keys, length, marks, starts, digests)

@@ -1,6 +1,6 @@
-"""The hot loops of the rule for records. Their plain twin is `record_rule`.
+"""The hot loops of the default rule of `check overlap`. Plain twin: `record_rule.py`.
 
-Words are compared by their hashes of 64 bits. A match takes several, so chance is no danger.
+Words are compared by 64-bit hashes. A match needs several words, so collisions do not matter.
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ class Texts(NamedTuple):
     bounds: Array
     is_number: Array
     substance: Array
-    # Whether it may be found with other numbers, if it is a question.
+    # For a question, whether it also matches with other numbers in it.
     may_vary: Array
     # Whether it may follow a question, and the range of the texts that may follow it.
     may_follow: Array
@@ -41,7 +41,7 @@ def is_number_of(words: Words) -> Array:
 def without_digits(
     letters: Array, bounds: Array, hashes: Array, texts: Array, keys: Array, places: Array
 ) -> int:
-    """Each row of numbers becomes one NUMBER. Fills in the keys and the first word of each."""
+    """Fold consecutive numbers into one NUMBER. Fills in the keys and each key's first word."""
     count = 0
     for word in range(len(hashes)):
         is_number = _ZERO <= letters[bounds[word]] <= _NINE
@@ -81,7 +81,7 @@ def marked_runs(keys: Array, length: int, marks: Array, starts: Array, digests: 
 
 @kernel
 def span_digests(words: Words, starts: Array, lengths: Array, may_vary: Array, out: Array) -> None:
-    """The digest of each span of words, in which any number is the same if it may vary."""
+    """The digest of each span of words. Where `may_vary` is set, all numbers hash alike."""
     for number in range(len(starts)):
         digest = np.uint64(may_vary[number])
         if starts[number] >= 0 and starts[number] + lengths[number] <= len(words.hashes):
@@ -93,7 +93,7 @@ def span_digests(words: Words, starts: Array, lengths: Array, may_vary: Array, o
 
 @inlined
 def _changed_numbers(known: Texts, text: int, words: Words, place: int, owner: int) -> int:
-    """How many of a text's numbers differ at this place, or -1 if more than numbers do."""
+    """How many of a text's numbers differ at this place, or -1 if any other word differs."""
     first, length = known.bounds[text], known.bounds[text + 1] - known.bounds[text]
     if place < 0 or place + length > len(words.hashes):
         return -1
@@ -112,10 +112,10 @@ def _changed_numbers(known: Texts, text: int, words: Words, place: int, owner: i
 def follow_questions(
     known: Texts, words: Words, candidates: Array, most_label: int, is_used: Array, out: Array
 ) -> None:
-    """A candidate is a question, and the word at which it may begin.
+    """Match each candidate, a question and the word where it may begin, and its followers.
 
-    Its row of `out` gets the word after the last text that follows it, how many do, the substance
-    of all, and how many of its numbers differ. The row stays 0 if the question is not there.
+    A row of `out` gets the word after the last follower, the number of followers, their substance
+    plus the question's, and how many numbers differ. It stays 0 if the question is not there.
     """
     for number in range(len(candidates)):
         question, start = candidates[number, 0], candidates[number, 1]

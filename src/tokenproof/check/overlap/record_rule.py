@@ -1,7 +1,9 @@
-"""The default rule of `check overlap`, which judges a record, in its plain form.
+"""The default rule of `check overlap`, in its plain form. Fast twin: `record_index.py`.
 
 A document holds a record if it has most of one of its main texts (`has_most_of`), or its whole
-question with enough of what follows it (`has_question`). `record_index` gives the same, faster.
+question with enough followers (`has_question`). A follower is another text of the record, such as a
+choice or an answer, that comes right after the question. Lengths are weights, in which a word
+counts as `WORD`.
 """
 
 import re
@@ -11,36 +13,36 @@ from itertools import groupby, pairwise
 
 from tokenproof.check.overlap.reference import FEWEST_WORDS, WORD, weight_of, words_of
 
-# Most of a text: runs of so many words, so near to each other, that cover such a share of it.
+# `has_most_of` needs runs of RUN words, at most MOST_GAP apart, that cover this share of a text.
 RUN, MOST_GAP, LEAST_SHARE = 4, 20, 0.6
-# A shorter text must be there whole, and of a longer one this much is enough.
+# A text up to ALL_UP_TO must match in full. Of a long text, ENOUGH is sufficient.
 ALL_UP_TO, ENOUGH = 12 * WORD, 200 * WORD
-# What may stand between a question and a choice, such as "Option B:".
+# The longest label between a question and a choice, such as "Option B:".
 MOST_LABEL = 4 * WORD
-# The substance that a whole question needs, by how many choices or answers follow it.
+# The `substance` that a question and its followers need, for 0, 1, 2, and 3 or more followers.
 LEAST_SUBSTANCE = (8 * WORD, 6 * WORD, 6 * WORD, 3 * WORD)
-# A choice or an answer stands within so many texts of its question.
+# A follower is at most this many texts away from its question in the record.
 NEIGHBOURS = 32
-# Substance is judged by the start of a text.
+# `substance` looks only at this many words at the start of a text.
 WORDS_WEIGHED = 64
 MANY_RECORDS = 10
-# A question up to this long may be a stock one, if another text is at least this long.
+# The length that separates a short question from a passage, in `is_about_a_passage`.
 _PASSAGE = 20 * WORD
 _ANSWER_KEY = re.compile("answer|solution|code|explanation|rationale|output|target|response")
 _QUESTION_KEYS = ("question", "stem", "problem", "query", "prompt", "input", "instruction", "text")
 
 
 def many_of(records: int) -> int:
-    """What so many different records have is boilerplate."""
+    """A text that this many distinct records share is boilerplate."""
     return min(MANY_RECORDS, max(2, records // 2 + 1))
 
 
 def questions_among(keys: Sequence[str], texts: Sequence[str], own: Collection[int]) -> list[int]:
-    """The places of a record's questions. `own` are those of its texts that are no boilerplate."""
+    """The indexes of a record's questions. `own` are its texts that are not boilerplate."""
     for name in _QUESTION_KEYS:
         if named := [n for n in own if keys[n].strip().casefold() == name]:
             return named
-    # An id has no space, and neither has a text in a script without spaces.
+    # Skip ids: they are ASCII without spaces. Text in a script such as Chinese is not ASCII.
     phrases = (n for n in own if " " in texts[n].strip() or not texts[n].isascii())
     longest = max(own, key=lambda n: len(texts[n]), default=None)
     first = next(phrases, longest)
@@ -51,14 +53,17 @@ def questions_among(keys: Sequence[str], texts: Sequence[str], own: Collection[i
 def is_about_a_passage(
     question: int, keys: Sequence[str], weights: Sequence[int], own: Collection[int]
 ) -> bool:
-    """A short question beside a long text that is no answer may be asked of any passage."""
+    """Whether this is a stock question: a short one beside a long text that is not an answer."""
     passages = (n for n in own if not _ANSWER_KEY.search(keys[n].casefold()))
     longest = max((weights[n] for n in passages if n != question), default=0)
     return weights[question] <= _PASSAGE <= longest and 2 * weights[question] <= longest
 
 
 def substance(words: Sequence[str]) -> int:
-    """The weight of a text's different words. A number counts half, and counting not at all."""
+    """The total weight of a text's distinct words.
+
+    A number counts as half a word. A run such as 1, 2, 3 or a, b, c counts only as its first item.
+    """
     start = words[:WORDS_WEIGHED]
     kept = {word for previous, word in pairwise(["", *start]) if not _counts_on(previous, word)}
     return sum(weight_of(word[0]) // (2 if _is_number(word) else 1) for word in kept)
@@ -75,7 +80,7 @@ def is_label(words: Sequence[str]) -> bool:
 
 
 def records_held(document: str, records: Sequence[Sequence[tuple[str, str]]]) -> set[int]:
-    """Each record is a list of keys and texts."""
+    """The indexes of the records that a document holds. A record is a list of (key, text)."""
     texts = [[tuple(words_of(text)) for _, text in record] for record in records]
     different = {tuple(own) for own in texts}
     many = many_of(len(different))
@@ -105,7 +110,7 @@ def records_held(document: str, records: Sequence[Sequence[tuple[str, str]]]) ->
 def has_most_of(
     document: Sequence[str], text: Sequence[str], boilerplate: Collection[tuple[str, ...]]
 ) -> bool:
-    """Only words in telling runs count, and a run that comes twice counts once."""
+    """Only distinct runs count that are not boilerplate and have at least two real words."""
     words, places = _without_digits(text), dict[tuple[str, ...], int]()
     for place, run in enumerate(_runs(text)):
         strong = {word for word in run if not _is_number(word) and not is_label([word])}
@@ -137,10 +142,11 @@ def has_question(
     needs_follower: bool,
     is_template: bool,
 ) -> bool:
-    """The others may come in any order. At each place the longest that fits is taken.
+    """Whether the document has the question, followed by enough of `others` in any order.
 
-    A question with RUN words in a row that are no numbers may have other numbers, if one of the
-    others follows it. That does not hold if many records are made from its wording.
+    At each place the longest follower that fits is taken. A question with RUN consecutive words
+    that are not numbers also matches with other numbers, if it has a follower. That does not apply
+    if many records share its wording (`is_template`).
     """
 
     def stands_at(text: Sequence[str], place: int) -> bool:
@@ -177,7 +183,7 @@ def _is_number(word: str) -> bool:
 
 
 def _without_digits(words: Sequence[str]) -> list[str]:
-    """Each row of numbers is one and the same word."""
+    """Replace each series of consecutive numbers by the one word "0"."""
     found = []
     for is_number, row in groupby(words, _is_number):
         found += ["0"] if is_number else list(row)

@@ -1,7 +1,7 @@
-"""The rule for shared words, in its plain form. `kernels` gives the same, faster.
+"""The rule of --words, in its plain form. Fast twin: `kernels.py`.
 
-A word is a run of letters and digits, without case and accents. In scripts that have no spaces,
-each character is a word that counts for a half or a third of one.
+A word is a sequence of letters and digits, ignoring case and accents. In scripts without spaces,
+each character is a word, which weighs a half or a third of `WORD`.
 """
 
 import unicodedata
@@ -22,7 +22,7 @@ _IDEOGRAPH_PLANES = range(0x20000, 0x40000)
 
 @cache
 def weight_of(character: str) -> int:
-    """What a word that begins with this character counts for."""
+    """The weight of a word that begins with this character."""
     name = "CJK " if ord(character) in _IDEOGRAPH_PLANES else unicodedata.name(character, "")
     return next((weight for weight, names in _UNSPACED.items() if name.startswith(names)), WORD)
 

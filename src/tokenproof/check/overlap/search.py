@@ -1,4 +1,4 @@
-"""Searching a dataset for a benchmark's runs, in memory that follows the benchmark."""
+"""Searches a dataset for a benchmark's runs. Memory grows with the benchmark, not the dataset."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -63,7 +63,7 @@ class Searcher:
 def windows_of_words(
     decoder: Decoder, stored: StoredTokens, documents: range
 ) -> Iterator[tuple[Window, Words, int, int]]:
-    """Each with the range of its words that no cut has touched."""
+    """Each window with its words, and the range of those words that its edges did not cut."""
     for window in decoder.windows(stored, documents):
         words = split_words(window.texts)
         yield window, words, int(window.is_cut_at_start), len(words.hashes) - window.is_cut_at_end
@@ -118,7 +118,7 @@ class Example(NamedTuple):
 
 
 def example_of(searcher: Searcher, texts: str, document: int, run: int) -> Example:
-    """`run` is a place in the benchmark, whose `texts` made the index. The match is widened."""
+    """Show a match, widened to all adjacent shared words. `texts` are the benchmark's."""
     index, theirs = searcher.index, searcher.index.words
     window, ours, last = next(
         (window, words, int(found[found[:, 1] == index.same[run]][0, 0]))
@@ -166,7 +166,7 @@ def _word(words: Words, origin: int, step: int) -> np.ndarray:
 
 
 def documents_with(split: Split, text: str, progress: OnProgress | None) -> Positions:
-    """Those that hold the words of a short text, or a run of those of a longer one."""
+    """The documents that hold all words of a short text, or a run of words of a longer one."""
     weight = int(split_words(joined([text])).weights.sum())
     if not weight:
         raise bad_argument(Hint("{--find} needs a text with a letter or a digit."))

@@ -1,4 +1,4 @@
-"""`check overlap --against` with --words or --boilerplate: any run of so many words is a match."""
+"""`check overlap --against` with --words or --boilerplate: any shared run of words is a match."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -92,7 +92,7 @@ class SharedWords:
     def _rare_and_common(self, found: FoundRuns, boilerplate: int) -> tuple[Positions, Positions]:
         """The runs that count as found, and those that are boilerplate.
 
-        A word or two beside boilerplate are the same by chance, so a run must have more of its own.
+        A few words next to boilerplate can match by chance, so a run needs enough words outside it.
         """
         index, runs = self._index, self._runs
         holders = found.holders[index.same[runs]]

@@ -1,4 +1,4 @@
-"""Texts as words, and an index of a benchmark's runs. These give the kernels their memory."""
+"""Splits texts into words and indexes a benchmark's runs, by calling `kernels.py`."""
 
 import sys
 from functools import cache
@@ -9,7 +9,7 @@ from tokenproof.check.overlap import kernels
 from tokenproof.check.overlap.kernels import Array, Folding, Index, Words
 from tokenproof.check.overlap.reference import FEWEST_WORDS, WORD, folded, weight_of
 
-# Follows each of the texts that are handled as one string.
+# Ends each text when several are joined into one string.
 END = "\0"
 _ASCII = 128
 
@@ -36,7 +36,7 @@ def as_strings(words: Words) -> list[str]:
 
 
 def index_of(texts: str, length: float) -> Index:
-    """Of the runs of `length` words."""
+    """An index of all runs of `length` words in the texts."""
     words, fewest = split_words(texts), min(FEWEST_WORDS, length)
     count = len(words.hashes)
     index = Index(

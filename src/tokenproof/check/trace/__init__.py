@@ -1,1 +1,1 @@
-"""`trace`: between training steps and the lines that they came from."""
+"""`trace`: from a training step to the input lines of its documents, and back."""

@@ -1,4 +1,4 @@
-"""What makes a stretch of training data stand out: the usual causes of a spike in the loss."""
+"""Detects odd training data, such as repeats or base64, which often causes spikes in the loss."""
 
 import re
 from collections.abc import Iterator
@@ -43,7 +43,7 @@ def longest_repeat(ids: NDArray[Any]) -> tuple[int, int] | None:
 
 
 def oddity(ids: NDArray[Any], text: str | None) -> tuple[str, int] | None:
-    """What is odd, as a phrase, and the token from which it shows."""
+    """A phrase that says what is odd about these ids, and the token where it starts, or None."""
     if repeat := longest_repeat(ids):
         return f"repeats itself for {repeat[1] - repeat[0]:,} tokens", repeat[0]
     words = (text or "").split()
@@ -64,7 +64,7 @@ def oddity(ids: NDArray[Any], text: str | None) -> tuple[str, int] | None:
 def odd_documents(
     split: Split, tokenizer: Tokenizer | None, executor: Executor, progress: OnProgress | None
 ) -> Iterator[tuple[int, str, str]]:
-    """Each with its reason and an excerpt. A long one is judged stretch by stretch, as rows are."""
+    """Each odd document with a reason and an excerpt. Long ones are judged in windows."""
     groups = split.indexed.document_groups(_TOKENS_IN_A_TASK)
     with executor.pool(partial(_odd_among, split.indexed, tokenizer), len(groups)) as pool:
         for group, found in zip(groups, pool.map(groups), strict=True):

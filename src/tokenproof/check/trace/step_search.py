@@ -105,7 +105,7 @@ def _holders(
     is_first_epoch: bool,
     progress: OnProgress | None,
 ) -> Iterator[tuple[int, Split, int]]:
-    """Each position in `span` whose sample has a part of a chosen document, and that document."""
+    """Each position in `span` whose sample overlaps a chosen document, with that document."""
     order = laid.order
     holders = {n: own for n, each in enumerate(laid.sources) if (own := _samples_of(each, chosen))}
     samples = {owner: np.array(list(own)) for owner, own in holders.items()}

@@ -238,7 +238,7 @@ def _saved(state: StrPath | Mapping[str, Any]) -> dict[str, Any]:
 def _describe(
     entries: list[dict[str, Any]], stretches: list[Stretch], findings: list[Finding]
 ) -> None:
-    """Gives each entry an excerpt of what the row holds, and a reason if that is odd."""
+    """Add to each entry an excerpt of its tokens in the row, and a reason if they are odd."""
     tokenizers = {part: part.decoder(findings) for part in {each.part: None for each in stretches}}
     holders = defaultdict(set)
     for entry, (part, document, start, end, _) in zip(entries, stretches, strict=True):
@@ -261,7 +261,7 @@ def _describe(
 
 
 def _distinct(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """One entry for each document: an odd one, if it has any."""
+    """One entry for each document. An entry with a reason is preferred."""
     found: dict[tuple[object, int], dict[str, Any]] = {}
     for entry in entries:
         key = entry.get("dataset"), entry["document"]

@@ -1,1 +1,1 @@
-"""The ways in which ids are stored. A layout is one file here, and one entry in `table.LAYOUTS`."""
+"""The file formats for ids. Each layout has a module here, and an entry in `table.LAYOUTS`."""

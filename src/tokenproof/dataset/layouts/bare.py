@@ -37,7 +37,7 @@ _OTHER_FORMATS = re.compile(
 
 
 class Bare(Layout):
-    """The layout of a file that no other recognises, if its suffix or the user says so."""
+    """The fallback if no other layout recognises a file. It needs a known suffix or --dtype."""
 
     name = "bin"
     dtypes: tuple[str, ...] = ("uint8", "uint16", "uint32", "int32")

@@ -1,7 +1,7 @@
 """datatrove's files: bare ids in `.ds`, uint64 ends in `.ds.index`, and `.ds.metadata`.
 
 The metadata has three lines: `tokenizer|bytes per token`, the token count, and that count in short.
-Its folder reader trains on every `.ds` file, so held-out splits end in `.heldout` instead.
+datatrove trains on every `.ds` file in a folder, so held-out splits end in `.heldout`.
 """
 
 import re
@@ -62,10 +62,10 @@ class DatatroveWriter(BareWriter):
 
 
 def _recorded_dtype(path: AnyPath) -> np.dtype[Any] | None:
-    """From the metadata, else from the index, whose last entry counts the tokens."""
+    """The id type, from the metadata, or else from the file size and the index's token count."""
     if metadata := _metadata(path):
         width, tokens = metadata
-        # Without a width it was always 2, unless the size shows otherwise.
+        # Old metadata has no width. It is then 2 bytes, unless the file size shows that it is 4.
         return np.dtype(f"<u{width or (4 if 0 < 4 * tokens == path.stat().st_size else 2)}")
     index = beside(path, ".index")
     if index.is_file() and len(ends := StoredIndex.of(index)):

@@ -1,4 +1,4 @@
-"""What a layout provides: it recognises its files, reads them as a split, and may write one."""
+"""The base class of layouts, which recognise their files, read them, and may write them."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,7 +14,7 @@ from tokenproof.dataset.stored import Positions
 
 @dataclass(frozen=True)
 class Widths:
-    """For files that do not record the type of their ids: the user's word, and a fallback."""
+    """The id type for files that record none: `given` by --dtype, or `suggested` as a fallback."""
 
     given: np.dtype[Any] | None = None
     suggested: np.dtype[Any] | None = None
@@ -38,7 +38,7 @@ class Target:
 
 class Writer(Protocol):
     def write(self, ids: Bytes, ends: Positions) -> None:
-        """Append ids. `ends`, from the split's start, are of the documents that end in them."""
+        """Append ids. `ends` has the documents that end in them, as offsets in the split."""
 
     def finish(self) -> None: ...
 
@@ -54,18 +54,18 @@ class Sink(Protocol):
 
 
 class Layout:
-    """A layout that is only read needs `name`, `recognises` and `read_file`."""
+    """A read-only layout needs just `name`, `recognises` and `read_file`."""
 
     name: str
-    # How its files of ids are named. A folder's other files are not looked at.
+    # The suffixes of its files of ids. Other files in a folder are ignored.
     suffixes: tuple[str, ...] = (".bin",)
     # Whether the delimiter opens each document instead of closing it.
     delimiter_first = False
     # Whether a file holds whole rows with named fields, and not one stream of ids.
     is_table = False
-    # Whether its own writer fills up the last file with padding.
+    # Whether the tool that defines the layout pads its last file.
     pads_last_file = False
-    # The id types in which token data can be written, and whether data with a mask can.
+    # The id types that it can write, and whether it can write rows with a loss mask.
     dtypes: tuple[str, ...] = ()
     writes_rows = False
     # Matches the names of the files that we write for one split, once `{stem}` is filled in.
@@ -83,7 +83,7 @@ class Layout:
         return []
 
     def read_listed(self, paths: list[AnyPath], dtype: np.dtype[Any]) -> Split:
-        """A split or a part that we wrote, from all its files in sorted order."""
+        """Read a split or a part that a manifest lists. `paths` are all its files, sorted."""
         return self.read_file(paths[0], Widths(dtype))
 
     def dtype_for(self, vocabulary_size: int, is_bytes: bool) -> np.dtype[Any]:
@@ -99,11 +99,11 @@ class Layout:
     def row_writer(
         self, sinks: dict[str, Sink], dtype: np.dtype[Any], is_packed: bool
     ) -> RowWriter:
-        """`sinks` has a file for each of `row_files`, under its last suffix."""
+        """`sinks` has an open file for each name in `row_files`, keyed by its last suffix."""
         raise NotImplementedError
 
     def names_of(self, split: str, in_parts: bool) -> str:
-        """A pattern, whose group `stem` is the same for the files of one part."""
+        """A regex for a split's file names. The files of one part share its group `stem`."""
         stem = rf"{split}_\d{{6,}}" if in_parts else split
         return self.file_pattern.format(stem=f"(?P<stem>{stem})")
 

@@ -1,7 +1,7 @@
 """llm.c's shards: 256 int32 (magic, version, token count, zeros), then ids.
 
-The delimiter comes before each document, and documents run on from shard to shard. The format has
-no index, so ours lies beside the shards, under a name that llm.c's patterns do not match.
+The delimiter comes before each document, and a document may span shards. The format has no index,
+so we write one beside the shards, under a name that llm.c's globs do not match.
 """
 
 import re
@@ -56,7 +56,7 @@ class Llmc(Layout):
 
 
 class LlmcWriter:
-    """A shard shorter than one batch stops llm.c, so a tail under a tenth joins the last shard."""
+    """llm.c fails on a shard shorter than a batch, so a rest below 10% joins the previous shard."""
 
     def __init__(self, target: Target) -> None:
         self._target = target

@@ -55,7 +55,7 @@ class MegatronWriter:
         self._dtype = target.dtype
         self._ids = target.stage(f"{target.stem}.bin")
         self._index = target.stage(f"{target.stem}.idx")
-        # The header needs the count, so the ends wait on disk.
+        # The header needs the number of documents, so their ends go to a temporary file first.
         self._ends = tempfile.TemporaryFile(dir=self._index.path.parent)  # noqa: SIM115
         self._documents = 0
 
@@ -137,7 +137,7 @@ def _open_pair(data: AnyPath, index: AnyPath) -> StoredTokens:
         cause = f"Version {version}, type {code} and {entries} entries describe no token index."
         raise damaged(index, "header-mismatch", cause)
     needed, size = _HEADER.size + 12 * sequences + 8 * entries, index.stat().st_size
-    if size not in (needed, needed + sequences):  # A multimodal index has a byte more for each.
+    if size not in (needed, needed + sequences):  # A multimodal index adds a byte per sequence.
         cause = f"The header calls for {needed:,} bytes, but the file has {size:,}."
         raise damaged(index, "file-cut" if size < needed else "header-mismatch", cause)
     ids = FileArray.of(data, np.dtype(INTEGER_TYPES[code]))

@@ -1,4 +1,4 @@
-"""The layouts by name, and reading another tool's files in whichever of them they have."""
+"""The registry of layouts, and reading files without a manifest in whichever layout they have."""
 
 from itertools import chain
 
@@ -31,7 +31,7 @@ def token_layouts() -> list[str]:
 
 
 def id_suffixes() -> tuple[str, ...]:
-    """How files of ids, and the indexes that may be all that is left of them, are named."""
+    """The suffixes of files of ids, and of indexes, which reveal a file of ids that is missing."""
     own = (layout.suffixes for layout in LAYOUTS.values() if not layout.is_table)
     return (*chain.from_iterable(own), ".idx", ".ds.index")
 

@@ -1,1 +1,1 @@
-"""Files of records with named fields, one module per format, reader beside writer."""
+"""Tables: files of records with named fields. Each format has one module to read and write it."""

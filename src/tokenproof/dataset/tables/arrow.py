@@ -1,4 +1,4 @@
-"""Every column of a Parquet or Arrow file."""
+"""Reads Parquet and Arrow files, with all their columns."""
 
 from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any
@@ -23,7 +23,7 @@ def read(file: IO[bytes], kind: str, nested: Collection[str]) -> Iterator[Record
 
 
 def records_of(batches: Iterable[Any], nested: Collection[str]) -> Iterator[Records]:
-    """Arrow's record batches. The fields in `nested` are not flattened."""
+    """Convert Arrow record batches. The fields in `nested` are not flattened."""
     for batch in batches:
         for start in range(0, batch.num_rows, RECORDS_AT_ONCE):
             part = batch.slice(start, RECORDS_AT_ONCE)
@@ -37,7 +37,7 @@ def records_of(batches: Iterable[Any], nested: Collection[str]) -> Iterator[Reco
 
 
 def numbers_of(array: Any) -> NDArray[Any]:
-    """As `to_numpy`, which spends half a second importing pandas wherever that is installed."""
+    """Like `to_numpy`, but without the half second that it spends importing pandas."""
     from pyarrow import types
 
     if array.null_count or not len(array):

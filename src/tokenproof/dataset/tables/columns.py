@@ -1,4 +1,4 @@
-"""Records held by field, the one form that every format is read into."""
+"""Records stored by column. Every table format is read into this form."""
 
 from array import array as typed_array
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -22,8 +22,8 @@ _NUMBERS = (int, float, bool)
 class Column(NamedTuple):
     """Record i has `values[offsets[i]:offsets[i + 1]]`. A string is one value, as bytes.
 
-    Where records are more than flat lists, `forms` has a word for each: absent, null, or a shape.
-    Leading axes of length 1 do not count, so a scalar is a list of one.
+    If any record is not a flat list, `forms` describes each record: absent, null, or a shape.
+    Leading axes of length 1 are ignored, so a scalar equals a list of one.
     """
 
     values: NDArray[Any]
@@ -61,7 +61,7 @@ class Records:
 
 
 def column_of_rows(rows: NDArray[Any]) -> Column:
-    """An array whose first axis counts the records."""
+    """A column from an array whose first axis is the records."""
     if rows.dtype.kind not in "biuf":
         return column_of(list(rows))
     form = _shape_form(rows.shape[1:])
@@ -70,7 +70,7 @@ def column_of_rows(rows: NDArray[Any]) -> Column:
 
 
 def column_of(values: Sequence[object]) -> Column:
-    """Any plain values, one for each record."""
+    """A column from plain Python values, one for each record."""
     flat, forms = zip(*(_flattened(value) for value in values), strict=True)
     offsets = offsets_from([len(array) for array in flat])
     return Column(_joined(flat), offsets, np.array(forms, object) if any(forms) else None)
@@ -151,7 +151,7 @@ def _flattened(value: object) -> tuple[NDArray[Any], str]:
         )
         return np.array([bytes(data)], object), ""
     if value and type(value[0]) is int:
-        with suppress(TypeError, OverflowError):  # Lists of ids take this quick way.
+        with suppress(TypeError, OverflowError):  # A fast path for lists of ids.
             return np.frombuffer(typed_array("q", value), np.int64), ""
     if all(type(item) in _NUMBERS for item in value):
         return np.array(value), ""

@@ -1,4 +1,4 @@
-"""Two streams of records, side by side: how many differ in each field, and the first that does."""
+"""Compares two streams of records: how many differ in each field, and which differs first."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ from tokenproof.base.wording import count, listing
 from tokenproof.dataset.tables.columns import ABSENT, Column, Records
 
 _TEXT_CONTEXT = 30
-# This takes a second pass, and eight bytes for each record.
+# The limit for explaining a difference by order, which takes a second pass and 8 bytes a record.
 MOST_RECORDS = 20_000_000
 
 
@@ -185,7 +185,7 @@ def explain_order(
 
 
 def _missing(longer: NDArray[np.uint64], shorter: NDArray[np.uint64]) -> list[int] | None:
-    """The records to drop from `longer` to leave `shorter`, if there are such."""
+    """The records to drop from `longer` to get `shorter`. None if dropping cannot give it."""
     missing, matched = [], 0
     for number, value in enumerate(longer):
         if matched < len(shorter) and value == shorter[matched]:

@@ -14,7 +14,7 @@ from tokenproof.base.kernels import inlined, kernel
 Array: TypeAlias = NDArray[Any]
 
 EMPTY, BYTES, FLOATS, INTEGERS = 0, 1, 2, 3
-# What a record's framing takes before and after its payload.
+# The bytes of TFRecord framing before and after a payload.
 BEFORE, AFTER = 12, 4
 
 
@@ -25,7 +25,7 @@ def _varint_size(value: int) -> int:
 
 @inlined
 def _extra_bytes(value: int) -> int:
-    """As `_varint_size` less one, but in 32 bits throughout, so that it vectorizes well."""
+    """`_varint_size(value) - 1`, computed in 32 bits so that it vectorizes well."""
     low = np.int32(np.int32(value >= np.int32(1 << 7)) + np.int32(value >= np.int32(1 << 14)))
     high = np.int32(np.int32(value >= np.int32(1 << 21)) + np.int32(value >= np.int32(1 << 28)))
     return np.int32(low + high)
@@ -113,7 +113,7 @@ def _put_values(out: Array, values: Array, is_float: bool, size: int) -> None:
                 out[at] = value & 127 | 128
                 value = np.uint32(value >> 7)
                 at += np.uint64(1)
-            # Always three bytes, the spare ones overwritten next: a branch here is unpredictable.
+            # Write three bytes even if fewer are needed, to avoid an unpredictable branch.
             second, third = (value + 0xFFFFFF80) >> 32, (value + 0xFFFFC000) >> 32
             out[at] = value & 127 | second << 7
             out[at + np.uint64(1)] = value >> 7 & 127 | third << 7

@@ -1,4 +1,4 @@
-"""Telling a table's format from its content, and reading it."""
+"""Detects a table's format from its content, and reads it."""
 
 import json
 import re
@@ -33,7 +33,7 @@ _MAGIC = {
     "npz": re.compile(rb"PK\x03\x04"),
     "pickle": re.compile(rb"\x80[\4\5]\x95.{3}\0{5}|\x80[\2-\5]([\]}]q\0|c[a-z_]{2})", re.S),
 }
-# When the content says nothing, the file is damaged or, for pickles, of an old protocol.
+# The fallback if no magic bytes match, as in a damaged file or a pickle of an old protocol.
 _BY_NAME = {
     "tfrecord": re.compile(r"\.tf_?records?\b"),
     "pickle": re.compile(r"\.(pkl|pickle)(\.\w+)?$"),
@@ -56,9 +56,9 @@ def format_by_suffix(path: AnyPath) -> str | None:
 
 
 def table_format(path: AnyPath, is_named: bool = True) -> str | None:
-    """None for anything else, token files among them.
+    """The format of a table. None for any other file, including token files.
 
-    Folders hold JSON of many kinds, so unless the user named it, it counts only if it has ids.
+    Folders hold all kinds of JSON, so a JSON file counts only if `is_named` or if it has ids.
     """
     with opened(path) as (head, _):
         if tfrecord.starts_tfrecord(head):
@@ -77,7 +77,7 @@ def read_table(path: AnyPath, kind: str, nested: Collection[str] = ()) -> Iterat
 
 
 def first_records(tables: list[TableFile]) -> Records | None:
-    """Of the first table that has any. Raises if there are none because of damage."""
+    """The first batch of records. If there is none and a table is damaged, that is raised."""
     damage = None
     for table in tables:
         try:
@@ -128,7 +128,7 @@ def _read_binary(path: AnyPath, kind: str, nested: Collection[str]) -> Iterator[
 
 @contextmanager
 def opened(path: AnyPath) -> Iterator[tuple[bytes, IO[bytes]]]:
-    """The first bytes and all of them, decompressed. Damage met inside is given its place."""
+    """Gives a file's first bytes and a decompressed stream. Read errors get the file's path."""
     try:
         with system_errors(path), path.open("rb", buffering=1 << 20) as file:
             head = file.read(BUFFER_BYTES)

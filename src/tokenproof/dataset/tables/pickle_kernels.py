@@ -1,7 +1,7 @@
 """A pass over a pickle's opcodes before it is loaded.
 
-Python's unpickler believes the numbers in a file: one damaged memo index makes it clear many
-gigabytes of memory. This finds such an index, a cut and an unknown opcode first.
+Python's unpickler trusts the numbers in a file: one damaged memo index makes it allocate many
+gigabytes. This pass first finds such an index, a truncation or an unknown opcode.
 """
 
 import pickletools
@@ -17,7 +17,7 @@ _STOP, _PUT, _LONG_BINPUT = ord("."), ord("p"), ord("r")
 
 
 def first_bad_opcode(data: NDArray[np.uint8]) -> int | None:
-    """The offset of the first opcode that is unknown, cut or absurd. `data` is whole pickles."""
+    """The offset of the first unknown, truncated or implausible opcode in a file of pickles."""
     sizes = np.full(256, _UNKNOWN, np.int64)
     for opcode in pickletools.opcodes:
         takes_two_lines = opcode.arg and opcode.arg.name == "stringnl_noescape_pair"

@@ -168,7 +168,7 @@ def _load(file: IO[bytes]) -> object:
 
 
 def _unwrapped(value: Any, level: int, done: dict[int, tuple[Any, int]]) -> tuple[Any, int]:
-    """The value with real arrays in place, and its items, counting shared ones each time."""
+    """The value with its arrays unwrapped, and its item count. Shared items count each time."""
     if isinstance(value, _Array) and hasattr(value, "array"):
         return value.array, 1
     if isinstance(value, _LEAVES):

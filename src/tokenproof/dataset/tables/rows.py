@@ -13,7 +13,7 @@ from tokenproof.dataset.tables.columns import Records, column_of_rows
 
 @dataclass(frozen=True)
 class RowShape:
-    """A record is one row of int32 with its fields side by side; float32 fields are their bits."""
+    """A record is one int32 row, with its fields side by side. A float32 is stored as its bits."""
 
     widths: dict[str, int]
     floats: frozenset[str]

@@ -1,4 +1,4 @@
-"""TFRecord: a uint64 length, its check, the payload, and its check; each check a masked CRC-32C."""
+"""TFRecord: a uint64 length, its checksum, the payload, and its checksum (masked CRC-32C)."""
 
 import struct
 from collections.abc import Iterable, Iterator
@@ -29,9 +29,9 @@ def starts_tfrecord(head: bytes) -> bool:
 
 
 def payloads(file: IO[bytes]) -> Iterator[bytes]:
-    """Every check is verified."""
+    """Each record's payload, after verifying both of its checksums."""
     number = 0
-    lengths: dict[bytes, int] = {}  # Of the headers already checked; they recur.
+    lengths: dict[bytes, int] = {}  # Headers repeat, so each is checked only once.
     while header := file.read(_HEADER.size):
         if (length := lengths.get(header)) is None:
             length = lengths[header] = _checked_length(header, number)
@@ -82,7 +82,7 @@ def parse_examples(held: list[bytes]) -> Records:
 
 
 def write(file: StagedFile, rows: FixedRows) -> None:
-    """Features keep their order, which gives the very bytes of protobuf's pure-Python encoder."""
+    """Features keep their order, so the bytes equal those of protobuf's pure-Python encoder."""
     from tokenproof.dataset.tables.example_kernels import AFTER, BEFORE, write_examples
 
     shape = rows.shape

@@ -1,4 +1,4 @@
-"""The reference's view of characters, pinned to Unicode 11 whatever Python is running.
+"""Character classes as MLPerf's reference has them: Unicode 11, whichever Python is running.
 
 One character classed differently shifts every later random draw, and with it the whole file.
 `unicode11.json` comes from tools/make_unicode_table.py.

@@ -30,7 +30,7 @@ def row_shape(settings: BertSettings) -> RowShape:
 
 
 def hdf5_batches(rows: FixedRows, variable_length: bool) -> Iterator[dict[str, NDArray[Any]]]:
-    """No weights, narrow integers, and in the variable form no mask and no padding."""
+    """Batches as NVIDIA stores them: narrow integers, no weights, and optionally no padding."""
     done = 0
     for batch in rows.batches:
         fields = rows.shape.fields(batch)
@@ -101,7 +101,7 @@ def _require_int16(name: str, rows: NDArray[np.int32], records_before: int) -> N
 
 
 def read_samples(table: TableFile) -> Iterator[Records]:
-    """Any table's records. BERT samples in HDF5 get the features that it leaves out."""
+    """Read a table. For BERT samples in HDF5, restore the features that the format leaves out."""
     batches = read_table(*table)
     return map(with_implied_features, batches) if table.format == "hdf5" else batches
 

@@ -1,4 +1,4 @@
-"""BERT samples in the table of kinds."""
+"""The `DataKind` of BERT samples."""
 
 from collections.abc import Iterator
 

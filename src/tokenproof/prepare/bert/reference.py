@@ -1,4 +1,4 @@
-"""MLPerf's BERT samples, draw by draw, on Python's own generator. Fast twin: `samples.py`."""
+"""The plain reference for MLPerf's BERT samples, on Python's `random`. Fast twin: `samples.py`."""
 
 import random
 from array import array
@@ -27,7 +27,7 @@ class BertSample(NamedTuple):
 
 
 class PlainRun:
-    """Either take `samples()` as they are made, or all `rows()` in their final order."""
+    """`samples()` yields samples as they are made, and `finished()` gives their final order."""
 
     def __init__(self, text: str, ids: dict[str, int], settings: BertSettings) -> None:
         self._ids, self._settings = ids, settings
@@ -129,7 +129,7 @@ class PlainRun:
 
 
 def _sentences_reaching(tokens: int, document: Document, start: int) -> Document:
-    """The fewest sentences from `start` on that hold so many tokens, and at least one."""
+    """The fewest sentences from `start` on that have `tokens` tokens, and at least one sentence."""
     stop, total = start + 1, len(document[start])
     while total < tokens and stop < len(document):
         stop, total = stop + 1, total + len(document[stop])

@@ -1,4 +1,4 @@
-"""BERT's tokenizer, said plainly. Fast twin: `tokenizer.py`."""
+"""The plain reference for BERT's tokenizer. Fast twin: `tokenizer.py`."""
 
 from functools import cache
 from itertools import groupby
@@ -33,7 +33,7 @@ class PlainTokenizer:
         }
 
     def documents(self, text: str) -> list[Document]:
-        """A blank line ends a document. A line that gives no tokens is dropped and ends nothing."""
+        """A blank line ends a document. Any other line that gives no tokens is just dropped."""
         documents: list[Document] = [[]]
         for line in text.split("\n"):
             if not line.strip(STRIPPED):

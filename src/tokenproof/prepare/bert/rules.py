@@ -1,4 +1,4 @@
-"""The rules that every BERT sample obeys, whoever made it."""
+"""Checks that every BERT sample must pass, whichever tool made it."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -178,7 +178,7 @@ class Rules:
 def check_records(
     tables: list[TableFile], ids: dict[str, int] | None, findings: list[Finding]
 ) -> TableFigures:
-    """The tables must read to their end, and obey the rules."""
+    """Read the tables to their end, and add a finding for each rule that is broken."""
 
     def checked_records(table: TableFile) -> Iterator[Records]:
         rules = Rules(str(table.path), ids, lacks_padding(table))

@@ -1,4 +1,4 @@
-"""The draws of MLPerf's recipe, compiled. Plain twin: `reference.py`.
+"""MLPerf's random pairing and masking, compiled. Plain twin: `reference.py`.
 
 A generator is a uint32 array: MT19937's 624 words, the 624 outputs made from them, and the place
 of the next output. A sample is kept as two ranges of the text's tokens and a list of changes.

@@ -21,7 +21,7 @@ _VALUES_AT_ONCE = 1 << 18
 
 
 class Run:
-    """Every sample of one text, held in a few hundred bytes each. `order` is the output's."""
+    """All samples of one text, in a few hundred bytes each. `order` is the output's order."""
 
     def __init__(self, text: bytes, ids: dict[str, int], settings: BertSettings) -> None:
         self._ids, self._settings = ids, settings
@@ -41,7 +41,7 @@ class Run:
         lengths = range(settings.max_seq_length + 1)
         predictions_for = np.array([settings.predictions_for(length) for length in lengths])
         continues_word = np.array([entry.startswith("##") for entry in ids], bool)
-        # Each sample uses up a sentence at least. Pages that are never written take no memory.
+        # There is at most one sample per sentence. Pages that are never written take no memory.
         samples = np.empty((self.sentences, kernels.COLUMNS), np.int32)
         most_in_a_pass = self.sentences * int(predictions_for[-1])
         kind = np.int16 if max(*ids.values(), len(ids), len(lengths)) < 1 << 15 else np.int32

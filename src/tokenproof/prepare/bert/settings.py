@@ -59,10 +59,7 @@ class BertSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def picked(samples: int, wanted: int) -> list[int]:
-    """The samples that --eval-pick keeps.
-
-    The reference divides first, in floating point, and so must we.
-    """
+    """The samples that --eval-pick keeps. Like the reference, it divides first, in floats."""
     return [int(number * (samples / wanted)) for number in range(wanted)]
 
 
@@ -72,7 +69,7 @@ class SampleFile(msgspec.Struct):
 
 
 def listed_files(path: AnyPath, manifest: Manifest) -> list[SampleFile]:
-    """In the order of the inputs."""
+    """The output files that the manifest lists, in the order of the inputs."""
     listed = checked(path, manifest.contents.get("files"), list[SampleFile])
     if not listed or len(listed) != len(manifest.inputs):
         raise damaged_manifest(path, "its inputs and outputs do not pair up")

@@ -75,7 +75,7 @@ class WholeFileReader(Reader):
         if kind := columnar_format(head, name, compressed=compression is not None):
             raise Unreadable("unsupported-input", f"This is {kind}, not text.", _SHAPE_HINT, None)
         encoding, mark = encoding_of(head, "utf-8")
-        # In UTF-8 the reference takes the mark as an ordinary character, and so do we.
+        # The reference reads a UTF-8 byte order mark as an ordinary character, and so do we.
         buffers = buffers if encoding == "utf-8" else as_utf8(buffers, encoding, mark)
         start, buffers = peek(buffers)
         # The reference drops control characters, so only the first line can show binary data.

@@ -105,7 +105,7 @@ def _fold(
     folds: Array,
     out: Array,
 ) -> int:
-    """Lower, decompose, put combining characters in order, and drop the marks. Spoils `word`."""
+    """Lowercase, apply NFD, and drop combining marks. `word` is overwritten."""
     used = 0
     for at in range(length):
         code = word[at]
@@ -126,7 +126,7 @@ def _fold(
         else:
             out[used] = code
             used += 1
-    # Marks go first, as sorting them would change nothing; one of class 0 still ends a run.
+    # Dropping marks before the sort gives the same result. A mark of class 0 still ends a run.
     kept, run = 0, 0
     for at in range(used + 1):
         code = out[at] if at < used else 0
@@ -141,7 +141,7 @@ def _fold(
 
 @kernel
 def _sort_by_class(codes: Array, classes: Array, scratch: Array) -> None:
-    """A pass for each class that occurs: stable, and linear however long the run."""
+    """A stable sort with one pass for each combining class, so it is linear in the run's length."""
     done, lowest = 0, 0
     while done < len(codes):
         following = 256
@@ -181,7 +181,7 @@ def tokenize(
     sentence_ends: Array,
     document_ends: Array,
 ) -> tuple[int, int]:
-    """Fill the last three, whose ends start at 0, and return the sentences and documents made.
+    """Fill `out` and both arrays of ends, and return the numbers of sentences and documents.
 
     `text` is valid and ends in a line feed. `word` and `folded` are scratch for the longest line.
     """

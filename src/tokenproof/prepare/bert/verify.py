@@ -62,7 +62,7 @@ def verify_samples(run: Verification) -> list[Finding]:
     tasks, budget, tables = [], SAMPLE_SIZE, run.dataset.all_tables
     for number in sorted(own, key=samples.__getitem__):
         table, source = tables[number], run.inputs.get(number)
-        # A full pass takes minutes, so of a damaged folder only the damaged files get one.
+        # Recomputing a whole file takes minutes, so without --full only damaged files get that.
         in_full = run.full or str(table.path) in run.damaged_files
         if (in_full or budget > 0) and table.path.is_file():
             tasks.append(

@@ -1,4 +1,4 @@
-"""The tokenizer, the template and the stop tokens of a job, and how they are found."""
+"""`ChatFormat`: a job's tokenizer, chat template and stop tokens, read from the model's files."""
 
 import re
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ class ChatFormat:
 
     @cached_property
     def _renamed(self) -> tuple[Tokenizer, dict[int, int]]:
-        """The tokenizer with placeholders for its markers, and the real id of each added token."""
+        """The tokenizer with placeholders for its markers, and a map back to the real ids."""
         entries, names = self.file.section("added_tokens"), self.markers.placeholders
         first_free = self.tokenizer.size
         renamed = [
@@ -115,7 +115,7 @@ def with_model_settings(
 
 
 def served_stops(file: TokenizerFile, own: ChatSettings) -> set[int]:
-    """Where transformers' `generate` stops. It looks at no `eos_token` beside ids of its own."""
+    """The ids at which transformers' `generate` stops: its config's, or else `eos_token`."""
     return set(own.eot).intersection(_generation_stops(file) or own.eot)
 
 
@@ -125,7 +125,7 @@ def _generation_stops(file: TokenizerFile) -> list[int]:
 
 
 def _named_tokens(config: dict[str, Any], templates: str) -> dict[str, str]:
-    """The usual ones, such as `bos_token`, and the model's own that a template names."""
+    """The usual named tokens, such as `bos_token`, and any others that a template mentions."""
     own = {key: value for key, value in config.items() if key.endswith("_token")}
     for key in ("extra_special_tokens", "model_specific_special_tokens"):
         own |= config[key] if isinstance(config.get(key), dict) else {}
@@ -146,5 +146,5 @@ def _given(template: StrPath) -> dict[str, str]:
         raise Error("input-missing", "There is no such template.", Where(str(path)[:200]), hint)
     if path.suffix == ".json":
         return templates_in(read_settings(path))
-    # This file is not served as it is, so an editor's byte order mark is no part of it.
+    # An editor may have added a byte order mark, which is not meant as part of the template.
     return {"default": read_template(path).removeprefix("\ufeff")}

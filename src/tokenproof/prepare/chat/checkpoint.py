@@ -1,4 +1,4 @@
-"""Whether a checkpoint will be served in the format of its data, judged by what its files do."""
+"""Checks that a checkpoint's files would serve it in the chat format of its training data."""
 
 import json
 import os
@@ -21,8 +21,8 @@ _COPY = "If the data has a folder tokenizer/, copy its files there. Otherwise co
 
 
 def checkpoint_faults(data: ChatSettings, checkpoint: StrPath | None) -> list[Finding]:
-    """For its template and stop tokens. `LazyTokenizer` compares the tokenizer."""
-    # A single file says nothing of how it is served.
+    """Compare the template and the stop tokens. `LazyTokenizer` compares the tokenizer."""
+    # A lone tokenizer file has no template or stop tokens to compare.
     if checkpoint is None or checkpoint == "bytes" or os.path.isfile(checkpoint):
         return []
     if not data.template or (file := find_tokenizer(checkpoint)).maker:
@@ -53,9 +53,9 @@ def _probed(chat: ChatFormat, given: ChatSettings) -> Outcomes:
 
 
 def _template_fault(ours: Outcomes, theirs: Outcomes, where: Where) -> Iterator[Finding]:
-    """For the shortest probe that shows one."""
+    """A fault for the first probe conversation that the two templates render differently."""
     for name, expected, actual in zip(PROBES, ours, theirs, strict=True):
-        if not isinstance(expected, RenderedRecord):  # The data can hold no such conversation.
+        if not isinstance(expected, RenderedRecord):  # The data's own template refuses this probe.
             continue
         message = f"This model would be served other prompts than the data has, as with {name}."
         if not isinstance(actual, RenderedRecord):

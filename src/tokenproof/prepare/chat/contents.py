@@ -25,7 +25,7 @@ class RowCounts(msgspec.Struct):
     longest_row: Count = 0
 
     def add(self, rows: Rows) -> None:
-        """Counts all but the conversations, which may go on in the next rows."""
+        """Count everything except conversations, since one may continue in the next rows."""
         edges = rows.offsets[rows.row_offsets]
         self.sequences += len(rows.sources)
         self.rows += len(edges) - 1
@@ -42,10 +42,10 @@ class StoredContents(msgspec.Struct, kw_only=True):
 
 
 class ChatContents(StoredContents, kw_only=True):
-    """With what only `prepare` knows."""
+    """Adds the fields that `prepare chat` records and `convert` does not."""
 
     replies: Count
-    # The sequences of a conversation after its first.
+    # Sequences beyond one per conversation, and their tokens.
     extra_sequences: Count
     extra_tokens: Count
     engine: str
@@ -55,7 +55,7 @@ class ChatContents(StoredContents, kw_only=True):
 
 
 def fill_of(manifest: Manifest, settings: ChatSettings) -> float | None:
-    """The share of packed rows that holds tokens. None if there are no such rows."""
+    """The share of the packed rows' capacity that holds tokens. None if nothing is packed."""
     splits = manifest.contents["splits"].values()
     room: int = sum(split["rows"] for split in splits) * (settings.max_length or 0)
     tokens: int = sum(split["tokens"] for split in splits)
@@ -102,7 +102,7 @@ class ChatFigures(OutputFigures, kw_only=True):
     prove: str
     reference: str
     fields_left_out: list[str] = msgspec.field(default_factory=list)
-    # These are known only to the run that did the work.
+    # These are not in the manifest, so they are unset if the output was up to date.
     conversations_proven: int | UnsetType = UNSET
     replies_cut: int | UnsetType = UNSET
     replies_straddled: int | UnsetType = UNSET

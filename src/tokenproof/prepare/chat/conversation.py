@@ -1,4 +1,4 @@
-"""A conversation, in no particular shape of record, and the request that a template gets for it."""
+"""A conversation, independent of the record's shape, and the request that a template gets."""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,9 +8,9 @@ from tokenproof.inputs.batch import BadRecord
 
 Json: TypeAlias = dict[str, Any]
 
-# For a template that allows no shortcut, time grows with the square of this.
+# With some templates, rendering time grows with the square of the number of messages.
 MOST_MESSAGES = 2_000
-# With more replies, rendering each with all that comes before it is too slow.
+# Above this many replies, rendering each one with its whole history is too slow.
 FEW_REPLIES = 16
 
 
@@ -20,7 +20,7 @@ class Message(msgspec.Struct, gc=False):
     role: str
     texts: list[str] = []
     thoughts: list[str] = []
-    # As OpenAI has them, but with the arguments as an object.
+    # Tool calls in OpenAI's form, but with the arguments as an object.
     calls: list[Json] = []
     # Further keys for the template, such as `name`.
     other: Json = {}
@@ -45,7 +45,7 @@ class Conversation(NamedTuple):
     tools: list[Json]
     # The record's own variables for the template, such as `documents`.
     options: Json
-    # The names of the fields that the record has, and that give nothing.
+    # The names of the record's fields that were not used.
     left_out: set[str]
 
 
@@ -53,17 +53,17 @@ class Request(NamedTuple):
     """What a server would hand to the template."""
 
     messages: list[Json]
-    # None and not an empty list, for which some templates announce tools.
+    # None if there are no tools, since some templates announce tools even for an empty list.
     tools: list[Json] | None
     options: Json
-    # The places of the messages that are trained, and the prefills of those that have one.
+    # The indexes of the trained messages, and the prefills of those that have one.
     replies: list[int]
     prefills: dict[int, str]
-    # The places of messages that are not rendered, to save time in a long conversation.
+    # The indexes of messages that are not rendered, to save time in a long conversation.
     skipped: range = range(0)
 
     def before(self, stop: int) -> list[Json]:
-        """The messages that are rendered, up to that place."""
+        """The messages before index `stop`, without the skipped ones."""
         if not self.skipped:
             return self.messages[:stop]
         return self.messages[: self.skipped.start] + self.messages[self.skipped.stop : stop]

@@ -1,4 +1,4 @@
-"""Whether each message, tool call and tool reaches the rendered text. Templates drop in silence."""
+"""Checks that each message, tool call and tool is rendered, since templates drop them silently."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _REASONING_SIGNS = re.compile(r"</?think>|/no_?think\b|/think\b")
 
 
 class ExpectedText(NamedTuple):
-    """The text `holder[key]`. `name` has {} for the number of its message."""
+    """A text, `holder[key]`, that must be rendered. In `name`, {} is the message's number."""
 
     holder: dict[str, Any]
     key: str
@@ -57,7 +57,11 @@ def reply_parts(request: Request, number: int) -> list[ExpectedText]:
 def require_reached(
     parts: list[ExpectedText], text: str, render_again: Callable[[], str | None]
 ) -> None:
-    """Short parts get a tag for a second rendering, which is None if the template refuses it."""
+    """Raise unless each part is in `text`.
+
+    A short part could be there by chance, so it is tagged and looked for in a second rendering.
+    `render_again` returns None if the template refuses.
+    """
     short, position = [], 0
     for part in parts:
         wanted = part.holder[part.key]
@@ -90,7 +94,7 @@ def _call_parts(message: dict[str, Any], number: int) -> Iterator[ExpectedText]:
 
 
 def _has_words(text: str, wanted: str) -> bool:
-    """All words in order, as they are, or as JSON or Python would write them."""
+    """Whether `text` has all words of `wanted` in order, plain or escaped as in JSON or Python."""
     words = _REASONING_SIGNS.sub(" ", wanted).split()
     spellings: list[Callable[[str], str]] = [
         str,

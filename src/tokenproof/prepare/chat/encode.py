@@ -1,4 +1,4 @@
-"""A chunk's records to the sequences that will be stored, by the fast path or the reference."""
+"""Encodes a chunk's records as the sequences to store, by the fast path or the reference."""
 
 import random
 from contextlib import suppress
@@ -31,12 +31,12 @@ from tokenproof.tokenizer.proof import proven_engine
 
 Outcome = TypeVar("Outcome")
 
-# How much the reference may encode for the proof: in a worker's first chunk, and in each later one.
+# The characters that the reference may encode as proof, in a worker's first and later chunks.
 _FIRST_PROVEN_CHARACTERS, _PROVEN_CHARACTERS = 100_000, 10_000
 
 
 class Prepared(NamedTuple):
-    """One conversation. `is_proven` says whether the reference gave these ids, or the same."""
+    """One encoded conversation. `is_proven` says that the reference made or confirmed its ids."""
 
     rendered: RenderedRecord
     sequences: list[Sequence]
@@ -46,10 +46,10 @@ class Prepared(NamedTuple):
 
 @dataclass
 class ChatEncoder:
-    """It starts a process on first use, so pickle it before that.
+    """Encodes records. It starts a process on first use, so pickle it before that.
 
-    With the method "sample", the reference does each short conversation whole. The fast path does
-    a long one, and the reference checks a few of its replies.
+    With the method "sample", the reference encodes short conversations. The fast path encodes long
+    ones, and the reference checks a few of their replies.
     """
 
     chat_format: ChatFormat
@@ -83,7 +83,7 @@ class ChatEncoder:
         return proven_engine(file, True, fast_engine_for(file) if self.method == "fast" else None)
 
     def _sequences(self, record: str, rendered: RenderedRecord) -> list[Sequence]:
-        """For a conversation that was not spliced whole."""
+        """Encode a conversation that could not be spliced in one piece."""
         if self.method == "fast":
             is_long = sum(len(each.replies) for each in rendered.transcripts) > FEW_REPLIES
             return self._in_halves(rendered) if is_long else self._by_rule(rendered, True)
@@ -105,7 +105,7 @@ class ChatEncoder:
         return {number: each for number, each in zip(good, found, strict=False) if each}
 
     def _in_halves(self, rendered: RenderedRecord) -> list[Sequence]:
-        """The plain rule takes quadratic time, so it gets only what cannot be spliced."""
+        """Splice each half of the replies apart. The quadratic plain rule gets only what fails."""
         replies = [(each.text, span) for each in rendered.transcripts for span in each.replies]
         if len(replies) == 1 or not self._splicer:
             return self._by_rule(rendered, with_engine=True)
@@ -132,7 +132,7 @@ class ChatEncoder:
     def _prove(
         self, records: list[str], rendered: Outcomes, spliced: dict[int, list[Sequence]]
     ) -> set[int]:
-        """Has the reference do a random few conversations, and returns their numbers."""
+        """Compare a few random conversations with the reference, and return their numbers."""
         chosen = []
         for number in random.Random(len(spliced)).sample(list(spliced), min(len(spliced), 64)):
             transcripts = accepted(rendered[number]).transcripts
@@ -200,7 +200,7 @@ def _require_same(expected: list[Sequence], actual: list[Sequence]) -> None:
 
 
 def within_limit(sequences: list[Sequence], settings: ChatSettings) -> tuple[list[Sequence], int]:
-    """Those that are stored, and how many replies lost their stop token. Raises BadRecord."""
+    """Apply --max-length: the kept sequences, and how many replies were cut. Raises BadRecord."""
     limit = settings.max_length
     if limit is None or (longest := max(len(each.ids) for each in sequences)) <= limit:
         return sequences, 0

@@ -1,4 +1,4 @@
-"""Chat data in the table of kinds."""
+"""The `DataKind` of chat data."""
 
 from dataclasses import replace
 

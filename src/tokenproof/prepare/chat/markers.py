@@ -14,7 +14,7 @@ from typing import Any
 from tokenproof.inputs.batch import BadRecord
 from tokenproof.prepare.chat.conversation import Request
 
-# Digits come through a template's filters unchanged, be it `upper` or `tojson`.
+# A placeholder is digits, which template filters such as `upper` and `tojson` do not change.
 _PLACEHOLDER = "_7305918264"
 
 
@@ -66,7 +66,7 @@ def has_placeholder(text: str) -> bool:
 
 
 def strings_in(value: Any) -> Iterator[str]:
-    """The keys too."""
+    """Every string in a nested value, including the keys of dicts."""
     if type(value) is str:
         yield value
     elif type(value) in (list, dict):
@@ -75,7 +75,7 @@ def strings_in(value: Any) -> Iterator[str]:
 
 
 def any_of(tokens: Iterable[str], depth: int = 3) -> str:
-    """A pattern for the longest of these. Common starts are written once, which is much faster."""
+    """A regex for the longest matching token. Shared prefixes are factored out, for speed."""
     longest_first = sorted(set(tokens), reverse=True)
     if not depth:
         return f"(?:{'|'.join(map(re.escape, longest_first))})"

@@ -1,7 +1,7 @@
 """`--turns rendered`: one rendering of the whole conversation, and each reply's place in it.
 
-Tags in the messages on both sides of a reply show where it stands. In a long conversation one
-rendering has the tags of all replies, and each prompt is rendered from the reply before it on.
+Tags added to the messages before and after a reply show where it is. For a long conversation, one
+rendering has the tags of all replies, and each prompt is rendered with a short history.
 """
 
 import re
@@ -80,7 +80,7 @@ def _place_of(template: ChatTemplate, request: Request, whole: str, number: int)
 
 
 def _all_places(template: ChatTemplate, request: Request, whole: str) -> list[_Place] | None:
-    """None unless the tags leave the rest of the rendering as it is."""
+    """Locate all replies in one tagged rendering. None if the tags change the other text."""
     messages = list(request.messages)
     for number in request.replies:
         messages[number - 1] = _tagged_at_end(messages[number - 1])
@@ -100,7 +100,7 @@ def _all_places(template: ChatTemplate, request: Request, whole: str) -> list[_P
         if (prompt := template.attempt(request, window.before(number), True)) is None:
             return None
         start = position + _opening_length(prompt.rpartition(BEFORE)[2], own)
-        # A window shows only whether the prompt differs from the reply before it on.
+        # A shortened prompt can be compared only from the previous reply on.
         recent = whole[places[-1].start if places else 0 : start]
         is_otherwise = not _TAG.sub("", prompt).endswith(recent)
         places.append(_Place(start, position + len(own), is_otherwise))
@@ -110,16 +110,16 @@ def _all_places(template: ChatTemplate, request: Request, whole: str) -> list[_P
 
 
 def _opening_length(opening: str, own: str) -> int:
-    """`opening` follows the last message in the prompt, and `own` in the whole rendering."""
+    """How much of `opening` (the prompt's end) also begins `own` (the same place in the whole)."""
     if own.startswith(opening):
         return len(opening)
-    # A server would go on, as into a block of reasoning.
+    # The prompt has more, such as the start of a reasoning block. Cut at a marker or a space.
     shared = _UP_TO_MARKER_OR_SPACE.match(own[: shared_length(opening, own)])
     return shared.end() if shared else 0
 
 
 def _tagged_at_start(message: Json) -> Json:
-    """Tags stand inside the spaces at the edges, which a template may trim."""
+    """The tag goes inside any leading white space, so that a template can still trim that."""
     rest = message["content"].lstrip()
     return message | {"content": message["content"].removesuffix(rest) + AFTER + rest}
 

@@ -1,7 +1,7 @@
-"""Models in which packed conversations would see each other.
+"""Refuses --pack for models in which packed conversations would see each other.
 
-transformers keeps them apart by turning `position_ids` into an attention mask. That does nothing
-for a layer that carries a state along the row, nor in a model that makes its mask without them.
+transformers keeps them apart by turning `position_ids` into an attention mask. That does not help
+in recurrent or convolutional layers, or in a model whose mask ignores `position_ids`.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""Conversations on which templates, tokenizers and servers are known to part. Short ones first."""
+"""Conversations on which templates, tokenizers and servers often disagree. Short ones first."""
 
 from tokenproof.prepare.chat.conversation import Json
 

@@ -44,7 +44,7 @@ _TRL_CUTS_AT = 1024
 
 class ChatReader(Reader):
     def key_of(self, document: str) -> bytes:
-        """Records with other ids or shapes may hold one conversation. A bad one gets no key."""
+        """A hash of the conversation, whatever the record's id or shape. Empty if it is bad."""
         assert isinstance(self.options, ChatSettings)
         try:
             return digest_of(ConversationReader(self.options)(document))
@@ -169,7 +169,7 @@ class ChatRecipe(Recipe):
 
 @dataclass
 class _ChatEncoding:
-    """Its data is, for each split, the ids, the mask, and each sequence's length and record."""
+    """Encodes a chunk: per split, the ids, the mask, and each sequence's length and record."""
 
     name: str
     encode: ChatEncoder

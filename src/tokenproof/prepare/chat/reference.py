@@ -1,4 +1,4 @@
-"""The rule, said plainly. The fast path and `verify` are compared with this.
+"""The plain reference for chat data. The fast path and `verify` are compared with this.
 
 The text of each reply comes from `reference_text.py`, with none of the fast path's code.
 """
@@ -24,7 +24,7 @@ class Sequence(NamedTuple):
     ids: NDArray[np.uint32]
     replies: list[tuple[int, int]]
     text: str
-    # The replies whose first token would have joined the end of the prompt.
+    # How many replies begin inside a token, if prompt and reply are encoded as one text.
     straddled: int = 0
 
     def is_same(self, other: "Sequence") -> bool:
@@ -55,7 +55,7 @@ class PlainRule:
                 full = context + self._continuation(context, whole[len(prompt) :], full)
             ids = np.array(full[: self._end_of_reply(full, len(context))], np.uint32)
             new = Sequence(ids, [(len(context), len(ids))], whole, straddles)
-            # A reply joins the sequence before it if its prompt begins with that.
+            # A reply extends the previous sequence if its prompt begins with that sequence's ids.
             if sequences and context[: len(sequences[-1].ids)] == sequences[-1].ids.tolist():
                 old = sequences.pop()
                 new = Sequence(ids, old.replies + new.replies, whole, old.straddled + straddles)
@@ -83,7 +83,7 @@ class PlainRule:
         raise BadRecord("no-stop-token", cause, remedy="add it to the tokenizer as a special token")
 
     def _continuation(self, context: list[int], reply: str, full: list[int]) -> list[int]:
-        """The server sends `context` as it is, so the reply needs ids that follow those."""
+        """Ids for the reply that can follow `context`, the ids that a server sends unchanged."""
         wanted = self.decode(full)
         for ids in self._encodings_alone(reply):
             if self.decode(context + ids) == wanted:
@@ -94,7 +94,7 @@ class PlainRule:
         )
 
     def _encodings_alone(self, reply: str) -> Iterator[list[int]]:
-        """Some tokenizers put a space before a text, so it is also tried after something else."""
+        """The reply encoded alone, then after other text, since some tokenizers prepend a space."""
         for lead in ("", *self.stops.values(), "\n"):
             before, both = self.encode(lead), self.encode(lead + reply)
             if both[: len(before)] == before:
@@ -102,7 +102,7 @@ class PlainRule:
 
 
 def rows_of(sequences: list[Sequence]) -> Rows:
-    """One row for each, with no source yet."""
+    """Each sequence as its own row, with all sources set to 0."""
     offsets = offsets_from([len(sequence.ids) for sequence in sequences])
     ids = np.concatenate([np.empty(0, "<u4"), *(sequence.ids for sequence in sequences)])
     mask = np.zeros(len(ids), bool)

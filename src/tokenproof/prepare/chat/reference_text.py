@@ -1,4 +1,4 @@
-"""The rule, as far as text goes, said plainly. It runs in the template's process, without NumPy."""
+"""The plain reference for each reply's text. It runs in the template's process, without NumPy."""
 
 from typing import NamedTuple
 
@@ -46,7 +46,7 @@ def _reply_alone(request: Request, number: int, template: ChatTemplate) -> str:
 
 
 def _next_marker(request: Request, number: int, template: ChatTemplate, stops: list[str]) -> str:
-    """In some templates the next role's marker ends a reply. The space before it comes with it."""
+    """The next role's marker, with the space before it. In some templates that ends a reply."""
     messages = request.messages[: number + 1]
     following = request.messages[number + 1 : number + 2]
     if not following or following[0]["role"] == "assistant":

@@ -23,10 +23,10 @@ from tokenproof.prepare.chat.shapes.record import ConversationReader
 from tokenproof.prepare.chat.template import ChatTemplate
 from tokenproof.prepare.chat.transcripts import Transcript, by_turn
 
-# "plain" has the reference render too, and takes no shortcut. So does "sample", but it takes only
-# a few replies of a long conversation.
+# "fast" may take shortcuts. "plain" takes none, and also renders with the reference. "sample" is
+# like "plain", but renders only a few replies of a long conversation.
 Method: TypeAlias = Literal["fast", "plain", "sample"]
-# The answer to a request ends at about this size, which bounds the memory of both processes.
+# One answer of the template's process stops at about this size, to bound memory.
 _CHARACTERS_IN_ANSWER = 8_000_000
 _SAMPLED_REPLIES = 2
 
@@ -34,7 +34,7 @@ _SAMPLED_REPLIES = 2
 class RenderedRecord(NamedTuple):
     transcripts: list[Transcript]
     is_held_out: bool
-    # A special token that the messages hold as text. If so, the transcripts have placeholders.
+    # A special token that the messages hold as text, or "". If set, transcripts have placeholders.
     marker: str
     # Whether messages follow the last trained reply, and so are in no transcript.
     has_loose_end: bool
@@ -51,7 +51,7 @@ class Renderer:
     markers: Markers
 
     def __call__(self, request: tuple[list[str], Method]) -> list[RenderedRecord | BadRecord]:
-        """Answers for the first of the records, or for all."""
+        """Render the records in order. It stops early once the answer is large."""
         records, method = request
         outcomes: list[RenderedRecord | BadRecord] = []
         is_first_bad, characters = True, 0
@@ -101,7 +101,7 @@ class Renderer:
         )
 
     def _remedies(self, request: Request, bad: BadRecord) -> Iterator[str]:
-        """Each is tried on this conversation before it is named."""
+        """Suggest flags that would fix this record. Each is tried before it is suggested."""
         turns = self.settings.turns
         if bad.code in ("prompt-differs", "content-dropped"):
             for name, value in self._template.options_to_try():
@@ -152,11 +152,11 @@ def _works(render: ReplyRenderer, request: Request, turns: str) -> bool:
 
 
 def digest_of(conversation: Conversation) -> bytes:
-    """The same for equal messages in any shape of record."""
+    """A hash of the messages, which does not depend on the shape of the record."""
     messages = [message.as_json() for message in conversation.messages]
     return hashlib.sha256(json.dumps(messages, sort_keys=True).encode()).digest()
 
 
 def _place_of(conversation: Conversation) -> float:
-    """From 0 to 1."""
+    """A number from 0 to 1 that the messages determine. --val holds out those below its share."""
     return int.from_bytes(digest_of(conversation)[:8], "big") / 2**64

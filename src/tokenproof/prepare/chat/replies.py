@@ -11,7 +11,7 @@ from tokenproof.prepare.chat.dropped_content import reply_parts, require_reached
 from tokenproof.prepare.chat.markers import any_of
 from tokenproof.prepare.chat.template import ChatTemplate
 
-# Put into a message, these show where it stands in a rendering.
+# Tags that are added to a message's content, to find that message in the rendered text.
 BEFORE, AFTER = "_9157302846_", "_6482037519_"
 
 
@@ -39,7 +39,7 @@ class ReplyRenderer:
         return RenderedReply(prompt, text, after_prefill(request, number, text, len(prompt)))
 
     def require_whole(self, request: Request, number: int, reply: str, stop: int) -> None:
-        """`reply` is from a rendering of the messages before `stop`."""
+        """Raise if `reply`, from a rendering of `messages[:stop]`, lacks part of the message."""
         require_reached(
             reply_parts(request, number),
             reply,
@@ -60,7 +60,7 @@ class ReplyRenderer:
         raise self.no_stop(request, number, is_last=True)
 
     def no_stop(self, request: Request, number: int, is_last: bool) -> BadRecord:
-        """A plain reply shows what closes a turn. In the real one, a call's tags may come first."""
+        """The error for a missing stop token. It renders a dummy reply to see what ends a turn."""
         messages = [*request.before(number), {"role": "assistant", "content": BEFORE}]
         if not is_last:
             messages.append({"role": "user", "content": AFTER})
@@ -77,9 +77,10 @@ class ReplyRenderer:
         )
 
     def _reply_alone(self, request: Request, number: int, prompt: str, full: str) -> str:
-        """Some templates rewrite the history once the reply is there: gpt-oss drops reasoning.
+        """The reply's own text, for templates that rewrite the history once a reply is added.
 
-        The model was prompted before that, so what follows the last message is its reply.
+        gpt-oss, for example, drops earlier reasoning. The reply is all that follows the last
+        message.
         """
         *earlier, last = request.before(number)
         tagged = [*earlier, last | {"content": last["content"] + BEFORE}]

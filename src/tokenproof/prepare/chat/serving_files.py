@@ -17,7 +17,7 @@ FOLDER = "tokenizer"
 _TEMPLATE, _TOOL_TEMPLATE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
 _CONFIG, _GENERATION = "tokenizer_config.json", "generation_config.json"
 NAMES = {f"{FOLDER}/{name}" for name in (FILENAME, _CONFIG, _GENERATION, _TEMPLATE, _TOOL_TEMPLATE)}
-# A rule for digits, which is the usual one to be dropped, matters in such a text.
+# The rule that transformers drops is usually the one for digits, which affects such a text.
 _TELLING_TEXT = re.compile(r"\s\s\d")
 _TRIES_IN_A_CHUNK = 3
 
@@ -31,9 +31,9 @@ def differs_from_model(chat: ChatFormat) -> bool:
 
 
 def serving_files(chat: ChatFormat) -> dict[str, bytes]:
-    """By their names in the output."""
+    """The content of each file, by its name in the output."""
     settings, file = chat.settings, chat.file
-    # This class takes tokenizer.json as it is. Others rebuild parts of it.
+    # This class uses tokenizer.json unchanged. Other classes rebuild parts of it.
     config = file.settings(_CONFIG) | settings.template_tokens
     config["tokenizer_class"] = "PreTrainedTokenizerFast"
     for key in ("chat_template", "auto_map"):
@@ -60,7 +60,7 @@ class AutoTokenizerWatch:
         self._may_differ = is_gpt2 and len(file.stages("pre_tokenizer")) > 1
 
     def differs_on(self, sequences: list[Sequence]) -> bool:
-        """Tries a few. They must hold no special token as text."""
+        """Whether AutoTokenizer differs on a few of these. None may hold a marker as text."""
         if not self._may_differ:
             return False
         whole = [each for each in sequences if not each.straddled]
@@ -80,13 +80,13 @@ class AutoTokenizerWatch:
 
 
 def _options(settings: ChatSettings) -> dict[str, object]:
-    """Those that a template reads. The date is a server's own."""
+    """The template options that a template reads, except the date, which a server sets itself."""
     words = set(re.findall(r"\w+", f"{settings.template} {settings.tool_template}")) - {"date"}
     return {name: value for name, value in settings.template_option.items() if name in words}
 
 
 def _with_defaults(template: str, settings: ChatSettings) -> str:
-    """With each --template-option as the default of its variable."""
+    """The template, with each --template-option set as the default of its variable."""
     lines = [
         f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}\n"
         for name, value in _options(settings).items()

@@ -20,6 +20,7 @@ from tokenproof.inputs.options import ReadOptions, names_in
 RECIPE = "chat"
 LIST_FIELDS = ("messages", "conversations", "conversation", "contents")
 PROMPT_FIELDS = ("instruction", "prompt", "query", "question", "problem")
+# Fields with a passage that the prompt refers to.
 PASSAGE_FIELDS = ("input", "context")
 # `answer` comes last, since it is often a short label beside a worked solution.
 REPLY_FIELDS = ("output", "completion", "response", "solution", "answer")
@@ -34,13 +35,13 @@ SYSTEM_FIELDS = (
 _OTHER_FIELDS = ("history", "tools", "functions", "toolConfig", "documents", "chat_template_kwargs")
 _KNOWN_FIELDS: tuple[str, ...] = (*LIST_FIELDS, *PROMPT_FIELDS, *REPLY_FIELDS, "chosen", "rejected")
 _KNOWN_FIELDS += (*PASSAGE_FIELDS, *SYSTEM_FIELDS, *REASONING_FIELDS, *_OTHER_FIELDS)
-# The variables that come from the record and the rule, and that no option may set.
+# Template variables that each rendering sets itself, so that no option may set them.
 OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _WORDS = {"True": True, "False": False, "None": None}
 
 
 class ChatSettings(ReadOptions, frozen=True, kw_only=True):
-    """With the tokenizer, these decide every byte."""
+    """These settings and the tokenizer fully determine the output."""
 
     layout: str = "bin"
     val: float | None = None
@@ -57,9 +58,9 @@ class ChatSettings(ReadOptions, frozen=True, kw_only=True):
     special_tokens: str = "text"
     # The ids that end a reply.
     eot: list[int] = msgspec.field(default_factory=list)
-    # With `date`, if the template asks for today's.
+    # It includes `date` if the template reads today's date.
     template_option: dict[str, Any] = msgspec.field(default_factory=dict)
-    # `bos_token` and its like.
+    # Named tokens that the template can read, such as `bos_token`.
     template_tokens: dict[str, str] = msgspec.field(default_factory=dict)
     template: str = ""
     # Some models have a second template for conversations with tools.

@@ -8,7 +8,7 @@ encoded for each reply:
     opening   from the last added token of the prompt, to the end of the prompt
     reply     the opening, and the reply with its stop token
 
-Each join is checked on the ids. Where one does not fit, the plain rule does that conversation.
+Each join is checked on the ids. If one does not fit, the plain rule encodes that conversation.
 """
 
 import re
@@ -29,7 +29,7 @@ _LONGEST_KEPT_OPENING = 200
 
 
 def joining_tokens(file: TokenizerFile) -> list[str]:
-    """The added tokens that are matched wherever their text stands."""
+    """The added tokens that always encode as themselves, whatever text surrounds them."""
     entries = file.section("added_tokens") or []
     listed = "\0".join(entry["content"] for entry in entries)
     return [
@@ -82,7 +82,7 @@ class Splicer:
         return dict(zip(texts, (data[a:b] for a, b in pairwise(edges)), strict=True))
 
     def _with_placeholders_read(self, text: str, ids: bytes) -> bytes:
-        """The text is cut into pieces that overlap at joints, so that few take the slow way."""
+        """The ids of a text with placeholders. Only the pieces with one are encoded slowly."""
         if not has_placeholder(text):
             return ids
         spans = [(0, 0), *(found.span() for found in self._joint.finditer(text)), (0, len(text))]
@@ -123,7 +123,7 @@ class Splicer:
         return first
 
     def _joined(self, transcript: Transcript, ids: Iterator[bytes]) -> Sequence | None:
-        """Takes the ids of this transcript's `_texts`, even if they turn out not to fit."""
+        """Join the ids of this transcript's `_texts`. It consumes all, even if a join fails."""
         joined, replies, fits = bytearray(), [], True
         for _ in transcript.replies:
             context, opening, reply = next(ids), next(ids), next(ids)
@@ -141,7 +141,7 @@ class Splicer:
 
 
 def merged(sequences: list[Sequence], is_one_text: bool) -> list[Sequence]:
-    """The sequences of a conversation whose replies were encoded in several runs."""
+    """Join the sequences of a conversation whose replies were encoded in several groups."""
     found = sequences[:1]
     for later in sequences[1:]:
         earlier, prompt = found[-1], later.ids[: later.replies[0][0]]
@@ -154,7 +154,7 @@ def merged(sequences: list[Sequence], is_one_text: bool) -> list[Sequence]:
 
 
 def _unless_joinable(sequences: list[Sequence | None]) -> list[Sequence] | None:
-    """Two texts can differ, in spaces that a token strips, and still share one sequence."""
+    """None if a join failed, or if two sequences should be one, as when a token strips spaces."""
     whole = list(filter(None, sequences))
     for earlier, later in pairwise(whole):
         if later.ids[: len(earlier.ids)].tobytes() == earlier.ids.tobytes():

@@ -12,7 +12,7 @@ _MARKER = re.compile(r"<[|｜][^<>\s]{1,60}>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}
 
 
 def embedding_count(file: TokenizerFile) -> int | None:
-    """As the config.json beside the tokenizer has it, if there is one."""
+    """The model's `vocab_size`, from the config.json beside the tokenizer, if there is one."""
     config = file.settings("config.json")
     inner = config.get("text_config")
     size = (inner if isinstance(inner, dict) else config).get("vocab_size")
@@ -52,7 +52,7 @@ class TextWatch:
                 raise Error("loader-differs", cause, Where(self._file.name), hint)
 
     def split_markers(self, texts: list[str]) -> list[str]:
-        """The template's markers that are no tokens, as far as the first text has them."""
+        """The template's markers that are not tokens, and that occur in the first text."""
         return [marker for marker in self._split_markers if texts and marker in texts[0]]
 
 

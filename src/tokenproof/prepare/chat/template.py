@@ -19,7 +19,7 @@ from tokenproof.tokenizer.sandbox import Refused, Template
 
 _PROBE, _SECOND_PROBE = "Is there a ferry?", "And a bus?"
 _WORDS_OF_REASONING = ("think", "reason")
-# Stands between the parts of a content until it is rendered, so that content is always one string.
+# Separates a message's text parts until it is rendered, so that content is always one string.
 # Python counts these characters as white space.
 _PART_BREAK = "\x1c\x1f\x1d\x1e"
 
@@ -47,7 +47,7 @@ class ChatTemplate:
         return Request(messages, conversation.tools or None, options, replies, prefills)
 
     def render(self, request: Request, messages: list[Json], prompt: bool) -> str:
-        """With `prompt`, the text ends where the model is to go on."""
+        """With `prompt`, the text ends with the generation prompt, where the reply begins."""
         if self._roles_with_parts:
             messages = list(map(self._with_own_parts, messages))
         try:
@@ -72,7 +72,7 @@ class ChatTemplate:
         return sorted(name for name in names if not name.endswith("_token"))
 
     def options_to_try(self) -> list[tuple[str, Any]]:
-        """The switches for reasoning that the template reads, each with the values it may know."""
+        """Values to try for the template's reasoning switches, such as `enable_thinking`."""
         names = [
             name
             for name in sorted(self._default.names - set(OWN_VARIABLES))
@@ -83,12 +83,12 @@ class ChatTemplate:
 
     @cached_property
     def may_count_messages(self) -> bool:
-        """Whether a message may be rendered otherwise because many come before it."""
+        """Whether the template may render a message differently depending on its index."""
         return self._default.counts_far or self._for_tools.counts_far
 
     @cached_property
     def keys_read(self) -> dict[str, set[str]]:
-        """By role, the keys of a message that the template asks for in some probes."""
+        """For each role, the message keys that the template reads when it renders the probes."""
         read: dict[str, set[str]] = defaultdict(set)
         for probe in _probes(_PROBE):
             watched = [_Watched(each, read[each["role"]]) for each in self._as_wanted(probe)]
@@ -120,7 +120,7 @@ class ChatTemplate:
 
     @cached_property
     def names(self) -> set[str]:
-        """The variables and functions that it reads."""
+        """The variables and functions that the template reads."""
         return self._default.names | self._for_tools.names
 
     @cached_property
@@ -129,7 +129,7 @@ class ChatTemplate:
 
     @cached_property
     def _wants_parts(self) -> bool:
-        """Some templates of models that see images take content only as a list of parts."""
+        """Whether content must be a list of parts, as in the templates of some vision models."""
         message = {"role": "user", "content": _PROBE}
         return _PROBE not in self._probed([message]) and _PROBE in self._probed(
             [_with_parts(message)]
@@ -162,7 +162,7 @@ class ChatTemplate:
 
 
 class _Watched(dict[str, Any]):
-    """A message that adds each key that it is asked for to `read`."""
+    """A message that records in `read` every key that the template looks up."""
 
     def __init__(self, message: Json, read: set[str]) -> None:
         super().__init__(message)
@@ -182,7 +182,7 @@ class _Watched(dict[str, Any]):
 
 
 def _probes(text: str) -> list[list[Json]]:
-    """Short conversations, one that ends in each role."""
+    """Short conversations, one ending in each role."""
     user, reply = {"role": "user", "content": text}, {"role": "assistant", "content": text}
     function = {"name": "timetable", "arguments": {"port": "Oslo"}}
     call = reply | {"tool_calls": [{"id": "call00001", "type": "function", "function": function}]}

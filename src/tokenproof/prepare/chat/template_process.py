@@ -1,4 +1,4 @@
-"""The confined process that renders records, and what happens when it is stopped."""
+"""Renders records in a confined process, and finds the record at fault if it hits a limit."""
 
 import json
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class TemplateProcess:
                 one_by_one_until = done + len(asked)
                 continue
             if part is None:
-                # A bad record ends the job by default, so the rest need not be waited for.
+                # With --on-error fail this record ends the job, so the rest are not rendered.
                 is_fatal = self._renderer.settings.on_error == "fail"
                 part = [self._stopped()] * (len(records) - done if is_fatal else 1)
             done += len(part)
@@ -51,7 +51,7 @@ class TemplateProcess:
             return None
 
     def _stopped(self) -> BadRecord:
-        """Raises if the template is stopped on a short conversation too."""
+        """The error for one record. Raises instead if even a short conversation hits the limit."""
         cause = f"The chat template was stopped, since it took more than {LIMITS}"
         settings = self._renderer.settings
         probe = dict.fromkeys(settings.prompt_fields or ["prompt"], "Is there a ferry?")
@@ -64,7 +64,7 @@ class TemplateProcess:
 
 
 def _fitting(records: list[str]) -> list[str]:
-    """Those before the first that is too large."""
+    """The records before the first one that is too large."""
     for number, record in enumerate(records):
         if len(record) > _MOST_RECORD_CHARACTERS:
             return records[:number]

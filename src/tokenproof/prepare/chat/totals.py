@@ -1,4 +1,4 @@
-"""What happened to the conversations, counted, and what users should be told about it."""
+"""The counts of a `prepare chat` run, and the findings that follow from them."""
 
 from collections.abc import Iterator
 
@@ -24,13 +24,13 @@ class ChatTotals(msgspec.Struct):
     # The chunks in which AutoTokenizer was seen to give other ids.
     differs_in_transformers: int = 0
     largest_id: int = 0
-    # The template's markers that are no tokens.
+    # The template's markers that are not tokens.
     split_markers: list[str] = []
-    # Conversations.
+    # These count conversations.
     proven: int = 0
     marked: int = 0
     loose_ends: int = 0
-    # Replies.
+    # These count replies.
     replies: int = 0
     replies_cut: int = 0
     straddled: int = 0

@@ -1,9 +1,9 @@
 """The fast path's text, with the checks that refuse a record. Plain twin: `reference_text.py`.
 
-Rendering each reply with all that comes before it takes quadratic time. So in a long conversation
-a reply is rendered in a window: the opening messages, and the last few replies. What it adds there
-is added to the transcript. Renderings of the real conversation then check the result: at the end
-of each transcript, and at some replies between. If one differs, no window is used.
+Rendering each reply with its whole history takes quadratic time. So in a long conversation a reply
+is rendered in a window: the opening messages, and the last few replies. The text that it adds there
+is appended to the transcript. Full renderings then check the end of each transcript and a few other
+replies. If one differs, the conversation is rendered again without windows.
 """
 
 import random
@@ -27,13 +27,13 @@ class Transcript(NamedTuple):
 
     text: str
     replies: list[tuple[int, int]]
-    # Under --turns rendered: the replies that a server would prompt otherwise.
+    # Under --turns rendered: how many replies would get a different prompt from a server.
     prompted_otherwise: int = 0
 
 
 @dataclass(slots=True)
 class _Draft:
-    """A transcript that is growing. `numbers` are the places of its replies among the messages."""
+    """A transcript that is being built. `numbers` are the message indexes of its replies."""
 
     pieces: list[str] = field(default_factory=list)
     replies: list[tuple[int, int]] = field(default_factory=list)
@@ -42,7 +42,7 @@ class _Draft:
     has_used_window: bool = False
 
     def add(self, number: int, reply: RenderedReply, known: int) -> None:
-        """The first `known` characters of the reply's text stand for what is here already."""
+        """Append a reply. The first `known` characters of its text are already in the draft."""
         shift = self.length - known
         self.pieces.append(reply.text[known:])
         self.length = shift + len(reply.text)
@@ -58,7 +58,7 @@ def by_turn(render: ReplyRenderer, request: Request, allows_windows: bool) -> li
     """Replies share a transcript for as long as the template leaves the history as it was."""
     is_long = len(request.replies) > FEW_REPLIES
     if allows_windows and is_long and not render.template.may_count_messages:
-        # A window may be refused where the conversation is not, so only the latter is believed.
+        # A template may refuse a window but accept the whole conversation, so retry below.
         with suppress(BadRecord):
             drafts = _drafts(render, request, _REPLIES_IN_WINDOW)
             if _agree_with_whole(render, request, drafts):

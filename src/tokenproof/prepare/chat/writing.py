@@ -26,7 +26,7 @@ class SplitWriter:
         self._counts = RowCounts()
 
     def add(self, sequences: Rows) -> None:
-        """For packing, and for a table's row groups, they wait for a whole window."""
+        """Add sequences. For packing and for tables, they are buffered until a window is full."""
         if not len(sequences.sources):
             return
         self._counts.conversations += len(np.unique(sequences.sources))

@@ -1,4 +1,4 @@
-"""An entropy model's files: finding them, reading them strictly, and writing BLT's layout."""
+"""Finds, validates and reads an entropy model's checkpoint, and writes one in BLT's layout."""
 
 import hashlib
 import json

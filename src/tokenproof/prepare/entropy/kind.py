@@ -1,4 +1,4 @@
-"""Stored entropies in the table of kinds."""
+"""The `DataKind` of entropy shards."""
 
 from tokenproof.base.findings import Error, Finding
 from tokenproof.base.storage.paths import AnyPath

@@ -100,7 +100,7 @@ class _Attention(Module):  # type: ignore[misc]
 
 
 def _rotated(x: Tensor, turns: Tensor) -> Tensor:
-    """Adjacent pairs turn as complex numbers, in float32. An export gives cosines and sines."""
+    """Rotary embedding in float32. `turns` is complex, or (cos, sin) during an ONNX export."""
     pairs = x.float().unflatten(-1, (-1, 2))
     if isinstance(turns, tuple):
         (cos, sin), (real, imaginary) = turns, pairs.unbind(-1)
@@ -164,7 +164,7 @@ class EntropyModel(Module):  # type: ignore[misc]
     def logits(
         self, tokens: Tensor, positions: Tensor, first_keys: Tensor, memories: list[list[Tensor]]
     ) -> Tensor:
-        """Angles are worked out in the type of `positions`. Each layer has one of `memories`."""
+        """`memories` has each layer's KV cache. Angles are computed in the type of `positions`."""
         h = self.tok_embeddings(tokens.to(self.output.weight.device))
         angles = self._angles(positions, h.device)
         turns = torch.complex(angles.cos().float(), angles.sin().float())

@@ -25,7 +25,7 @@ _IS_SPACE_LIKE = np.array(
 
 @dataclass(frozen=True)
 class PatchRule:
-    """Without a `threshold`, the highest entropies are chosen so that patches have `patch_size`."""
+    """If `threshold` is None, patches end at the highest entropies, to average `patch_size`."""
 
     mode: str = "entropy"
     threshold: float | None = RELEASED_THRESHOLD
@@ -109,7 +109,7 @@ def _above(values: NDArray[Any], threshold: float) -> NDArray[np.bool_]:
     """Which values are strictly above the threshold, compared as float32."""
     limit = np.float32(threshold)
     if values.dtype == np.float16 and 0 <= limit < 60_000:
-        # Positive halves are ordered as their bits are, and comparing those is many times faster.
+        # Positive float16s sort like their bits, and comparing the bits is many times faster.
         nearest = np.abs(np.float16(limit))
         return values.view(np.int16) > int(nearest.view(np.int16)) - int(nearest > limit)
     return values.astype(np.float32, copy=False) > limit

@@ -134,7 +134,7 @@ class EntropyRecipe(Recipe):
 
 @dataclass
 class _Scoring:
-    """Its data is the texts, the int64 offsets of their tokens, and the float16 entropies."""
+    """Scores a chunk. It stores the texts, their tokens' int64 offsets, and float16 entropies."""
 
     checkpoint: Checkpoint
     settings: EntropySettings

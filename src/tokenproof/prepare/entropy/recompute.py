@@ -1,4 +1,4 @@
-"""Stored entropies against the plain reference, row by row, and why they may differ."""
+"""Compares stored entropies with the plain reference, and guesses the cause of a difference."""
 
 import math
 import random
@@ -66,10 +66,7 @@ class Errors:
             self.example, self.example_tokens = later.example, later.example_tokens
 
     def wants_example(self, tokens: int) -> bool:
-        """Whether to keep another failing row as the example.
-
-        A very short row cannot show the cause.
-        """
+        """Whether a failing row is a better example. A very short one cannot show the cause."""
         return self.example_tokens < min(tokens, _TELLING_TOKENS)
 
     def findings(self, remedy: str) -> list[Finding]:
@@ -88,7 +85,7 @@ def recompute_rows(
     limits: Limits,
     carry_context: bool,
 ) -> Errors:
-    """`shards` come with their rows' lengths. On this machine, torch itself uses every core."""
+    """`shards` come with their rows' lengths. One worker is enough, as torch uses every core."""
     executor, progress = run.executor, run.progress
     lengths = np.concatenate([own for _, own in shards])
     chosen = (

@@ -1,4 +1,4 @@
-"""One document's entropies, said plainly: every query is masked against every key before it."""
+"""The plain reference for one document's entropies, with a full attention mask."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _QUERIES_AT_ONCE = 512
 def plain_entropies(
     model: EntropyModel, tokens: NDArray[Any], carry_context: bool = False, use_window: bool = True
 ) -> NDArray[np.float32]:
-    """A chunk has no overlap, no new BOS and no earlier context. `model` only lends its weights."""
+    """Chunks have no overlap, new BOS or earlier context. Only `model`'s weights are used."""
     ids = torch.from_numpy(tokens.astype(np.int64)).to(model.output.weight.device)
     window = (model.shape.window if use_window else None) or len(ids)
     with torch.inference_mode():

@@ -1,7 +1,7 @@
-"""The fast path: all documents as one stream, with no filler. Plain twin: `reference.py`.
+"""The fast path: all documents as one stream, without padding. Plain twin: `reference.py`.
 
-The stream goes through the model in slabs, and each layer remembers the keys that later queries
-can still see. A document's start and a chunk's cut both just hide the keys before them.
+The stream goes through the model in slabs, and each layer caches the keys that later queries can
+still see. At the start of a document or a chunk, the earlier keys are masked.
 """
 
 from typing import Any
@@ -36,7 +36,7 @@ def score(
             memories = [[kept[:, forgotten:].clone() for kept in memory] for memory in memories]
             logits = model.logits(
                 torch.from_numpy(tokens[places].astype(np.int64))[None],
-                # BLT's angles are float32, which is too coarse only far beyond its chunks.
+                # BLT computes angles in float32. Only carried context needs float64.
                 torch.from_numpy(positions.astype(np.float64 if carry_context else np.float32)),
                 torch.from_numpy(first_keys - remembered_from)[None],
                 memories,

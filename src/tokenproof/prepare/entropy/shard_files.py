@@ -29,7 +29,7 @@ _MOST_BYTES_IN_BATCH = 256_000_000
 
 
 def chunk_names(input_names: list[str]) -> list[str]:
-    """`<dataset>.chunk.<number>.jsonl` for each input: its own name, if that is of this kind."""
+    """A BLT name, `<dataset>.chunk.<number>.jsonl`, for each input. One that fits keeps its own."""
     plain = [
         n.removesuffix(Path(n).suffix) if n.lower().endswith(SUFFIXES) else n for n in input_names
     ]
@@ -205,7 +205,7 @@ def find_shards(path: AnyPath) -> list[AnyPath]:
 
 
 def in_shard_order(files: list[AnyPath]) -> list[AnyPath]:
-    """Those that have a shard's name, by folder, input and number."""
+    """The files that are named like shards, sorted by folder, input and number."""
     named = [(file, match) for file in files if (match := SHARD_NAME.fullmatch(file.name))]
     named.sort(key=lambda pair: (str(pair[0].parent), pair[1][1], int(pair[1][2])))
     return [file for file, _ in named]

@@ -18,8 +18,8 @@ from tokenproof.prepare.entropy.shard_files import ScoredRows, read_shard, requi
 from tokenproof.prepare.entropy.tokens import VOCABULARY_SIZE
 from tokenproof.prepare.verification import REBUILD, TableFigures, Verification
 
-# The largest and the mean error of a row. bfloat16 gets room for its noise; float32 needs only
-# room for float16 storage, which costs at most 0.002.
+# The limits for a row's largest and mean error. bfloat16 arithmetic is noisy. With float32, only
+# the float16 storage adds an error, of at most 0.002.
 _LIMITS = {"bf16": (0.25, 0.03), "fp32": (0.01, 0.003)}
 
 
@@ -44,7 +44,7 @@ class ShardFigures(TableFigures, kw_only=True):
 
 
 def verify_shards(run: Verification) -> list[Finding]:
-    """Shards hold their text, so a changed input explains none of their faults."""
+    """Returns no findings to blame on a changed input, since shards hold their own text."""
     shards = [table.path for table in run.dataset.all_tables if table.path.exists()]
     shards = list(run.executor.own_of(shards, lambda _: 1))
     figures = run.figures = ShardFigures(format="entropy", files=len(shards))
@@ -69,7 +69,7 @@ def verify_shards(run: Verification) -> list[Finding]:
     if checkpoint is None or not figures.records:
         return []
 
-    # This needs torch, which checking the structure alone does not.
+    # Imported late: it needs torch, which the checks above do not.
     from tokenproof.prepare.entropy.recompute import Limits, recompute_rows
 
     largest, mean = _LIMITS[settings.precision]
@@ -95,7 +95,7 @@ def _recorded_model(run: Verification) -> Checkpoint:
 def _sound_shards(
     run: Verification, shards: list[AnyPath], checkpoint: Checkpoint | None
 ) -> list[tuple[AnyPath, NDArray[np.int64]]]:
-    """Those that can be read, each with the lengths of its rows."""
+    """The shards that can be read, each with the lengths of its rows."""
     run.executor.require_visible(shards)
     largest = math.log(checkpoint.shape.vocab_size if checkpoint else VOCABULARY_SIZE)
     sound = []

@@ -13,7 +13,7 @@ class SplitCounts(msgspec.Struct):
 
 
 class Contents(msgspec.Struct, kw_only=True):
-    """`end_id` closes each document, be it the delimiter or the end of the template."""
+    """`end_id` ends each document. It is the delimiter, or a token that the tokenizer adds."""
 
     dtype: Literal["uint8", "uint16", "uint32", "int32"]
     vocabulary_size: Count

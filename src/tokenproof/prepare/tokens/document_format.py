@@ -27,9 +27,9 @@ class DocumentFormat:
     file: TokenizerFile | None
     settings: TokenSettings
     vocabulary: Vocabulary
-    # The tokens that the template puts first, and that --no-bos leaves out.
+    # How many leading tokens, such as BOS, --no-bos leaves out.
     dropped_prefix: int = 0
-    # The tokenizer's end token, if it was passed over as the delimiter because it ends a chat turn.
+    # The tokenizer's end token, if it was not used as the delimiter because it ends a chat turn.
     end_of_turn: str | None = None
 
     @classmethod

@@ -25,10 +25,11 @@ from tokenproof.tokenizer.tokenizer import BYTES
 
 @dataclass
 class ChunkEncoder:
-    """Its data is the ids and the int64 lengths of the train documents, then of val.
-    A byte for each text follows, which says whether it is held out.
+    """Encodes a chunk.
 
-    Only the first fragment of a long document knows its split; later ones count as train.
+    The output's data is the ids and int64 lengths of the train documents, the same for val, and a
+    held-out flag for each text. Later fragments of a long document count as train here, since only
+    its first fragment decides the split.
     """
 
     document_format: DocumentFormat

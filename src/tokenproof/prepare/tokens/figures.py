@@ -1,4 +1,4 @@
-"""What `prepare tokens` made."""
+"""The figures and the summary of `prepare tokens`."""
 
 from msgspec import UNSET, UnsetType
 
@@ -23,7 +23,7 @@ class TokenFigures(OutputFigures, kw_only=True):
     engine: str
     prove: str
     reference: str | None
-    # These are known only to the run that did the work.
+    # These are not in the manifest, so they are unset if the output was up to date.
     referred_documents: int | UnsetType = UNSET
     compared_bytes: int | UnsetType = UNSET
     compared_share: float | UnsetType = UNSET
@@ -49,7 +49,7 @@ class TokenFigures(OutputFigures, kw_only=True):
         return rows
 
     def _proof(self) -> str:
-        """What is certain, in one sentence."""
+        """One sentence on how the ids were checked against the reference."""
         reference = self.reference
         if self.engine == reference:
             return f"The reference, {reference}, gave every id itself."

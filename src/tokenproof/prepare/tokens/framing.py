@@ -1,4 +1,4 @@
-"""Where the tokens around a document differ from what the model or the layout's tool expects."""
+"""Warns if the tokens around each document are not those that the model or the trainer expects."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Token data in the table of kinds."""
+"""The `DataKind` of token data."""
 
 import msgspec
 

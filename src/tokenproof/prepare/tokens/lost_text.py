@@ -64,7 +64,7 @@ class LossWatch:
         if character.isspace():
             return False
         ids = self._tokenizer.encode
-        # Beside a letter, a mark that composes with it shows; alone, some normalizers drop it.
+        # Test it in a word too: some normalizers drop a lone mark, but keep it after a letter.
         return ids(f"1 a{character} 1") == ids("1 a 1") and ids(character) in (ids(""), ids(" "))
 
 

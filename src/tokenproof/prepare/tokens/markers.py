@@ -10,9 +10,9 @@ from tokenproof.base.hints import Hint
 from tokenproof.base.wording import count
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
 
-# Web pages quote such tokens now and then, and must not be able to forge a boundary.
+# Web pages sometimes quote special tokens, so only this share of documents or more is an error.
 _LEAST_SHARE = 0.05
-# One document alone is a sign only if it holds this many, as a whole file of chats does.
+# A single document is an error only if it holds this many, as a whole file of chats does.
 _LEAST_IN_ONE_DOCUMENT = 10
 
 

@@ -1,4 +1,4 @@
-"""What a token file holds, said plainly. `verify` compares stored ids with this."""
+"""The plain reference for token files. `verify` compares stored ids with this."""
 
 from dataclasses import dataclass
 from functools import cached_property

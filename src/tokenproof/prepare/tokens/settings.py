@@ -13,7 +13,7 @@ SPLITS = ("train", "val")
 
 
 class TokenSettings(ReadOptions, frozen=True, kw_only=True):
-    """With the tokenizer, these decide every byte. `eot` is the delimiter's id, if one is added."""
+    """With the tokenizer, these determine the output. `eot` is the id of an added delimiter."""
 
     layout: str = "bin"
     val: float | None = None

@@ -23,7 +23,7 @@ from tokenproof.tokenizer.characters import first_recent
 from tokenproof.tokenizer.cuts import STRETCH_CHARACTERS, stretches_of
 from tokenproof.tokenizer.engine import Encoded
 
-# Long documents are cut elsewhere than `prepare` cut them, so that a wrong cut cannot hide.
+# Long documents are cut at other places than in `prepare`, so that a wrong cut shows up.
 OTHER_CUTS = 0.9
 
 

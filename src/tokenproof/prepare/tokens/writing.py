@@ -75,7 +75,7 @@ def write_chunks(
 
 
 class HeldOutFlags:
-    """Only the first fragment of a long document knows its split, and only the last one counts."""
+    """Carries a long document's split from its first fragment, which decides it, to its last."""
 
     def __init__(self) -> None:
         self._of_long_document = np.zeros(0, bool)

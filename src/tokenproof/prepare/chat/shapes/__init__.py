@@ -1,1 +1,1 @@
-"""From a record of any known shape to one `Conversation`, with every field accounted for."""
+"""Reads a record of any known shape as a `Conversation`, and accounts for all its fields."""

@@ -1,4 +1,4 @@
-"""The rule for fields that no shape uses: each is left out and named, or it refuses the record.
+"""Handles a record's unused fields. Each is either left out and reported, or makes it an error.
 
 Names are exact, in any letter case. The manual lists them.
 """
@@ -31,14 +31,14 @@ class Fields(dict[str, Any]):
     """The fields of one object that nothing has taken yet."""
 
     def take(self, *names: str) -> Any:
-        """The first of these that is there, or None."""
+        """Remove and return the first of these fields that exists, or None."""
         for name in names:
             if name in self:
                 return self.pop(name)
         return None
 
     def take_flag(self, where: str) -> bool | None:
-        """Whether its flags say to train. None if it has none."""
+        """Remove flags such as `weight`, and return whether to train. None if there are none."""
         says = []
         for name in (*_FLAGS, _OPPOSITE_FLAG):
             if (value := self.take(name)) is None:
@@ -51,7 +51,7 @@ class Fields(dict[str, Any]):
 
 
 class FieldAccount:
-    """For one record. `keys_read` has, by role, the keys of a message that the template reads."""
+    """Tracks a record's unused fields. `keys_read` has the keys that the template reads."""
 
     def __init__(self, ignored: Collection[str], keys_read: Mapping[str, Collection[str]]) -> None:
         self.left_out: set[str] = set()
@@ -74,7 +74,7 @@ class FieldAccount:
         return fields
 
     def close_message(self, fields: Fields, message: Message, where: str) -> None:
-        """The rest goes to the template, as it does in transformers."""
+        """Pass a message's remaining fields to the template, as transformers does."""
         message.other |= fields
         read = self._keys_read.get(message.role, ())
         self.close_part(Fields({k: v for k, v in fields.items() if k not in read}), message, where)
@@ -88,7 +88,7 @@ class FieldAccount:
     def close_record(
         self, fields: Fields, messages: list[Message], prompt_names: list[str] | None
     ) -> None:
-        """`prompt_names` are the fields that gave a flat prompt. None if the messages are whole."""
+        """Raise if a field would be lost. `prompt_names` is None for a full list of messages."""
         unused = []
         for name, value in fields.items():
             self.left_out.add(name)
@@ -136,7 +136,7 @@ def _require_approval(name: str, value: Any) -> None:
 
 
 def _is_harmless(name: str, value: Any, messages: list[Message]) -> bool:
-    """For a field beside a flat prompt and reply."""
+    """Whether a field beside a flat prompt and reply can be left out without losing text."""
     if type(value) not in (list, dict) and _NUMBER.fullmatch(str(value)):
         return True
     texts = list(_own_texts(value, messages))
@@ -146,7 +146,7 @@ def _is_harmless(name: str, value: Any, messages: list[Message]) -> bool:
 
 
 def _own_texts(value: Any, messages: list[Message]) -> Iterator[str]:
-    """The texts in a value that are no copies of what the messages say."""
+    """The texts in a value that the messages do not already contain."""
     said = "\n".join(text for each in messages for text in (*each.texts, *each.thoughts))
     for key, each in plain_values(value):
         # A list of numbers may be the choices of a question.
@@ -156,7 +156,7 @@ def _own_texts(value: Any, messages: list[Message]) -> Iterator[str]:
 
 
 def _repeats_all(value: Any, messages: list[Message]) -> bool:
-    """Some datasets also have each record as one text, in some model's format."""
+    """Whether `value` is the whole conversation as one text, as some datasets also store it."""
     lines = [line.strip() for each in messages for text in each.texts for line in text.splitlines()]
     is_telling = is_sentence(" ".join(lines))  # A few words may be there by chance.
     return is_telling and type(value) is str and all(line in value for line in lines)

@@ -1,4 +1,4 @@
-"""A list of turns, in any tool's words, as messages."""
+"""Reads a list of turns as messages, whichever tool's keys and role names it uses."""
 
 import re
 from typing import Any
@@ -34,7 +34,7 @@ def role_of(entry: Any) -> str | None:
 
 
 class MessageReader:
-    """Reads the turns of one record, and numbers them for errors as the record has them."""
+    """Reads the turns of one record. Errors number the messages as the record does."""
 
     def __init__(self, account: FieldAccount) -> None:
         self._account, self._number = account, -1
@@ -95,7 +95,7 @@ class MessageReader:
 
 
 def _is_plain(entry: Any) -> bool:
-    """Most messages are a role and a text, and need no accounting."""
+    """Whether an entry is only a role and a text. Most are, and they take a fast path."""
     if type(entry) is not dict or len(entry) != 2 or entry.get("role") not in _OWN_ROLES:
         return False
     content = entry.get("content")
@@ -116,7 +116,7 @@ def _turns_of(entry: Json) -> list[Json]:
 
 
 def _read_body(fields: Fields, draft: Draft, is_call: bool) -> bool:
-    """Returns whether this is only a piece of a reply, as harmony has them."""
+    """Read a message's content. Returns whether the next turn continues it, as in harmony."""
     message, content = draft.message, fields.take("content", "value", "parts", "message")
     channel, recipient = fields.take("channel"), fields.get("recipient")
     if channel not in (None, "final", "commentary", "analysis"):
@@ -139,7 +139,7 @@ def _read_body(fields: Fields, draft: Draft, is_call: bool) -> bool:
 
 
 def _after_thought(content: Any, message: Message) -> Any:
-    """LLaMA-Factory lets a call begin with reasoning, and stand between tags."""
+    """Strip what LLaMA-Factory allows around a call: leading reasoning, and <tool_call> tags."""
     if type(content) is not str:
         return content
     if found := _THOUGHT_AND_CALL.match(content):

@@ -27,7 +27,7 @@ class Draft:
     where: str
     # Anthropic and Gemini put the results of tools inside a user's message.
     results: list[Message] = field(default_factory=list)
-    # What the flags of each part say.
+    # For each part, whether its flags say to train it, or None if it has none.
     flags: set[bool | None] = field(default_factory=set)
 
     def open(self, given: Any, what: str) -> Fields:
@@ -35,7 +35,7 @@ class Draft:
         return self.account.open(as_object(given, what), what)
 
     def add_content(self, value: Any, texts: list[str]) -> None:
-        """Text parts go to `texts`, and other parts to where they belong."""
+        """Append text parts to `texts`. Thoughts, calls and results go to their own lists."""
         if is_absent(value):
             return
         if self.message.role == "tool" and not _is_text_or_parts(value):
@@ -117,7 +117,7 @@ _PARTS: dict[str, Callable[[Draft, Fields, list[str]], None]] = {
 
 
 def _is_text_or_parts(value: Any) -> bool:
-    """A tool's result may also be any JSON value."""
+    """Whether a tool's result is text or a list of parts. It may also be any other JSON value."""
     if type(value) is not list:
         return type(value) is str
     marks = {"type", *_RESULT_KEYS}

@@ -52,7 +52,7 @@ _CALL_KEYS = ("tool_calls", "function_call", "functionCall", "input")
 _MEDIA_TAG = re.compile(
     r"(?m)^\s*<(image|audio|video)>|<(image|audio|video)>\s*$|<img>[^<>]+</img>"
 )
-# Datasets put these among a template's variables, for a template that reads them.
+# Some datasets put the system prompt or the tools in chat_template_kwargs, under these names.
 _SYSTEM_VARIABLES = (*SYSTEM_FIELDS, "custom_instructions")
 _TOOL_VARIABLES = ("tools", "xml_tools", "python_tools")
 _LIST_AS_TEXT = re.compile(r"""\[\s*\{\s*["']""")
@@ -90,7 +90,7 @@ class ConversationReader:
         return {name.strip().casefold() for name in self.settings.ignore_field or ()}
 
     def _without_stop(self, text: str) -> str:
-        """Data for a trainer that adds no stop token spells one out. The template adds its own."""
+        """Strip stop tokens that the data spells out after a reply. The template adds its own."""
         while (bare := text.rstrip()).endswith(self.stops):
             text = bare.removesuffix(max(filter(bare.endswith, self.stops), key=len))
         return text
@@ -101,7 +101,7 @@ class _Record:
         self._given, self._settings, self._account = given, settings, account
         self._reader = MessageReader(account)
         self.fields = account.open(given, "The record")
-        # The fields that gave the prompt. None as long as a list of messages gives everything.
+        # The fields that gave the prompt. It stays None if a list of messages gives everything.
         self.prompt_names: list[str] | None = None
         for name in [name for name in self.fields if name not in _KNOWN]:
             usual = _KNOWN.get(name.strip().casefold())
@@ -121,7 +121,7 @@ class _Record:
         else:
             messages = self._listed(listed, reply, tools)
         self._add_reasoning(messages[-1])
-        for condition in settings.conditions:  # The user has said what such a field means.
+        for condition in settings.conditions:  # A field that --where tests is accounted for.
             self._leave_out(condition.field.partition(".")[0])
         if system and messages[0].role not in ("system", "developer"):
             messages.insert(0, system)
@@ -140,7 +140,7 @@ class _Record:
         return read_tools(given) if given else []
 
     def options(self, variables: Collection[str] | None) -> Json:
-        """Call it first: tools or a system prompt among them become fields of the record."""
+        """The template's variables. Call it first: it may add tools or a system field."""
         options = Fields()
         if given := self.fields.take("chat_template_kwargs"):
             options.update(as_object(given, "chat_template_kwargs"))
@@ -203,7 +203,7 @@ class _Record:
         if name := self._settings.reasoning_field:
             given = self._named(name, is_needed=False)
         elif self.prompt_names is not None:
-            # Under such a name, a word like "on" is a setting.
+            # A single word such as "on" in a reasoning field is a setting, not reasoning.
             texts = (name for name in REASONING_FIELDS if type(self.fields.get(name)) is str)
             given = self.fields.take(*(name for name in texts if is_sentence(self.fields[name])))
         else:
@@ -292,7 +292,7 @@ class _Record:
         return draft.message.texts
 
     def _named(self, name: str, is_needed: bool = True) -> Any:
-        """Takes the field that an option names. The fields beside a nested one stay."""
+        """Remove and return the field that a flag names. A nested field's siblings are kept."""
         try:
             key, *inner = first_path(self._given, [name])
         except BadRecord as bad:
@@ -338,9 +338,9 @@ def _object_of(source: str) -> Json:
 
 
 def _is_padded(record: Json) -> bool:
-    """A table gives each row the keys of all, as nulls. They stay when it is saved as JSON.
+    """Whether the record came from a table, which fills each row's missing keys with nulls.
 
-    That shows where no null could be meant: as a user's calls, or as the schema of a parameter.
+    The sign is a null where none makes sense: as a user's tool calls, or a parameter's schema.
     """
     for key, value in record.items():
         for entry in value if type(value) is list else ():
@@ -373,7 +373,7 @@ def _has_null_parameter(value: Any) -> bool:
 
 
 def _as_calls(value: Any, tools: list[Json]) -> Any:
-    """A reply that is nothing but calls of these tools, as a message. Any other stays as it is."""
+    """If a reply is only calls of these tools, wrap it as a message. Otherwise return it as is."""
     if not tools or (type(value) is str and not value.lstrip().startswith(("[", "{"))):
         return value
     names = [tool["function"]["name"] for tool in tools]
@@ -386,7 +386,7 @@ def _as_calls(value: Any, tools: list[Json]) -> Any:
 
 
 def _require_no_gap(messages: list[Message], tools: list[Json], account: FieldAccount) -> None:
-    """A conversation may show that something is missing from it."""
+    """Raise if the conversation refers to an image or a tool that it does not contain."""
     asked = [_text_of(message) for message in messages if message.role not in ("assistant", "tool")]
     for text in asked if "image" not in account.ignored else ():
         if "<" in text and (tag := _MEDIA_TAG.search(text)):
@@ -409,7 +409,7 @@ def _as_turns(value: Any, role: str) -> list[Any]:
 
 
 def _unquoted(value: Any) -> Any:
-    """The turns that a text spells, as in a cell of a CSV file. Any other value stays as it is."""
+    """Parse a list of turns stored as text, as in a CSV cell. Other values are unchanged."""
     if type(value) is str and _LIST_AS_TEXT.match(value):
         with suppress(BadRecord):
             turns = parsed(value, "")
@@ -418,7 +418,7 @@ def _unquoted(value: Any) -> Any:
 
 
 def _lists_in_cells(prompt: Any, reply: Any) -> tuple[Any, Any]:
-    """Either could also be a text about a conversation, which the other then shows."""
+    """Parse lists of turns stored as text, unless the other field shows that it is just text."""
     asked, replied = _unquoted(prompt), _unquoted(reply)
     if type(asked) is list:
         is_whole = role_of(asked[-1]) == "assistant" and type(replied) is not list
@@ -428,7 +428,7 @@ def _lists_in_cells(prompt: Any, reply: Any) -> tuple[Any, Any]:
 
 
 def _is_copy(passage: str, texts: list[str]) -> bool:
-    """A short passage could be in the prompt by chance."""
+    """Whether the prompt already has the passage. A short passage must equal a whole text."""
     if is_sentence(passage):
         return any(passage.strip() in text for text in texts)
     return passage in texts
@@ -447,7 +447,7 @@ def _text_of(message: Message) -> str:
 
 
 def _require_replies(messages: list[Message]) -> None:
-    """Also settles `is_trained` for each message."""
+    """Raise unless there is a valid reply to train. Also sets each message's `is_trained`."""
     for number, message in enumerate(messages):
         message.is_trained = message.role == "assistant" and message.is_trained is not False
         if not message.is_trained:

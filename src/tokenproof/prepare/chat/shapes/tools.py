@@ -1,4 +1,4 @@
-"""Tools and calls of them, in the one form that OpenAI has and that servers give a template."""
+"""Normalizes tools and tool calls to OpenAI's form, which is what servers give a template."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def read_tools(value: Any) -> list[Json]:
 
 
 def add_call(fields: Fields, message: Message, account: FieldAccount, where: str) -> None:
-    """`fields` are those of a call, be it bare or wrapped in `function`."""
+    """Add a tool call to `message`. Its `fields` may be bare or wrapped in `function`."""
     what = f"A tool call of {where}"
     fields.take("type")
     call = {} if (call_id := fields.take("id", "toolUseId")) is None else {"id": call_id}

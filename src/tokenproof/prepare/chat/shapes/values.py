@@ -1,4 +1,4 @@
-"""Values as containers leave them: nested ones as text, and absent ones as null or NaN."""
+"""Reads values from tables, which store nested values as text and missing ones as null or NaN."""
 
 import ast
 import json
@@ -65,7 +65,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def plain_values(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """All that is no list or object, however deep, each with the key that it stands under."""
+    """Every leaf of a nested value, each with the key that it is stored under."""
     if type(value) is dict:
         for inner, each in value.items():
             yield from plain_values(each, inner)
