@@ -152,9 +152,8 @@ def _unlike(first: str, other: str, what: str) -> Error:
 def _pad_id_of(tokenizer: Tokenizer | None) -> int:
     if tokenizer is None or tokenizer.file is None:
         return 0
-    token = declared_token(tokenizer.file, "pad_token") or declared_token(
-        tokenizer.file, "eos_token"
-    )
+    file = tokenizer.file
+    token = declared_token(file, "pad_token") or declared_token(file, "eos_token")
     return tokenizer.token_to_id(token or "") or 0
 
 
@@ -201,9 +200,8 @@ def _require_packable(parts: list[Part], length: int, may_cut: bool) -> None:
 def _kept_rows(part: Part, documents: range) -> Rows | None:
     """The rows that end in these sequences, if there are any."""
     split = part.kept
-    first, stop = documents_at(
-        split.row_index, np.array([documents.start, documents.stop])
-    ).tolist()
+    ends = np.array([documents.start, documents.stop])
+    first, stop = documents_at(split.row_index, ends).tolist()
     edges = split.row_bounds(first, stop)
     whole = range(int(edges[0]), int(edges[-1]))
     if not whole:

@@ -119,9 +119,8 @@ def convert(
         if value is not None and all(dataset.folder for dataset in datasets):
             report.findings.append(idle_flag(flag, "it is for token files without a manifest"))
     if dtype is not None and has_mask:
-        report.findings.append(
-            idle_flag("--dtype", "chat data and packed rows have the narrowest type")
-        )
+        reason = "chat data and packed rows have the narrowest type"
+        report.findings.append(idle_flag("--dtype", reason))
     if exclude is not None and digest is None:
         report.findings.append(idle_flag("--exclude", "it lists no document of these splits"))
     return report
@@ -235,6 +234,5 @@ def _require_elsewhere(output: AnyPath, inputs: list[Input]) -> None:
         real = {each.file.resolve().parent for each in inputs}
         if output.resolve() in {*real, *(folder.resolve() for folder in folders)}:
             cause = "This folder holds a dataset that is being converted."
-            raise Error(
-                "input-is-output", cause, Where(str(output)), Hint("Give {-o} another folder.")
-            )
+            hint = Hint("Give {-o} another folder.")
+            raise Error("input-is-output", cause, Where(str(output)), hint)

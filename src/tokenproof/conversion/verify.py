@@ -181,9 +181,8 @@ def _samples(part: _SourcePart, documents: Positions, records: Positions) -> Ite
         if part.piece_length:
             waiting += [(record, piece) for piece in _pieces(part, start, stop)]
         elif stop - start <= SLICE_ITEMS or part.source.mask is not None:
-            waiting += [
-                (record, whole) for whole in _stretches(part, start, stop, stop - start + 1)
-            ]
+            stretches = _stretches(part, start, stop, stop - start + 1)
+            waiting += [(record, whole) for whole in stretches]
         else:
             yield from _fragments(part, record, _stretches(part, start, stop, SLICE_ITEMS // 2))
             continue

@@ -32,18 +32,12 @@ def leak_into_train(train: StoredTokens, held_out: StoredTokens, name: str) -> l
         return []
     digest = min(leaked, key=first_with.__getitem__)
     document = first_with[digest]
-    return [
-        Finding(
-            "val-in-train",
-            "fault",
-            f"{sum(copies[d] for d in leaked):,} of {len(held_out.ends or ()):,} {name} documents "
-            f"are also in train. This one is the same as {document_name(leaked[digest], 'train')}.",
-            held_out.where(document),
-            hint=Hint(
-                "Remove them from one side, or split by a hash of the text, as {--val} does."
-            ),
-        )
-    ]
+    message = (
+        f"{sum(copies[d] for d in leaked):,} of {len(held_out.ends or ()):,} {name} documents "
+        f"are also in train. This one is the same as {document_name(leaked[digest], 'train')}."
+    )
+    hint = Hint("Remove them from one side, or split by a hash of the text, as {--val} does.")
+    return [Finding("val-in-train", "fault", message, held_out.where(document), hint=hint)]
 
 
 def _digests(stored: StoredTokens, lengths: Positions | None) -> Iterator[tuple[int, int, bytes]]:

@@ -44,8 +44,10 @@ def listed_in(given: DocumentList, datasets: Sequence[Split]) -> list[Positions]
     Entries for other splits, or for other datasets of a mixture, are ignored.
     """
     found, listed = Discovery(), [set[int]() for _ in datasets]
-    if isinstance(given, str | os.PathLike) or (given := list(given)):  # type: ignore[assignment]
+    if isinstance(given, str | os.PathLike):
         found.add(given, "train")
+    elif items := list(given):
+        found.add(items, "train")  # type: ignore[arg-type]
     for file in every_file(found).inputs:
         for place, document in _ListReader(datasets).read(file):
             listed[place].add(document)
@@ -118,9 +120,11 @@ class ListFile:
 
     def write(self, entries: Iterable[Mapping[str, Any]]) -> None:
         lines = (msgspec.json.encode(entry) + b"\n" for entry in entries)
-        with system_errors(path := self.path):
+        path = self.path
+        with system_errors(path):
             if isinstance(path, Path):
-                (path := path.resolve()).parent.mkdir(parents=True, exist_ok=True)
+                path = path.resolve()
+                path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, lines)
 
 

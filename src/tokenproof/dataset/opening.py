@@ -31,11 +31,7 @@ from tokenproof.dataset.tables.files import (
 )
 from tokenproof.dataset.width import as_dtype
 from tokenproof.inputs.file_kinds import is_side_name
-from tokenproof.jobs.manifest import (
-    FILENAME,
-    is_manifest,
-    read_manifest,
-)
+from tokenproof.jobs.manifest import FILENAME, is_manifest, read_manifest
 from tokenproof.jobs.workspace import WORK
 from tokenproof.tokenizer.tokenizer import Tokenizer
 

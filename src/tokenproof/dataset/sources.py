@@ -61,8 +61,20 @@ class OriginEntry(msgspec.Struct):
         """The origin for another tool's files. `records` has each file's document or row count."""
         inputs = []
         for path, number in records.items():
-            place = printable(path.name), split, printable(path), None
-            inputs.append(InputEntry(*place, None, "", "bytes", number, number, 0, 0))
+            entry = InputEntry(
+                name=printable(path.name),
+                split=split,
+                path=printable(path),
+                relative_path=None,
+                bytes=None,
+                sha256="",
+                sha256_of="bytes",
+                records=number,
+                documents=number,
+                rejected=0,
+                repaired=0,
+            )
+            inputs.append(entry)
         return cls(None, inputs)
 
 
@@ -179,10 +191,9 @@ class Origin:
         for (number, file), digest in zip(files.items(), digests, strict=True):
             self.changed.pop(number, None)
             if digest.sha256 != self.entries[number].sha256:
-                where, hint = Where(file.name), "Restore it to get them."
-                self.changed[number] = Finding(
-                    "input-changed", "warning", message, where, hint=hint
-                )
+                hint = "Restore it to get them."
+                warning = Finding("input-changed", "warning", message, Where(file.name), hint=hint)
+                self.changed[number] = warning
         return self.changed.keys().isdisjoint(files)
 
     def _corpus(self, files: list[Input]) -> Corpus:

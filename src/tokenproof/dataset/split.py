@@ -203,7 +203,8 @@ class Split:
             if self.tokenizer.named is not None:
                 raise
             note = not_decoded(f" {error.finding.message}" if self.tokenizer.is_known else "")
-            findings += [note] if note not in findings else []
+            if note not in findings:
+                findings.append(note)
             return None
 
     def text(self, document: int) -> str:
@@ -294,9 +295,8 @@ class Split:
 
     def _no_documents(self) -> Error:
         message = "No index or evident delimiter says where documents begin."
-        return Error(
-            "delimiter-unknown", message, Where(self.dataset), Hint("Pass {--eot} with its id.")
-        )
+        hint = Hint("Pass {--eot} with its id.")
+        return Error("delimiter-unknown", message, Where(self.dataset), hint)
 
 
 def end_to_end(splits: Sequence[Split]) -> Split:

@@ -193,9 +193,8 @@ class ChainedIndex:
         owners = np.searchsorted(self._firsts, documents, "right") - 1
         ends = np.empty(len(documents), np.int64)
         for owner, ours in grouped(owners):
-            ends[ours] = (
-                self._parts[owner].at(documents[ours] - self._firsts[owner]) + self._starts[owner]
-            )
+            inner = documents[ours] - self._firsts[owner]
+            ends[ours] = self._parts[owner].at(inner) + self._starts[owner]
         return ends
 
     def documents_at(self, positions: Positions) -> Positions:
@@ -267,9 +266,8 @@ class StoredTokens:
 
     def release(self, start: int, stop: int) -> None:
         """Unmap the pages that hold these ids, which would count as this process's memory."""
-        for file in self.files[
-            bisect_right(self.starts, start) - 1 : bisect_left(self.starts, stop)
-        ]:
+        first = bisect_right(self.starts, start) - 1
+        for file in self.files[first : bisect_left(self.starts, stop)]:
             if file.length and local_path(file.path):
                 release_pages(_mapped(file), file.offset)
 

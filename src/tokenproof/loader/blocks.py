@@ -55,11 +55,9 @@ def by_lanes(
 
     moved = _with_blocks_shuffled(chosen, size, epochs, key, block)
     shift = moved.samples - chosen
-    own = (
-        np.maximum(moved.firsts, firsts + shift),
-        np.minimum(moved.stops, firsts + lengths + shift),
-    )
-    return InBlocks(moved.samples, *own)
+    own_firsts = np.maximum(moved.firsts, firsts + shift)
+    own_stops = np.minimum(moved.stops, firsts + lengths + shift)
+    return InBlocks(moved.samples, own_firsts, own_stops)
 
 
 def by_windows(places: Positions, size: int, epochs: Positions, key: str, block: int) -> InBlocks:

@@ -69,8 +69,9 @@ def load(
     if eot is not None and not boundaries and exclude is None:
         message = "eot= did nothing to the batches: it is for boundaries, exclude and sources()."
         warnings.warn(message, stacklevel=3)
-    for source in sources if boundaries else ():
-        source.require_boundaries()
+    if boundaries:
+        for source in sources:
+            source.require_boundaries()
     stream = stream_of(plan, sources, seed, shuffle, split or "train", epochs, boundaries)
     steps = Steps(stream, split or "train", epochs, batch_size, rank, world_size)
     return Loader(steps, is_alone_by_default)

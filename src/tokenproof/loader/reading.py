@@ -113,9 +113,8 @@ class RowReader:
                 self._fetchers[owner] = Fetcher(source, self._boundaries)
             is_alone = np.full(len(found.samples), not self._takes_blocks(turns))
             if self._order.has_lanes:  # A sample of another rank's lane is fetched by itself.
-                is_alone |= (
-                    self._order.readers(owners[rows], draws[rows], turns.ranks) != turns.rank
-                )
+                readers = self._order.readers(owners[rows], draws[rows], turns.ranks)
+                is_alone |= readers != turns.rank
             firsts = np.where(is_alone, found.samples, found.firsts)
             stops = np.where(is_alone, found.samples + 1, found.stops)
             waits.append((rows, self._fetchers[owner].request(found.samples, firsts, stops)))

@@ -73,9 +73,8 @@ class Stream:
             for owner in set(owners.tolist()):
                 for part in laid.sources[owner].split.parts:
                     part.require_sound_index()
-            for row, owner, sample in zip(
-                rows.tolist(), owners.tolist(), samples.tolist(), strict=True
-            ):
+            triples = zip(rows.tolist(), owners.tolist(), samples.tolist(), strict=True)
+            for row, owner, sample in triples:
                 found += [(row, stretch) for stretch in laid.sources[owner].stretches(sample)]
         return sorted(found, key=lambda pair: pair[0])
 
@@ -109,7 +108,8 @@ class Stream:
                 order = replace(order, start=start, covers_all=self.covers_all)
             end = LAST_POSITION if phase.samples is None else start + phase.samples
             reader = RowReader(sources, order, self.boundaries)
-            yield (previous := LaidPhase(phase, start, end, sources, order, reader))
+            previous = LaidPhase(phase, start, end, sources, order, reader)
+            yield previous
             if phase.samples is not None:
                 drawn = order.drawn_by(end).tolist()
                 for member, own, length in zip(order.members, drawn, lengths, strict=True):

@@ -100,10 +100,8 @@ class TokenSamples(Samples):
         for first, stop in runs_of(samples):
             start, tokens = int(samples[first]) * length, (stop - first) * length
             ids = self._stored.read(start, start + tokens + 1, exact=True)
-            rows[first:stop, :-1], rows[first:stop, -1] = (
-                ids[:-1].reshape(-1, length),
-                ids[length::length],
-            )
+            rows[first:stop, :-1] = ids[:-1].reshape(-1, length)
+            rows[first:stop, -1] = ids[length::length]
         return rows
 
     def _trained(self, starts: Positions) -> NDArray[np.bool_] | None:

@@ -75,9 +75,8 @@ class TrainerDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-define
         stride, start = rows[0] - self._last_start, rows[0]
         is_run = rows == list(range(start, start + len(rows)))
         # accelerate fills the last batch up with the first rows.
-        is_last = self._first + len(self) - max(start, self._last_start) <= self._last_stride + len(
-            rows
-        )
+        remaining = self._first + len(self) - max(start, self._last_start)
+        is_last = remaining <= self._last_stride + len(rows)
         if len(stream.phases) > 1 and not (is_last or (is_run and stride >= 0)):
             raise bad_argument(
                 "The rows are asked for out of order, which would mix the phases of the plan.",

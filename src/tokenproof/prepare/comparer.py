@@ -118,14 +118,16 @@ class Comparer:
         for name, split in self._splits.items():
             own = np.flatnonzero(self._in_split == name)
             documents = self._stored_documents(split, records)
-            self._comparison.matched[name] += len(documents) * begins_here
+            if begins_here:
+                self._comparison.matched[name] += len(documents)
             if fault := self._miscount(split, documents, records[expected.owners[own]]):
                 return fault
             if split.row_ends is not None:
                 own, documents = _paired_by_content(split, documents, expected, own)
             if fault := self._first_difference(sample, own, split, documents):
                 return fault
-        self._comparison.records += len(np.unique(expected.owners)) * begins_here
+        if begins_here:
+            self._comparison.records += len(np.unique(expected.owners))
         self._comparison.tokens += len(expected.ids)
         return None
 

@@ -80,7 +80,9 @@ def recompute(
     if outcome.fault:
         return [outcome.fault]
     findings = _version_warning(outcome, made_by, reference.name)
-    for name, split in splits.items() if share >= 1 and run.executor.shard is None else ():
+    if share < 1 or run.executor.shard is not None:
+        return findings
+    for name, split in splits.items():
         if (matched := outcome.matched[name]) != len(split):
             message = f"The {name} split holds documents that no record gives."
             where = Where(str(split.ids.file_at(0)))

@@ -161,13 +161,10 @@ class Verification:
 
     def check_manifest(self, what: str, recorded: object, actual: object) -> None:
         if recorded != actual:
-            message, where = (
-                f"The manifest is wrong about the {what}.",
-                Where(str(self.path / FILENAME)),
-            )
-            self.findings.append(
-                Finding("count-mismatch", "fault", message, where, recorded, actual)
-            )
+            message = f"The manifest is wrong about the {what}."
+            where = Where(str(self.path / FILENAME))
+            fault = Finding("count-mismatch", "fault", message, where, recorded, actual)
+            self.findings.append(fault)
 
     def find_inputs(self, consequence: str, are_needed: bool = True) -> bool:
         """Fills in `inputs`, and returns whether all are there. `consequence` is for a warning."""
@@ -182,7 +179,8 @@ class Verification:
             message = f"This input {cause}{others}, so {consequence}."
             where = Where(gone[0].path or gone[0].name)
             self.findings.append(Finding("inputs-missing", "warning", message, where))
-            self.gaps += self.findings[-1:] if are_needed else []
+            if are_needed:
+                self.gaps.append(self.findings[-1])
         return not gone
 
     def corpus(self, reader: Reader) -> Corpus:

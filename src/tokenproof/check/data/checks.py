@@ -91,9 +91,8 @@ def _labels(subject: CheckedSplit) -> list[Finding]:
         rows = split.sequences(documents.start, documents.stop)
         trained = np.flatnonzero(rows.mask)
         # A first token is never a target, so it does not count. Packing may leave one-token pieces.
-        is_idle = trained.searchsorted(rows.offsets[:-1] + 1) >= trained.searchsorted(
-            rows.offsets[1:]
-        )
+        first_target = trained.searchsorted(rows.offsets[:-1] + 1)
+        is_idle = first_target >= trained.searchsorted(rows.offsets[1:])
         if split.row_ends is not None:
             is_idle &= np.diff(rows.offsets) > 1
         count += int(is_idle.sum())
@@ -102,9 +101,8 @@ def _labels(subject: CheckedSplit) -> list[Finding]:
     if first is not None:
         message = f"{count:,} of {len(split):,} sequences have nothing to train."
         hint = "Look for a prompt that fills the length limit, or a mask that missed the reply."
-        findings.append(
-            Finding("nothing-trained", "fault", message, split.ids.where(first), hint=hint)
-        )
+        where = split.ids.where(first)
+        findings.append(Finding("nothing-trained", "fault", message, where, hint=hint))
     return findings
 
 
@@ -226,9 +224,8 @@ def _not_checked(subject: CheckedSplit, only: Collection[str] | None) -> list[Fi
     if not subject.is_causal:
         message = "The labels are not next tokens, so only the structure and the ids were checked."
         findings.append(Finding("not-checked", "note", message))
-    wants_replies = (
-        subject.is_causal and subject.has_prompts and (only is None or "replies" in only)
-    )
+    checks_replies = only is None or "replies" in only
+    wants_replies = subject.is_causal and subject.has_prompts and checks_replies
     if wants_replies and tokenizer is None:
         message = "Without a tokenizer, these rows were not compared with a chat template."
         hint = Hint(

@@ -190,10 +190,8 @@ class RowJudge:
     def _tokens_around(self, document: int, token: int) -> str:
         """The tokens around a position, with the trained ones in brackets."""
         start, stop = self.split.span(document)
-        around = (
-            max(start, start + token - _TOKENS_AROUND),
-            min(stop, start + token + _TOKENS_AROUND),
-        )
+        first = max(start, start + token - _TOKENS_AROUND)
+        around = first, min(stop, start + token + _TOKENS_AROUND)
         ids = self.split.ids.read(*around).tolist()
         flags = [1] * len(ids) if self.split.mask is None else self.split.mask.read(*around)
         names = (quoted(readable(self.grammar.spell.tokens[number])) for number in ids)
@@ -265,9 +263,8 @@ def findings_of(tally: RowVerdicts, total: int, is_ours: bool) -> list[Finding]:
     for code, (what, hint) in _FAULTS.items():
         if counts[code]:
             may_be_prefill = is_ours and code == "mask-starts-late"
-            findings.append(
-                finding(code, code, "warning" if may_be_prefill else "fault", what, hint)
-            )
+            severity: Severity = "warning" if may_be_prefill else "fault"
+            findings.append(finding(code, code, severity, what, hint))
     if counts[_TEMPLATE_HAS_NO_STOP]:
         what = "end without a stop token, since the template puts none after the last reply"
         hint = "Add the token that ends a reply, as `prepare chat` does."

@@ -46,17 +46,14 @@ class ForeignFigures(IdFigures, kw_only=True):
             rows += [(split, listing(names, 4)) for split, names in self.files_by_split.items()]
         if self.replies is not UNSET:
             replies = count(self.replies, "reply", "replies")
-            rows.append(
-                ("compared", f"every sequence with the template, and {replies} with the rule")
-            )
+            compared = f"every sequence with the template, and {replies} with the rule"
+            rows.append(("compared", compared))
         if self.compared_with_messages:
-            rows.append(
-                ("rendered", f"{count(self.compared_with_messages, 'row')} from `messages`")
-            )
+            rendered = count(self.compared_with_messages, "row")
+            rows.append(("rendered", f"{rendered} from `messages`"))
         if self.trained:
-            rows.append(
-                ("trained", ", ".join(f"{what} in {n:,}" for what, n in self.trained.items()))
-            )
+            styles = (f"{what} in {n:,}" for what, n in self.trained.items())
+            rows.append(("trained", ", ".join(styles)))
         return rows
 
 
@@ -127,9 +124,8 @@ def _model_format(tokenizer: Tokenizer | None, eot: str | int | None) -> ChatFor
     if tokenizer is None or tokenizer.file is None or tokenizer.file.maker:
         return None
     stop = None if eot == "none" else eot
-    return ChatFormat(
-        tokenizer.file, with_model_settings(ChatSettings(), tokenizer.file, None, stop)
-    )
+    settings = with_model_settings(ChatSettings(), tokenizer.file, template=None, eot=stop)
+    return ChatFormat(tokenizer.file, settings)
 
 
 def _figures(dataset: Dataset, outcome: SplitFindings) -> ForeignFigures:

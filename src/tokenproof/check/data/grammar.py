@@ -146,7 +146,8 @@ class Grammar:
     def _spelt(self, joint: Joint) -> tuple[bytes, list[int], list[int]]:
         """A joint's bytes, the ids that lie wholly inside it, and the byte offsets of those ids."""
         tag = probing.tag(USER)
-        before, after = tag * (joint.before != START), tag * (joint.after != END)
+        before = "" if joint.before == START else tag
+        after = "" if joint.after == END else tag
         ids = self.chat.tokenizer.encode(before + joint.text + after)
         text, offsets = self.spell(np.array(ids, np.int64))
         start = text.find(tag.encode()) + len(tag) if before else 0

@@ -59,11 +59,8 @@ def _wrapped(stored: StoredTokens, size: int | None, largest: int, high: int) ->
         if not _UINT16 - 256 <= largest < _UINT16:
             return []
         message = f"The ids reach {largest:,} and stop, as they do when larger ones have wrapped."
-        return [
-            Finding(
-                "ids-wrapped", "warning", message, where, hint=Hint("Pass {--tokenizer} to tell.")
-            )
-        ]
+        hint: str = Hint("Pass {--tokenizer} to tell.")
+        return [Finding("ids-wrapped", "warning", message, where, hint=hint)]
     if size <= _UINT16 or largest >= _UINT16:
         return []
     if stored.dtype.itemsize <= 2:
@@ -116,7 +113,8 @@ def repeated_files(files: list[FileArray]) -> list[Finding]:
         return []
     (file, first), others = repeated[0], len(repeated) - 1
     message = f"This file holds the same ids as {first.known_as.name}."
-    message += f" {others:,} more are copies too." if others else ""
+    if others:
+        message += f" {others:,} more are copies too."
     hint = "Remove the copy, and look for the file whose place it took."
     return [Finding("file-repeated", "fault", message, Where(str(file.known_as)), hint=hint)]
 

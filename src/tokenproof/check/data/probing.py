@@ -235,7 +235,9 @@ def _messages(probe: str) -> list[Json]:
     for place, letter in enumerate(probe):
         number = 2 * place
         if letter in _REPLYING:
-            open_calls = [number, number + 1][: (letter in _CALLING) + (letter == "W")]
+            open_calls = [number] if letter in _CALLING else []
+            if letter == "W":
+                open_calls.append(number + 1)
             messages.append(_reply(letter, number, open_calls))
         elif letter in "TJ":
             content = tag(RESULT, number) if letter == "T" else _object(RESULT, number)
@@ -249,7 +251,8 @@ def _messages(probe: str) -> list[Json]:
 
 
 def _reply(letter: str, number: int, calls: list[int]) -> Json:
-    message: Json = {"role": "assistant", "content": tag(REPLY, number) * (letter in "AREG")}
+    content = tag(REPLY, number) if letter in "AREG" else ""
+    message: Json = {"role": "assistant", "content": content}
     if letter in "RFG":
         keys = ("reasoning_content", "thinking", "reasoning")
         message |= dict.fromkeys(keys, tag(REASONING, number))

@@ -141,9 +141,8 @@ class CheckedSplit:
         bounds = self.split.ids.bounds(0, _DOCUMENTS_SAMPLED).tolist()
         marked = 0
         for start, stop in pairwise(bounds):
-            text = grammar.spell(
-                self.split.ids.read(start, min(stop, start + _TOKENS_SAMPLED))
-            ).text
+            ids = self.split.ids.read(start, min(stop, start + _TOKENS_SAMPLED))
+            text = grammar.spell(ids).text
             marked += any(sign in text for sign in signs)
         return 2 * marked >= len(bounds)
 

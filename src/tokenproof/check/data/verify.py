@@ -169,9 +169,8 @@ def _verify_folder(run: Verification, only: list[str] | None) -> None:
     if changed := run.changed_inputs(only_own=not (differences or failure)):
         run.findings += changed
     elif _is_by_older_rules(run, differences, failure):
-        run.findings.append(
-            _older_rules_warning(run, failure.finding if failure else differences[0])
-        )
+        first = failure.finding if failure else differences[0]
+        run.findings.append(_older_rules_warning(run, first))
         differences, failure = [], None
     elif failure is None:
         run.findings += differences

@@ -73,9 +73,8 @@ def diff(
         report.findings += [idle_flag(flag, "neither side is a token file") for flag in given]
     for split in sorted(ours.keys() ^ theirs.keys()):
         message = f"Only {'A' if split in ours else 'B'} has a {split} split."
-        report.findings.append(
-            Finding("split-missing", "fault", message, hint="Name its files to compare less.")
-        )
+        hint = "Name its files to compare less."
+        report.findings.append(Finding("split-missing", "fault", message, hint=hint))
     results = [_diff_sides(ours[s], theirs[s], atol, report) for s in ours if s in theirs]
     by_field: Counter[str] = Counter()
     for result in results:
@@ -88,9 +87,8 @@ def diff(
         differing_by_field=dict(by_field),
     )
     if report.ok and not figures.records_compared:
-        report.findings.append(
-            Finding("no-records", "fault", "Neither side has any record to compare.")
-        )
+        message = "Neither side has any record to compare."
+        report.findings.append(Finding("no-records", "fault", message))
     return report
 
 
@@ -99,25 +97,16 @@ def _first_difference(result: RecordComparison, side: Side) -> list[Finding]:
         return []
     file, in_file = side.file_of(first.record)
     place = "" if in_file == first.record else f" It is record {in_file} of that file."
-    gap = result.largest_gap
-    return [
-        Finding(
-            "values-differ",
-            "fault",
-            f"{result.records_differing:,} of {min(result.counts):,} records differ, and this is "
-            f"the first.{place} {first.detail}",
-            Where(file, None, first.record, first.field, first.position),
-            first.expected,
-            first.actual,
-            Hint(
-                "Floats are up to {:.3g} apart; {--atol} {:g} allows that.",
-                gap,
-                smallest_tolerance(gap),
-            )
-            if 0 < gap < math.inf
-            else None,
-        )
-    ]
+    message = (
+        f"{result.records_differing:,} of {min(result.counts):,} records differ, and this is "
+        f"the first.{place} {first.detail}"
+    )
+    where = Where(file, record=first.record, field=first.field, position=first.position)
+    gap, hint = result.largest_gap, None
+    if 0 < gap < math.inf:
+        tolerance = smallest_tolerance(gap)
+        hint = Hint("Floats are up to {:.3g} apart; {--atol} {:g} allows that.", gap, tolerance)
+    return [Finding("values-differ", "fault", message, where, first.expected, first.actual, hint)]
 
 
 def _diff_sides(a: Side, b: Side, atol: float, report: Report) -> RecordComparison:
@@ -129,9 +118,8 @@ def _diff_sides(a: Side, b: Side, atol: float, report: Report) -> RecordComparis
     findings = _first_difference(result, b)
     if result.counts[0] != result.counts[1]:
         message = "A has {:,} records and B has {:,}.".format(*result.counts)
-        where = Where(
-            max(zip(result.counts, (a.name, b.name), strict=True))[1], record=min(result.counts)
-        )
+        _, longer = max(zip(result.counts, (a.name, b.name), strict=True))
+        where = Where(longer, record=min(result.counts))
         findings.append(Finding("count-differs", "fault", message, where, *result.counts))
     lone = [
         [name for name in own if name not in other]

@@ -83,7 +83,7 @@ def _side_of(split: Split) -> Side:
         is_first = split.delimiter.comes_first
     stored = split.indexed if split.has_documents else split.ids
     read = partial(_documents, stored, rotate=False)
-    return Side(split.dataset, split.layout.name, read, False, stored, is_first)
+    return Side(split.dataset, split.layout.name, read, tokens=stored, delimiter_first=is_first)
 
 
 def comparable(a: Side, b: Side) -> tuple[Side, Side, list[Finding]]:

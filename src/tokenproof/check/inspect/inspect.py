@@ -57,9 +57,8 @@ class SplitFigures(msgspec.Struct, kw_only=True):
 
     def lines(self, name: str) -> list[tuple[str, str]]:
         if self.rows is UNSET or self.trained_tokens is UNSET:
-            lines = [
-                (name, f"{amount(self.tokens, self.documents)}, {count(self.files or 0, 'file')}")
-            ]
+            files = count(self.files or 0, "file")
+            lines = [(name, f"{amount(self.tokens, self.documents)}, {files}")]
         else:
             sequences, rows = count(self.documents or 0, "sequence"), count(self.rows, "row")
             lines = [(name, f"{count(self.tokens, 'token')} in {sequences}, in {rows}")]
@@ -138,15 +137,13 @@ class InspectFigures(Figures, kw_only=True):
         tables = self.input_tables()
         if shown.trained is not UNSET:
             marked = Marked(shown.title(), shown.pieces)
-            headline = (
-                f"{self.path}: {'packed tokens' if self.packed_tokens else 'chat'}, {self.layout}"
-            )
+            kind = "packed tokens" if self.packed_tokens else "chat"
+            headline = f"{self.path}: {kind}, {self.layout}"
             return Summary(headline, rows, bars=bars, tables=tables, marked=marked)
         content = " ".join(map(str, shown.ids)) if shown.text is None else shown.text
         headline = f"{self.path}: {listing(filter(None, [self.layout, self.dtype]))}"
-        return Summary(
-            headline, rows, f"{shown.title()}:\n{content}", bars, tables, tokens=shown.pieces
-        )
+        body = f"{shown.title()}:\n{content}"
+        return Summary(headline, rows, body, bars, tables, tokens=shown.pieces)
 
 
 @hints_name_keywords

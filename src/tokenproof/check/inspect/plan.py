@@ -73,9 +73,8 @@ class PlanFigures(Figures, kw_only=True):
 def plan_figures(stream: Stream) -> PlanFigures:
     phases = list(map(_phase_figures, stream.phases))
     tokens = sum(phase.tokens for phase in phases)
-    totals = {
-        source.split.dataset: Draw(source.split.dataset, 0, 0, 0) for source in stream.sources
-    }
+    names = [source.split.dataset for source in stream.sources]
+    totals = {name: Draw(name, tokens=0, share=0, epochs=0) for name in names}
     for draw in (draw for phase in phases for draw in phase.datasets):
         total = totals[draw.dataset]
         total.tokens += draw.tokens

@@ -152,9 +152,8 @@ def _add_dataset(benchmark: Benchmark, dataset: Dataset, searched: Split) -> Non
         for group in stored.document_groups(WINDOW_TOKENS):
             texts = decoder.whole(stored, group).split(END)[:-1]
             for number, text in enumerate(texts, group.start):
-                benchmark.add_texts(
-                    RecordPlace(len(benchmark.files) - 1, number, None), [("", text)]
-                )
+                place = RecordPlace(len(benchmark.files) - 1, number, None)
+                benchmark.add_texts(place, [("", text)])
 
 
 def _files_of(split: Split) -> list[AnyPath]:

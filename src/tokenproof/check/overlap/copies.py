@@ -101,9 +101,8 @@ def _all_hashes(
 ) -> NDArray[np.uint64]:
     hashes = np.empty(len(stored.ends or ()), np.uint64)
     groups = stored.document_groups(_TASK_TOKENS)
-    with executor.pool(
-        partial(_hashes, stored, executor.shard or Shard(0, 1)), len(groups)
-    ) as pool:
+    hash_group = partial(_hashes, stored, executor.shard or Shard(0, 1))
+    with executor.pool(hash_group, len(groups)) as pool:
         for group, own in zip(groups, pool.map(groups), strict=True):
             hashes[group.start : group.stop] = own
             if progress:
@@ -118,7 +117,8 @@ def _hashes(stored: StoredTokens, shard: Shard, documents: range) -> NDArray[np.
     hashes = np.full(len(documents), _NOT_OURS, np.uint64)
     # Only a group's first document can be long. Just its start and its length are hashed.
     is_long = bounds[1] - bounds[0] > _TASK_TOKENS
-    for some in (own[own == 0], own[own > 0]) if is_long else (own,):
+    reads = [own[own == 0], own[own > 0]] if is_long else [own]
+    for some in reads:
         if len(some):
             starts, lengths = bounds[some], np.diff(bounds)[some]
             stops = starts + np.minimum(lengths, _TASK_TOKENS)
@@ -140,8 +140,11 @@ def _copies(stored: StoredTokens, hashes: NDArray[np.uint64]) -> Copies:
         for document in documents[~_are_equal(stored, documents, originals[documents])].tolist():
             distinct = others.setdefault(int(originals[document]), [])
             is_same = _are_equal(stored, np.array(distinct, int), np.full(len(distinct), document))
-            originals[document] = distinct[is_same.argmax()] if is_same.any() else -1
-            distinct += [] if is_same.any() else [document]
+            if is_same.any():
+                originals[document] = distinct[is_same.argmax()]
+            else:
+                originals[document] = -1
+                distinct.append(document)
         stored.release(0, len(stored) if len(documents) else 0)
     documents = np.flatnonzero(originals >= 0)
     return Copies(documents, originals[documents])

@@ -28,15 +28,13 @@ class OverlapFigures(Figures, kw_only=True):
     list_file: str | None = msgspec.field(name="list", default=None)
 
     def rows(self) -> list[tuple[str, str]]:
-        rows = [
-            ("searched", f"{amount(self.tokens, self.documents)} of {' and '.join(self.splits)}")
-        ]
+        splits = " and ".join(self.splits)
+        rows = [("searched", f"{amount(self.tokens, self.documents)} of {splits}")]
         if self.shard is not UNSET:
             rows.append(("shard", f"only {self.shard} was searched"))
         if self.list_file:
-            rows.append(
-                ("list", f"{self.list_file}, with {count(self.documents_found, 'document')}")
-            )
+            documents = count(self.documents_found, "document")
+            rows.append(("list", f"{self.list_file}, with {documents}"))
         return rows
 
 
@@ -58,9 +56,8 @@ class CopyFigures(OverlapFigures, kw_only=True):
         headline = f"Found {count(self.documents_found, 'exact copy', 'exact copies')}."
         if not is_ok(findings):
             headline = f"FAILED: the splits share documents. {headline}"
-        return Summary(
-            headline, self.rows(), tables=[Table("Examples", ["copy", "original"], cells)]
-        )
+        table = Table("Examples", ["copy", "original"], cells)
+        return Summary(headline, self.rows(), tables=[table])
 
 
 class BenchmarkFile(msgspec.Struct):
@@ -120,13 +117,11 @@ class MatchFigures(OverlapFigures, kw_only=True):
         records = count(sum(each.records for each in self.benchmarks), "record")
         if self.documents_found:
             found = sum(each.found for each in self.benchmarks)
-            headline = (
-                f"FOUND: {found:,} of {records}, in {count(self.documents_found, 'document')}."
-            )
+            documents = count(self.documents_found, "document")
+            headline = f"FOUND: {found:,} of {records}, in {documents}."
         else:
-            headline = (
-                f"OK: none of {records} was found{', but for boilerplate' if common else ''}."
-            )
+            exception = ", but for boilerplate" if common else ""
+            headline = f"OK: none of {records} was found{exception}."
         return Summary(headline, rows, tables=[table], pairs=pairs)
 
 

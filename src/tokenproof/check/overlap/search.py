@@ -145,10 +145,8 @@ def example_of(searcher: Searcher, texts: str, document: int, run: int) -> Examp
 def excerpt(texts: str, words: Words, first: int, last: int) -> Excerpt:
     start, stop = int(words.starts[first]), int(words.stops[last])
     before = texts[max(0, start - _CONTEXT_CHARACTERS - 1) : start].rpartition(END)[2]
-    after, shared = (
-        texts[stop : stop + _CONTEXT_CHARACTERS + 1].partition(END)[0],
-        texts[start:stop],
-    )
+    after = texts[stop : stop + _CONTEXT_CHARACTERS + 1].partition(END)[0]
+    shared = texts[start:stop]
     half = _MOST_SHARED_CHARACTERS // 2
     return Excerpt(
         f"...{before[1:]}" if len(before) > _CONTEXT_CHARACTERS else before,

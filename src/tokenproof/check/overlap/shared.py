@@ -131,9 +131,8 @@ class SharedWords:
     def _faults(
         self, files: list[BenchmarkFile], rare: Positions, found: FoundRuns
     ) -> list[Finding]:
-        numbers, firsts = np.unique(
-            self._benchmark.file_of[self._record_of[rare]], return_index=True
-        )
+        file_numbers = self._benchmark.file_of[self._record_of[rare]]
+        numbers, firsts = np.unique(file_numbers, return_index=True)
         holders = found.first_holder[self._index.same[rare[firsts]]].tolist()
         entries, faults = list(self._split.entries(holders, self._findings)), []
         for number, run, entry in zip(

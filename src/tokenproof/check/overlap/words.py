@@ -57,8 +57,10 @@ def index_of(texts: str, length: float) -> Index:
 def find_runs(index: Index, words: Words, start: int, stop: int) -> Array:
     """A row for each run among these words: its last word here, and its number in the index."""
     out = np.empty((1024, 2), np.int64)
-    if (count := kernels.find_runs(index, words, start, stop, out)) > len(out):
-        kernels.find_runs(index, words, start, stop, out := np.empty((count, 2), np.int64))
+    count = kernels.find_runs(index, words, start, stop, out)
+    if count > len(out):
+        out = np.empty((count, 2), np.int64)
+        kernels.find_runs(index, words, start, stop, out)
     return out[:count]
 
 

@@ -44,7 +44,9 @@ class StepFigures(Figures, kw_only=True):
             within = f"steps {self.steps[0]:,} to {self.steps[1] - 1:,}"
         held = {step for entry in self.documents for step in entry["steps"]}
         headline = f"{count(len(self.documents), 'document')}, in {count(len(held), 'step')}."
-        rows = [("searched", within), *([("list", self.list_file)] if self.list_file else [])]
+        rows = [("searched", within)]
+        if self.list_file:
+            rows.append(("list", self.list_file))
         cells = [
             [
                 f"{entry['document']}" + (f" of {entry['dataset']}" if "dataset" in entry else ""),
@@ -54,9 +56,8 @@ class StepFigures(Figures, kw_only=True):
             for entry in self.documents[:_MOST_SHOWN]
         ]
         title = "Documents" if len(cells) == len(self.documents) else f"The first {len(cells)}"
-        return Summary(
-            headline, rows, tables=[Table(title, ["document", "source", "steps"], cells)]
-        )
+        table = Table(title, ["document", "source", "steps"], cells)
+        return Summary(headline, rows, tables=[table])
 
 
 def steps_of_documents(

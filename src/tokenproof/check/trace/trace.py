@@ -56,7 +56,8 @@ class TraceFigures(Figures, kw_only=True):
     def summary(self, findings: list[Finding]) -> Summary:
         (first, stop), odd = self.steps, self.odd_documents
         steps = f"Step {first:,}" if stop == first + 1 else f"Steps {first:,} to {stop - 1:,}"
-        outcome = f"{odd:,} stand{'s' * (odd == 1)} out" if odd else "none stands out"
+        verb = "stands" if odd == 1 else "stand"
+        outcome = f"{odd:,} {verb} out" if odd else "none stands out"
         samples = f"{self.first_sample:,}"
         if self.rows > 1:
             samples += f" to {self.first_sample + self.rows - 1:,}"
@@ -128,10 +129,9 @@ def trace(
     order = require_integer("--seed", seed or 0, 0), checked_shuffle(shuffle is None or shuffle)
     epochs = None if epochs is None else require_integer("--epochs", epochs, 1)
     stream = stream_of(plan, sources, *order, split or "train", epochs)
-    sizes = require_integer("--batch-size", batch_size, 1), 0
-    steps = Steps(
-        stream, split or "train", epochs, *sizes, require_integer("--world-size", world_size, 1)
-    )
+    batch_size = require_integer("--batch-size", batch_size, 1)
+    world_size = require_integer("--world-size", world_size, 1)
+    steps = Steps(stream, split or "train", epochs, batch_size, rank=0, world_size=world_size)
     start = Place(0, 0)
     if state is not None:
         steps, start = steps.resumed(_saved(state))
@@ -201,9 +201,8 @@ def _documents_of_steps(
 
 
 def _steps_of(step: object) -> range:
-    if isinstance(step, str) and (
-        found := re.fullmatch(r"(\d[\d,]{,24})(?::(\d[\d,]{,24}))?", step)
-    ):
+    pattern = r"(\d[\d,]{,24})(?::(\d[\d,]{,24}))?"
+    if isinstance(step, str) and (found := re.fullmatch(pattern, step)):
         first, stop = (text and int(text.replace(",", "")) for text in found.groups())
         step = first if stop is None else range(int(first), int(stop))
     if isinstance(step, str | range):
@@ -212,7 +211,8 @@ def _steps_of(step: object) -> range:
         raise bad_argument(
             Hint("{--step} must be a number, or A:B with A below B; got {!r}.", step)
         )
-    return range(first := require_integer("--step", step, 0), first + 1)
+    first = require_integer("--step", step, 0)
+    return range(first, first + 1)
 
 
 def _weighted(path: Any, weights: Sequence[float] | None) -> Paths:
@@ -249,7 +249,8 @@ def _describe(
         tokenizer = tokenizers[part]
         if tokenizer and not tokenizer.can_decode(ids):
             tokenizer = None
-            findings += [] if not_decoded() in findings else [not_decoded()]
+            if not_decoded() not in findings:
+                findings.append(not_decoded())
         text = tokenizer.decode(ids.tolist()) if tokenizer else None
         reason, place = oddity(ids, text) or (None, 0)
         others = len(holders[entry["sha256"]]) - 1

@@ -75,7 +75,9 @@ class Bare(Layout):
 
     def row_files(self, split: str, is_packed: bool) -> list[str]:
         names = [f"{split}.bin", f"{split}.bin.index", f"{split}.bin.mask"]
-        return [*names, *[f"{split}.bin.rows"] * is_packed, sources_name(split)]
+        if is_packed:
+            names.append(f"{split}.bin.rows")
+        return [*names, sources_name(split)]
 
     def row_writer(
         self, sinks: dict[str, Sink], dtype: np.dtype[Any], is_packed: bool

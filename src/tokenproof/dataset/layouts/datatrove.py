@@ -66,7 +66,8 @@ def _recorded_dtype(path: AnyPath) -> np.dtype[Any] | None:
     if metadata := _metadata(path):
         width, tokens = metadata
         # Old metadata has no width. It is then 2 bytes, unless the file size shows that it is 4.
-        return np.dtype(f"<u{width or (4 if 0 < 4 * tokens == path.stat().st_size else 2)}")
+        is_wide = tokens > 0 and 4 * tokens == path.stat().st_size
+        return np.dtype(f"<u{width or (4 if is_wide else 2)}")
     index = beside(path, ".index")
     if index.is_file() and len(ends := StoredIndex.of(index)):
         for width in (2, 4):

@@ -87,11 +87,8 @@ class LlmcWriter:
         tokens = (self._shard.size - _HEADER.size) // self._target.dtype.itemsize
         if tokens > _MOST_TOKENS:
             cause = f"An llm.c shard cannot hold {tokens:,} tokens."
-            raise Error(
-                "layout-unsuited",
-                cause,
-                hint=Hint("Pass a smaller {--part-size}, or smaller files."),
-            )
+            hint = Hint("Pass a smaller {--part-size}, or smaller files.")
+            raise Error("layout-unsuited", cause, hint=hint)
         self._shard.replace_start(self._header(tokens))
 
     def _start_shard(self) -> StagedFile:

@@ -70,11 +70,9 @@ class MegatronWriter:
         with self._ends:
             for bounds in self._bounds():
                 if (lengths := np.diff(bounds)).max() > LONGEST_SEQUENCE:
-                    raise Error(
-                        "document-too-large",
-                        f"Megatron's index cannot hold a document of {lengths.max():,} tokens.",
-                        hint=Hint("Make smaller documents with {--documents} or {--separator}."),
-                    )
+                    cause = f"Megatron's index cannot hold a document of {lengths.max():,} tokens."
+                    hint = Hint("Make smaller documents with {--documents} or {--separator}.")
+                    raise Error("document-too-large", cause, hint=hint)
                 write(lengths.astype("<i4").tobytes())
             for bounds in self._bounds():
                 write((bounds[:-1] * self._dtype.itemsize).astype("<i8").tobytes())
@@ -114,17 +112,15 @@ class MegatronEnds:
             ends = expected + np.cumsum(sizes)
             if (wrong := (self.offsets.values[some] != ends - sizes) | (sizes < 0)).any():
                 cause = "This sequence's offset or length does not follow from those before it."
-                raise damaged(
-                    self.lengths.path, "index-mismatch", cause, record=first + int(wrong.argmax())
-                )
+                record = first + int(wrong.argmax())
+                raise damaged(self.lengths.path, "index-mismatch", cause, record=record)
             expected = int(ends[-1])
         for first in range(0, len(self), SLICE_ITEMS):
             wrong = np.diff(self.first_sequences.values[first : first + SLICE_ITEMS + 1]) < 0
             if wrong.any():
                 cause = "This document ends before it begins."
-                raise damaged(
-                    self.lengths.path, "index-mismatch", cause, record=first + int(wrong.argmax())
-                )
+                record = first + int(wrong.argmax())
+                raise damaged(self.lengths.path, "index-mismatch", cause, record=record)
 
 
 def _open_pair(data: AnyPath, index: AnyPath) -> StoredTokens:

@@ -43,7 +43,9 @@ def numbers_of(array: Any) -> NDArray[Any]:
     if array.null_count or not len(array):
         return np.asarray(array.to_numpy(zero_copy_only=False))
     kind, width = array.type, array.type.byte_width
-    letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
+    letter = "i" if types.is_signed_integer(kind) else "u"
+    if types.is_floating(kind):
+        letter = "f"
     return np.frombuffer(array.buffers()[1], f"{letter}{width}", len(array), array.offset * width)
 
 

@@ -55,9 +55,8 @@ class Records:
         return Column(np.empty(0), np.zeros(self.count + 1, np.int64), np.full(self.count, ABSENT))
 
     def part(self, start: int, stop: int) -> "Records":
-        return Records(
-            stop - start, {name: c.part(start, stop) for name, c in self.columns.items()}
-        )
+        columns = {name: column.part(start, stop) for name, column in self.columns.items()}
+        return Records(stop - start, columns)
 
 
 def column_of_rows(rows: NDArray[Any]) -> Column:
@@ -144,12 +143,9 @@ def _flattened(value: object) -> tuple[NDArray[Any], str]:
     if not isinstance(value, list | tuple):
         if isinstance(value, _NUMBERS):
             return np.array([value]), ""
-        data = (
-            value
-            if isinstance(value, bytes | bytearray)
-            else str(value).encode(errors="surrogatepass")
-        )
-        return np.array([bytes(data)], object), ""
+        if not isinstance(value, bytes | bytearray):
+            value = str(value).encode(errors="surrogatepass")
+        return np.array([bytes(value)], object), ""
     if value and type(value[0]) is int:
         with suppress(TypeError, OverflowError):  # A fast path for lists of ids.
             return np.frombuffer(typed_array("q", value), np.int64), ""

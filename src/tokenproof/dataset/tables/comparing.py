@@ -79,9 +79,8 @@ class RecordComparison:
             wrong[np.searchsorted(np.cumsum(lengths), places, "right")] = True
             if ours.dtype.kind == theirs.dtype.kind == "f":
                 gaps = np.abs(ours[places].astype(np.float64) - theirs[places])
-                self.largest_gap = max(
-                    self.largest_gap, float(np.nan_to_num(gaps, nan=np.inf).max())
-                )
+                largest = float(np.nan_to_num(gaps, nan=np.inf).max())
+                self.largest_gap = max(self.largest_gap, largest)
         return wrong
 
 
@@ -107,21 +106,14 @@ def _describe(
     if left.form(record) != right.form(record):
         forms = (c.form(record) or f"length {len(c.of(record))}" for c in (left, right))
         return None, *forms, "They are not of one shape."  # type: ignore[return-value]
-    if (
-        len(ours) == len(theirs) == 1
-        and isinstance(ours[0], bytes)
-        and isinstance(theirs[0], bytes)
-    ):
+    is_one_value = len(ours) == 1 and len(theirs) == 1
+    if is_one_value and isinstance(ours[0], bytes) and isinstance(theirs[0], bytes):
         texts = [np.frombuffer(side[0], np.uint8) for side in (ours, theirs)]
         found = first_difference(texts[0], texts[1])
         assert found
         around = slice(max(0, found.position - _TEXT_CONTEXT), found.position + _TEXT_CONTEXT)
-        return (
-            found.position,
-            _shown(ours[0][around]),
-            _shown(theirs[0][around]),
-            "Positions count bytes.",
-        )
+        expected, actual = _shown(ours[0][around]), _shown(theirs[0][around])
+        return found.position, expected, actual, "Positions count bytes."
     found = first_difference(ours, theirs, atol)
     assert found
     detail = f"The values shown start at position {found.start}."

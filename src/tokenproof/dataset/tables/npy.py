@@ -37,9 +37,8 @@ def _mapped(file: IO[bytes]) -> dict[str, Any]:
     if dtype.hasobject:
         raise refused_value("The array holds pickled objects, which are not loaded.")
     order: Any = "F" if is_fortran else "C"
-    array = (
-        np.empty(shape, dtype)
-        if 0 in shape
-        else np.memmap(file, dtype, "r", file.tell(), shape, order)
-    )
+    if 0 in shape:
+        array = np.empty(shape, dtype)
+    else:
+        array = np.memmap(file, dtype, "r", file.tell(), shape, order)
     return {name: array[name] for name in dtype.names} if dtype.names else {UNNAMED: array}

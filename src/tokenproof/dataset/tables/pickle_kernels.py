@@ -20,10 +20,10 @@ def first_bad_opcode(data: NDArray[np.uint8]) -> int | None:
     """The offset of the first unknown, truncated or implausible opcode in a file of pickles."""
     sizes = np.full(256, _UNKNOWN, np.int64)
     for opcode in pickletools.opcodes:
-        takes_two_lines = opcode.arg and opcode.arg.name == "stringnl_noescape_pair"
-        sizes[ord(opcode.code)] = (
-            _TWO_LINES if takes_two_lines else opcode.arg.n if opcode.arg else 0
-        )
+        size = opcode.arg.n if opcode.arg else 0
+        if opcode.arg and opcode.arg.name == "stringnl_noescape_pair":
+            size = _TWO_LINES
+        sizes[ord(opcode.code)] = size
     return None if (offset := _scan(data, sizes)) < 0 else offset
 
 
@@ -45,7 +45,11 @@ def _scan(data: NDArray[Any], sizes: NDArray[Any]) -> int:
             if opcode == _PUT and 10 ** min(at - start - 3, 18) > len(data):
                 return start
         elif size < 0 or opcode == _LONG_BINPUT:
-            width = 1 if size == -2 else 8 if size == -5 else 4
+            width = 4
+            if size == -2:
+                width = 1
+            elif size == -5:
+                width = 8
             number = 0
             for byte in range(min(width, len(data) - at)):
                 number |= np.int64(data[at + byte]) << 8 * byte

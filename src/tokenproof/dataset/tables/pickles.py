@@ -176,10 +176,8 @@ def _unwrapped(value: Any, level: int, done: dict[int, tuple[Any, int]]) -> tupl
     if level > _MOST_LEVELS or not isinstance(value, list | tuple | dict):
         raise refused_value(f"The pickle is not plain data of at most {_MOST_LEVELS} levels.")
     if id(value) not in done:
-        inner = [
-            _unwrapped(v, level + 1, done)
-            for v in (value.values() if isinstance(value, dict) else value)
-        ]
+        members = value.values() if isinstance(value, dict) else value
+        inner = [_unwrapped(member, level + 1, done) for member in members]
         items = [item for item, _ in inner]
         container = dict(zip(value, items, strict=True)) if isinstance(value, dict) else items
         done[id(value)] = container, 1 + sum(count for _, count in inner)

@@ -68,15 +68,14 @@ def parse_examples(held: list[bytes]) -> Records:
     entries = entries[: example_kernels.read_examples(buffer, spans, entries, values, is_example)]
     by_name = entries[np.argsort(entries[:, 1], kind="stable")]
     columns = {}
-    for ours in (
-        np.split(by_name, np.flatnonzero(np.diff(by_name[:, 1])) + 1) if len(entries) else ()
-    ):
+    name_starts = np.flatnonzero(np.diff(by_name[:, 1])) + 1
+    groups = np.split(by_name, name_starts) if len(entries) else []
+    for ours in groups:
         name = data[ours[0, 2] : ours[0, 3]].decode(errors="backslashreplace")
         columns[name] = _column(ours, len(held), values, data)
     if not is_example.all():
-        raw = column_of(
-            [[] if ok else payload for payload, ok in zip(held, is_example, strict=True)]
-        )
+        others = [[] if ok else payload for payload, ok in zip(held, is_example, strict=True)]
+        raw = column_of(others)
         columns[PAYLOAD] = raw._replace(forms=np.where(is_example, ABSENT, ""))
     return Records(len(held), dict(sorted(columns.items())))
 

@@ -54,6 +54,5 @@ class Characters(msgspec.Struct):
 
 @cache
 def unicode11() -> Characters:
-    return msgspec.json.decode(
-        Path(__file__).with_name("unicode11.json").read_bytes(), type=Characters
-    )
+    content = Path(__file__).with_name("unicode11.json").read_bytes()
+    return msgspec.json.decode(content, type=Characters)

@@ -104,9 +104,8 @@ class _Sampling:
 
         run, name = Run(text, self.ids, self.settings), _output_name(input_name, self.settings)
         out.write_with(name, run.write)
-        chunk.tallies[0][1].findings += _pair_faults(
-            run.documents, run.sentences, run.lone_sentences
-        )
+        faults = _pair_faults(run.documents, run.sentences, run.lone_sentences)
+        chunk.tallies[0][1].findings += faults
         counts = {"samples": len(run.order), "documents": run.documents, "tokens": run.tokens}
         return Output({"name": name, **counts})
 

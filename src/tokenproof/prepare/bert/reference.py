@@ -66,9 +66,8 @@ class PlainRun:
             a = list(chain(*sentences[:in_a]))
             if len(sentences) == 1 or draw.random() < 0.5:
                 for _ in range(10):
-                    if (
-                        other := self._documents[draw.randrange(len(self._documents))]
-                    ) is not document:
+                    other = self._documents[draw.randrange(len(self._documents))]
+                    if other is not document:
                         break
                 b = _sentences_reaching(target - len(a), other, draw.randrange(len(other)))
                 yield a, list(chain(*b)), True
@@ -81,7 +80,10 @@ class PlainRun:
         first, second = deque(a), deque(b)
         while len(first) + len(second) > self._settings.max_seq_length - 3:
             longer = first if len(first) > len(second) else second
-            longer.popleft() if self._random.random() < 0.5 else longer.pop()
+            if self._random.random() < 0.5:
+                longer.popleft()
+            else:
+                longer.pop()
         return first, second
 
     def _masked(self, a: deque[int], b: deque[int], is_random_next: bool) -> BertSample:
@@ -89,11 +91,8 @@ class PlainRun:
         original = [ids["[CLS]"], *a, ids["[SEP]"], *b, ids["[SEP]"]]
         groups: list[list[int]] = []
         for place in chain(range(1, len(a) + 1), range(len(a) + 2, len(original) - 1)):
-            if (
-                self._settings.do_whole_word_mask
-                and groups
-                and self._continues_word[original[place]]
-            ):
+            may_join = self._settings.do_whole_word_mask and groups
+            if may_join and self._continues_word[original[place]]:
                 groups[-1].append(place)
             else:
                 groups.append([place])

@@ -76,10 +76,8 @@ class Rules:
             )
             for code, (where, value) in self._firsts.items()
         ]
-        if (
-            self._predictions >= _FEWEST_PREDICTIONS_TO_JUDGE
-            and self._masks < self._predictions / 2
-        ):
+        has_enough = self._predictions >= _FEWEST_PREDICTIONS_TO_JUDGE
+        if has_enough and self._masks < self._predictions / 2:
             share = self._masks / self._predictions
             message = f"Only {share:.0%} of the masked positions hold [MASK], instead of about 80%."
             found.append(Finding("bad-masking", "fault", message, Where(self.file), hint=hint))
@@ -98,11 +96,9 @@ class Rules:
             }
         is_whole = True
         for name in FEATURES:
-            due = (
-                lengths[leaders[name]]
-                if self.is_unpadded and name != LABEL
-                else self._widths.get(name, 1)
-            )
+            due: Rows | int = self._widths.get(name, 1)
+            if self.is_unpadded and name != LABEL:
+                due = lengths[leaders[name]]
             wrong = (lengths[name] != due) | (records.column(name).values.dtype == object)
             self._note("bad-shape", name, wrong, lengths[name])
             is_whole &= not wrong.any()

@@ -116,13 +116,15 @@ def _whole_lines(buffers: Iterator[bytes]) -> bytes:
         if len(data) > MAX_FILE_BYTES:
             cause = f"One run takes at most {size(MAX_FILE_BYTES)} of text."
             raise Unreadable("input-too-large", cause, "Split the file at blank lines.", None)
-    data += b"\n" if data and not data.endswith(b"\n") else b""
+    if data and not data.endswith(b"\n"):
+        data += b"\n"
     return bytes(data)
 
 
 def _without_bad_lines(text: bytes, options: ReadOptions) -> tuple[bytes, Tally]:
     try:
-        text.isascii() or text.decode()
+        if not text.isascii():
+            text.decode()
     except UnicodeDecodeError:
         batch, lines = ParsedBlock(), text.split(b"\n")
         for number, line in enumerate(lines[:-1]):

@@ -65,9 +65,8 @@ def verify_samples(run: Verification) -> list[Finding]:
         # Recomputing a whole file takes minutes, so without --full only damaged files get that.
         in_full = run.full or str(table.path) in run.damaged_files
         if (in_full or budget > 0) and table.path.is_file():
-            tasks.append(
-                _Task(source.file if source else None, table, None if in_full else SAMPLE_SIZE)
-            )
+            most_samples = None if in_full else SAMPLE_SIZE
+            tasks.append(_Task(source.file if source else None, table, most_samples))
             budget -= samples[number]
     differences = []
     with run.executor.pool(partial(_recompute, ids, settings), len(tasks) or 1) as pool:

@@ -31,16 +31,14 @@ def find_vocabulary(name: StrPath) -> BertVocabulary:
     path, repository = find_file(name, FILENAME)
     if path is None:
         hint = "Pass a hub name such as google-bert/bert-base-uncased, or the path of such a file."
-        raise Error(
-            "tokenizer-missing", f"There is no {FILENAME} at {os.fspath(name)!r}.", hint=hint
-        )
+        cause = f"There is no {FILENAME} at {os.fspath(name)!r}."
+        raise Error("tokenizer-missing", cause, hint=hint)
     lines = read_text(path).decode().removesuffix("\n").split("\n")
     entries = dict.fromkeys(line.strip(STRIPPED) for line in lines)
     if missing := [token for token in _NEEDED if token not in entries]:
         cause = f"The vocabulary has no {' and no '.join(missing)}."
-        raise Error(
-            "bad-tokenizer", cause, Where(str(path)), f"Use BERT's {FILENAME}, a token a line."
-        )
+        hint = f"Use BERT's {FILENAME}, a token a line."
+        raise Error("bad-tokenizer", cause, Where(str(path)), hint)
     artifact = Artifact(
         repository.name if repository else str(path),
         repository.commit if repository else None,

@@ -31,7 +31,7 @@ class ChatFormat:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return tokenizer_of(self.file, True)
+        return tokenizer_of(self.file, parse_special=True)
 
     @cached_property
     def stops(self) -> dict[int, str]:
@@ -56,9 +56,8 @@ class ChatFormat:
 
     def _ids_with_placeholders(self, text: str) -> list[int]:
         tokenizer, real_ids = self._renamed
-        return [
-            real_ids.get(number, number) for number in tokenizer.encode(self.markers.swapped(text))
-        ]
+        ids = tokenizer.encode(self.markers.swapped(text))
+        return [real_ids.get(number, number) for number in ids]
 
     @cached_property
     def _renamed(self) -> tuple[Tokenizer, dict[int, int]]:
@@ -71,9 +70,8 @@ class ChatFormat:
             else entry
             for number, entry in enumerate(entries)
         ]
-        tokenizer = JsonTokenizer(
-            self.file.with_sections(added_tokens=renamed, post_processor=None), True
-        )
+        file = self.file.with_sections(added_tokens=renamed, post_processor=None)
+        tokenizer = JsonTokenizer(file, parse_special=True)
         pairs = (
             (tokenizer.token_to_id(new["content"]), self.tokenizer.token_to_id(old["content"]))
             for new, old in zip(renamed, entries, strict=True)
@@ -87,9 +85,8 @@ def with_model_settings(
     """Adds the template, its tokens and the stop ids. There may be no template, or no stop id."""
     if file.maker:
         hint = f"Pass the model's folder or hub name, which has a {FILENAME} and a chat template."
-        raise bad_argument(
-            "A maker's own file has no chat template or special tokens in text.", hint
-        )
+        cause = "A maker's own file has no chat template or special tokens in text."
+        raise bad_argument(cause, hint)
     config = file.settings("special_tokens_map.json") | file.settings("tokenizer_config.json")
     templates = declared_templates(config, file.beside) if template is None else _given(template)
     if template is None and file.beside("chat_template.jinja"):
@@ -97,20 +94,18 @@ def with_model_settings(
         templates |= {"tool_use": read_template(path)} if path else {}
     tokens = _named_tokens(config, " ".join(templates.values()))
 
-    tokenizer = tokenizer_of(file, True)
+    tokenizer = tokenizer_of(file, parse_special=True)
     stops = [tokenizer.token_to_id(tokens["eos_token"])] if "eos_token" in tokens else []
     stops += _generation_stops(file)
-    stops += [] if eot is None else [named_id(file, tokenizer, eot)]
+    if eot is not None:
+        stops.append(named_id(file, tokenizer, eot))
+    known = (n for n in stops if n is not None and n < 2**32 and tokenizer.id_to_token(n))
     return msgspec.structs.replace(
         settings,
         template=templates.get("default", ""),
         tool_template=templates.get("tool_use"),
         template_tokens=tokens,
-        eot=[
-            n
-            for n in dict.fromkeys(stops)
-            if n is not None and n < 2**32 and tokenizer.id_to_token(n)
-        ],
+        eot=list(dict.fromkeys(known)),
     )
 
 
@@ -128,7 +123,8 @@ def _named_tokens(config: dict[str, Any], templates: str) -> dict[str, str]:
     """The usual named tokens, such as `bos_token`, and any others that a template mentions."""
     own = {key: value for key, value in config.items() if key.endswith("_token")}
     for key in ("extra_special_tokens", "model_specific_special_tokens"):
-        own |= config[key] if isinstance(config.get(key), dict) else {}
+        if isinstance(config.get(key), dict):
+            own |= config[key]
     words = set(re.findall(r"\w+", templates))
     names = [*(f"{role}_token" for role in ROLES), *(name for name in own if name in words)]
     tokens = {}

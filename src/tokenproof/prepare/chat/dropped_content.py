@@ -36,9 +36,8 @@ def context_parts(request: Request, first: int, stop: int) -> list[ExpectedText]
     for number in range(first, stop):
         message = request.messages[number]
         is_reply = message["role"] == "assistant"
-        parts.append(
-            ExpectedText(message, "content", f"message {{}} ({message['role']})", number, is_reply)
-        )
+        name = f"message {{}} ({message['role']})"
+        parts.append(ExpectedText(message, "content", name, number, is_reply))
         if "tool_calls" in message:
             parts += _call_parts(message, number)
     return parts
@@ -48,9 +47,8 @@ def reply_parts(request: Request, number: int) -> list[ExpectedText]:
     message = request.messages[number]
     parts = [ExpectedText(message, "content", "message {} (assistant)", number)]
     if "reasoning_content" in message:
-        parts.append(
-            ExpectedText(message, "reasoning_content", "the reasoning of message {}", number)
-        )
+        name = "the reasoning of message {}"
+        parts.append(ExpectedText(message, "reasoning_content", name, number))
     return parts + list(_call_parts(message, number)) if "tool_calls" in message else parts
 
 
@@ -71,11 +69,8 @@ def require_reached(
             position = found
         elif wanted not in text and not _has_words(text, wanted):
             raise _dropped(part)
-        if (
-            wanted
-            and part.key != "arguments"
-            and (len(wanted) < _TELLING_LENGTH or part.key == "name")
-        ):
+        may_be_chance = len(wanted) < _TELLING_LENGTH or part.key == "name"
+        if wanted and part.key != "arguments" and may_be_chance:
             short.append(part)
     if short and (tagged := _tagged_rendering(short, render_again)) is not None:
         seen = set(map(int, _TAGS.findall(tagged)))
@@ -88,9 +83,8 @@ def _call_parts(message: dict[str, Any], number: int) -> Iterator[ExpectedText]:
     for call in message["tool_calls"]:
         yield ExpectedText(call["function"], "name", "the tool call of message {}", number)
         for text in strings_in(call["function"]["arguments"]):
-            yield ExpectedText(
-                {"arguments": text}, "arguments", "an argument in message {}", number
-            )
+            holder = {"arguments": text}
+            yield ExpectedText(holder, "arguments", "an argument in message {}", number)
 
 
 def _has_words(text: str, wanted: str) -> bool:

@@ -86,7 +86,9 @@ class ChatEncoder:
         """Encode a conversation that could not be spliced in one piece."""
         if self.method == "fast":
             is_long = sum(len(each.replies) for each in rendered.transcripts) > FEW_REPLIES
-            return self._in_halves(rendered) if is_long else self._by_rule(rendered, True)
+            if is_long:
+                return self._in_halves(rendered)
+            return self._by_rule(rendered, with_engine=True)
         expected = self._by_rule(rendered, with_engine=False)
         if not rendered.is_sample:
             return expected
@@ -191,9 +193,8 @@ def _require_same(expected: list[Sequence], actual: list[Sequence]) -> None:
         f"The fast path and the reference differ on the conversation that ends "
         f"{quoted(actual[-1].text[-60:])}, so the reference encoded everything."
     )
-    finding = Finding(
-        "engine-mismatch", "warning", message, hint="The output is right; only the speed was lower."
-    )
+    hint = "The output is right; only the speed was lower."
+    finding = Finding("engine-mismatch", "warning", message, hint=hint)
     if found := first_difference(ours.astype(int), theirs.astype(int)):
         finding = msgspec.structs.replace(finding, expected=found.expected, actual=found.actual)
     raise Mismatch(finding)
@@ -211,9 +212,8 @@ def within_limit(sequences: list[Sequence], settings: ChatSettings) -> tuple[lis
     cut = [_truncated(each, limit) for each in sequences]
     if not (kept := [each for each in cut if each.replies]):
         cause += " The prompt alone is that long, so nothing would be trained."
-        raise BadRecord(
-            "too-long", cause, remedy=Hint("pass a larger {--max-length}"), is_allowed=True
-        )
+        remedy = Hint("pass a larger {--max-length}")
+        raise BadRecord("too-long", cause, remedy=remedy, is_allowed=True)
     return kept, sum(end > limit for each in sequences for _, end in each.replies)
 
 

@@ -70,7 +70,8 @@ def strings_in(value: Any) -> Iterator[str]:
     if type(value) is str:
         yield value
     elif type(value) in (list, dict):
-        for each in [*value, *value.values()] if type(value) is dict else value:
+        members = [*value, *value.values()] if type(value) is dict else value
+        for each in members:
             yield from strings_in(each)
 
 

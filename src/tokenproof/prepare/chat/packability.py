@@ -34,9 +34,9 @@ def _sign_against(config: dict[str, Any]) -> str | None:
     if _WITHOUT_POSITIONS.fullmatch(str(config.get("model_type"))):
         return f"the type {config['model_type']}"
     layers = config.get("layer_types")
-    for layer in layers if isinstance(layers, list) else ():
-        if not _STATELESS_LAYER.fullmatch(str(layer)):
-            return f"layers of the type {layer}"
-    return next(
-        (key for key, value in config.items() if value and _STATE_SETTING.search(key)), None
-    )
+    if isinstance(layers, list):
+        for layer in layers:
+            if not _STATELESS_LAYER.fullmatch(str(layer)):
+                return f"layers of the type {layer}"
+    signs = (key for key, value in config.items() if value and _STATE_SETTING.search(key))
+    return next(signs, None)

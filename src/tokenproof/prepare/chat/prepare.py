@@ -100,10 +100,11 @@ def prepare_chat(
         idle = list(idle_flags(settings, names))
         if "strftime_now" in names:
             settings = with_date(settings, place, keywords.get("overwrite", False))
-        recipe = ChatRecipe(
-            ChatFormat(file, settings), splits, prove, refuses_markers=special_tokens is None
+        chat = ChatFormat(file, settings)
+        recipe = ChatRecipe(chat, splits, prove, refuses_markers=special_tokens is None)
+        found = find_inputs(
+            place, settings, keywords, inputs, val_input, recipe.owns, has_val_input=True
         )
-        found = find_inputs(place, settings, keywords, inputs, val_input, recipe.owns, True)
     with running:
         report = run(recipe, found, place, running, keywords, started)
     report.findings += idle

@@ -70,8 +70,10 @@ class ChatRecipe(Recipe):
         self._dtype = narrowest_dtype(self._vocabulary_size)
         layout, is_packed = LAYOUTS[self.settings.layout], self.settings.pack
         self._names = {name for split in splits for name in layout.row_files(split, is_packed)}
-        self._names |= {TOKENIZER} if file.is_object else set()
-        self._names |= set() if self.settings.too_long == "fail" else {REJECTED}
+        if file.is_object:
+            self._names.add(TOKENIZER)
+        if self.settings.too_long != "fail":
+            self._names.add(REJECTED)
 
     def owns(self, name: str) -> bool:
         return name in self._names or name in serving_files.NAMES
@@ -98,10 +100,9 @@ class ChatRecipe(Recipe):
                     split.add(_sequences_of(result, name, self._dtype))
             counts = {name: split.finish() for name, split in splits.items()}
         if not counts["train"].sequences:
+            cause = "Every conversation was held out for validation."
             hint = Hint("Pass a smaller {--val}, or more conversations.")
-            raise Error(
-                "no-documents", "Every conversation was held out for validation.", hint=hint
-            )
+            raise Error("no-documents", cause, hint=hint)
         if self._refuses_markers:
             conversations = sum(own.conversations for own in counts.values())
             MarkerCounts(totals.marked, totals.marked, totals.marker).require_few(conversations)
@@ -134,17 +135,15 @@ class ChatRecipe(Recipe):
         splits = msgspec.convert(manifest.contents, ChatContents).splits.values()
         names = ("conversations", "sequences", "rows", "tokens", "trained_tokens")
         sums = {name: sum(getattr(split, name) for split in splits) for name in names}
-        return (
-            manifest.contents
-            | sums
-            | {
-                "layout": self.settings.layout,
-                "longest_row": max(split.longest_row for split in splits),
-                "fill": fill_of(manifest, self.settings),
-                "stop_tokens": list(self._format.stops.values()),
-                "template_options": self.settings.template_option,
-            }
-        )
+        return {
+            **manifest.contents,
+            **sums,
+            "layout": self.settings.layout,
+            "longest_row": max(split.longest_row for split in splits),
+            "fill": fill_of(manifest, self.settings),
+            "stop_tokens": list(self._format.stops.values()),
+            "template_options": self.settings.template_option,
+        }
 
     def is_satisfied_by(self, manifest: Manifest) -> bool:
         return self._prove == "sample" or manifest.contents.get("prove") == "all"

@@ -89,9 +89,8 @@ class PlainRule:
             if self.decode(context + ids) == wanted:
                 return ids
         cause = f"No ids after the prompt's spell the reply {quoted(reply, 40)}."
-        raise BadRecord(
-            "prompt-differs", cause, remedy="take the spaces off the start of that reply"
-        )
+        remedy = "take the spaces off the start of that reply"
+        raise BadRecord("prompt-differs", cause, remedy=remedy)
 
     def _encodings_alone(self, reply: str) -> Iterator[list[int]]:
         """The reply encoded alone, then after other text, since some tokenizers prepend a space."""

@@ -74,9 +74,8 @@ class AutoTokenizerWatch:
     @cached_property
     def _tokenizer(self) -> JsonTokenizer:
         rule = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-        return JsonTokenizer(
-            self._file.with_sections(pre_tokenizer=rule | {"use_regex": True}), True
-        )
+        file = self._file.with_sections(pre_tokenizer=rule | {"use_regex": True})
+        return JsonTokenizer(file, parse_special=True)
 
 
 def _options(settings: ChatSettings) -> dict[str, object]:

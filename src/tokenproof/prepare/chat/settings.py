@@ -112,8 +112,12 @@ class ChatSettings(ReadOptions, frozen=True, kw_only=True):
 
 def parsed_options(given: Mapping[str, Any] | Iterable[str] | None) -> dict[str, Any]:
     """From a mapping, or from KEY=VALUE with JSON or plain text as the value."""
-    options = dict(given) if isinstance(given, Mapping) else {}
-    for pair in [given] if isinstance(given, str) else () if options else given or ():
+    options, pairs = {}, given or ()
+    if isinstance(given, Mapping):
+        options, pairs = dict(given), ()
+    elif isinstance(given, str):
+        pairs = [given]
+    for pair in pairs:
         name, equals, text = str(pair).partition("=")
         if not (equals and name.isidentifier()):
             raise bad_argument(Hint("{--template-option} must be KEY=VALUE; got {!r}.", pair))
@@ -124,6 +128,5 @@ def parsed_options(given: Mapping[str, Any] | Iterable[str] | None) -> dict[str,
     try:
         return dict(sorted(msgspec.json.decode(msgspec.json.encode(options)).items()))
     except (TypeError, ValueError) as error:
-        raise bad_argument(
-            Hint("{--template-option} must hold plain values ({}).", error)
-        ) from None
+        cause = Hint("{--template-option} must hold plain values ({}).", error)
+        raise bad_argument(cause) from None

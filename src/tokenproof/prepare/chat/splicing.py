@@ -108,9 +108,8 @@ class Splicer:
         yield text[first:]
 
     def _opening_of(self, text: str, first: int, start: int) -> int:
-        if self._opening and text.endswith(
-            self._opening, first, start
-        ):  # As it nearly always does.
+        # Nearly every reply has the same opening as the one before.
+        if self._opening and text.endswith(self._opening, first, start):
             return start - len(self._opening)
         opening = self._last_joint(text, first, start)
         if start - opening <= _LONGEST_KEPT_OPENING and self._joint.match(text, opening, start):

@@ -131,9 +131,9 @@ class ChatTemplate:
     def _wants_parts(self) -> bool:
         """Whether content must be a list of parts, as in the templates of some vision models."""
         message = {"role": "user", "content": _PROBE}
-        return _PROBE not in self._probed([message]) and _PROBE in self._probed(
-            [_with_parts(message)]
-        )
+        if _PROBE in self._probed([message]):
+            return False
+        return _PROBE in self._probed([_with_parts(message)])
 
     @cached_property
     def _roles_with_parts(self) -> set[str]:
@@ -141,8 +141,8 @@ class ChatTemplate:
         roles = set()
         for *earlier, last in _probes("Hello."):
             parted = _with_parts(last | {"content": _PROBE + _PART_BREAK + _SECOND_PROBE})
-            after = [{"role": "user", "content": "Hello."}] * (not earlier)
-            after = [] if last["role"] == "user" else after
+            needs_user = not earlier and last["role"] != "user"
+            after = [{"role": "user", "content": "Hello."}] if needs_user else []
             text = self._probed([*self._as_wanted(earlier), parted, *self._as_wanted(after)])
             # A template that prints the list as it is does not take parts.
             if _PROBE in text and _SECOND_PROBE in text and "type" not in _between_probes(text):

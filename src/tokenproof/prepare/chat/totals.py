@@ -94,7 +94,8 @@ class ChatTotals(msgspec.Struct):
             )
             hint = Hint("Pass a larger {--max-length}, or {--too-long skip}.")
             yield Finding("replies-cut", "warning", message, hint=hint)
-        if otherwise := self.prompted_otherwise + self.straddled * is_rendered:
+        otherwise = self.prompted_otherwise + (self.straddled if is_rendered else 0)
+        if otherwise:
             message = (
                 f"A server would send other ids than are stored before {_replies(otherwise)} "
                 "or more."

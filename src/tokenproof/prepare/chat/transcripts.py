@@ -93,9 +93,8 @@ def _drafts(render: ReplyRenderer, request: Request, replies_in_window: int) -> 
 
         first_new = draft.numbers[-1] + 1 if draft.numbers else 0
         render_again = partial(render.template.attempt, shown, shown.before(number), True)
-        require_reached(
-            context_parts(request, first_new, number), reply.prompt[known:], render_again
-        )
+        parts = context_parts(request, first_new, number)
+        require_reached(parts, reply.prompt[known:], render_again)
         render.require_whole(shown, number, reply.text[len(reply.prompt) :], number + 1)
         draft.add(number, reply, known)
         draft.has_used_window |= bool(shown.skipped)

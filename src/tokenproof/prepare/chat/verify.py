@@ -57,10 +57,11 @@ class _ChatReference:
                 owners += [place] * len(outcome.sequences)
                 held_out += [outcome.rendered.is_held_out] * len(outcome.sequences)
         recent = {}
-        for number, sequence in enumerate(sequences) if finds_recent else ():
-            if (start := first_recent(sequence.text)) is not None:
-                before = self.encode.chat_format.tokenizer.encode(sequence.text[:start])
-                recent[number] = sequence.text[start], len(before) - IDS_OF_A_WORD
+        if finds_recent:
+            for number, sequence in enumerate(sequences):
+                if (start := first_recent(sequence.text)) is not None:
+                    before = self.encode.chat_format.tokenizer.encode(sequence.text[:start])
+                    recent[number] = sequence.text[start], len(before) - IDS_OF_A_WORD
         rows = rows_of(sequences)
         facts = np.array(owners, np.int64), np.array(held_out, bool)
         return Expected(rows.ids, rows.offsets, rows.mask, *facts, recent)

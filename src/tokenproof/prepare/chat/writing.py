@@ -30,7 +30,8 @@ class SplitWriter:
         if not len(sequences.sources):
             return
         self._counts.conversations += len(np.unique(sequences.sources))
-        for rows in self._packer.add(sequences) if self._needs_windows else [sequences]:
+        ready = self._packer.add(sequences) if self._needs_windows else [sequences]
+        for rows in ready:
             self.write(rows)
 
     def write(self, rows: Rows) -> None:

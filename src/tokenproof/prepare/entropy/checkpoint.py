@@ -44,9 +44,8 @@ class Checkpoint:
     def artifact(self) -> Artifact:
         """The digest covers the settings and the weights."""
         parts = [msgspec.json.encode(self.shape).decode(), *map(sha256_file, self.weight_files)]
-        return Artifact(
-            self.name, self.commit, hashlib.sha256(" ".join(parts).encode()).hexdigest()
-        )
+        digest = hashlib.sha256(" ".join(parts).encode()).hexdigest()
+        return Artifact(self.name, self.commit, digest)
 
     def weights(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
         """Exactly the tensors of `shapes`, under BLT's own names."""
@@ -66,13 +65,11 @@ class Checkpoint:
             ),
         ):
             if names:
-                raise bad_model(
-                    self.weight_files[0], f"Some weights {problem}: {listing(names, 3)}."
-                )
+                cause = f"Some weights {problem}: {listing(names, 3)}."
+                raise bad_model(self.weight_files[0], cause)
         if broken := [name for name, tensor in found.items() if not tensor.isfinite().all()]:
-            raise bad_model(
-                self.weight_files[0], f"Some weights are not finite: {listing(broken, 3)}."
-            )
+            cause = f"Some weights are not finite: {listing(broken, 3)}."
+            raise bad_model(self.weight_files[0], cause)
         return found
 
 
@@ -94,17 +91,15 @@ def find_checkpoint(name: StrPath, weights: StrPath | None = None) -> Checkpoint
     order = ("config.json", "params.json") if repository else ("params.json", "config.json")
     config = locate(order[0]) or locate(order[1])
     if config is None:
+        cause = "There is no params.json or config.json."
         hint = "Pass the folder of an entropy model, or its hub name."
-        raise Error(
-            "model-missing", "There is no params.json or config.json.", Where(os.fspath(name)), hint
-        )
+        raise Error("model-missing", cause, Where(os.fspath(name)), hint)
     shape = shape_from(_json(config), config)
     files = [Path(weights).absolute()] if weights else _weight_files(locate, config.parent)
     if not files or not files[0].is_file():
         hint = "Name the file of weights itself, if the folder has several."
-        raise Error(
-            "model-missing", "The weights were not found.", Where(os.fspath(weights or name)), hint
-        )
+        where = Where(os.fspath(weights or name))
+        raise Error("model-missing", "The weights were not found.", where, hint)
     if repository:
         return Checkpoint(repository.name, repository.commit, shape, tuple(files))
     return Checkpoint(os.path.expanduser(name), None, shape, tuple(files))
@@ -112,10 +107,10 @@ def find_checkpoint(name: StrPath, weights: StrPath | None = None) -> Checkpoint
 
 def save_checkpoint(model: Any, folder: StrPath) -> None:
     """As BLT's training saves one: `params.json` and `consolidated.pth`."""
-    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
-    settings = {
-        name: value for name, value in msgspec.to_builtins(model.shape).items() if value is not None
-    }
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    shape = msgspec.to_builtins(model.shape)
+    settings = {name: value for name, value in shape.items() if value is not None}
     (folder / "params.json").write_text(json.dumps({"entropy_model": settings}, indent=1))
     _torch().save({"model": model.state_dict()}, folder / "consolidated.pth")
 
@@ -135,11 +130,9 @@ def _weight_files(locate: Callable[[str], Path | None], folder: Path) -> list[Pa
 
 def _tensors(path: Path) -> dict[str, Any]:
     torch = _torch()
-    safetensors = (
-        require("safetensors", "entropy", "This checkpoint")
-        if path.suffix == ".safetensors"
-        else None
-    )
+    safetensors = None
+    if path.suffix == ".safetensors":
+        safetensors = require("safetensors", "entropy", "This checkpoint")
     try:
         if safetensors:
             with safetensors.safe_open(path, "pt") as file:
@@ -149,12 +142,9 @@ def _tensors(path: Path) -> dict[str, Any]:
         return dict(saved.get("model", saved))
     except Exception as error:  # Both libraries raise many kinds.
         raise_if_out_of_memory(error)
-        refused = re.search(r"GLOBAL (\S+)", str(error))
-        cause = (
-            f"it asks to run {refused[1]}, and nothing was run"
-            if refused
-            else clip(str(error), 200)
-        )
+        cause = clip(str(error), 200)
+        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+            cause = f"it asks to run {refused[1]}, and nothing was run"
         raise bad_model(path, f"This is not a file of plain weights: {cause}.") from None
 
 

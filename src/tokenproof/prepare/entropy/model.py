@@ -52,15 +52,11 @@ class Band:
     def _make(self) -> Iterator[tuple[slice, slice, Tensor]]:
         for start, stop, low in self._spans:
             keys = torch.arange(low, self._past + stop, device=self._first_keys.device)
-            hidden = (keys > keys[start - stop :, None]) | (
-                keys < self._first_keys[:, start:stop, None]
-            )
+            is_future = keys > keys[start - stop :, None]
+            hidden = is_future | (keys < self._first_keys[:, start:stop, None])
             mask = torch.zeros(hidden.shape, dtype=self._dtype, device=keys.device)
-            yield (
-                slice(start, stop),
-                slice(low, self._past + stop),
-                mask.masked_fill_(hidden, -torch.inf)[:, None],
-            )
+            mask.masked_fill_(hidden, -torch.inf)
+            yield slice(start, stop), slice(low, self._past + stop), mask[:, None]
 
 
 class _WholeMask(NamedTuple):
@@ -127,9 +123,8 @@ class _Block(Module):  # type: ignore[misc]
     def __init__(self, shape: ModelShape) -> None:
         super().__init__()
         self.attention, self.feed_forward = _Attention(shape), _FeedForward(shape)
-        self.attention_norm, self.ffn_norm = (
-            nn.RMSNorm(shape.dim, shape.norm_eps) for _ in range(2)
-        )
+        self.attention_norm = nn.RMSNorm(shape.dim, shape.norm_eps)
+        self.ffn_norm = nn.RMSNorm(shape.dim, shape.norm_eps)
 
     def forward(self, h: Tensor, turns: Tensor, band: Band, memory: list[Tensor]) -> Tensor:
         h = h + self.attention(self.attention_norm(h), turns, band, memory)
@@ -202,17 +197,15 @@ def load_model(
         model = EntropyModel(checkpoint.shape)
     sizes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     model.load_state_dict(checkpoint.weights(sizes), assign=True)
-    model.to(device, torch.bfloat16 if precision == "bf16" else torch.float32).requires_grad_(
-        False
-    ).eval()
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    model.to(device, dtype).requires_grad_(False).eval()
     return model
 
 
 def choose_device(wanted: str | None) -> str:
     if wanted == "cuda" and not torch.cuda.is_available():
-        raise bad_argument(
-            "torch sees no CUDA device.", Hint("Pass {--device cpu}, or install a CUDA build.")
-        )
+        hint = Hint("Pass {--device cpu}, or install a CUDA build.")
+        raise bad_argument("torch sees no CUDA device.", hint)
     return wanted or ("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -222,7 +215,6 @@ def device_for(executor: Executor, wanted: str | None) -> str:
         return choose_device(wanted)
     has_gpu = executor.cluster.count("GPU") > 0
     if wanted == "cuda" and not has_gpu:
-        raise bad_argument(
-            "The Ray cluster has no GPU.", Hint("Pass {--device cpu}, or add a GPU node.")
-        )
+        hint = Hint("Pass {--device cpu}, or add a GPU node.")
+        raise bad_argument("The Ray cluster has no GPU.", hint)
     return wanted or ("cuda" if has_gpu else "cpu")

@@ -38,9 +38,8 @@ class PatchRule:
         require_choice("--mode", self.mode, MODES)
         if self.max_patch_length is not None:
             require_integer("--max-patch-length", self.max_patch_length, 1)
-        if not all(
-            math.isfinite(v or 0) for v in (self.threshold, self.threshold_add, self.patch_size)
-        ):
+        numbers = self.threshold, self.threshold_add, self.patch_size
+        if not all(math.isfinite(number or 0) for number in numbers):
             raise bad_argument("The thresholds and the patch size must be finite.")
         if self.patch_size < 1 or (self.mode == "static" and self.patch_size % 1):
             raise bad_argument(
@@ -74,11 +73,9 @@ class PatchRule:
                 lengths[rows[1:][~next_stands_alone] - 1] += 1
                 lengths = np.insert(lengths, rows[1:][next_stands_alone], 1)
                 rows[1:] += np.cumsum(next_stands_alone)
-        return (
-            _limited(lengths, rows, self.max_patch_length)
-            if self.max_patch_length
-            else (lengths, rows)
-        )
+        if self.max_patch_length:
+            return _limited(lengths, rows, self.max_patch_length)
+        return lengths, rows
 
     def _ends(
         self, tokens: NDArray[Any], entropies: NDArray[Any], offsets: Offsets

@@ -60,11 +60,8 @@ class EntropyRecipe(Recipe):
     def __init__(
         self, settings: EntropySettings, checkpoint: Checkpoint, device: str, inputs: list[Input]
     ) -> None:
-        self.settings, self.model, self.needs_gpu = (
-            settings,
-            checkpoint.artifact(),
-            device == "cuda",
-        )
+        self.settings, self.model = settings, checkpoint.artifact()
+        self.needs_gpu = device == "cuda"
         self._checkpoint, self._device = checkpoint, device
         self._input_names = [each.base_name for each in inputs]
         self._blt_names = chunk_names(self._input_names)
@@ -163,9 +160,6 @@ class _Scoring:
         finally:
             torch.set_num_threads(threads)
         if first_not_finite(scores) is not None:
-            raise Error(
-                "bad-model",
-                "The model gave NaN.",
-                hint=Hint("Check its weights, or pass {--precision fp32}."),
-            )
+            hint = Hint("Check its weights, or pass {--precision fp32}.")
+            raise Error("bad-model", "The model gave NaN.", hint=hint)
         return Output({}, [b"".join(encoded), offsets.astype("<i8").tobytes(), scores.tobytes()])

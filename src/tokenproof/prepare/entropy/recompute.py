@@ -73,9 +73,8 @@ class Errors:
         if (first := self.example) is None:
             return []
         message = f"{self.failed_rows:,} of {self.rows:,} recomputed rows differ. {first.message}"
-        return [
-            msgspec.structs.replace(first, message=message, hint=f"{first.hint} " + remedy + ".")
-        ]
+        hint = f"{first.hint} " + remedy + "."
+        return [msgspec.structs.replace(first, message=message, hint=hint)]
 
 
 def recompute_rows(
@@ -188,7 +187,6 @@ class _Comparer:
             ),
             cuts: lambda: stored - plain_entropies(self.model, tokens, not carry),
         }
-        found = next(
-            (cause for cause, gap in gaps.items() if self.limits.hold(np.abs(gap()))), None
-        )
+        causes = (cause for cause, gap in gaps.items() if self.limits.hold(np.abs(gap())))
+        found = next(causes, None)
         return f"Likely cause: {found or 'another model, or other settings'}."

@@ -42,11 +42,9 @@ def _logits(model: EntropyModel, ids: Tensor, window: int) -> Tensor:
     h = model.tok_embeddings.weight[ids]
     for layer in model.layers:
         x, attention, mixed = normed(h, layer.attention_norm), layer.attention, []
-        q, k, v = (
-            heads(attention.wq(x), True),
-            heads(attention.wk(x), True),
-            heads(attention.wv(x), False),
-        )
+        q = heads(attention.wq(x), turned=True)
+        k = heads(attention.wk(x), turned=True)
+        v = heads(attention.wv(x), turned=False)
         for queries in places.split(_QUERIES_AT_ONCE):
             stop = int(queries[-1]) + 1
             distance = queries[:, None] - places[:stop]

@@ -37,9 +37,8 @@ def chunk_names(input_names: list[str]) -> list[str]:
     numbers: dict[str, int] = {}
     for name in plain:
         if name not in taken or name in names:
-            dataset = (
-                re.sub(r"[^\w-]+", "_", name.lstrip(".").partition(".")[0]).strip("_") or "data"
-            )
+            stem = name.lstrip(".").partition(".")[0]
+            dataset = re.sub(r"[^\w-]+", "_", stem).strip("_") or "data"
             while name in names or name in taken or not CHUNK_NAME.fullmatch(name):
                 numbers[dataset] = numbers.get(dataset, -1) + 1
                 name = f"{dataset}.chunk.{numbers[dataset]:02}.jsonl"
@@ -67,10 +66,8 @@ class ShardWriter:
             self._number, self._shard_bytes = self._number + 1, 0
             self._open()
         self._rows.append((sample_id, text, entropies))
-        self._held_bytes, self._shard_bytes = (
-            self._held_bytes + len(text),
-            self._shard_bytes + len(text),
-        )
+        self._held_bytes += len(text)
+        self._shard_bytes += len(text)
         if len(self._rows) == _ROWS_IN_BATCH or self._held_bytes > _MOST_BYTES_IN_BATCH:
             self._flush()
 
@@ -139,10 +136,8 @@ class ScoredRows:
         """Entropies of the wrong length or NaN would give wrong patches silently."""
         text = self.batch.column("text")
         edges = np.frombuffer(text.buffers()[1], "<i4" if str(text.type) == "string" else "<i8")
-        due, found = (
-            np.diff(edges[text.offset : text.offset + len(self) + 1]) + 2,
-            np.diff(self.offsets),
-        )
+        due = np.diff(edges[text.offset : text.offset + len(self) + 1]) + 2
+        found = np.diff(self.offsets)
         hint = "Score the text again."
         if (wrong := due != found).any():
             row = int(wrong.argmax())
@@ -151,9 +146,8 @@ class ScoredRows:
         if (place := first_not_finite(self.entropies)) is not None:
             row = int(np.searchsorted(self.offsets, place, "right")) - 1
             where = self.where(row, place - int(self.offsets[row]))
-            raise Damaged(
-                "entropies-not-finite", f"This entropy is {self.entropies[place]}.", where, hint
-            )
+            cause = f"This entropy is {self.entropies[place]}."
+            raise Damaged("entropies-not-finite", cause, where, hint)
 
 
 def first_not_finite(values: NDArray[Any]) -> int | None:
@@ -214,18 +208,13 @@ def in_shard_order(files: list[AnyPath]) -> list[AnyPath]:
 def require_marker(shard: AnyPath) -> None:
     if SHARD_NAME.fullmatch(shard.name) and not shard.with_name(shard.name + MARKER).exists():
         cause = f"There is no {MARKER} file beside this shard, so it may not be whole."
-        raise Damaged(
-            "marker-missing", cause, Where(str(shard)), "Copy that too, or score it again."
-        )
+        hint = "Copy that too, or score it again."
+        raise Damaged("marker-missing", cause, Where(str(shard)), hint)
 
 
 def no_shards(place: object) -> Error:
-    return Error(
-        "no-shards",
-        "There are no entropy shards here.",
-        Where(str(place)),
-        "Run `prepare entropy` first.",
-    )
+    hint = "Run `prepare entropy` first."
+    return Error("no-shards", "There are no entropy shards here.", Where(str(place)), hint)
 
 
 def _has_shard_columns(path: AnyPath) -> bool:

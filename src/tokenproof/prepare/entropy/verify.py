@@ -129,14 +129,5 @@ def _out_of_range(rows: ScoredRows, largest: float) -> list[Finding]:
     row = int(np.searchsorted(rows.offsets, place, "right")) - 1
     where = rows.where(row, place - int(rows.offsets[row]))
     message, hint = "No entropy in nats can have this value.", "It may be in bits."
-    return [
-        Finding(
-            "entropies-out-of-range",
-            "fault",
-            message,
-            where,
-            f"0 to {largest:.3f}",
-            float(values[place]),
-            hint,
-        )
-    ]
+    expected, actual = f"0 to {largest:.3f}", float(values[place])
+    return [Finding("entropies-out-of-range", "fault", message, where, expected, actual, hint)]

@@ -112,15 +112,11 @@ def require_fitting_dtype(dtype: str, layout: Layout, vocabulary_size: int, usua
 
 def _require_leading_delimiter(vocabulary: Vocabulary, layout: str) -> None:
     if vocabulary.suffix:
-        cause, hint = (
-            "this tokenizer's template ends each with its own",
-            Hint("Choose another {--layout}."),
-        )
+        cause = "this tokenizer's template ends each with its own"
+        hint = Hint("Choose another {--layout}.")
     elif vocabulary.prefix[:1] == (vocabulary.delimiter,):
-        cause, hint = (
-            "this tokenizer's template puts that token there already",
-            Hint("Pass {--eot none}."),
-        )
+        cause = "this tokenizer's template puts that token there already"
+        hint = Hint("Pass {--eot none}.")
     elif vocabulary.delimiter is None and not vocabulary.prefix:
         cause, hint = "there is none", Hint("Leave out {--eot none}, or choose another {--layout}.")
     else:

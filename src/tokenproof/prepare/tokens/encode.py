@@ -74,10 +74,8 @@ class ChunkEncoder:
 
     @cached_property
     def _markers(self) -> MarkerWatch | None:
-        file = self.document_format.file
-        return (
-            MarkerWatch(file) if file and not self.document_format.settings.parse_special else None
-        )
+        file, parse_special = self.document_format.file, self.document_format.settings.parse_special
+        return MarkerWatch(file) if file and not parse_special else None
 
     @cached_property
     def _engine(self) -> Engine:
@@ -87,14 +85,11 @@ class ChunkEncoder:
         return proven_engine(file, parse_special, self.load_engine)
 
     def _encode(self, texts: list[str]) -> Encoded:
-        if (
-            self.document_format.file is None
-            or max(map(len, texts), default=0) <= STRETCH_CHARACTERS
-        ):
+        is_bytes = self.document_format.file is None
+        if is_bytes or max(map(len, texts), default=0) <= STRETCH_CHARACTERS:
             return self._engine.encode_batch(texts)
-        cut = [
-            stretches_of(text, self.document_format.find_cut, STRETCH_CHARACTERS) for text in texts
-        ]
+        find_cut = self.document_format.find_cut
+        cut = [stretches_of(text, find_cut, STRETCH_CHARACTERS) for text in texts]
         encoded = [self._engine.encode_batch(group) for group in _grouped(list(chain(*cut)))]
         lengths = np.concatenate([[0], *(np.diff(group.offsets) for group in encoded)])
         offsets = np.cumsum(lengths)[list(accumulate(map(len, cut), initial=0))]

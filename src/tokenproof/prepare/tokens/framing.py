@@ -48,10 +48,8 @@ def _start_token(stored: DocumentFormat, file: TokenizerFile) -> Iterator[Findin
             "Pass {--eot none} for BOS alone, as they do, or {--no-bos} for the delimiter alone."
         )
     elif layout in ("megatron", "datatrove") and not vocabulary.suffix:
-        cause, hint = (
-            f"{layout}'s own tokenizing adds none by default",
-            Hint("To match it, pass {--no-bos}."),
-        )
+        cause = f"{layout}'s own tokenizing adds none by default"
+        hint = Hint("To match it, pass {--no-bos}.")
     else:
         return
     message = f"Each document begins with {start}, but {cause}."

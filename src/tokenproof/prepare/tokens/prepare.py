@@ -79,7 +79,9 @@ def prepare_tokens(
             settings = msgspec.structs.replace(settings, dtype=as_dtype(dtype).name)
         stored = DocumentFormat.resolve(file, settings, eot)
         recipe = TokenRecipe(stored, splits, prove, refuses_markers=special_tokens is None)
-        found = find_inputs(place, settings, keywords, inputs, val_input, recipe.owns, True)
+        found = find_inputs(
+            place, settings, keywords, inputs, val_input, recipe.owns, has_val_input=True
+        )
     with running:
         report = run(recipe, found, place, running, keywords, started)
     if no_bos and not stored.dropped_prefix:

@@ -59,7 +59,8 @@ class TokenRecipe(Recipe):
         in_parts = self.settings.part_size is not None
         self._names = [document_format.layout.names_of(split, in_parts) for split in splits]
         self._names += [re.escape(sources_name(split)) for split in splits]
-        self._names += [re.escape(TOKENIZER)] if self._copy else []
+        if self._copy:
+            self._names.append(re.escape(TOKENIZER))
 
     def owns(self, name: str) -> bool:
         return any(re.fullmatch(pattern, name) for pattern in self._names)
@@ -104,12 +105,11 @@ class TokenRecipe(Recipe):
             totals.markers.require_few(sum(totals.documents.values()))
         if self._copy:
             out.file(TOKENIZER).write(self._copy.encode())
+        share = totals.compared_bytes / totals.text_bytes if totals.text_bytes else 1.0
         stats = {
             "referred_documents": totals.referred,
             "compared_bytes": totals.compared_bytes,
-            "compared_share": totals.compared_bytes / totals.text_bytes
-            if totals.text_bytes
-            else 1.0,
+            "compared_share": share,
         }
         return Assembled(msgspec.to_builtins(self._contents(totals)), self._findings(totals), stats)
 

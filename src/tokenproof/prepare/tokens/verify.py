@@ -58,10 +58,11 @@ class _Reference:
         val = self.document_format.settings.val
         held_out = np.array([bool(val and is_held_out(text, val)) for text in texts], bool)
         recent = {}
-        for number, text in enumerate(texts) if finds_recent else ():
-            if (place := first_recent(text)) is not None:
-                before = self._encoded([text[:place]], fragment).ids
-                recent[number] = text[place], len(before) - IDS_OF_A_WORD
+        if finds_recent:
+            for number, text in enumerate(texts):
+                if (place := first_recent(text)) is not None:
+                    before = self._encoded([text[:place]], fragment).ids
+                    recent[number] = text[place], len(before) - IDS_OF_A_WORD
         ids, offsets = self._encoded(texts, fragment)
         return Expected(ids, offsets, None, np.arange(len(texts)), held_out, recent)
 

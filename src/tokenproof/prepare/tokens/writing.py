@@ -61,7 +61,9 @@ def write_chunks(
             if not lengths:
                 continue
             # Only the first fragment of a long document knows its split.
-            split = last_split = last_split if fragment in ("middle", "last") else split
+            if fragment in ("middle", "last"):
+                split = last_split
+            last_split = split
             ends = totals.tokens.get(split, 0) + np.cumsum(np.frombuffer(lengths, "<i8"))
             totals.tokens[split] = int(ends[-1])
             ends = ends[:0] if fragment in ("first", "middle") else ends
@@ -85,7 +87,9 @@ class HeldOutFlags:
         own = np.frombuffer(bytes(flags), bool)
         if fragment == "first":
             self._of_long_document = own
-        return own if fragment is None else self._of_long_document[: int(fragment == "last")]
+        if fragment is None:
+            return own
+        return self._of_long_document[:1] if fragment == "last" else own[:0]
 
     def sources(self, counted: Tallied, flags: Bytes | Sequence[bool]) -> dict[str, Positions]:
         """For each split, the records of the documents that end in this chunk or part."""

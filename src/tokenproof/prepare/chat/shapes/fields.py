@@ -108,8 +108,9 @@ class FieldAccount:
             prompt = Option.repeated("--prompt-field", [*unused, *prompt_names])
             remedy = Hint("pass {} if the reply depends on it, {}", prompt, remedy)
         reasons = list(self._objections.values())
-        others = list(self._objections)[_MOST_SHOWN:]
-        cause = " ".join(reasons[:_MOST_SHOWN]) + f" So do {', '.join(others)}." * bool(others)
+        cause = " ".join(reasons[:_MOST_SHOWN])
+        if others := list(self._objections)[_MOST_SHOWN:]:
+            cause += f" So do {', '.join(others)}."
         raise BadRecord("field-unknown", cause, remedy=remedy)
 
     def object(self, name: str, value: Any, reason: str) -> None:

@@ -69,13 +69,12 @@ class MessageReader:
         if role == "user" and not (message.texts or draft.results):
             raise bad_conversation(f"Message {self._number} has no content: {listing(turn)}.")
         if role != "assistant" and (message.calls or message.thoughts):
-            raise bad_conversation(
-                f"Message {self._number} is no reply, but has calls or thoughts."
-            )
+            cause = f"Message {self._number} is no reply, but has calls or thoughts."
+            raise bad_conversation(cause)
         self._account.close_message(fields, message, where)
 
         messages += draft.results
-        follows_reply = bool(messages) and messages[-1].role == role == "assistant"
+        follows_reply = role == "assistant" and bool(messages) and messages[-1].role == role
         if follows_reply and (is_open or speaker == "tool_call"):
             _continue_reply(messages[-1], message, where)
         elif message.texts or message.calls or not draft.results:
@@ -87,7 +86,8 @@ class MessageReader:
         flags = {own if flag is None else flag for flag in draft.flags} or {own}
         if draft.message.role != "assistant":
             # Only replies are trained, so a flag that asks for more has no effect.
-            self._account.left_out |= before - set(fields) if own else set()
+            if own:
+                self._account.left_out |= before - set(fields)
         elif False in flags and len(flags) > 1:
             raise _partly_trained(draft.where)
         else:

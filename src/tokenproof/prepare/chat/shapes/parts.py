@@ -41,7 +41,8 @@ class Draft:
         if self.message.role == "tool" and not _is_text_or_parts(value):
             texts.append(json.dumps(value, ensure_ascii=False))
             return
-        for part in value if type(value) is list else [value]:
+        parts = value if type(value) is list else [value]
+        for part in parts:
             if type(part) is dict:
                 self._add_part(self.open(part, "A part"), texts)
             elif not is_absent(part):

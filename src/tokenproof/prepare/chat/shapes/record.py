@@ -149,15 +149,18 @@ class _Record:
             if is_read and name.casefold() not in self._account.ignored:
                 continue
             del options[name]
-            field = "tools" if name in _TOOL_VARIABLES else "system" * (name in _SYSTEM_VARIABLES)
+            field = None
+            if name in _TOOL_VARIABLES:
+                field = "tools"
+            elif name in _SYSTEM_VARIABLES:
+                field = "system"
             if name.casefold() in self._account.ignored or not value or value is True:
                 self._account.left_out.add(name)
             elif field and self.fields.setdefault(field, value) == value:
                 continue
             else:
-                self._account.object(
-                    name, value, "of chat_template_kwargs is not read by the template"
-                )
+                reason = "of chat_template_kwargs is not read by the template"
+                self._account.object(name, value, reason)
         if given := self.fields.take("documents"):
             documents = as_list(given, "The field 'documents'")
             options["documents"] = [{"text": d} if type(d) is str else d for d in documents]
@@ -193,11 +196,12 @@ class _Record:
         return messages if is_answered else messages + replies
 
     def _reply(self, tools: list[Json]) -> Any:
-        reply = self.fields.take(*REPLY_FIELDS)
-        for name, value in list(self.fields.items()) if reply is None else ():
+        if (reply := self.fields.take(*REPLY_FIELDS)) is not None:
+            return reply
+        for name, value in list(self.fields.items()):
             if _as_calls(value, tools) is not value:
                 return self.fields.pop(name)
-        return reply
+        return None
 
     def _add_reasoning(self, reply: Message) -> None:
         if name := self._settings.reasoning_field:
@@ -227,7 +231,8 @@ class _Record:
             raise self._lacks("known shape" if prompt is None else "reply, or an empty one")
         turns = _as_turns(reply, "assistant")
         if role_of(turns[0]) in ("system", "user"):  # It repeats the prompt.
-            self.fields |= {} if prompt is None else {"prompt": prompt}
+            if prompt is not None:
+                self.fields["prompt"] = prompt
             return self._reader.read(turns)
         if prompt is None:
             raise self._lacks("prompt, or an empty one")
@@ -343,7 +348,9 @@ def _is_padded(record: Json) -> bool:
     The sign is a null where none makes sense: as a user's tool calls, or a parameter's schema.
     """
     for key, value in record.items():
-        for entry in value if type(value) is list else ():
+        if type(value) is not list:
+            continue
+        for entry in value:
             if type(entry) is not dict:
                 break
             if key in ("tools", "functions"):
@@ -359,9 +366,9 @@ def _has_null_call(value: Any) -> bool:
         return any(map(_has_null_call, value))
     if type(value) is not dict:
         return False
-    return any(value.get(key, "") is None for key in _CALL_KEYS) or any(
-        _has_null_call(value.get(key)) for key in ("content", "parts")
-    )
+    if any(value.get(key, "") is None for key in _CALL_KEYS):
+        return True
+    return any(_has_null_call(value.get(key)) for key in ("content", "parts"))
 
 
 def _has_null_parameter(value: Any) -> bool:
@@ -388,10 +395,11 @@ def _as_calls(value: Any, tools: list[Json]) -> Any:
 def _require_no_gap(messages: list[Message], tools: list[Json], account: FieldAccount) -> None:
     """Raise if the conversation refers to an image or a tool that it does not contain."""
     asked = [_text_of(message) for message in messages if message.role not in ("assistant", "tool")]
-    for text in asked if "image" not in account.ignored else ():
-        if "<" in text and (tag := _MEDIA_TAG.search(text)):
-            cause = f"A message has the tag {tag[0].strip()!r}, but only text can be prepared."
-            raise bad_conversation(cause, ignoring(["image"], "if such tags are text"))
+    if "image" not in account.ignored:
+        for text in asked:
+            if "<" in text and (tag := _MEDIA_TAG.search(text)):
+                cause = f"A message has the tag {tag[0].strip()!r}, but only text can be prepared."
+                raise bad_conversation(cause, ignoring(["image"], "if such tags are text"))
     if tools or "tools" in account.ignored:
         return
     for call in (call for message in messages for call in message.calls):
