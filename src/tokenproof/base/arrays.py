@@ -74,7 +74,8 @@ def relative_error(expected: NDArray[Any], actual: NDArray[Any], least_size: flo
     expected, actual = (
         np.ravel(side).astype(np.float32, copy=False) for side in (expected, actual)
     )
-    if not (finite := np.isfinite(expected) & np.isfinite(actual)).all():
+    finite = np.isfinite(expected) & np.isfinite(actual)
+    if not finite.all():
         if differing(expected[~finite], actual[~finite]).any():
             return math.inf
         expected, actual = expected[finite], actual[finite]
@@ -115,8 +116,10 @@ def smallest_tolerance(error: float) -> float | None:
     """An error rounded up to two digits, so that it passes when it is given as the limit."""
     if not math.isfinite(error):
         return None
-    unit = 10 ** (math.floor(math.log10(error)) - 1) if error else 0
-    return float(f"{(math.floor(error / unit) + 1) * unit:.2g}") if error else 0.0
+    if not error:
+        return 0.0
+    unit = 10 ** (math.floor(math.log10(error)) - 1)
+    return float(f"{(math.floor(error / unit) + 1) * unit:.2g}")
 
 
 def grouped(keys: NDArray[np.int64]) -> Iterator[tuple[int, NDArray[np.int64]]]:

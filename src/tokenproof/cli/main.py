@@ -127,12 +127,12 @@ def _refuse_expanded_glob(argv: Sequence[str], positionals: int) -> None:
 
     If the others are the only positional arguments, they are meant as such.
     """
-    flags = [*_INPUT_FLAGS, *(["--ignore"] if argv[0] == "prepare" else [])]
+    flags = [*_INPUT_FLAGS, "--ignore"] if argv[0] == "prepare" else _INPUT_FLAGS
     for place, flag in enumerate(argv):
         words = list(takewhile(_is_positional, argv[place + 1 :])) if flag in flags else []
-        if 0 < len(words) - 1 < positionals:
+        if len(words) > 1 and len(words) <= positionals:
             value, *after = map(shlex.quote, words[:3])
-            more = " ..." * (len(words) > 3)
+            more = " ..." if len(words) > 3 else ""
             repeated = " ".join(f"{flag} {word}" for word in (value, *after))
             raise UsageError(
                 f"{flag} takes one value, so it is not clear what {after[0]} is for",

@@ -42,7 +42,8 @@ class PageFile:
                 path.write_bytes(page.encode())
                 return
             if isinstance(path, Path):
-                (path := path.resolve()).parent.mkdir(parents=True, exist_ok=True)
+                path = path.resolve()
+                path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, [page.encode()])
 
 

@@ -77,7 +77,8 @@ def open_arrow(file: IO[bytes], is_stream: bool) -> tuple[Any, Iterator[Any]]:
     from pyarrow import ipc
 
     if is_stream:
-        return (stream := ipc.open_stream(file)).schema, iter(stream)
+        stream = ipc.open_stream(file)
+        return stream.schema, iter(stream)
     reader = ipc.open_file(file)
     return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
 
@@ -97,21 +98,22 @@ def parquet_blocks(
     with damage_as_unreadable("Parquet"):
         reader = open_parquet(file)
         path = _text_path(reader.schema_arrow, options)
-        name, metadata = ".".join(path), reader.metadata
-        columns = _record_columns(reader.schema_arrow, options) or list(
-            dict.fromkeys([name, *_id_columns(reader.schema_arrow, options)])
-        )
+        name, metadata, schema = ".".join(path), reader.metadata, reader.schema_arrow
+        text_columns = list(dict.fromkeys([name, *_id_columns(schema, options)]))
+        columns = _record_columns(schema, options) or text_columns
         leaves = [reader.schema.column(n).path for n in range(metadata.num_columns)]
         # Keep the column dictionary-encoded: a small file may repeat one long text in every row.
         packed = open_parquet(
             file, metadata=metadata, read_dictionary=[name] if name in leaves else None
         )
-        for number in range(metadata.num_row_groups) if row_groups is None else row_groups:
-            group = metadata.row_group(number)
-            stored = (
-                group.column(leaves.index(name)).total_uncompressed_size if name in leaves else 0
-            )
-            if stored > group.num_rows * (MAX_RECORD_BYTES + _PAGE_HEADER_BYTES) > 0:
+        if row_groups is None:
+            row_groups = range(metadata.num_row_groups)
+        for number in row_groups:
+            group, stored = metadata.row_group(number), 0
+            if name in leaves:
+                stored = group.column(leaves.index(name)).total_uncompressed_size
+            most_stored = group.num_rows * (MAX_RECORD_BYTES + _PAGE_HEADER_BYTES)
+            if group.num_rows > 0 and stored > most_stored:
                 raise record_too_large(None, 0 if group.num_rows == 1 else None)
             rows = group.num_rows * block_bytes // max(1, group.total_byte_size)
             rows_read = 0
@@ -171,8 +173,7 @@ def _text_path(schema: Any, options: ReadOptions) -> list[str]:
     if options.takes_any_fields:
         return list(schema.names[:1])
     try:
-        wanted = options.wanted_fields
-        return first_path(_as_mapping(schema), wanted)
+        return first_path(_as_mapping(schema), options.wanted_fields)
     except BadRecord as bad:
         hint = (
             whole.COLUMNS_HINT if options.record_fields and not options.text_field else _FIELD_HINT
@@ -212,7 +213,8 @@ def _cells(batch: Any, path: list[str], options: ReadOptions, block_bytes: int) 
     for name in path[1:]:
         column = column.flatten()[column.type.get_field_index(name)]
     names = _id_columns(batch.schema, options)
-    ids = (id_of(row, names) for row in (batch.select(names).to_pylist() if names else ()))
+    id_rows = batch.select(names).to_pylist() if names else []
+    ids = (id_of(row, names) for row in id_rows)
     values: list[bytes | None] = []
     size = 0
     for value in _values(column, ".".join(path)):
@@ -261,7 +263,9 @@ def _values(column: Any, name: str) -> Iterator[Any]:
             yield from cells.slice(start, _CELLS_AT_ONCE).to_pylist()
             continue
         places = range(start, min(start + _CELLS_AT_ONCE, len(column)))
-        for place in column.indices.slice(start, len(places)).to_pylist() if is_packed else places:
+        if is_packed:
+            places = column.indices.slice(start, len(places)).to_pylist()
+        for place in places:
             if place is not None and not 0 <= place < len(cells):
                 raise ValueError("a row points outside its dictionary")
             if place is None or (cell := cells[place].as_buffer()) is None:

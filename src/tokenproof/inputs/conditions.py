@@ -63,10 +63,12 @@ def truth_of(value: object) -> bool | None:
 
 def _number(value: Any) -> float | int | None:
     """The value as a number, or None. Integers stay integers: a float would round a long id."""
-    for kind in (int, float) if isinstance(value, str) else ():
+    if not isinstance(value, str):
+        return value if hasattr(value, "__float__") else None
+    for kind in (int, float):
         try:
             number = kind(value)
         except ValueError:
             continue
         return number if kind is int or math.isfinite(number) else None
-    return value if hasattr(value, "__float__") else None
+    return None

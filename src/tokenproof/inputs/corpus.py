@@ -97,12 +97,9 @@ class Corpus:
         """Read the validation documents, so that their copies are left out of training."""
         numbers = [number for number, each in enumerate(self.inputs) if each.split == "val"]
         segments: list[Segment] = [self._local[n] for n in numbers if n in self._local]
-        files = (
-            Span(self._files[n], n, 0, self._files[n].size or 0)
-            for n in numbers
-            if n in self._files
-        )
-        segments += [FileSegment([span]) for span in files]
+        for number in numbers:
+            if file := self._files.get(number):
+                segments.append(FileSegment([Span(file, number, 0, file.size or 0)]))
         keys: set[bytes] = set()
         for chunk in chain.from_iterable(segment.chunks(self.reader) for segment in segments):
             if not (parsed := chunk.parse(self.reader)).fragment:

@@ -52,7 +52,7 @@ class Header(NamedTuple):
 
 def find_header(head: bytes, options: ReadOptions, tabs: bool = False) -> Header:
     """The first line that names the text column under some separator, or BadRecord."""
-    lines, wanted = _head_lines(head), options.wanted_fields
+    lines = io.StringIO(head.decode(errors="replace"), newline="").readlines()
     separators = "\t" if tabs else _SEPARATORS
     failure = BadRecord("missing-field", "There is no header row.")
     widest, titles = 0, 0
@@ -67,7 +67,7 @@ def find_header(head: bytes, options: ReadOptions, tabs: bool = False) -> Header
                     break
                 return _header_of_any_names(lines[number:], separators, number)
             try:
-                [name] = first_path(dict.fromkeys(names), wanted)
+                [name] = first_path(dict.fromkeys(names), options.wanted_fields)
             except BadRecord as bad:
                 if len(names) > widest and (widest <= 1 and titles < 3):
                     widest, failure = len(names), bad
@@ -203,10 +203,6 @@ def _header(head: bytes, kind: str, options: ReadOptions) -> Header:
         raise Unreadable(bad.code, bad.cause, hint) from None
     # A single column shows no separator, so the file's kind decides.
     return header._replace(separator="\t") if len(header.names) == 1 and kind != "csv" else header
-
-
-def _head_lines(head: bytes) -> list[str]:
-    return io.StringIO(head.decode(errors="replace"), newline="").readlines()
 
 
 def _is_empty(row: list[str], header: Header) -> bool:

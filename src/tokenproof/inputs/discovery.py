@@ -197,9 +197,8 @@ class Discovery:
     def _add_found(self, path: AnyPath, folder: _Folder, listing: Listing) -> None:
         inner, selection = name_within(folder.root, path), folder.selection
         finished = finished_name(inner)
-        if finished and not any(
-            finished_name(each) for each in (folder.pattern, *selection.include)
-        ):
+        globs = (folder.pattern, *selection.include)
+        if finished and not any(map(finished_name, globs)):
             if not selection.include or any(matches(each, finished) for each in selection.include):
                 listing.leftovers[path] = printable(inner)
             return
@@ -258,14 +257,17 @@ class Discovery:
         else:
             reason = "no regular file"
         if not path.name.startswith(".tokenproof"):
-            listing.left_out[printable(path) + "/" * is_folder] = reason
+            slash = "/" if is_folder else ""
+            listing.left_out[printable(path) + slash] = reason
         return True
 
     def _remote_files(
         self, folder: _Folder, root: RemotePath, listing: Listing
     ) -> Iterator[RemotePath]:
         tops = root.glob(folder.pattern) if folder.pattern else [root]
-        found = {file for top in tops for file in ([top] if top.known else top.files_below())}
+        found: set[RemotePath] = set()
+        for top in tops:
+            found.update([top] if top.known else top.files_below())
         with_manifest = [file.parent for file in found if file.name == "manifest.json"]
         outputs = [*filter(self._is_output, with_manifest), self._output]
         prefixes = tuple(f"{output}/" for output in outputs if output != root)

@@ -113,7 +113,9 @@ def _unfinished(own: Listing) -> Iterator[Question]:
         if is_whole and path.suffix != ".aria2":
             own.left_out[printable(path)] = "left by a download that has finished"
         else:
-            unfinished += [inner, *filter(None, [finished_name(inner)] * is_whole)]
+            unfinished.append(inner)
+            if is_whole and (finished := finished_name(inner)):
+                unfinished.append(finished)
     if unfinished:
         cause = f"A download has not finished: {listing(dict.fromkeys(unfinished), 4)}."
         yield Question("download-unfinished", cause, own.name, unfinished, "Or let it finish.")
@@ -205,17 +207,15 @@ def _without_copies(own: Listing, are_records: bool, takes_all: bool) -> Iterato
     twins = {}
     for file in files:
         plain = without_compression(file.name)
-        stem = os.path.splitext(plain.rstrip("~"))[0] if are_records else ""
-        names = (
-            plain,
-            plain.rstrip("~") if are_records else "",
-            stem if holds_records(stem) else "",
-        )
-        twin = next(
-            (by_name[name] for name in names if name in by_name and name != file.name), None
-        )
-        if twin:
-            twins[file.name] = twin
+        names = [plain]
+        if are_records:
+            names.append(plain.rstrip("~"))
+            if holds_records(stem := os.path.splitext(names[-1])[0]):
+                names.append(stem)
+        for name in names:
+            if name in by_name and name != file.name:
+                twins[file.name] = by_name[name]
+                break
     groups = [[twin, by_name[name]] for name, twin in twins.items()]
     if are_records:
         groups += _grouped(files, lambda file: file.size)
@@ -312,7 +312,9 @@ def _globs_for(unwanted: Iterable[str], wanted: list[str]) -> list[str]:
         candidates = [f"*{named.word}*"] if named else []
         candidates.append(f"*{glob.escape(suffix)}")
         candidates += ["/".join(parts[:depth]) + "/*" for depth in range(1, len(parts))]
-        for each in candidates if len(too_wide) < _MOST_GLOBS_TRIED else ():
+        if len(too_wide) >= _MOST_GLOBS_TRIED:
+            candidates = []
+        for each in candidates:
             if each in too_wide or not matches(each, path):
                 continue
             if not any(matches(each, other) for other in wanted):
@@ -322,7 +324,7 @@ def _globs_for(unwanted: Iterable[str], wanted: list[str]) -> list[str]:
         else:
             # Without a slash, a glob would match that name at any depth.
             is_common = "/" not in path and any(other.endswith(f"/{path}") for other in wanted)
-            chosen.append("/" * is_common + glob.escape(path))
+            chosen.append(glob.escape(f"/{path}" if is_common else path))
     return chosen
 
 

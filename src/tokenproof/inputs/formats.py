@@ -70,7 +70,7 @@ def columnar_format(head: bytes, name: str, compressed: bool) -> str | None:
             raise _refusal(f"This is {kind}, not text.", "Extract or fetch its text first.")
     if compression.compression_of(head):
         raise _refusal("The file is compressed twice.", "Decompress it once.")
-    if claimed := _COLUMNAR_SUFFIXES.get(_suffix(name)):
+    if claimed := _COLUMNAR_SUFFIXES.get(suffix_of(name)):
         raise damaged(f"The file does not begin as {claimed} does.")
     # Browsers may unpack a download but keep its name, so readable text under such a name is fine.
     is_damaged = len(head) < 10 or _CONTROL.search(head, 0, 16)
@@ -108,7 +108,7 @@ def first_line_of(head: bytes) -> bytes:
 
 def token_file_doubt(raw_head: bytes, name: str, hint: str = _BINARY_HINT) -> Finding | None:
     """Detect a file of byte tokens. It looks like text, except for its 0xFF delimiters."""
-    if _suffix(name) in _TOKEN_SUFFIXES and b"\xff" in raw_head[2:]:
+    if suffix_of(name) in _TOKEN_SUFFIXES and b"\xff" in raw_head[2:]:
         return doubt(
             ambiguities.BINARY, "This is a token file or other binary data, not text.", hint
         )
@@ -137,12 +137,12 @@ def json_doubt(head: bytes) -> Finding | None:
 
 
 def format_by_name(name: str) -> str | None:
-    suffix = _suffix(name)
+    suffix = suffix_of(name)
     return _BY_SUFFIX.get(suffix) or _COLUMNAR_SUFFIXES.get(suffix)
 
 
 def is_columnar(name: str) -> bool:
-    return _suffix(name) in _COLUMNAR_SUFFIXES
+    return suffix_of(name) in _COLUMNAR_SUFFIXES
 
 
 def holds_records(name: str) -> bool:
@@ -151,7 +151,7 @@ def holds_records(name: str) -> bool:
 
 def text_format(head: bytes, name: str, options: ReadOptions) -> str:
     """One of jsonl, json-values, csv, tsv, tsv-unquoted and text. `head` is UTF-8."""
-    kind = options.input_format or _BY_SUFFIX.get(_suffix(name)) or _sniffed(head, options)
+    kind = options.input_format or _BY_SUFFIX.get(suffix_of(name)) or _sniffed(head, options)
     if kind != "json":
         return kind
     return "json-values" if _spans_lines(head, options) else "jsonl"
@@ -161,7 +161,7 @@ def has_only_cr(head: bytes) -> bool:
     return b"\r" in head[:-1] and b"\n" not in head
 
 
-def _suffix(name: str) -> str:
+def suffix_of(name: str) -> str:
     return os.path.splitext(compression.without_compression(name).lower())[1]
 
 

@@ -3,9 +3,8 @@
 import os
 
 from tokenproof.base.splits import NamedSplit, split_named, topic_of
-from tokenproof.inputs.compression import without_compression
 from tokenproof.inputs.discovery import Listing
-from tokenproof.inputs.formats import holds_records
+from tokenproof.inputs.formats import holds_records, suffix_of
 from tokenproof.inputs.input import Input
 from tokenproof.inputs.selection import matches
 
@@ -44,7 +43,7 @@ def of_another_split(own: Listing, include: list[str]) -> list[Input]:
         assert word
         if not file.is_text and (own.name or holds_records(file.name)):
             return True
-        is_data = _suffix(file) in ("", ".txt") or holds_records(file.name)
+        is_data = suffix_of(file.name) in ("", ".txt") or holds_records(file.name)
         if _kind(file, word) in counterparts:
             return is_data or is_all_split
         if counterparts or len(lone) != 1 or not is_data:
@@ -57,11 +56,7 @@ def of_another_split(own: Listing, include: list[str]) -> list[Input]:
 
 def _kind(file: Input, word: NamedSplit) -> tuple[tuple[str, ...], str]:
     """What a file has in common with its counterpart in another split."""
-    return word.topic, "records" if holds_records(file.name) else _suffix(file)
-
-
-def _suffix(file: Input) -> str:
-    return os.path.splitext(without_compression(file.base_name))[1].lower()
+    return word.topic, "records" if holds_records(file.name) else suffix_of(file.name)
 
 
 def _bytes(files: list[Input]) -> int:

@@ -43,11 +43,10 @@ class JsonLinesBlock:
         lines = io.BytesIO(self.data).readlines()
         decode = _first_choice_decoder(options.wanted_fields[0]).decode
         try:
-            batch = (
-                _parse_one_by_one(lines, options)
-                if options.id_fields or options.wants_lines or options.reads_records
-                else ParsedBlock([decode(line).text for line in lines])
-            )
+            if options.id_fields or options.wants_lines or options.reads_records:
+                batch = _parse_one_by_one(lines, options)
+            else:
+                batch = ParsedBlock([decode(line).text for line in lines])
         except _REFUSED:
             batch = _parse_one_by_one(lines, options)
         batch.tally.lines = len(lines)

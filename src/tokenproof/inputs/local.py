@@ -43,11 +43,8 @@ class DocumentDigest:
             self._bad_records += len(tally.rejections)
             return
         if tally.fragment == "first":
-            self._before_document, self._is_bad, self._is_dropped = (
-                self._digest.copy(),
-                False,
-                False,
-            )
+            self._before_document = self._digest.copy()
+            self._is_bad = self._is_dropped = False
         self._is_bad |= bool(tally.rejections)
         self._is_dropped |= not batch.records
         self._digest.update("".join(batch.records).encode())

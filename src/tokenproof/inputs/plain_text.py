@@ -40,11 +40,10 @@ class TextBlock:
         boundaries = _Boundaries(options)
         documents = boundaries.documents(self.data, self.fragment)
         try:
-            batch = (
-                self._parse_one_by_one(documents, options)
-                if options.wants_lines
-                else ParsedBlock([document.decode() for document in documents], self.fragment)
-            )
+            if options.wants_lines:
+                batch = self._parse_one_by_one(documents, options)
+            else:
+                batch = ParsedBlock([document.decode() for document in documents], self.fragment)
         except UnicodeDecodeError:
             batch = self._parse_one_by_one(documents, options)
         batch.tally.form = "separated" if boundaries.is_in(self.data) else "plain"

@@ -91,10 +91,11 @@ class Reader:
         if whole.input.is_sequential or whole.input.is_text or compression_of(head):
             return stream
         try:
-            if kind := columnar_format(head, name, compressed=False):
-                return (
-                    self._row_group_spans(file, whole, span_bytes) if kind == "parquet" else stream
-                )
+            kind = columnar_format(head, name, compressed=False)
+            if kind == "parquet":
+                return self._row_group_spans(file, whole, span_bytes)
+            if kind:
+                return stream
         except Unreadable:
             return stream  # Reading it reports the fault, in input order.
         encoding, mark = encoding_of(head, self.options.encoding)
@@ -178,6 +179,7 @@ class Reader:
                 start, stop = int(before * scale), int((before + held) * scale)
                 is_stream = held > _BLOCKS_IN_ROW_GROUP * self.block_bytes
                 groups = range(first, group + 1)
-                spans.append(Span(whole.input, whole.number, start, stop, None, groups, is_stream))
+                span = Span(whole.input, whole.number, start, stop)
+                spans.append(replace(span, row_groups=groups, is_stream=is_stream))
                 first, before, held = group + 1, before + held, 0
         return spans

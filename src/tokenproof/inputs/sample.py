@@ -47,9 +47,11 @@ def read_documents(
         chunks = corpus.read(ledger)
         for text, fragment in ((text, each.fragment) for each in chunks for text in each.records):
             is_new = fragment in (None, "first")
-            if is_cut := (is_new and len(documents) == limit) or bool(room and size >= room):
+            is_cut = (is_new and len(documents) == limit) or bool(room and size >= room)
+            if is_cut:
                 break
-            documents += [[]] * is_new
+            if is_new:
+                documents.append([])
             documents[-1].append(text)
             size += len(text)
     if not is_cut:

@@ -80,7 +80,7 @@ class DiskFolder(OutputFolder[Path]):
                     self._remove_work()
             # The last shard to leave clears up, whether or not it wrote the manifest.
             elif _lock(self._locks[0], fcntl.LOCK_EX | fcntl.LOCK_NB) and (
-                self._is_whole or self._was_replaced()
+                self._is_whole or self._has_new_manifest()
             ):
                 self._remove_work()
         finally:
@@ -95,9 +95,9 @@ class DiskFolder(OutputFolder[Path]):
             shutil.rmtree(other, ignore_errors=True)
         for name in (workspace.results.name, workspace.shards.name, OUTPUTS):
             (self.work / job / name).mkdir(parents=True, exist_ok=True)
-        # In a job array, a temporary file may be one that another shard is writing.
-        for path in [] if self._shard else list(self.work.rglob("*.tmp")):
-            path.unlink(missing_ok=True)
+        if not self._shard:  # In a job array, another shard may be writing a temporary file.
+            for path in list(self.work.rglob("*.tmp")):
+                path.unlink(missing_ok=True)
         return workspace
 
     def await_turn_to_finish(self) -> None:
@@ -134,9 +134,6 @@ class DiskFolder(OutputFolder[Path]):
         staged[FILENAME].replace(self.path / FILENAME)
         sync_folder(self.path)
         self.mark_whole()
-
-    def _was_replaced(self) -> bool:
-        return self._manifest_stamp() not in (None, self._manifest_at_start)
 
     def _names(self) -> Iterable[str]:
         paths = (path for depth in ("*", "*/*", "*/*/*") for path in self.path.glob(depth))

@@ -102,8 +102,7 @@ class OutputFolder(ABC, Generic[Place]):
 
     def new_manifest(self) -> Manifest | None:
         """One that another run has written since this one began."""
-        is_new = self._manifest_stamp() not in (None, self._manifest_at_start)
-        return self.manifest() if is_new else None
+        return self.manifest() if self._has_new_manifest() else None
 
     def require_no_foreign_files(self) -> None:
         names = sorted(self._names())
@@ -129,6 +128,9 @@ class OutputFolder(ABC, Generic[Place]):
 
     def _writes(self, name: str) -> bool:
         return name == FILENAME or self._owns(name)
+
+    def _has_new_manifest(self) -> bool:
+        return self._manifest_stamp() not in (None, self._manifest_at_start)
 
     def _manifest_stamp(self) -> object:
         return file_stamps([self.path / FILENAME])[0]

@@ -100,15 +100,11 @@ def _changed_settings(old: Manifest, recipe: Recipe) -> list[str]:
     changes += older.outdated_files(old)
     recorded, kind = old.tokenizer or old.model, "model" if old.model else "tokenizer"
     before, now = (each.name if each else "bytes" for each in (recorded, artifact))
-    if (recorded and recorded.sha256) != (artifact and artifact.sha256):
-        same_name = f"the {kind} {now} has changed"
-        return [
-            same_name
-            if before == now
-            else Hint("{} was {}, is {}", subject(f"--{kind}"), before, now),
-            *changes,
-        ]
-    return changes
+    if (recorded and recorded.sha256) == (artifact and artifact.sha256):
+        return changes
+    if before == now:
+        return [f"the {kind} {now} has changed", *changes]
+    return [Hint("{} was {}, is {}", subject(f"--{kind}"), before, now), *changes]
 
 
 def _changed_inputs(old: Manifest, corpus: Corpus) -> list[str]:
@@ -120,18 +116,16 @@ def _changed_inputs(old: Manifest, corpus: Corpus) -> list[str]:
     entries = [entry for entry in old.inputs if entry.name not in idle]
     before = [(entry.split, entry.name) for entry in entries]
     if before != now:
-        added, removed = set(now) - set(before), set(before) - set(now)
-        return [
-            f"{verb} {listing(sorted(name for _, name in names))}"
-            for verb, names in (
-                ("new inputs:", added),
-                (
-                    "inputs that are no longer given, or are left out:",
-                    removed,
-                ),
-            )
+        differences = {
+            "new inputs:": set(now) - set(before),
+            "inputs that are no longer given, or are left out:": set(before) - set(now),
+        }
+        changes = [
+            f"{label} {listing(sorted(name for _, name in names))}"
+            for label, names in differences.items()
             if names
-        ] or ["the inputs are in another order or number"]
+        ]
+        return changes or ["the inputs are in another order or number"]
     resized = [
         each.name
         for entry, each in zip(entries, corpus.inputs, strict=True)

@@ -122,8 +122,9 @@ class JobArray:
         segments = [entry.segment for entry in self.plan[: first + 1]]
         *earlier, start = (each for each in segments if isinstance(each, FileSegment))
         spans = [s for each in earlier for s in each.spans if s.number == start.spans[0].number]
-        for chunk in FileSegment(spans).chunks(self.corpus.reader) if spans else ():
-            yield chunk.parse(self.corpus.reader)
+        if spans:
+            for chunk in FileSegment(spans).chunks(self.corpus.reader):
+                yield chunk.parse(self.corpus.reader)
 
     def _path(self, number: int) -> AnyPath:
         return self.workspace.shards / f"{number}-of-{self.shard.total}.{self.workspace.corpus}"

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokenproof.base.splits import is_held_out
 from tokenproof.base.storage.paths import AnyPath
 from tokenproof.inputs.corpus import Corpus
-from tokenproof.jobs.manifest import InputEntry, Manifest
+from tokenproof.jobs.manifest import REJECTED, InputEntry, Manifest
 
 _SPLIT_WORDS_OF_0_2 = {"train": "train", "test": "test"}
 _SPLIT_WORDS_OF_0_2 |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
@@ -40,7 +40,7 @@ def changed_outputs(old: Manifest, new: Manifest) -> list[str]:
         return []
     hashes = {entry.name: entry.sha256 for entry in new.outputs}
     # Messages in rejected.jsonl may change between releases, so it is not compared.
-    outputs = (entry for entry in old.outputs if entry.name != "rejected.jsonl")
+    outputs = (entry for entry in old.outputs if entry.name != REJECTED)
     changed = [entry.name for entry in outputs if entry.sha256 != hashes.get(entry.name)]
     return [f"{old.written_by} made it, and today's rules give another {n}" for n in changed[:1]]
 

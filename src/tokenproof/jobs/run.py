@@ -182,7 +182,8 @@ def find_inputs(
 def earlier_settings(output: AnyPath, also_finished: bool) -> dict[str, Any]:
     """The settings of a folder's unfinished job, or else of its finished one, or else {}."""
     with system_errors(output):
-        for job in (output / WORK).iterdir() if (output / WORK).is_dir() else ():
+        jobs = (output / WORK).iterdir() if (output / WORK).is_dir() else ()
+        for job in jobs:
             if job.is_dir() and (kept := read_if_there(job / _SETTINGS)):
                 with suppress(ValueError):
                     return msgspec.json.decode(kept, type=dict[str, Any])

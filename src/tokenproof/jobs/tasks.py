@@ -68,8 +68,10 @@ def answers(
     do: Callable[[Task], Answer], reader: Reader, work: Task | PlanEntry
 ) -> Iterator[Answer]:
     """Do a task, or the tasks of a plan's entry up to the first that ends the job."""
-    for task in [work] if isinstance(work, Task) else work.tasks(reader):
-        yield (answer := do(task))
+    tasks = [work] if isinstance(work, Task) else work.tasks(reader)
+    for task in tasks:
+        answer = do(task)
+        yield answer
         if answer.is_fatal(reader.options.on_error):
             return
 
@@ -90,7 +92,11 @@ def start_workers(
     workers = executor.pool_size(most, gpu)
     # A stream can be read by one worker, which then returns all its answers at once. Or this
     # process reads it and hands out its chunks, which keeps all workers busy on the last streams.
-    streams_here = 0 if executor.cluster else None if large_answers or workers == 1 else workers
+    streams_here: int | None = workers
+    if executor.cluster:
+        streams_here = 0
+    elif large_answers or workers == 1:
+        streams_here = None
     with executor.pool(partial(_all_answers, do, reader), most, gpu) as pool:
         yield lambda plan: chain.from_iterable(pool.map(_work(plan, reader, streams_here)))
 

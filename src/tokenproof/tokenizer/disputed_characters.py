@@ -22,9 +22,9 @@ from tokenproof.tokenizer.tokenizer_file import TokenizerFile
 _UNTRIED, _DOUBTFUL, _AGREED = range(3)
 # The character stands at each underscore: beside letters of both cases, digits, punctuation,
 # spaces, line breaks and itself, and before and inside contractions.
-_COMPANY = "aa_aa AA_AA aa_AA AA_aa 1_1 .._.. _'s aa'_a  _  \n_\n\n____"
+_CONTEXTS = "aa_aa AA_AA aa_AA AA_aa 1_1 .._.. _'s aa'_a  _  \n_\n\n____"
 # Marks of the lowest and the highest combining class, and an accent that composes with the letter.
-_COMPANY_OF_MARKS = " _\u0334 \u0345_ a_\u0301"
+_CONTEXTS_OF_MARKS = " _\u0334 \u0345_ a_\u0301"
 # The basic Chinese characters and Hangul syllables are plain letters in every Unicode version, so
 # one is tested for each block. They are most of the distinct characters in a large corpus.
 _UNIFORM_BLOCKS = (range(0x4E00, 0x9FA6), range(0xAC00, 0xD7A4))
@@ -41,13 +41,13 @@ def revealing_pair(file: TokenizerFile, load_engine: LoadEngine) -> tuple[Engine
 
 def _with_revealing_vocabulary(file: TokenizerFile) -> TokenizerFile:
     """The same normalizer and splitting, with merges that show where the text was cut."""
-    company = sorted(set(_COMPANY.encode()))
+    neighbours = sorted(set(_CONTEXTS.encode()))
     leading, trailing = range(0xC2, 0xF5), range(0x80, 0xC0)
     pairs = [
-        *product(company, leading),
-        *product(trailing, [*company, *leading]),
-        *product(company, range(0x80)),
-        *product(range(0x80), company),
+        *product(neighbours, leading),
+        *product(trailing, [*neighbours, *leading]),
+        *product(neighbours, range(0x80)),
+        *product(range(0x80), neighbours),
     ]
     merged = list(dict.fromkeys(spelt(bytes(pair)) for pair in pairs))
     vocabulary = {token: n for n, token in enumerate([*spelt(bytes(range(256))), *merged])}
@@ -58,7 +58,7 @@ def _with_revealing_vocabulary(file: TokenizerFile) -> TokenizerFile:
 class CharacterJudge:
     def __init__(self, pair: tuple[Engine, Engine], normalizes: bool) -> None:
         self._sides = pair
-        self._company = _COMPANY + _COMPANY_OF_MARKS * normalizes
+        self._contexts = _CONTEXTS + _CONTEXTS_OF_MARKS if normalizes else _CONTEXTS
         self._verdicts = np.zeros(sys.maxunicode + 1, np.uint8)
         self._settle([*range(0x80), *(block[0] for block in _UNIFORM_BLOCKS)])
         for block in _UNIFORM_BLOCKS:
@@ -75,7 +75,7 @@ class CharacterJudge:
         return self._ascii + _characters(codes[self._verdicts[codes] == _DOUBTFUL])
 
     def _settle(self, codes: list[int]) -> None:
-        texts = [self._company.replace("_", chr(code)) for code in codes]
+        texts = [self._contexts.replace("_", chr(code)) for code in codes]
         ours, theirs = (try_encode(side, texts) for side in self._sides)
         self._verdicts[codes] = _AGREED if ours and theirs else _DOUBTFUL
         if ours and theirs and not all(map(np.array_equal, ours, theirs)):

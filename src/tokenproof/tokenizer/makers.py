@@ -236,14 +236,14 @@ class FromTekken(FromMaker):
         return ids
 
     def _encode_parsing(self, texts: list[str]) -> list[list[int]]:
-        return [
-            [
-                number
-                for place, part in enumerate(self._special_text.split(text))
-                for number in ([self._special_ids[part]] if place % 2 else self.encode_plain(part))
-            ]
-            for text in texts
-        ]
+        return list(map(self._encode_with_special, texts))
+
+    def _encode_with_special(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for place, part in enumerate(self._special_text.split(text)):
+            is_special = place % 2 == 1
+            ids += [self._special_ids[part]] if is_special else self.encode_plain(part)
+        return ids
 
 
 def open_sentencepiece(name: str, path: Path, data: bytes) -> FromSentencePiece:

@@ -97,9 +97,9 @@ class Proof:
 
     def _encode(self, texts: list[str]) -> Encoded:
         doubtful = self._doubtful(texts)
-        safe = (
-            ["" if n in doubtful else text for n, text in enumerate(texts)] if doubtful else texts
-        )
+        safe = texts
+        if doubtful:
+            safe = ["" if n in doubtful else text for n, text in enumerate(texts)]
         encoded = self._try(safe)
         if encoded is not None and not doubtful:
             return encoded

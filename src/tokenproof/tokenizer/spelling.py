@@ -21,7 +21,7 @@ def token_bytes(tokenizer: Tokenizer) -> list[bytes] | None:
     tokens = [tokenizer.id_to_token(number) or "" for number in probe]
     expected = re.findall(r"\w+", tokenizer.decode(probe))
     # Byte-level comes last, since it also reads SentencePiece's tokens right if they are ASCII.
-    for spell in (_sentencepiece_bytes, _wordpiece_bytes, byte_level.bytes_of):
+    for spell in (sentencepiece_bytes, _wordpiece_bytes, byte_level.bytes_of):
         text = b"".join(map(spell, tokens)).decode(errors="replace")
         if re.findall(r"\w+", text) == expected:
             spelt = {n: spell(token) for token, n in tokenizer.vocabulary.items()}
@@ -58,10 +58,10 @@ def spelt_text(tokens: list[str], is_byte_level: bool) -> str:
 
 
 def _plain_bytes(token: str) -> bytes:
-    return _sentencepiece_bytes(token.removeprefix("##").removesuffix("</w>"))
+    return sentencepiece_bytes(token.removeprefix("##").removesuffix("</w>"))
 
 
-def _sentencepiece_bytes(token: str) -> bytes:
+def sentencepiece_bytes(token: str) -> bytes:
     if found := _BYTE_TOKEN.fullmatch(token):
         return bytes.fromhex(found[1])
     return token.replace("▁", " ").encode()

@@ -57,9 +57,10 @@ def _attempts(source: str, contexts: list[dict[str, Any]]) -> list[Rendered]:
     template, rendered = Template(source), []
     for context in contexts:
         try:
-            if len((text := template.render(context)).encode(errors="replace")) > _MOST_BYTES:
+            data = template.render(context).encode(errors="replace")
+            if len(data) > _MOST_BYTES:
                 raise Refused("it makes more than 1 MB of a short conversation")
-            rendered.append(Rendered(text.encode(errors="replace").decode()))
+            rendered.append(Rendered(data.decode()))
         except Refused as refusal:
             rendered.append(Rendered(None, str(refusal)))
     return rendered

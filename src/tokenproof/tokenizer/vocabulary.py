@@ -140,11 +140,8 @@ def _declared_end(file: TokenizerFile, tokenizer: Tokenizer) -> int:
 
 def literal_id(eot: str | int) -> int | None:
     text = str(eot)
-    return (
-        int(text)
-        if text.isascii() and text.removeprefix("-").isdigit() and len(text) < 20
-        else None
-    )
+    is_number = text.isascii() and text.removeprefix("-").isdigit() and len(text) < 20
+    return int(text) if is_number else None
 
 
 def _special_listing(file: TokenizerFile) -> str:

@@ -41,14 +41,13 @@ def release_pages(mapped: NDArray[Any], offset: int) -> None:
 
 def has_shrunk(path: AnyPath, stamp: tuple[int, ...]) -> bool:
     """Whether a mapped file was cut in place. Reading it would then give zeros, or a crash."""
+    if not isinstance(path, Path):
+        return False
     try:
-        return (
-            isinstance(path, Path)
-            and (now := os.stat(path)).st_ino == stamp[2]
-            and now.st_size < stamp[0]
-        )
+        now = os.stat(path)
     except FileNotFoundError:  # A mapping stays valid after its file is deleted.
         return False
+    return now.st_ino == stamp[2] and now.st_size < stamp[0]
 
 
 def cut_after_opening(path: AnyPath) -> Damaged:
@@ -69,18 +68,12 @@ def _map(descriptor: int, size: int) -> memoryview:
 
 @cache
 def _c_library() -> ctypes.CDLL:
-    library, number = ctypes.CDLL(None, use_errno=True), ctypes.c_int
-    library.mmap.restype = ctypes.c_void_p
-    library.mmap.argtypes = [
-        ctypes.c_void_p,
-        ctypes.c_size_t,
-        number,
-        number,
-        number,
-        ctypes.c_int64,
-    ]
-    library.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    library.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, number]
+    library = ctypes.CDLL(None, use_errno=True)
+    pointer, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    library.mmap.restype = pointer
+    library.mmap.argtypes = [pointer, size, number, number, number, ctypes.c_int64]
+    library.munmap.argtypes = [pointer, size]
+    library.madvise.argtypes = [pointer, size, number]
     return library
 
 

@@ -103,10 +103,8 @@ class FsspecStore:
         found = _HUB_REPOSITORY.fullmatch(url)
         if not found or re.fullmatch("[0-9a-f]{40}", found["revision"] or ""):
             return url
-        kind, revision = (
-            (found["kind"] or "models")[:-1],
-            found["revision"] and unquote(found["revision"]),
-        )
+        kind = (found["kind"] or "models").removesuffix("s")
+        revision = found["revision"] and unquote(found["revision"])
         with self._translating(url):
             commit = HfApi().repo_info(found["name"], repo_type=kind, revision=revision).sha
         return f"{url[: found.end('name')]}@{commit}{found['path'] or ''}"

@@ -95,7 +95,8 @@ def stamp_of(status: os.stat_result | Status) -> tuple[int, ...]:
 
 def file_info(path: AnyPath) -> FileInfo:
     if isinstance(path, RemotePath):
-        known = (path := path.looked_up()).stat()
+        path = path.looked_up()
+        known = path.stat()
         size = known.st_size if known.st_size >= 0 else None
         url = str(path) if known.st_mtime_ns else None
         return FileInfo(path, size, stamp_of(known), url, known.is_sequential)
@@ -148,7 +149,8 @@ def file_stamps(paths: Sequence[AnyPath]) -> list[tuple[int, ...] | None]:
     def stamp(path: AnyPath) -> tuple[int, ...] | None:
         with suppress(FileNotFoundError, NotADirectoryError):
             if isinstance(path, Path):
-                return stamp_of(found) if stat.S_ISREG((found := path.stat()).st_mode) else None
+                found = path.stat()
+                return stamp_of(found) if stat.S_ISREG(found.st_mode) else None
             status = listed.get(path.url) or path.status()
             return status and stamp_of(status)
         return None

@@ -127,12 +127,9 @@ class RemotePath:
             return "file"
         # Web servers answer for a folder with a page, or not at all; ours have a manifest.
         may_be_ours = self.scheme in WEB and self.name != _WHOLE_OUTPUT_SIGN and "?" not in self.url
+        has_extension = self.suffix[1:].isalpha()
         try:
-            if (
-                may_be_ours
-                and not self.suffix[1:].isalpha()
-                and (self / _WHOLE_OUTPUT_SIGN).is_file()
-            ):
+            if may_be_ours and not has_extension and (self / _WHOLE_OUTPUT_SIGN).is_file():
                 return "folder"
             return "folder" if self.status() is None else "file"
         except FileNotFoundError:
@@ -190,10 +187,11 @@ class _RemoteFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         end = self._start + len(self._held)
-        if 0 <= self._size <= self._position or (self._has_ended and self._position >= end):
+        is_past_size = self._size >= 0 and self._position >= self._size
+        if is_past_size or (self._has_ended and self._position >= end):
             return 0
         if not self._start <= self._position < end:
-            self._fetch(len(buffer), in_order=self._position == end > 0)
+            self._fetch(len(buffer), in_order=end > 0 and self._position == end)
         data = memoryview(self._held)[self._position - self._start :][: len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)

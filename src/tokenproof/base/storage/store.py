@@ -80,9 +80,10 @@ def with_retries(
     url: str, request: Callable[[], Result], patience: float | None = None, is_upload: bool = False
 ) -> Result:
     """Retry a request for `patience` seconds. Libraries' messages are hidden: some hold secrets."""
-    attempt, least = 0, _LEAST_UPLOAD_ATTEMPTS if is_upload else 1
+    least_attempts = _LEAST_UPLOAD_ATTEMPTS if is_upload else 1
     patience = PATIENCE_SECONDS if patience is None else patience
-    pause, where, started, asked = 0.1, Where(redacted(url)), time.monotonic(), 0.0
+    where, started = Where(redacted(url)), time.monotonic()
+    attempt, pause, asked = 0, 0.1, 0.0
     while True:
         attempt += 1
         try:
@@ -98,9 +99,8 @@ def with_retries(
                 started = time.monotonic()
             waited, wait = time.monotonic() - started, failure.asked_seconds
             asked += wait
-            if asked > _MOST_ASKED_SECONDS or (
-                waited - asked + wait + pause > patience and attempt >= least
-            ):
+            is_overdue = waited - asked + wait + pause > patience
+            if asked > _MOST_ASKED_SECONDS or (is_overdue and attempt >= least_attempts):
                 cause = f"{failure}; it asks to wait {wait:.0f} s" if wait else failure
                 raise Error(
                     "storage-unreachable",

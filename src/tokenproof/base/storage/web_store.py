@@ -37,10 +37,9 @@ class WebStore:
         size = headers.get("Content-Range" if has_ranges else "Content-Length", "")
         size = size.rpartition("/")[2]
         version = zlib.crc32((headers.get("ETag") or headers.get("Last-Modified", "")).encode())
-        is_known = size.isdecimal()
-        return Status(
-            int(size) if is_known else UNKNOWN_SIZE, version, 0, not (has_ranges and is_known)
-        )
+        if not size.isdecimal():
+            return Status(UNKNOWN_SIZE, version, is_sequential=True)
+        return Status(int(size), version, is_sequential=not has_ranges)
 
     def pinned(self, url: str) -> str:
         return url

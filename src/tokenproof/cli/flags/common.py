@@ -4,6 +4,7 @@ import argparse
 from typing import Any, NoReturn
 
 EXIT_STATUSES = "Exit status: 0 done and no fault, 1 a check found a fault, 2 could not run."
+BARE_DTYPE_HELP = "the type of the ids in a bare file, such as uint16; default: inferred"
 
 
 class UsageError(Exception):
@@ -100,9 +101,5 @@ def add_token_files(parser: Parser) -> None:
         metavar="NAME",
         help="the tokenizer that made the ids: bytes, a hub name or a path",
     )
-    add(
-        "--dtype",
-        metavar="TYPE",
-        help="the type of the ids in a bare file, such as uint16; default: inferred",
-    )
+    add("--dtype", metavar="TYPE", help=BARE_DTYPE_HELP)
     add("--eot", metavar="TOKEN|ID|none", help="the delimiter in files without a manifest")

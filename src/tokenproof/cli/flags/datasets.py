@@ -3,6 +3,7 @@
 import argparse
 
 from tokenproof.cli.flags.common import (
+    BARE_DTYPE_HELP,
     Parser,
     add_allow_cut,
     add_job,
@@ -88,11 +89,7 @@ def add_trace(parser: Parser) -> None:
 
     add = parser.add_argument_group("other tools' files").add_argument
     add("--tokenizer", metavar="NAME", help="the tokenizer that made the ids, to show their text")
-    add(
-        "--dtype",
-        metavar="TYPE",
-        help="the type of the ids in a bare file, such as uint16; default: inferred",
-    )
+    add("--dtype", metavar="TYPE", help=BARE_DTYPE_HELP)
     add("--eot", type=int, metavar="ID", help="the delimiter in files without an index")
 
 
@@ -132,11 +129,7 @@ def add_convert(parser: Parser) -> None:
         metavar="NAME",
         help="the tokenizer that made the ids, to check and record it",
     )
-    add(
-        "--input-dtype",
-        metavar="TYPE",
-        help="the type of the ids in a bare file, such as uint16; default: inferred",
-    )
+    add("--input-dtype", metavar="TYPE", help=BARE_DTYPE_HELP)
     add("--eot", metavar="TOKEN|ID|none", help="their delimiter; default: inferred")
     add_allow_cut(add)
     add_job(parser.add_argument_group("running"))

@@ -70,23 +70,19 @@ class ArrowFileIterator:
             shard_files.count_rows(p) if is_arrow else sum(1 for _ in _json_rows(p)) for p in paths
         ]
         total = sum(sizes)
-        start = (
-            0
-            if self._ran_out
-            else self.row_num
-            if self.row_num <= total
-            else self.row_num % max(1, total)
-        )
+        start = 0 if self._ran_out else self.row_num
+        if start > total:
+            start %= max(1, total)
+        read_examples = _arrow_examples if is_arrow else _json_examples
         self.row_num, self._ran_out, before = start, False, 0
         for path, size in zip(paths, sizes, strict=True):
             first = max(0, start - before)
             first += (state.worker_id - before - first) % state.num_workers
             wanted = range(first, size, state.num_workers)
-            for row, example in (
-                (_arrow_examples if is_arrow else _json_examples)(path, wanted) if wanted else ()
-            ):
-                self.row_num = before + row + 1
-                yield example
+            if wanted:
+                for row, example in read_examples(path, wanted):
+                    self.row_num = before + row + 1
+                    yield example
             before += size
         self.row_num, self._ran_out = total, True
 
@@ -115,11 +111,8 @@ class PreprocessIterator:
         add_tokens: bool = True,
         add_patches: bool = True,
     ) -> None:
-        self.arrow_iterator, self.patcher_args, self.tokenizer_args = (
-            arrow_iterator,
-            patcher_args,
-            tokenizer_args,
-        )
+        self.arrow_iterator = arrow_iterator
+        self.patcher_args, self.tokenizer_args = patcher_args, tokenizer_args
         self.add_tokens, self.add_patches = add_tokens, add_patches
 
     def get_state(self) -> PreprocessIteratorState:
@@ -138,14 +131,11 @@ class PreprocessIterator:
         for example in self.arrow_iterator.create_iter():
             tokens = tokenizer.encode(example.text) if self.add_tokens or patcher else None
             if patcher:
-                stored = (
-                    torch.tensor([example.entropies])
-                    if uses_entropies and example.entropies
-                    else None
-                )
-                example.patch_lengths = patcher.patch(torch.tensor([tokens]), entropies=stored)[0][
-                    0
-                ].tolist()
+                stored = None
+                if uses_entropies and example.entropies:
+                    stored = torch.tensor([example.entropies])
+                lengths, _ = patcher.patch(torch.tensor([tokens]), entropies=stored)
+                example.patch_lengths = lengths[0].tolist()
             if self.add_tokens and tokens is not None:
                 example.tokens, example.mask = tokens, [True] * len(tokens)
             yield example

@@ -1,6 +1,5 @@
 """BLT's byte tokenizer."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,8 +9,7 @@ from tokenproof.base.files import StrPath
 from tokenproof.base.findings import Error, Where
 from tokenproof.compat.blt.strict import Strict
 from tokenproof.prepare.entropy.tokens import BOS, BPE_DELIMITER, EOS, FIRST_BYTE
-
-_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+from tokenproof.tokenizer.spelling import sentencepiece_bytes
 
 
 class BltTokenizer:
@@ -50,18 +48,17 @@ class BltTokenizer:
         else:
             pieces = _pieces(self._splitter, data.decode())
             ids = [t for piece in pieces for t in (BPE_DELIMITER, *(b + FIRST_BYTE for b in piece))]
-        bos, eos = (
-            (self.add_bos if add_bos is None else add_bos),
-            (self.add_eos if add_eos is None else add_eos),
-        )
-        return [BOS] * bos + ids + [EOS] * eos
+        add_bos = self.add_bos if add_bos is None else add_bos
+        add_eos = self.add_eos if add_eos is None else add_eos
+        if add_bos:
+            ids.insert(0, BOS)
+        return [*ids, EOS] if add_eos else ids
 
     def decode(self, tokens: Iterable[int], cut_at_eos: bool = False) -> str:
         ids = list(map(int, tokens))
         ids = ids[: ids.index(EOS)] if cut_at_eos and EOS in ids else ids
-        return bytes(token - FIRST_BYTE for token in ids if token >= FIRST_BYTE).decode(
-            errors="ignore"
-        )
+        data = bytes(token - FIRST_BYTE for token in ids if token >= FIRST_BYTE)
+        return data.decode(errors="ignore")
 
 
 class TokenizerArgs(Strict):
@@ -84,10 +81,6 @@ def _pieces(splitter: Any, text: str) -> list[bytes]:
     pieces = splitter.encode(text, out_type=str)
     first = next((n for n, piece in enumerate(pieces) if piece.strip("▁")), len(pieces))
     pieces = [piece.lstrip("▁") for piece in pieces[first : first + 1]] + pieces[first + 1 :]
-    leading = [b" " * spaces] if (spaces := len(text) - len(text.lstrip(" "))) else []
-    return leading + [
-        bytes.fromhex(byte[1])
-        if (byte := _BYTE_PIECE.fullmatch(piece))
-        else piece.replace("▁", " ").encode()
-        for piece in pieces
-    ]
+    spaces = len(text) - len(text.lstrip(" "))
+    leading = [b" " * spaces] if spaces else []
+    return leading + list(map(sentencepiece_bytes, pieces))

@@ -68,9 +68,8 @@ class ByteDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-defined]
             yield self._tensors(blocks * self.seq_len, device)
 
     def _tensors(self, starts: Positions, device: Any) -> tuple[Any, Any]:
-        x, y = map(
-            torch.from_numpy, batch_of(Drawn(rows_at(self.data, starts, self.seq_len + 1), None))
-        )
+        rows = rows_at(self.data, starts, self.seq_len + 1)
+        x, y = map(torch.from_numpy, batch_of(Drawn(rows, None)))
         return x.to(device), y.to(device)
 
 
@@ -92,6 +91,7 @@ def make_synthetic_bin(path: StrPath, n_bytes: int = 1 << 20, seed: int = 0) -> 
     follows = np.append(False, generator.random(max(0, n_bytes - 1)) < 0.6)[:n_bytes]
     places = np.arange(n_bytes)
     run_starts = np.maximum.accumulate(np.where(follows, 0, places))
-    (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
     np.minimum(255, drawn[run_starts] + places - run_starts).astype(np.uint8).tofile(path)
     return path

@@ -60,10 +60,8 @@ def _splits(settings: Mapping[str, Any]) -> tuple[Any, Any]:
     datasets = require("datasets", "kronllm", "prepare_tinystories")
     name = str(settings["dataset"])
     # Otherwise every load, even of a local folder, is reported to a download counter.
-    counts, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = (
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS,
-        False,
-    )
+    counts = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
         is_saved = os.path.isfile(os.path.join(name, "dataset_dict.json"))
         splits = datasets.load_from_disk(name) if is_saved else datasets.load_dataset(name)
@@ -78,9 +76,8 @@ def _splits(settings: Mapping[str, Any]) -> tuple[Any, Any]:
         if val_name in splits and val_name != train_name:
             return train, _first(splits[val_name], settings.get("max_val_stories", 10_000))
     kept = _stories_kept(train, float(settings.get("val_split", 0.05)))
-    return train.select(range(kept)), train.select(
-        range(kept, len(train)) if kept < len(train) else []
-    )
+    rest = range(kept, len(train)) if kept < len(train) else []
+    return train.select(range(kept)), train.select(rest)
 
 
 def _first(stories: Any, limit: int | None) -> Any:

@@ -45,7 +45,8 @@ def create_pretraining_data(
     inputs: list[Path] = []
     for pattern in input_file.split(","):
         # The original skips a pattern without a match, and takes matches in the disk's order.
-        if not (matches := [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern))):
+        matches = [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern))
+        if not matches:
             raise Error(
                 "input-missing", "No file matches this.", Where(pattern), "Check --input_file."
             )
@@ -154,7 +155,8 @@ def _count_of_shape(path: Path, lengths: dict[str, int]) -> int:
     widths, count = row_shape(BertSettings(**PRESETS["mlperf"] | lengths)).widths, 0  # type: ignore[arg-type]
     for records in read_table(path, "tfrecord"):
         for name, width in widths.items():
-            if (wrong := (found := np.diff(records.column(name).offsets)) != width).any():
+            found = np.diff(records.column(name).offsets)
+            if (wrong := found != width).any():
                 raise Error(
                     "bad-shape",
                     f"The field has {found[wrong][0]} values, not {width}.",

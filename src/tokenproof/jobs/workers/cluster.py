@@ -23,6 +23,7 @@ from tokenproof.base.storage.store import redacted
 from tokenproof.base.version import __version__
 from tokenproof.base.wording import cause_of
 from tokenproof.jobs.workers import cluster_worker
+from tokenproof.jobs.workers.pool import WORKER_DIED_HINT
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -178,14 +179,8 @@ class _RayPool(Generic[Task, Result]):
         try:
             result, error = self._ray.get(task)
         except self._ray.exceptions.RayError as failure:
-            raise Error(
-                "worker-died",
-                f"Ray gave up on a task ({type(failure).__name__}).",
-                hint=Hint(
-                    "Run the same command again, with fewer {--workers} if memory is short. "
-                    "Finished work is kept."
-                ),
-            ) from None
+            cause = f"Ray gave up on a task ({type(failure).__name__})."
+            raise Error("worker-died", cause, hint=WORKER_DIED_HINT) from None
         if error:
             raise error
         return result  # type: ignore[no-any-return]

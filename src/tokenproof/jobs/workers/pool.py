@@ -30,6 +30,9 @@ Result = TypeVar("Result")
 
 _TASKS_AHEAD_PER_WORKER = 3
 _PIPE_BYTES = 1 << 20
+WORKER_DIED_HINT = Hint(
+    "Run the same command again, with fewer {--workers} if memory is short. Finished work is kept."
+)
 
 
 def worker_count(requested: int | None) -> int:
@@ -153,10 +156,7 @@ class _Worker:
             raise Error(
                 "worker-died",
                 "A worker process died; the system may have killed it for lack of memory.",
-                hint=Hint(
-                    "Run the same command again, with fewer {--workers} if memory is short. "
-                    "Finished work is kept."
-                ),
+                hint=WORKER_DIED_HINT,
             ) from None
         if error:
             raise error
