@@ -62,17 +62,17 @@ def load(
     plan = plan_of(path, seq_len)
     if seq_len not in (_SEQ_LEN, *(phase.seq_len for phase in plan.phases)):
         raise bad_argument("Each phase of a plan has its own seq_len.", "Leave this one out.")
-    sources = open_datasets(plan, split, dtype, eot, exclude)
-    if shuffle is True and any(source.is_remote for source in sources):
+    datasets = open_datasets(plan, split, dtype, eot, exclude)
+    if shuffle is True and any(dataset.is_remote for dataset in datasets):
         warnings.warn(_SHUFFLE_IS_SLOW, stacklevel=3)
-    boundaries = boundaries or any(source.split.row_ends is not None for source in sources)
+    boundaries = boundaries or any(dataset.split.row_ends is not None for dataset in datasets)
     if eot is not None and not boundaries and exclude is None:
         message = "eot= did nothing to the batches: it is for boundaries, exclude and sources()."
         warnings.warn(message, stacklevel=3)
     if boundaries:
-        for source in sources:
-            source.require_boundaries()
-    stream = stream_of(plan, sources, seed, shuffle, split or "train", epochs, boundaries)
+        for dataset in datasets:
+            dataset.require_boundaries()
+    stream = stream_of(plan, datasets, seed, shuffle, split or "train", epochs, boundaries)
     steps = Steps(stream, split or "train", epochs, batch_size, rank, world_size)
     return Loader(steps, is_alone_by_default)
 
@@ -136,7 +136,7 @@ class Loader:
     @property
     def datasets(self) -> list[str]:
         """The paths, in order of first mention. `batch.dataset` indexes this list."""
-        return [source.split.dataset for source in self._steps.stream.sources]
+        return [each.split.dataset for each in self._steps.stream.datasets]
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON, and the same on every rank after the same number of steps."""

@@ -69,7 +69,7 @@ def open_datasets(
         parts[-1].require_trainable()
     listed = listed_in(() if exclude is None else exclude, parts)
 
-    sources: list[Samples] = []
+    samples: list[Samples] = []
     remaining = iter(zip(parts, listed, strict=True))
     for number, datasets in enumerate(opened):
         require_distinct(datasets)
@@ -78,10 +78,10 @@ def open_datasets(
         pad_id = next((each.folder.pad_id for each in datasets if each.folder), 0)
         with _about_dataset(plan, number):
             if whole.mask is None:
-                sources.append(TokenSamples(whole, plan.max_seq_len, untrained))
+                samples.append(TokenSamples(whole, plan.max_seq_len, untrained))
             else:
-                sources.append(RowSamples(whole, plan.max_seq_len, untrained, pad_id))
-    return sources
+                samples.append(RowSamples(whole, plan.max_seq_len, untrained, pad_id))
+    return samples
 
 
 def _numbered_through(parts: Sequence[Split], lists: Sequence[Positions]) -> Positions:
@@ -99,18 +99,18 @@ def _about_dataset(plan: Plan, number: int) -> AbstractContextManager[None]:
     return plan.about_data(first)
 
 
-def as_read_by_0_2(source: Samples, wanted: str, boundaries: bool) -> Samples:
+def as_read_by_0_2(dataset: Samples, wanted: str, boundaries: bool) -> Samples:
     """The token files that release 0.2 would have read, to resume a state that it saved."""
-    split = source.split
-    if len(split.parts) > 1 or split.history or split.mask is not None or len(source.untrained):
-        return source
+    split = dataset.split
+    if len(split.parts) > 1 or split.history or split.mask is not None or len(dataset.untrained):
+        return dataset
     path = as_path(split.dataset)
     files = older.files_of_split(files_of_ids(path), wanted, path.is_dir())
     if not files:
-        return source
+        return dataset
     old = read_files(files, Widths(split.ids.dtype))
     old = replace(old, dataset=split.dataset, eot=split.eot)
-    samples = TokenSamples(old, source.seq_len, source.untrained)
+    samples = TokenSamples(old, dataset.seq_len, dataset.untrained)
     if boundaries:
         samples.require_boundaries()
     return samples

@@ -61,8 +61,8 @@ class RowReader:
     early.
     """
 
-    def __init__(self, sources: list[Samples], order: Order, boundaries: bool) -> None:
-        self._sources, self._order, self._boundaries = sources, order, boundaries
+    def __init__(self, datasets: list[Samples], order: Order, boundaries: bool) -> None:
+        self._datasets, self._order, self._boundaries = datasets, order, boundaries
         self._numbers = np.array([member.number for member in order.members])
         self._fetchers: dict[int, Fetcher] = {}
         self._process = os.getpid()
@@ -70,7 +70,7 @@ class RowReader:
         self._coming: tuple[Turns, Callable[[], Drawn]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RowReader, (self._sources, self._order, self._boundaries)
+        return RowReader, (self._datasets, self._order, self._boundaries)
 
     def read(self, wanted: Turns) -> Drawn:
         """The rows of the first step in `wanted`."""
@@ -88,7 +88,7 @@ class RowReader:
         """Read these positions, without reading ahead."""
         owners, samples = self._order.at(positions)
         parts = [
-            (rows, self._sources[owner].draw(samples[rows], self._boundaries))
+            (rows, self._datasets[owner].draw(samples[rows], self._boundaries))
             for owner, rows in grouped(owners)
         ]
         return merged(parts)._replace(datasets=self._numbers[owners])
@@ -105,12 +105,12 @@ class RowReader:
         owners, draws = self._order.draws(turns.positions(self._order))
         waits: list[tuple[Positions, Callable[[], Drawn]]] = []
         for owner, rows in grouped(owners):
-            source, found = self._sources[owner], self._order.samples(owner, draws[rows])
-            if not source.is_remote:
-                waits.append((rows, partial(source.draw, found.samples, self._boundaries)))
+            dataset, found = self._datasets[owner], self._order.samples(owner, draws[rows])
+            if not dataset.is_remote:
+                waits.append((rows, partial(dataset.draw, found.samples, self._boundaries)))
                 continue
             if owner not in self._fetchers:
-                self._fetchers[owner] = Fetcher(source, self._boundaries)
+                self._fetchers[owner] = Fetcher(dataset, self._boundaries)
             is_alone = np.full(len(found.samples), not self._takes_blocks(turns))
             if self._order.has_lanes:  # A sample of another rank's lane is fetched by itself.
                 readers = self._order.readers(owners[rows], draws[rows], turns.ranks)
@@ -131,8 +131,8 @@ class RowReader:
         return is_dense and self._order.shuffle is not True
 
     def _most_steps(self, turns: Turns) -> int:
-        seq_len, files = self._sources[0].seq_len, sum(len(each.files) for each in self._sources)
-        if not any(source.is_remote for source in self._sources):
+        seq_len, files = self._datasets[0].seq_len, sum(len(each.files) for each in self._datasets)
+        if not any(dataset.is_remote for dataset in self._datasets):
             rows = max(_TOKENS_AT_ONCE // seq_len, _ROWS_OF_A_FILE * files)
             rows = min(rows, _MOST_TOKENS_AT_ONCE // seq_len, _MOST_ROWS_AT_ONCE)
             if self._order.has_lanes:  # Dealing out rows looks at those of all ranks.
@@ -152,10 +152,10 @@ class RowReader:
 class Fetcher:
     """Fetches and caches blocks of one remote dataset, on threads of one process."""
 
-    def __init__(self, source: Samples, boundaries: bool) -> None:
-        self._source, self._boundaries = source, boundaries
+    def __init__(self, dataset: Samples, boundaries: bool) -> None:
+        self._dataset, self._boundaries = dataset, boundaries
         self._blocks: OrderedDict[tuple[int, int], Future[Drawn]] = OrderedDict()
-        self._kept, self._block_samples = 0, blocks.units_in_block(source.seq_len)
+        self._kept, self._block_samples = 0, blocks.units_in_block(dataset.seq_len)
         self._threads = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "tokenproof-fetch")
         self.close = weakref.finalize(self, _stop, self._threads, os.getpid())
 
@@ -174,7 +174,7 @@ class Fetcher:
     def _stretch(self, first: int, stop: int) -> Future[Drawn]:
         earlier = self._blocks.pop((first, stop), None)
         future = earlier or self._threads.submit(
-            self._source.draw, np.arange(first, stop), self._boundaries
+            self._dataset.draw, np.arange(first, stop), self._boundaries
         )
         if stop > first + 1:  # A single sample is not needed again.
             self._blocks[first, stop] = future

@@ -15,7 +15,7 @@ def state_of(stream: Stream, position: int, pass_start: int) -> State:
     plan = stream.plan
     phases = phases_read(plan, position)
     # Datasets are numbered as they are first mentioned, so those that were read come first.
-    datasets = 1 + max(max(phase.datasets) for phase in phases)
+    read = 1 + max(max(phase.datasets) for phase in phases)
     is_plain = plan.is_endless and plan.max_seq_len == phases[0].seq_len
     return State(
         position=position,
@@ -24,7 +24,7 @@ def state_of(stream: Stream, position: int, pass_start: int) -> State:
         shuffle=stream.shuffle,
         lanes=stream.lanes if stream.shuffle == "block" else 0,
         seq_len=phases[-1].seq_len,
-        data=[source.identity for source in stream.sources[:datasets]],
+        data=[dataset.identity for dataset in stream.datasets[:read]],
         slots=phases[-1].slots,
         max_seq_len=None if is_plain else plan.max_seq_len,
         phases=None if is_plain else phases,
@@ -33,10 +33,11 @@ def state_of(stream: Stream, position: int, pass_start: int) -> State:
 
 def resumed_stream(stream: Stream, saved: State, split: str) -> Stream:
     """The stream with the saved order. Raises if it would have given other samples so far."""
-    plan, sources = stream.plan, stream.sources
-    read = len(sources) if plan.is_endless else len(saved.data)
-    if not _is_same_data(saved, sources[:read]):
-        sources = [*_as_read_then(saved, sources[:read], split, stream.boundaries), *sources[read:]]
+    plan, datasets = stream.plan, stream.datasets
+    read = len(datasets) if plan.is_endless else len(saved.data)
+    if not _is_same_data(saved, datasets[:read]):
+        old = _as_read_then(saved, datasets[:read], split, stream.boundaries)
+        datasets = [*old, *datasets[read:]]
     require_same_samples(saved, plan)
     room = saved.max_seq_len or saved.seq_len
     for phase in plan.phases:
@@ -46,7 +47,7 @@ def resumed_stream(stream: Stream, saved: State, split: str) -> Stream:
     return replace(
         stream,
         plan=plan,
-        sources=sources,
+        datasets=datasets,
         seed=saved.seed,
         shuffle=saved.shuffle,
         lanes=saved.lanes,
@@ -54,22 +55,22 @@ def resumed_stream(stream: Stream, saved: State, split: str) -> Stream:
 
 
 def _as_read_then(
-    saved: State, sources: list[Samples], split: str, boundaries: bool
+    saved: State, datasets: list[Samples], split: str, boundaries: bool
 ) -> list[Samples]:
     """The datasets as release 0.2 read them. It chose and ordered a split's files differently."""
     old = []
     with suppress(Error):
-        old = [as_read_by_0_2(each, split, boundaries) for each in sources]
+        old = [as_read_by_0_2(each, split, boundaries) for each in datasets]
     if not (old and _is_same_data(saved, old)):
-        raise other_data(saved.data, [source.identity for source in sources])
-    for then, now in zip(old, sources, strict=True):
+        raise other_data(saved.data, [dataset.identity for dataset in datasets])
+    for then, now in zip(old, datasets, strict=True):
         _require_no_held_out_files(then, now)
     return old
 
 
-def _is_same_data(saved: State, sources: list[Samples]) -> bool:
-    pairs = zip(sources, saved.data, strict=False)
-    return len(sources) == len(saved.data) and all(ours.is_same(theirs) for ours, theirs in pairs)
+def _is_same_data(saved: State, datasets: list[Samples]) -> bool:
+    pairs = zip(datasets, saved.data, strict=False)
+    return len(datasets) == len(saved.data) and all(ours.is_same(theirs) for ours, theirs in pairs)
 
 
 def _require_no_held_out_files(old: Samples, now: Samples) -> None:

@@ -48,7 +48,7 @@ class _Run(NamedTuple):
 
 def stream_of(
     plan: Plan,
-    sources: list[Samples],
+    datasets: list[Samples],
     seed: int,
     shuffle: Shuffle,
     split: str,
@@ -58,7 +58,7 @@ def stream_of(
     if epochs is not None and not plan.is_endless:
         raise bad_argument("A plan says itself how long the run is.", "Leave out epochs.")
     is_validation = epochs == 1 and (split != "train" or not shuffle)
-    return Stream(plan, sources, seed, shuffle, blocks.LANES, boundaries, is_validation)
+    return Stream(plan, datasets, seed, shuffle, blocks.LANES, boundaries, is_validation)
 
 
 @dataclass
@@ -185,7 +185,8 @@ class Steps:
         self, stretches: list[tuple[int, Stretch]], findings: list[Finding] | None = None
     ) -> list[dict[str, Any]]:
         """The document list entries for these stretches, each with its row, start and end."""
-        parts, known = [part for source in self.stream.sources for part in source.split.parts], {}
+        parts = [part for dataset in self.stream.datasets for part in dataset.split.parts]
+        known = {}
         for part in parts:
             own = sorted({stretch.document for _, stretch in stretches if stretch.part is part})
             entries = part.entries(own, findings, names_dataset=len(parts) > 1)

@@ -24,7 +24,7 @@ class LaidPhase:
     phase: Phase
     start: int
     end: int
-    sources: list[Samples]
+    datasets: list[Samples]
     order: Order
     reader: RowReader
 
@@ -41,7 +41,7 @@ class Stream:
 
     plan: Plan
     # One for each of the plan's datasets.
-    sources: list[Samples]
+    datasets: list[Samples]
     seed: int
     shuffle: Shuffle
     lanes: int
@@ -54,7 +54,7 @@ class Stream:
 
     @cached_property
     def units(self) -> list[int]:
-        return [len(source.with_seq_len(self.plan.max_seq_len)) for source in self.sources]
+        return [len(dataset.with_seq_len(self.plan.max_seq_len)) for dataset in self.datasets]
 
     def number_at(self, position: int) -> int:
         """The index of the phase that holds this position. Past the end, it is the last phase."""
@@ -71,16 +71,16 @@ class Stream:
         for laid, rows in self.by_phase(positions):
             owners, samples = laid.order.at(positions[rows])
             for owner in set(owners.tolist()):
-                for part in laid.sources[owner].split.parts:
+                for part in laid.datasets[owner].split.parts:
                     part.require_sound_index()
             triples = zip(rows.tolist(), owners.tolist(), samples.tolist(), strict=True)
             for row, owner, sample in triples:
-                found += [(row, stretch) for stretch in laid.sources[owner].stretches(sample)]
+                found += [(row, stretch) for stretch in laid.datasets[owner].stretches(sample)]
         return sorted(found, key=lambda pair: pair[0])
 
     def epochs_at(self, position: int) -> list[float]:
         """How many epochs of each dataset lie before this position."""
-        epochs = [0.0] * len(self.sources)
+        epochs = [0.0] * len(self.datasets)
         for laid in self.phases[: self.number_at(position) + 1]:
             drawn = laid.order.drawn_by(min(position, laid.end)).tolist()
             for member, own in zip(laid.order.members, drawn, strict=True):
@@ -90,12 +90,12 @@ class Stream:
     def _laid_out(self) -> Iterator[LaidPhase]:
         longest = self.plan.max_seq_len
         # How far each dataset has been read, in tokens. A masked row counts as `max_seq_len`.
-        read, start = [0] * len(self.sources), 0
+        read, start = [0] * len(self.datasets), 0
         previous: LaidPhase | None = None
         for number, phase in enumerate(self.plan.phases):
             with self.plan.about_data(number):
-                sources = [self.sources[n].with_seq_len(phase.seq_len) for n in phase.datasets]
-            lengths = [phase.seq_len if each.split.mask is None else longest for each in sources]
+                datasets = [self.datasets[n].with_seq_len(phase.seq_len) for n in phase.datasets]
+            lengths = [phase.seq_len if each.split.mask is None else longest for each in datasets]
             if previous and previous.phase.has_mixture_of(phase):
                 order = previous.order
             else:
@@ -107,8 +107,8 @@ class Stream:
                 order = Order(members, phase.slots, self.seed, self.shuffle, longest, self.lanes)
                 order = replace(order, start=start, covers_all=self.covers_all)
             end = LAST_POSITION if phase.samples is None else start + phase.samples
-            reader = RowReader(sources, order, self.boundaries)
-            previous = LaidPhase(phase, start, end, sources, order, reader)
+            reader = RowReader(datasets, order, self.boundaries)
+            previous = LaidPhase(phase, start, end, datasets, order, reader)
             yield previous
             if phase.samples is not None:
                 drawn = order.drawn_by(end).tolist()

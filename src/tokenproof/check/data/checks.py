@@ -43,7 +43,7 @@ class SplitFindings(NamedTuple):
 
 def check_splits(
     splits: Iterable[Callable[[], Split]],
-    setting: CheckContext,
+    context: CheckContext,
     only: Collection[str] | None = None,
 ) -> SplitFindings:
     """`splits` are functions that open a split, so that a damaged one does not block the others."""
@@ -54,13 +54,13 @@ def check_splits(
             faults = _structure(split)
         except Damaged as damage:
             faults = [damage.finding]
-        if not faults and setting.is_foreign and not split.layout.is_table:
+        if not faults and context.is_foreign and not split.layout.is_table:
             checked.append("width")
             faults = wrong_width(split.ids)
         findings += faults
         if not faults:  # Ids that are misread would fail every other check too.
-            subjects.append(CheckedSplit(split, setting))
-            setting.by_name[split.name] = subjects[-1]
+            subjects.append(CheckedSplit(split, context))
+            context.by_name[split.name] = subjects[-1]
 
     for subject in subjects:
         for check in CHECKS:
@@ -69,7 +69,7 @@ def check_splits(
                 findings += [_in_its_table(each, subject) for each in check.run(subject)]
     if subjects:
         findings += _not_checked(subjects[0], only)
-    findings = [finding for finding in findings if finding.code not in setting.excused]
+    findings = [finding for finding in findings if finding.code not in context.excused]
     return SplitFindings(findings, list(dict.fromkeys(checked)), subjects)
 
 
@@ -108,9 +108,9 @@ def _labels(subject: CheckedSplit) -> list[Finding]:
 
 def _vocabulary(subject: CheckedSplit) -> list[Finding]:
     size = subject.tokenizer.size if subject.tokenizer else None
-    unfit = subject.setting.unfit if _is_first(subject) else []
+    unfit = subject.context.unfit if _is_first(subject) else []
     findings = unfit + ids.id_faults(subject.documents, size)
-    is_named = subject.setting.is_tokenizer_named
+    is_named = subject.context.is_tokenizer_named
     file = subject.tokenizer.file if subject.tokenizer and is_named else None
     if file and not findings and (embedding_count(file) or math.inf) < (size or 0):
         largest = max((int(own.max()) for _, own in subject.split.ids.slices()), default=0)
@@ -120,22 +120,22 @@ def _vocabulary(subject: CheckedSplit) -> list[Finding]:
 
 def _padding(subject: CheckedSplit) -> list[Finding]:
     tokenizer, delimiter = subject.tokenizer, subject.delimiter
-    special = tokenizer.framing_ids if tokenizer and not subject.setting.unfit else set()
+    special = tokenizer.framing_ids if tokenizer and not subject.context.unfit else set()
     fillers = special | {delimiter.id} if delimiter else special
     return ids.padding(subject.documents, subject.split, fillers)
 
 
 def _replies(subject: CheckedSplit) -> list[Finding]:
-    split, setting = subject.split, subject.setting
-    assert setting.grammar
+    split, context = subject.split, subject.context
+    assert context.grammar
     longest = max(int(np.diff(bounds).max()) for _, bounds in split.ids.bound_slices())
     groups = split.ids.document_groups(conversations.GROUP_TOKENS)
-    judge = conversations.RowJudge(split, setting.grammar, longest)
+    judge = conversations.RowJudge(split, context.grammar, longest)
     tally = conversations.RowVerdicts()
-    with setting.executor.pool(judge, len(groups) // _FEWEST_GROUPS_FOR_WORKERS or 1) as pool:
+    with context.executor.pool(judge, len(groups) // _FEWEST_GROUPS_FOR_WORKERS or 1) as pool:
         for part in pool.map(groups):
             tally.add(part)
-    findings = conversations.findings_of(tally, len(split), is_ours=not setting.is_foreign)
+    findings = conversations.findings_of(tally, len(split), is_ours=not context.is_foreign)
     subject.replies = tally.replies
     subject.has_cut_rows = bool(tally.counts["replies-cut"])
     subject.styles.update({style: tally.counts[style] for style in (WHOLE, EVERY, LAST, SOME)})
@@ -143,7 +143,7 @@ def _replies(subject: CheckedSplit) -> list[Finding]:
 
 
 def _messages(subject: CheckedSplit) -> list[Finding]:
-    split, grammar = subject.split, subject.setting.grammar
+    split, grammar = subject.split, subject.context.grammar
     assert grammar
     lengths = np.diff(split.ids.bounds(0, len(split)))
     is_cut = (lengths == lengths.max()) & subject.has_cut_rows
@@ -151,14 +151,14 @@ def _messages(subject: CheckedSplit) -> list[Finding]:
     if not subject.full and len(split.ids) > _TOKENS_RENDERED:
         wanted = math.ceil(len(documents) * _TOKENS_RENDERED / len(split.ids))
         documents = sorted(random.Random(len(split)).sample(documents, wanted))
-    render = subject.setting.render_messages
+    render = subject.context.render_messages
     findings, compared = compare_with_messages(split, grammar, render, documents)
     subject.compared_with_messages = compared
     return findings
 
 
 def _copies(subject: CheckedSplit) -> list[Finding]:
-    subjects = subject.setting.subjects
+    subjects = subject.context.subjects
     return ids.repeated_files([file for each in subjects for file in each.split.ids.files])
 
 
@@ -169,12 +169,12 @@ def _overlap(subject: CheckedSplit) -> list[Finding]:
 
 
 def _is_first(subject: CheckedSplit) -> bool:
-    return subject is subject.setting.subjects[0]
+    return subject is subject.context.subjects[0]
 
 
 def _training_data(subject: CheckedSplit) -> CheckedSplit | None:
     """The split that this one is held out from, if the documents of both are known."""
-    for other in subject.setting.subjects:
+    for other in subject.context.subjects:
         if other.split.name == "train" and other is not subject:
             are_known = other.documents.ends is not None and subject.documents.ends is not None
             return other if are_known else None
@@ -184,7 +184,7 @@ def _training_data(subject: CheckedSplit) -> CheckedSplit | None:
 def _has_messages(subject: CheckedSplit) -> bool:
     table = subject.split.table
     has_column = table is not None and bool(table.conversations)
-    return has_column and subject.is_decodable and subject.setting.grammar is not None
+    return has_column and subject.is_decodable and subject.context.grammar is not None
 
 
 def _has_shifted_labels(subject: CheckedSplit) -> bool:
@@ -234,14 +234,14 @@ def _not_checked(subject: CheckedSplit, only: Collection[str] | None) -> list[Fi
         # A folder's rows are compared with their sources instead.
         severity: Severity = "note" if subject.split.counts else "fault"
         findings.append(Finding("not-checked", severity, message, where, hint=hint))
-    elif wants_replies and tokenizer and subject.setting.grammar is None:
+    elif wants_replies and tokenizer and subject.context.grammar is None:
         message = "The tokenizer has no chat template, so the rows were checked as plain text."
         findings.append(Finding("not-checked", "warning", message, Where(tokenizer.name)))
     elif tokenizer is None and subject.split.ids.dtype.itemsize > 1 and only is None:
         message = "The ids were not checked against a vocabulary."
         findings.append(Finding("not-checked", "note", message, hint=Hint("Pass {--tokenizer}.")))
     is_sought = only is None or "delimiters" in only
-    is_unknown = subject.is_text and subject.delimiter is None and subject.setting.eot is None
+    is_unknown = subject.is_text and subject.delimiter is None and subject.context.eot is None
     if is_sought and is_unknown and subject.is_foreign:
         message = "No id stands out as a delimiter: there may be none."
         hint = Hint("Pass {--tokenizer} or {--eot} to check.")

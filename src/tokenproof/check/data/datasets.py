@@ -69,9 +69,9 @@ def verify_foreign(
     if tokenizer and dataset.kind == TABLES:
         tokenizer = tokenizer_of(tokenizer.file, parse_special=True)  # As a template needs it.
     chat = _model_format(tokenizer, eot)
-    setting = CheckContext(tokenizer, chat, eot, full, Executor(workers=workers))
+    context = CheckContext(tokenizer, chat, eot, full, Executor(workers=workers))
     splits = [partial(dataset.splits.__getitem__, name) for name in dataset.splits]
-    outcome = check_splits(splits, setting, only)
+    outcome = check_splits(splits, context, only)
     findings = doubtful_splits(dataset.files) + outcome.findings
     return findings, _figures(dataset, outcome) if outcome.subjects else VerifyFigures()
 
@@ -110,9 +110,9 @@ def check_folder(
         excused += CUTS
     is_remote = run.executor.cluster is not None and not folder.layout.is_table
     executor = Executor(workers=1 if is_remote else run.executor.workers)
-    setting = CheckContext(tokenizer, chat, None, run.full, executor, is_foreign, excused, is_named)
+    context = CheckContext(tokenizer, chat, None, run.full, executor, is_foreign, excused, is_named)
     splits = [partial(run.splits.__getitem__, name) for name in run.splits]
-    check = partial(_findings, splits, setting, names)
+    check = partial(_findings, splits, context, names)
     return run.executor.call(check) if is_remote else check()
 
 

@@ -74,7 +74,7 @@ class CheckContext:
 @dataclass
 class CheckedSplit:
     split: Split
-    setting: CheckContext
+    context: CheckContext
     # What the checks counted, for the report.
     replies: int = 0
     has_cut_rows: bool = False
@@ -83,15 +83,15 @@ class CheckedSplit:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        return self.setting.tokenizer
+        return self.context.tokenizer
 
     @property
     def full(self) -> bool:
-        return self.setting.full
+        return self.context.full
 
     @property
     def is_foreign(self) -> bool:
-        return self.setting.is_foreign
+        return self.context.is_foreign
 
     @property
     def is_excerpt(self) -> bool:
@@ -104,7 +104,7 @@ class CheckedSplit:
     @cached_property
     def fits_tokenizer(self) -> bool:
         """Whether its ids can be decoded, and seem to be this tokenizer's."""
-        return self.is_decodable and not self.setting.unfit
+        return self.is_decodable and not self.context.unfit
 
     @cached_property
     def is_decodable(self) -> bool:
@@ -129,7 +129,7 @@ class CheckedSplit:
             return False
         if not self.is_foreign and self.split.mask is None:
             return False
-        grammar = self.setting.grammar
+        grammar = self.context.grammar
         if grammar is None or not self.is_decodable:
             return False
         if self.has_prompts:
@@ -156,9 +156,9 @@ class CheckedSplit:
     def own_delimiter(self) -> Delimiter | None:
         split = replace(self.split, tokenizer=LazyTokenizer(self.tokenizer))
         if split.mask is not None and self.is_foreign:
-            split = replace(split, eot=self.setting.eot)
+            split = replace(split, eot=self.context.eot)
         # With the wrong tokenizer, its delimiter would make a valid file look truncated.
-        if self.setting.unfit and split.eot is None:
+        if self.context.unfit and split.eot is None:
             return replace(split, tokenizer=LazyTokenizer()).delimiter or split.delimiter
         return split.delimiter
 
@@ -168,7 +168,7 @@ class CheckedSplit:
         own = self.own_delimiter
         if own and self.split.ids.ends is None:
             leading = Delimiter(own.id, comes_first=True)
-            if any(other.own_delimiter == leading for other in self.setting.subjects):
+            if any(other.own_delimiter == leading for other in self.context.subjects):
                 return leading
         return own
 
@@ -208,9 +208,9 @@ class CheckedSplit:
     def may_end_inside(self) -> bool:
         """Whether the last file may be a shard: it has a header, or another file's length."""
         last = self.split.ids.files[-1]
-        files = (file for each in self.setting.subjects for file in each.split.ids.files)
+        files = (file for each in self.context.subjects for file in each.split.ids.files)
         has_twin = sum(file.length == last.length for file in files) > 1
-        return bool(self.setting.unfit or last.offset) or has_twin or self.is_in_samples
+        return bool(self.context.unfit or last.offset) or has_twin or self.is_in_samples
 
     def spans(self) -> Iterator[tuple[Positions, Positions]]:
         """Where the documents start and stop, some at a time. Untrained ends are left out."""

@@ -169,12 +169,12 @@ def inspect(
     """
     if isinstance(path, Mapping) or is_plan(path):
         plan = read_plan(path)
-        sources = open_datasets(plan, split, dtype, None if eot is None else literal_id(eot))
+        datasets = open_datasets(plan, split, dtype, None if eot is None else literal_id(eot))
         given = {"--document": document, "--list": list, "--tokenizer": tokenizer}
         idle = [
             idle_flag(flag, "it is for a dataset") for flag, v in given.items() if v is not None
         ]
-        return Report(idle, plan_figures(stream_of(plan, sources, 0, True, "train", None)))
+        return Report(idle, plan_figures(stream_of(plan, datasets, 0, True, "train", None)))
     target = list and ListFile(list)
     if document is not None:
         document = require_integer("--document", document, 0)

@@ -73,7 +73,7 @@ class PlanFigures(Figures, kw_only=True):
 def plan_figures(stream: Stream) -> PlanFigures:
     phases = list(map(_phase_figures, stream.phases))
     tokens = sum(phase.tokens for phase in phases)
-    names = [source.split.dataset for source in stream.sources]
+    names = [each.split.dataset for each in stream.datasets]
     totals = {name: Draw(name, tokens=0, share=0, epochs=0) for name in names}
     for draw in (draw for phase in phases for draw in phase.datasets):
         total = totals[draw.dataset]
@@ -91,10 +91,10 @@ def plan_figures(stream: Stream) -> PlanFigures:
 
 def _phase_figures(laid: LaidPhase) -> PhaseFigures:
     samples, seq_len = laid.end - laid.start, laid.phase.seq_len
-    members = zip(laid.sources, laid.order.members, laid.drawn.tolist(), strict=True)
+    members = zip(laid.datasets, laid.order.members, laid.drawn.tolist(), strict=True)
     draws = [
-        Draw(source.split.dataset, drawn * seq_len, drawn / samples, drawn / member.size)
-        for source, member, drawn in members
+        Draw(each.split.dataset, drawn * seq_len, drawn / samples, drawn / member.size)
+        for each, member, drawn in members
     ]
     return PhaseFigures(samples * seq_len, seq_len, laid.phase.batch_size, draws)
 

@@ -69,7 +69,7 @@ def steps_of_documents(
     progress: OnProgress | None,
     findings: list[Finding],
 ) -> StepFigures:
-    parts = [part for source in steps.stream.sources for part in source.split.parts]
+    parts = [part for dataset in steps.stream.datasets for part in dataset.split.parts]
     if listed is None:
         from tokenproof.check.overlap.search import documents_with  # It imports Numba.
 
@@ -108,7 +108,7 @@ def _holders(
 ) -> Iterator[tuple[int, Split, int]]:
     """Each position in `span` whose sample overlaps a chosen document, with that document."""
     order = laid.order
-    holders = {n: own for n, each in enumerate(laid.sources) if (own := _samples_of(each, chosen))}
+    holders = {n: own for n, each in enumerate(laid.datasets) if (own := _samples_of(each, chosen))}
     samples = {owner: np.array(list(own)) for owner, own in holders.items()}
     for first in span[::_POSITIONS_AT_ONCE]:
         positions = np.arange(first, min(span.stop, first + _POSITIONS_AT_ONCE))
@@ -133,12 +133,12 @@ def _holders(
 
 
 def _samples_of(
-    source: Samples, chosen: dict[Split, Positions]
+    dataset: Samples, chosen: dict[Split, Positions]
 ) -> dict[int, list[tuple[Split, int]]]:
     """For each sample that has a part of any chosen document, those documents."""
     found = defaultdict(list)
     tokens_before = rows_before = 0
-    for part in source.split.parts:
+    for part in dataset.split.parts:
         documents = chosen[part]
         if part.mask is not None:
             samples = rows_before + documents_at(part.row_index, documents)
@@ -146,8 +146,8 @@ def _samples_of(
         elif len(documents):
             starts, lengths = part.indexed.spans(documents)
             # A sample shares its last token with the next one.
-            firsts = np.maximum(tokens_before + starts - 1, 0) // source.seq_len
-            lasts = (tokens_before + starts + lengths - 1) // source.seq_len
+            firsts = np.maximum(tokens_before + starts - 1, 0) // dataset.seq_len
+            lasts = (tokens_before + starts + lengths - 1) // dataset.seq_len
             counts = (lasts - firsts + 1) * (lengths > 0)
             samples, documents = spread_ranges(firsts, counts), documents.repeat(counts)
         else:

@@ -125,10 +125,10 @@ def trace(
     wanted, findings = None if step is None else _steps_of(step), Report().findings
     target = list and ListFile(list, state, documents)
     plan = _plan(_weighted(path, weights), seq_len)
-    sources = open_datasets(plan, split, dtype, eot, tokenizer=tokenizer)
+    datasets = open_datasets(plan, split, dtype, eot, tokenizer=tokenizer)
     order = require_integer("--seed", seed or 0, 0), checked_shuffle(shuffle is None or shuffle)
     epochs = None if epochs is None else require_integer("--epochs", epochs, 1)
-    stream = stream_of(plan, sources, *order, split or "train", epochs)
+    stream = stream_of(plan, datasets, *order, split or "train", epochs)
     batch_size = require_integer("--batch-size", batch_size, 1)
     world_size = require_integer("--world-size", world_size, 1)
     steps = Steps(stream, split or "train", epochs, batch_size, rank=0, world_size=world_size)
@@ -184,7 +184,7 @@ def _documents_of_steps(
         entry |= places[entry["row"]]
     _describe(documents, [stretch for _, stretch in stretches], findings)
     distinct = _distinct(documents)
-    findings += _findings(distinct, steps.stream.sources[0].split.parts[0].dataset)
+    findings += _findings(distinct, steps.stream.datasets[0].split.parts[0].dataset)
     return TraceFigures(
         steps=[wanted.start, wanted.stop],
         first_sample=min(positions),

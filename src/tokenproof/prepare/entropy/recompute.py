@@ -3,7 +3,8 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenproof.base.arrays import offsets_from
-from tokenproof.base.findings import Finding
+from tokenproof.base.findings import Error, Finding
 from tokenproof.base.progress import Progress
 from tokenproof.base.storage.paths import AnyPath
 from tokenproof.prepare.entropy.checkpoint import Checkpoint
@@ -98,7 +99,7 @@ def recompute_rows(
         tasks[shard, own_row // _ROWS_IN_A_TASK][own_row] = chosen[row]
     device, total = device_for(executor, None), Errors()
     comparer = _Comparer(checkpoint, device, limits, carry_context)
-    with executor.pool(comparer, most=1, gpu=device == "cuda") as pool:
+    with _about_gpu_memory(), executor.pool(comparer, most=1, gpu=device == "cuda") as pool:
         for errors in pool.map((shards[shard][0], rows) for (shard, _), rows in tasks.items()):
             total.add(errors)
             if progress:
@@ -190,3 +191,12 @@ class _Comparer:
         causes = (cause for cause, gap in gaps.items() if self.limits.hold(np.abs(gap())))
         found = next(causes, None)
         return f"Likely cause: {found or 'another model, or other settings'}."
+
+
+@contextmanager
+def _about_gpu_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        hint = "Free the GPU's memory, or set CUDA_VISIBLE_DEVICES to nothing to use the CPU."
+        raise Error("out-of-memory", "The device ran out of memory.", hint=hint) from None
