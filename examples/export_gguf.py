@@ -35,6 +35,7 @@ def add_settings(writer, config):
 def add_tokenizer(writer, checkpoint):
     tokenizer = read(checkpoint, "tokenizer.json")
     vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    vocabulary |= {entry["content"]: entry["id"] for entry in tokenizer["added_tokens"]}
     tokens = sorted(vocabulary, key=vocabulary.get)
     special = {entry["content"] for entry in tokenizer["added_tokens"]}
     control, normal = gguf.TokenType.CONTROL, gguf.TokenType.NORMAL

@@ -27,6 +27,8 @@ ELSEWHERE = {
     "Pass --model with the one to check": "check/server/test_any_server.py",
     "pass --only prompt,stop,settings": "check/server/test_any_server.py",
     "Name the other checks with --only": "check/server/test_any_server.py",
+    "or leave out --data": "check/server/test_any_server.py",
+    "Start llama-server with --": "check/server/test_llama_server.py",
     "that folder as --data": "check/server/test_any_server.py",
     "Pass --data with a chat folder": "check/server/test_llama_server.py",
     "as its --chat-template-file": "check/server/test_llama_server.py",

@@ -112,9 +112,10 @@ def _parse(argv: Sequence[str]) -> dict[str, Any]:
     _refuse_expanded_glob(argv, len(arguments[listed]) if listed in arguments else 1 + len(rest))
     if rest:
         command = arguments["function"].replace("_", " ")
-        raise UsageError(
-            f"unrecognized arguments: {' '.join(rest)}", see_help(f"tokenproof {command}")
-        )
+        # The value of an unknown flag is not shown: after --api-key, it is a secret.
+        flags = [word.partition("=")[0] for word in rest if word.startswith("--")]
+        cause = f"unrecognized arguments: {' '.join(flags or rest)}"
+        raise UsageError(cause, see_help(f"tokenproof {command}"))
     return arguments
 
 

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tokenproof.base.findings import Finding, Where
+from tokenproof.tokenizer.pretrained import model_size, position_limit
 
 # By our name for it: the header's keys after the architecture, and those of a config.
 _SETTINGS = {
     "rope base": (["rope.freq_base"], ["rope_theta", "rotary_emb_base"]),
-    "rope scaling": (["rope.scaling.factor"], ["rope_factor"]),
+    "rope scaling": (["rope.scaling.factor", "rope.scale_linear"], ["rope_factor"]),
     "norm epsilon": (
         ["attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"],
         ["rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "norm_epsilon"],
@@ -26,6 +27,7 @@ _CONVERTED = {
     "layers": ["num_nextn_predict_layers", "mtp_num_hidden_layers"],
     "feed-forward size": ["block_auto_adjust_ff_dim", "kv_channels", "shared_intermediate_size"],
     "key-value heads": ["kv_lora_rank"],
+    "context length": ["rope_alpha"],
 }
 # What llama.cpp takes if a whole header has none.
 _DEFAULTS = {"rope base": 10_000.0, "rope scaling": 1.0}
@@ -33,13 +35,15 @@ _DEFAULTS = {"rope base": 10_000.0, "rope scaling": 1.0}
 
 class WrongSetting(NamedTuple):
     name: str
-    expected: float
-    actual: float
+    expected: float | str
+    actual: float | str
 
     def finding(self, where: Where, hint: str) -> Finding:
-        message = (
-            f"For {self.name} it has {self.actual:,.7g}, and config.json {self.expected:,.7g}."
+        actual, expected = (
+            side if isinstance(side, str) else f"{side:,.7g}"
+            for side in (self.actual, self.expected)
         )
+        message = f"For {self.name} it has {actual}, and config.json {expected}."
         return Finding("setting-differs", "fault", message, where, self.expected, self.actual, hint)
 
 
@@ -58,8 +62,17 @@ def compare_settings(
         if actual is None or expected is None or any(map(config.get, _CONVERTED.get(name, []))):
             continue
         compared.append(name)
-        if not math.isclose(actual, expected, rel_tol=1e-7):  # A header holds float32.
+        allowed = [expected]
+        if name == "context length":  # Some converters write what the model can really take.
+            allowed += filter(None, [_number(config, ["model_max_length"]), position_limit(config)])
+        # A header holds float32.
+        if not any(math.isclose(actual, each, rel_tol=1e-7) for each in allowed):
             mismatches.append(WrongSetting(name, expected, actual))
+    # llama.cpp takes a factor without a kind as linear.
+    kind, wanted = own.get("rope.scaling.type", "linear"), config.get("rope_kind")
+    has_factor = "rope scaling" in compared and all(m.name != "rope scaling" for m in mismatches)
+    if wanted and has_factor and kind != wanted and config["rope_factor"] != 1:
+        mismatches.append(WrongSetting("the kind of rope scaling", wanted, str(kind)))
     return compared, mismatches
 
 
@@ -72,10 +85,19 @@ def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
         flat["rope_theta"] = rope["rope_theta"]
     # The other kinds of scaling become tensors.
     if (kind := rope.get("rope_type") or rope.get("type")) in ("linear", "yarn"):
-        flat["rope_factor"] = rope.get("factor")
+        flat["rope_kind"], flat["rope_factor"] = kind, rope.get("factor")
+    elif (alpha := _number(rope, ["alpha"])) and (size := _head_size(flat)) > 2:
+        # Hunyuan's scaling is converted into a larger base, and a context of its own.
+        flat["rope_alpha"] = alpha
+        flat["rope_theta"] = flat.get("rope_theta", 10_000) * alpha ** (size / (size - 2))
     elif kind in (None, "default") and "rope_theta" in flat:
         flat["rope_factor"] = 1.0
     return flat
+
+
+def _head_size(config: Mapping[str, Any]) -> float:
+    heads, hidden = model_size(config)
+    return _number(config, ["head_dim"]) or (hidden or 0) / (heads or 1)
 
 
 def _inner(settings: Mapping[str, Any], key: str) -> dict[str, Any]:

@@ -150,7 +150,9 @@ def test_signals_still_arrive_after_openvino_has_run(graph):
 def test_tensorrt_has_cuda_behind_it(graph, monkeypatch):
     path, asked = graph(network()), []
     monkeypatch.setattr(
-        engines.onnxruntime(), "InferenceSession", lambda *given: asked.extend(given[2]) or 1 / 0
+        engines.onnxruntime(),
+        "InferenceSession",
+        lambda *given, **_: asked.extend(given[2]) or 1 / 0,
     )
     with pytest.raises(tokenproof.Error):
         engines.open_session(path, provider="onnxruntime-tensorrt")

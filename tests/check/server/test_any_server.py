@@ -1,11 +1,14 @@
 """Servers that tell little, or that misbehave. Most are a real llama-server behind a gateway."""
 
 import json
+import shutil
+import socket
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote_plus
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
@@ -17,12 +20,13 @@ from tests.check.server.conftest import faults, save_model
 from tests.helpers import codes, write
 from tests.hints.following import findings_of
 from tests.jobs.scale.seaweed import free_ports
-from tests.prepare.chat.conversations import chat
+from tests.prepare.chat.conversations import chat, lines
 from tokenproof.check.server import client
-from tokenproof.check.server.precision import LIMITS, precision_named
+from tokenproof.check.server.precision import LIMITS, precision_named, precision_of_size
 from tokenproof.tokenizer.gguf_settings import compare_settings
 
 pytestmark = pytest.mark.xdist_group("server")
+LINEAR = {"type": "linear", "factor": 4}
 KEY = "sk-test/0123456789"
 
 
@@ -58,7 +62,7 @@ def serving(answer):
 def forwarded(url, path, body):
     request = Request(url + path, body and json.dumps(body).encode())
     with build_opener(ProxyHandler({})).open(request) as answer:
-        return json.load(answer)
+        return answer.read() if body.get("stream") else json.load(answer)
 
 
 def without_ids(value):
@@ -75,7 +79,7 @@ def gateway(url, change=lambda body: body, names=("tiny",)):
             return 200, {"data": [{"id": name, "owned_by": "anyone"} for name in names]}
         if path != "/v1/chat/completions":
             return 404, {}
-        return 200, without_ids(forwarded(url, path, change(body)))
+        return 200, without_ids(forwarded(url, path, {"max_tokens": 60} | change(body)))
 
     return answer
 
@@ -89,8 +93,10 @@ def refusal(url, original, **options):
 def test_any_compatible_server_gets_the_weaker_checks(healthy, original, tmp_path):
     with serving(gateway(healthy)) as url:
         report = tokenproof.check_server(url, original)
-        assert faults(report) == [] and report.stats["prompts_compared"] == "counts"
-        assert report.stats["checked"] == ["prompt", "stop", "probabilities"]
+        [fault] = faults(report)
+        assert (fault.code, "settings" in fault.message) == ("not-checked", True)
+        assert report.stats["prompts_compared"] == "counts"
+        assert report.stats["checked"] == ["prompt", "stop", "probabilities", "replies"]
         assert refusal(url, original, only="settings").code == "not-checked"
         other = save_model(tmp_path / "other", original / "tokenizer.json", seed=1)
         assert codes(tokenproof.check_server(url, other, only="probabilities")) == [
@@ -244,6 +250,14 @@ def test_names_of_precisions():
         ({"block_count": 2}, {"rope_parameters": {"rope_theta": 1e5}}, ["rope base"]),
         ({"block_count": 2}, {"rope_scaling": {"type": "yarn", "factor": 4}}, ["rope scaling"]),
         ({"block_count": 2}, {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, []),
+        ({"block_count": 2, "rope.scale_linear": 4}, {"rope_scaling": LINEAR}, []),
+        (
+            {"block_count": 2, "rope.scaling.factor": 4, "rope.scaling.type": "yarn"},
+            {"rope_scaling": LINEAR},
+            ["the kind of rope scaling"],
+        ),
+        ({"context_length": 512}, {"model_type": "roberta", "max_position_embeddings": 514}, []),
+        ({"context_length": 512}, {"max_position_embeddings": 514}, ["context length"]),
         ({"block_count": 3}, {"text_config": {"num_hidden_layers": 2}}, ["layers"]),
         ({"block_count": 3}, {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}, []),
         ({"attention.head_count_kv": [0, 8]}, {"num_key_value_heads": 8}, []),
@@ -253,3 +267,105 @@ def test_names_of_precisions():
 def test_settings_as_other_models_have_them(header, config, wrong):
     header = {f"x.{key}": value for key, value in header.items()} | {"general.architecture": "x"}
     assert [each.name for each in compare_settings(header, config)[1]] == wrong
+
+
+def test_a_part_that_reaches_few_conversations_is_not_ok(healthy, original):
+    def without_counts(path, body, headers):
+        status, answer = gateway(healthy)(path, body, headers)
+        if "password" in json.dumps(body):
+            del answer["usage"]
+        return status, answer
+
+    lost, sound = chat("My password?", "Gone."), chat("Hello.", "Hi.")
+    with serving(without_counts) as url:
+        few = tokenproof.check_server(url, original, only="prompt", data=[lost])
+        most = tokenproof.check_server(url, original, only="prompt", data=[lost, sound, sound])
+    assert [fault.code for fault in faults(few)] == ["not-checked"]
+    assert most.ok and "not-checked" in codes(most)
+
+
+def test_a_server_that_gives_only_five_logprobs_is_still_compared(healthy, original, tmp_path):
+    def answer(path, body, headers):
+        if body and body.get("top_logprobs", 0) > 5:
+            return 422, {}
+        return gateway(healthy)(path, body, headers)
+
+    other = save_model(tmp_path / "other", original / "tokenizer.json", seed=1)
+    with serving(answer) as url:
+        assert tokenproof.check_server(url, original, only="probabilities").ok
+        assert not tokenproof.check_server(url, other, only="probabilities").ok
+
+
+def test_an_original_that_gives_nan_matches_nothing(healthy, original, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(original)
+    model.model.norm.weight.data[0] = float("nan")
+    model.save_pretrained(broken := shutil.copytree(original, tmp_path / "broken"))
+    for only in ("probabilities", "replies"):
+        assert refusal(healthy, broken, only=only).code == "original-failed"
+
+
+def test_only_what_the_template_reads_is_sent(healthy, original):
+    sent = []
+    record = chat("Is it far?", "No.")
+    record["messages"][0]["email"] = "ann@example.org"
+    with serving(gateway(healthy, lambda body: sent.append(body) or body)) as url:
+        assert tokenproof.check_server(url, original, only="prompt", data=[record]).ok
+    assert "Is it far?" in str(sent) and "example.org" not in str(sent)
+
+
+def test_the_longest_sequence_of_a_folder_is_replayed(healthy, original, tmp_path, out):
+    records = [*(chat(f"Hello {n}.", "Hi.") for n in range(4)), chat("ferry " * 9_000, "Yes.")]
+    tokenproof.prepare_chat(write(tmp_path / "a.jsonl", lines(records)), out, original)
+    report = tokenproof.check_server(healthy, original, data=out, limit=2, only="prompt,settings")
+    assert report.stats["conversations"] == 3
+    assert "One of your conversations has 9," in faults(report)[0].message
+
+
+@pytest.mark.parametrize("spell", [str, quote_plus, lambda key: key.replace("/", "\\u002F")])
+def test_a_key_that_the_server_quotes_is_not_shown(spell, original, monkeypatch):
+    monkeypatch.setenv("K", KEY)
+    with serving(lambda *_: (400, f"bad key {spell(KEY)}".encode())) as url:
+        assert "bad key ***" in refusal(url, original, api_key_env="K").message
+
+
+def test_a_key_changes_no_verdict(healthy, original, monkeypatch):
+    monkeypatch.setenv("K", "123456")  # A probe has these digits.
+    assert tokenproof.check_server(healthy, original, only="prompt", api_key_env="K").ok
+
+
+def test_another_machine_gets_https_unless_http_is_typed(original, monkeypatch):
+    look_up, seen = socket.getaddrinfo, []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest: look_up("127.0.0.1", *rest))
+    with serving(lambda path, *_: seen.append(path) or (401, {})) as url:
+        address = url.replace("http://127.0.0.1", "models.invalid")
+        assert ("http://" in refusal(address, original).hint, seen) == (True, [])
+        assert refusal(f"http://{address}", original).code == "server-denied"
+
+
+def test_retry_after_is_obeyed(original, monkeypatch):
+    pauses, answers = [], iter([(429, {}, ("Retry-After", "45")), (401, {})])
+    monkeypatch.setattr(client.time, "sleep", pauses.append)
+    with serving(lambda *_: next(answers)) as url:
+        assert (refusal(url, original).code, pauses) == ("server-denied", [45])
+
+
+def test_the_time_limit_covers_a_slow_drip(original, monkeypatch):
+    def drip(listener):
+        with listener.accept()[0] as connection, suppress(OSError):
+            connection.sendall(b"HTTP/1.1 200 OK\r\n")
+            while True:
+                connection.sendall(b"a")
+                time.sleep(0.02)
+
+    monkeypatch.setattr(client, "PATIENCE_SECONDS", 0.3)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=drip, args=[listener], daemon=True).start()
+        assert refusal(f"127.0.0.1:{listener.getsockname()[1]}", original).code == "server-busy"
+
+
+@pytest.mark.parametrize(
+    ("size", "weights", "embeddings", "name"),
+    [(6.596e9, 8.03e9, 525e6, "q6"), (4.92e9, 8.03e9, 525e6, "q4"), (144e6, 134.5e6, 28.3e6, "q8")],
+)
+def test_precision_from_the_size_of_a_file(size, weights, embeddings, name):
+    assert precision_of_size(size, weights, embeddings) == name

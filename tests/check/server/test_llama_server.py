@@ -40,7 +40,7 @@ def test_a_healthy_server_passes(healthy, original, tmp_path, out):
     )
     stats = report.stats
     assert codes(report) == ["special-tokens-parsed"]
-    assert stats["checked"] == ["prompt", "stop", "settings", "probabilities"]
+    assert stats["checked"] == ["prompt", "stop", "settings", "probabilities", "replies"]
     assert (stats["conversations"], stats["prompts_compared"], stats["precision"]) == (
         3,
         "ids",
@@ -76,6 +76,10 @@ def test_a_fault_in_the_file(plant, code, words, original, tmp_path):
         (["--rope-freq-base", 10_000], "settings,probabilities", "outputs-differ"),
         (["--chat-template", "zephyr"], "prompt", "prompt-differs"),
         (["--ignore-eos"], "stop", "stop-differs"),
+        (["-n", 4], "replies", "reply-differs"),
+        (["-n", 1], "settings", "setting-differs"),
+        (["--repeat-penalty", 1.5], "settings", "setting-differs"),
+        (["-r", "###"], "stop", "stop-differs"),
         (["-c", 256], "settings", "setting-differs"),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
@@ -119,6 +123,22 @@ def test_a_difference_in_one_of_the_users_conversations_is_shrunk(healthy_file, 
     [fault] = faults(checked(healthy_file, original, *flags, data=data, only="prompt"))
     assert fault.message.endswith("The smallest example is user: '☃'.")
     assert len(fault.expected["ids"]) > len(fault.actual["ids"])
+
+
+def test_the_file_is_found_from_the_servers_folder_and_trusted_only_if_it_is_older(
+    original, tmp_path, monkeypatch
+):
+    require_program("llama-server")
+    export(original, tmp_path / "model.gguf", lambda w: w.add_rope_freq_base(10_000))
+    monkeypatch.chdir(tmp_path)
+    with llama_server("model.gguf", "--threads", 1) as url:
+        monkeypatch.chdir(ROOT)
+        report = tokenproof.check_server(url, original, only="settings")
+        assert "rope base" in faults(report)[0].message
+        assert "rope base" in report.stats["settings_from_file"]
+        export(original, tmp_path / "new.gguf").replace(tmp_path / "model.gguf")
+        with pytest.raises(tokenproof.Error, match="has changed since the server was started"):
+            tokenproof.check_server(url, original, only="settings")
 
 
 @pytest.mark.slow

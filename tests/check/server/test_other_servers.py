@@ -44,8 +44,12 @@ def test_ollama_loses_the_default_system_message_until_it_gets_the_hints_templat
     [fault] = faults(check(f"FROM {healthy_file}", only=QUICK))
     assert "template renders other text" in fault.message and "SmolLM" in fault.hint
     template = re.search(r'TEMPLATE """.*"""', fault.hint)[0]
+    pirate = check(f'FROM {healthy_file}\n{template}\nSYSTEM "A pirate."', only="prompt")
+    assert "SYSTEM line" in faults(pirate)[0].hint
+    cut = check(f"FROM {healthy_file}\n{template}\nPARAMETER num_predict 4", only="replies")
+    assert "num_predict" in faults(cut)[0].hint
     report = check(f"FROM {healthy_file}\n{template}")
-    assert faults(report) == [] and len(report.stats["checked"]) == 4
+    assert faults(report) == [] and len(report.stats["checked"]) == 5
     assert report.stats["prompts_compared"] == "text and counts"
 
     data = [chat(*(f"Message {n}. " + "ferry " * 40 for n in range(20)))]
@@ -55,6 +59,7 @@ def test_ollama_loses_the_default_system_message_until_it_gets_the_hints_templat
 
     stopping = check(f'FROM {healthy_file}\n{template}\nPARAMETER stop "User:"', only="stop")
     assert [fault.code for fault in faults(stopping)] == ["stop-differs"]
+    assert faults(stopping)[0].hint.endswith('\nPARAMETER stop "User:"')
     with_bos = export(original, tmp_path / "bos.gguf", lambda w: w.add_add_bos_token(True))
     assert "tokenizer" in faults(check(f"FROM {with_bos}\n{template}", only="prompt"))[0].message
 
@@ -77,12 +82,13 @@ def test_vllm_loses_the_rule_for_digits_until_it_gets_the_folders_files(
     template = "--chat-template", out / "tokenizer/chat_template.jinja"
     with vllm_renderer(original, *template) as url:
         report = tokenproof.check_server(url, original, data=out)
-        [fault] = faults(report)
+        fault, *_ = faults(report)
         assert "tokenizer gives other ids" in fault.message and "tokenizer_class" in fault.hint
         assert codes(report).count("not-checked") == 2  # The renderer generates nothing.
 
         # It does tell whether it understands the request for probabilities.
-        rule, [case, *_] = rule_and_cases(find_tokenizer(original), None, 1, [])
+        rule, replayed = rule_and_cases(find_tokenizer(original), None, 1, [])
+        case = replayed.probes[0]
         ask = Client(url, None)
         request = open_server(ask, find_model(ask, None), rule).scoring_request(case, 99)
         [rendered] = ask("/v1/completions/render", list, request)

@@ -78,6 +78,14 @@ def _side_by_side(finding: Finding) -> tuple[list[Chip], list[Chip]] | None:
         return None
     blocks = SequenceMatcher(None, expected, actual, autojunk=False).get_matching_blocks()
     kept = [{block[side] + n for block in blocks for n in range(block.size)} for side in (0, 1)]
+    if is_tokenized(finding.expected) and len(expected) == len(actual) and len(blocks) > 1:
+        # Both are excerpts of one length. Where one ends, the other's rest was never compared.
+        last = blocks[-2]
+        ends = [last[side] + last.size for side in (0, 1)]
+        if max(ends) == len(expected):
+            kept = [
+                same | set(range(end, len(actual))) for same, end in zip(kept, ends, strict=True)
+            ]
     ours, theirs = (
         [Chip(*item, place not in same) for place, item in enumerate(items)]
         for items, same in zip((expected, actual), kept, strict=True)

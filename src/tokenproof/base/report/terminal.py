@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 
 import msgspec
 
@@ -24,6 +24,7 @@ from tokenproof.base.wording import clip, from_here, quoted
 _COLOURS = {"fault": 31, "error": 31, "warning": 33, "note": 36, "ok": 32}
 _BOLD = "1"
 _BAR_WIDTH, _TOKENS_SHOWN = 40, 24
+_FEW_TOKENS = 8
 
 
 def render_text(summary: Summary, findings: list[Finding], colour: bool) -> str:
@@ -46,11 +47,16 @@ def render_finding(finding: Finding, colour: bool, label: str | None = None) -> 
     label = label or finding.severity
     place = f"{from_here(finding.location)}: " if finding.location else ""
     lines = [f"{_painted(label, label, colour)} [{finding.code}] {_line(place + finding.message)}"]
+    place_of_difference = _first_difference(finding.expected, finding.actual)
     for name, value in (("expected", finding.expected), ("actual", finding.actual)):
         if value is not None and not (finding.severity == "note" and is_tokenized(value)):
-            lines.append(f"  {name + ':':<9} {_line(clip(_value(value), 400))}")
+            lines.append(
+                f"  {name + ':':<9} {_line(clip(_value(value, place_of_difference), 400))}"
+            )
     if finding.hint:
-        lines.append(f"  {_line(finding.hint)}")
+        # What is to be pasted stands on lines of its own. Indented, they cannot pass for a verdict.
+        first, *pasted = finding.hint.split("\n")
+        lines += [f"  {_line(first)}", *(f"    {_line(line)}" for line in pasted)]
     return "\n".join(lines)
 
 
@@ -106,12 +112,26 @@ def _table(table: Table) -> str:
     return "\n".join([f"{_line(table.title)}:", *lines])
 
 
-def _value(value: object) -> str:
+def _first_difference(expected: object, actual: object) -> int:
+    if not (is_tokenized(expected) and is_tokenized(actual)):
+        return 0
+    pairs = zip(expected["ids"], actual["ids"], strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _value(value: object, place: int) -> str:
+    """Of many tokens, only those around `place` are shown."""
     if not is_tokenized(value):
         return str(value)
-    ids, tokens = (clip(str(value[key]), 120) for key in ("ids", "tokens"))
+    ids, tokens = value["ids"], value["tokens"]
     types = f", type ids {value['type_ids']}" if "type_ids" in value else ""
-    return f"{quoted(value['text'] or '', 60)}, ids {ids}, tokens {tokens}{types}"
+    if len(ids) <= _FEW_TOKENS or types:
+        return f"{quoted(value['text'] or '', 60)}, ids {ids}, tokens {tokens}{types}"
+    start, stop = max(0, place - _FEW_TOKENS // 2), place + _FEW_TOKENS
+    before = "│".join(map(str, tokens[start:place]))
+    after = "│".join(map(str, tokens[place:stop]))
+    first = f", from id {ids[place]} on" if place < len(ids) else ", and no more"
+    return f"{'...' if start else ''}{before}⟦{after}⟧{first}"
 
 
 def _line(text: str) -> str:

@@ -20,9 +20,9 @@ _LONGEST_ROW = 64
 _LONGEST_BY_DEFAULT = 4_096
 _WITHOUT_A_LIMIT = 512
 _MOST_LOGITS = 64_000_000
-# Past the 128 positions that T5's relative buckets tell apart.
+# T5 treats all distances beyond 128 alike, so one length must be above that.
 _LONG_DECODER = 160
-# Just past the usual sizes of blocks and tiles, which a model's longest length is a multiple of.
+# Kernels work in blocks. These lengths are just above the usual block sizes.
 _ODD_LENGTHS = (67, 131, 259)
 
 
@@ -110,7 +110,8 @@ class TextCases:
         lengths = [("an odd length", length) for length in odd if length > 1]
         lengths.append(("the longest text", self._longest))
         found += [Case(name, self.of_shape(1, length)) for name, length in lengths]
-        for name, length in lengths if can_pad else ():
+        padded_lengths = lengths if can_pad else []
+        for name, length in padded_lengths:
             third = [self._text_of(length // 3 + 1)]
             found.append(Case(f"{name}, padded", self._feed(third, length=length)))
             if self._original.is_causal:
@@ -119,7 +120,7 @@ class TextCases:
         return found
 
     def of_ids(self, ids: NDArray[np.int64]) -> Arrays:
-        """These rows as they are, for the decoder too."""
+        """A feed of these ids. A model with a decoder gets them on both sides."""
         feed = {IDS: ids, MASK: np.ones_like(ids), TYPES: np.zeros_like(ids), DECODER_IDS: ids}
         return {name: feed[name] for name in self._names}
 

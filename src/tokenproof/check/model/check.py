@@ -204,7 +204,8 @@ def _try_its_own_shape(run: Trial, trials: Trials) -> None:
         return
     declared = next((p.shape for p in graph.inputs if run.wiring.inputs.get(p.name) == IDS), None)
     batch, length = declared if declared and len(declared) == 2 else (None, None)
-    for tried in [length] if length else _LENGTHS_A_TRACE_BAKES_IN:
+    lengths = [length] if length else _LENGTHS_A_TRACE_BAKES_IN
+    for tried in lengths:
         case = Case("its own shape", trials.text.of_shape(batch or 1, tried))
         try:
             run.wiring.run(case)

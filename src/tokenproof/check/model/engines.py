@@ -144,13 +144,14 @@ def open_session(path: Path, changed: Any = None, provider: str = "onnxruntime")
     names = [provider, *["onnxruntime-cuda"] * (provider == "onnxruntime-tensorrt")]
     source = str(path) if changed is None else changed.SerializeToString()
     try:
-        session = library.InferenceSession(source, options, [_PROVIDERS[name] for name in names])
+        # With a fallback, a graph that a GPU cannot load would run on the CPU, and hide the cause.
+        providers = [_PROVIDERS[name] for name in names]
+        session = library.InferenceSession(source, options, providers, enable_fallback=0)
     except Exception as error:  # The library's errors have no common base class.
         raise_if_out_of_memory(error)
         raise bad_graph(path, f"ONNX Runtime cannot load it ({cause_of(error)}).") from None
     if session.get_providers()[0] != _PROVIDERS[provider][0]:
         raise _no_provider(provider)
-    session.disable_fallback()
     return session
 
 

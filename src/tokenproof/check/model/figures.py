@@ -1,6 +1,6 @@
 """What a quantized model's error means for its task, and how much of it passes by default.
 
-The limits lie between sound int8 models and planted faults. docs/models.md has the measurements.
+The limits lie between sound int8 models and planted faults. docs/benchmarks.md has the figures.
 """
 
 import math
@@ -14,7 +14,7 @@ from tokenproof.base.arrays import relative_error
 
 _NEIGHBOURS = 3
 _POSITIONS_AT_ONCE = 64
-# The share of the way from guessing to full agreement.
+# The least agreement, on a scale where guessing is 0 and full agreement 1.
 _LEAST_AGREEMENT = 0.4
 _MOST_DIVERGENCE, _HARMLESS_DIVERGENCE = 1.0, 0.02
 _LEAST_COSINE = _LEAST_CORRELATION = 0.7
@@ -58,7 +58,7 @@ class LogitFigures:
     def limits(self) -> list[Limit]:
         chance = self._lucky_guesses / self._count
         floor = round(chance + (1 - chance) * _LEAST_AGREEMENT, 2)
-        # Where one class is far the most common, always naming it agrees almost everywhere.
+        # If one class is by far the most common, a model that always names it agrees by chance.
         most = np.clip(self._blind_divergence() / 2, _HARMLESS_DIVERGENCE, _MOST_DIVERGENCE)
         return [Limit(self.main, least=floor), Limit("kl_divergence", most=round(float(most), 3))]
 

@@ -29,7 +29,7 @@ _QUANTIZING = (
     "QGemm",
 )
 _FUSED = ("Attention", "EmbedLayerNorm", "Skip", "BiasGelu", "FastGelu", "IntegerToFloat")
-# One stray half-precision weight in a float32 graph is a fault, not a precision.
+# A float32 graph with a few half-precision weights is still judged as float32.
 _LEAST_SHARE_OF_WEIGHTS = 0.25
 
 

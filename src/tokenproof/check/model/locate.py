@@ -16,7 +16,7 @@ from tokenproof.check.model.wiring import Wiring
 
 @dataclass
 class ModulePlace:
-    """`module` is None if every module has its match."""
+    """`module` is None if the graph computes the output of every module."""
 
     module: str | None
     remark: str | None

@@ -4,8 +4,9 @@ import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from tokenproof.base.arguments import bad_argument
@@ -17,11 +18,11 @@ from tokenproof.base.wording import cause_of, listing
 from tokenproof.check.model import feeds
 from tokenproof.check.model.feeds import DECODER_IDS, IDS, MASK, TYPES, Arrays
 from tokenproof.check.model.graph import Graph
-from tokenproof.check.model.pooling import with_pooled
-from tokenproof.tokenizer.hub import Repository, is_hub_name
+from tokenproof.check.model.pooling import Step, embedding_steps, with_pooled
+from tokenproof.tokenizer.hub import Home, Repository, is_hub_name
 from tokenproof.tokenizer.pretrained import from_pretrained, quiet_transformers
 
-_BASE_OUTPUTS = {"last_hidden_state", "pooler_output", "token_embeddings"}
+_BASE_OUTPUTS = {"last_hidden_state", "pooler_output", "token_embeddings", "sentence_embedding"}
 
 
 @dataclass
@@ -34,6 +35,8 @@ class Original:
     # Inputs that the graph takes, and that the model would not get by default.
     also_given: set[str] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)
+    # For a model of sentence-transformers: what makes its embedding from its states.
+    embedding_steps: dict[str, Step] = field(default_factory=dict)
 
     def __call__(self, feed: Arrays) -> Arrays:
         torch = require("torch", "model", "check model")
@@ -49,7 +52,8 @@ class Original:
                 Where(self.name),
                 Hint("Pass {--inputs} with arrays that it takes, or a smaller {--max-length}."),
             ) from error
-        return with_pooled(feed, {name: feeds.as_array(each) for name, each in outputs.items()})
+        arrays = {name: feeds.as_array(each) for name, each in outputs.items()}
+        return with_pooled(feed, arrays, self.embedding_steps)
 
     def tensors(self, feed: Arrays) -> dict[str, Any]:
         torch = require("torch", "model", "check model")
@@ -109,11 +113,15 @@ class Original:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Dropout is off meanwhile, and the caller's model is left as it was."""
+        cudnn = require("torch", "model", "check model").backends.cudnn
+        # On a GPU, convolutions would keep only ten bits of a float32's fraction.
+        allowed_tf32, cudnn.allow_tf32 = cudnn.allow_tf32, False
         modes = [(part, part.training) for part in self.module.modules()]
         self.module.eval()
         try:
             yield
         finally:
+            cudnn.allow_tf32 = allowed_tf32
             for part, was_training in modes:
                 part.training = was_training
 
@@ -155,17 +163,20 @@ def _encoder_of(whole: Original) -> Original:
         return whole
     encoder = whole.module.get_encoder()
     path = next(name for name, part in whole.module.named_modules() if part is encoder)
-    return Original(whole.name, encoder, whole.commit, f"{path}.", findings=whole.findings)
+    return replace(whole, module=encoder, prefix=f"{path}.")
 
 
 def _load(name: str, graph: Graph | None, trust_remote_code: bool) -> Original:
-    address, commit = _address(name)
+    home = _home_of(name)
+    address, commit = home.address
     source = ("model", address, commit, trust_remote_code)
     config = from_pretrained("AutoConfig", *source)
     module, loading = from_pretrained(
         _class_for(config, graph), *source, dtype="float32", output_loading_info=True
     )
     original = Original(address, module, commit)
+    if module.base_model is module:
+        original.embedding_steps = embedding_steps(home)
     if missing := sorted(loading["missing_keys"]):
         message = f"The checkpoint lacks {listing(missing, 4)}, so these weights are random."
         hint = "Outputs that depend on them cannot match. Save the model that was exported."
@@ -175,14 +186,14 @@ def _load(name: str, graph: Graph | None, trust_remote_code: bool) -> Original:
     return original
 
 
-def _address(name: str) -> tuple[str, str | None]:
+def _home_of(name: str) -> Home:
     path = os.path.expanduser(name)
     if os.path.isfile(os.path.join(path, "config.json")):
-        return path, None
+        return Home(folder=Path(path))
     if not os.path.exists(path) and is_hub_name(name) and not name.endswith(".onnx"):
         repository = Repository(name, "model")
         if repository.file("config.json"):
-            return repository.name, repository.commit
+            return Home(repository=repository)
     hint = Hint(
         "Name the PyTorch model by its hub name or folder, and pass the graph as {--against}."
     )

@@ -23,6 +23,8 @@ class Trial:
     # Outputs without a partner: the original's, and the engine's with their shapes.
     only_original: list[str] = field(default_factory=list)
     only_engine: dict[str, Any] = field(default_factory=dict)
+    # Whether one of them is a side's main output.
+    lacks_main_output: bool = False
     is_matched: bool = False
 
     @property
@@ -58,6 +60,13 @@ class Trial:
         settled = {*self.wiring.outputs.values(), *pooling.NAMES}
         self.only_original = [name for name in expected if name not in settled]
         self.only_engine = {name: actual[name].shape for name in unpartnered(self.wiring, actual)}
+        lacking = set(self.only_original) - {pooling.STATES, pooling.POOLER}
+        self.lacks_main_output = (
+            any(name.endswith("logits") or name == next(iter(expected)) for name in lacking)
+            or next(iter(actual), None) in self.only_engine
+            or pooling.EMBEDDING in self.only_engine
+            or bool(lacking and self.only_engine)
+        )
         self.is_matched = True
 
     def run(self, case: Case, expected: Arrays, figures: dict[str, Figures] | None = None) -> None:
@@ -67,7 +76,9 @@ class Trial:
         self.results.append((case, outcome))
         figures = self.figures if figures is None else figures
         is_distinct = case.name == PADDED or not feeds.has_tokens(case.feed)
-        for name in actual if self.is_lossy and outcome.kind == "values" else ():
+        if not self.is_lossy or outcome.kind != "values":
+            return
+        for name in actual:
             own = figures.setdefault(name, figures_for(name, expected[name]))
             sides = (self.judge.samples(name, side[name], case.feed) for side in (expected, actual))
             for ours, theirs in zip(*sides, strict=True):

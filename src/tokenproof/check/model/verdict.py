@@ -1,12 +1,13 @@
 """From an engine's results to findings: what differs, on which smallest input, and where."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from tokenproof.base.arrays import smallest_tolerance
-from tokenproof.base.findings import Finding, Where
+from tokenproof.base.arrays import relative_error, smallest_tolerance
+from tokenproof.base.findings import Finding, Severity, Where
 from tokenproof.base.hints import Hint
 from tokenproof.base.wording import count, listing, quoted
 from tokenproof.check.model import feeds, locate
@@ -15,8 +16,10 @@ from tokenproof.check.model.feeds import IDS, Case
 from tokenproof.check.model.figures import Figures, Limit, missed
 from tokenproof.check.model.inputs import Trials
 from tokenproof.check.model.judge import LIMITS, Outcome
+from tokenproof.check.model.pooling import EMBEDDING
 from tokenproof.check.model.rounding import beyond_rounding
 from tokenproof.check.model.trial import Trial
+from tokenproof.check.model.wiring import Rejected
 
 _CODES = {
     "values": "outputs-differ",
@@ -55,15 +58,43 @@ class Verdict:
             yield self._failure(case, outcome)
         if trial.is_lossy and trial.is_matched:
             yield from self._lossy()
+        yield from self._unpaired()
+
+    def _unpaired(self) -> Iterator[Finding]:
+        trial, steps = self._trial, self._wiring.original.embedding_steps
+        severity: Severity = "fault" if trial.lacks_main_output else "warning"
         if trial.only_engine:
-            message = (
-                f"{self._name} also gives {listing(trial.only_engine)}, which was not checked."
-            )
+            message = f"{self._name} gives {listing(trial.only_engine)}, which was not checked."
             hint = "To check it, pass an nn.Module that returns it too."
-            yield Finding("output-unchecked", "warning", message, hint=hint)
+            yield Finding("output-unchecked", severity, message, hint=hint)
         if trial.only_original:
             message = f"Only PyTorch gives {listing(trial.only_original)}, and not {self._name}."
+            if trial.lacks_main_output and not trial.only_engine:
+                hint = "Export that too. If it is not wanted, pass an nn.Module without it."
+                yield Finding("output-not-exported", "fault", message, hint=hint)
+            else:
+                yield Finding("output-not-exported", "note", message)
+        if steps and trial.is_matched and EMBEDDING not in self._wiring.outputs.values():
+            message = f"{self._name} gives no embedding. Its callers must apply {listing(steps)}."
             yield Finding("output-not-exported", "note", message)
+
+    def _batch_dependence(self) -> Iterator[Finding]:
+        """Dynamic quantization takes one scale for a whole batch."""
+        case = self._trials.typical
+        if (feeds.batch_size(case.feed) or 1) == 1:
+            return
+        with suppress(Rejected):
+            together = self._wiring(case)
+            alone = self._wiring(Case(case.name, feeds.rows_of(case.feed, [0])))
+            pairs = ((own, together[name][:1]) for name, own in alone.items())
+            errors = [relative_error(*pair) for pair in pairs if pair[0].shape == pair[1].shape]
+            if (error := max(errors, default=0)) > LIMITS["float32"]:
+                message = (
+                    f"The output of {self._name} for one input changes by {error:.2g} (relative "
+                    "L2) with the others in its batch."
+                )
+                hint = "For results that repeat, use batches of one, or quantize with fixed scales."
+                yield Finding("batch-dependent", "note", message, hint=hint)
 
     @property
     def has_failed(self) -> bool:
@@ -141,6 +172,7 @@ class Verdict:
         trial, graph = self._trial, self._wiring.engine.graph
         if graph and trial.has_quantized_graph:
             yield from self._beyond_rounding()
+            yield from self._batch_dependence()
         for name, figures in trial.figures.items():
             yield from self._below_floor(name, figures)
         described = "; ".join(

@@ -31,7 +31,7 @@ _WORST_IDS_TRIED = 8
 _MOST_CHEAP_PRODUCTS = 1e11
 # Rounding a sound table to 8 or 4 bits moves no row by this share of a usual row's size.
 _BEYOND_ROUNDING = 0.5
-# Ids in a row are no text, so a sound quantized model agrees less on them.
+# Consecutive ids are no real text, so a sound quantized model agrees less on them.
 _LIMITS_FOR_ANY_IDS = [Limit("top1_agreement", least=0.1), Limit("median_error", most=0.9)]
 _WHOLE_TABLE = "Export and quantize the model again, with its whole embedding table."
 
@@ -98,8 +98,8 @@ def _run_all(
             together = run.results.pop()
             _run(run, text.of_ids(ids.reshape(-1, 1)))
             run.results.append(together)
-        for name, own in figures.items() if judges_rounded else ():
-            if miss := missed(own, _LIMITS_FOR_ANY_IDS):
+        for name, own in figures.items():
+            if judges_rounded and (miss := missed(own, _LIMITS_FOR_ANY_IDS)):
                 message = (
                     f"On the ids from {ids.flat[0]} to {ids.max()}, {name} of "
                     f"{run.wiring.engine.name} has {miss[0].figure} {miss[1]:.4g}."

@@ -29,6 +29,7 @@ from tokenproof.check.model.feeds import (
 )
 from tokenproof.check.model.graph import Graph, Port
 from tokenproof.check.model.original import Original
+from tokenproof.check.model.pooling import EMBEDDING, POOLER
 
 _ENCODER_STATES = "encoder_last_hidden_state"
 # A graph that holds only the decoder calls its own inputs by the plain names.
@@ -112,6 +113,8 @@ class Wiring:
             for theirs in actual
             for ours in expected
             if actual[theirs].shape == expected[ours].shape
+            # BERT's pooler has the shape of a sentence embedding, and is not one.
+            and (ours == theirs or ours != POOLER or EMBEDDING not in expected)
         }
         for theirs, ours in sorted(errors, key=errors.__getitem__):
             if theirs not in self.outputs and ours not in self.outputs.values():

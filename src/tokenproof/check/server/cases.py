@@ -4,10 +4,12 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from tokenproof.base.findings import Error, Finding, Where
 from tokenproof.base.hints import Hint
@@ -35,6 +37,7 @@ from tokenproof.tokenizer.spelling import token_bytes
 from tokenproof.tokenizer.tokenizer import Tokenizer
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
 
+_API_KEYS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id"}
 _PREPARE_FIRST = Hint("Prepare it with `prepare chat`, and pass that folder as {--data}.")
 
 
@@ -48,6 +51,8 @@ class ServerCase:
     ids: list[int]
     start: int
     is_probe: bool = True
+    # For a probe of something that the user's conversations do not have, such as tools.
+    is_unused: bool = False
 
     @property
     def prompt(self) -> list[int]:
@@ -55,7 +60,41 @@ class ServerCase:
 
     @property
     def request(self) -> Json:
-        return self.record | {"messages": self.record["messages"][:-1]}
+        messages = []
+        for message in self.record["messages"][:-1]:
+            # Ollama reads only the one name, and llama-server only the other.
+            thought = message.get("reasoning_content")
+            messages.append(message | {"reasoning": thought} if thought else message)
+        return self.record | {"messages": messages}
+
+    @property
+    def has_call(self) -> bool:
+        return "tool_calls" in self.record["messages"][-1]
+
+    @property
+    def has_reasoning(self) -> bool:
+        return "reasoning_content" in self.record["messages"][-1]
+
+    @property
+    def features(self) -> set[str]:
+        """What it has beyond plain turns, by the names of the probes."""
+        messages = self.record["messages"]
+        has = {
+            "tools": "tools" in self.record,
+            "reasoning": any("reasoning_content" in message for message in messages),
+            "text parts": any(isinstance(message["content"], list) for message in messages),
+        }
+        return {name for name, is_there in has.items() if is_there}
+
+
+@dataclass
+class Replayed:
+    probes: list[ServerCase]
+    conversations: list[ServerCase] = field(default_factory=list)
+    # A folder's longest conversation, unless it is among those. Only its prompt is compared.
+    longest: list[ServerCase] = field(default_factory=list)
+    # The most tokens in one of the user's conversations.
+    most_tokens: int = 0
 
 
 class Rule:
@@ -82,6 +121,15 @@ class Rule:
         [sequence] = accepted(self._encode([json.dumps(record)])[0]).sequences
         return ServerCase(name, record, sequence.ids.tolist(), sequence.replies[-1][0])
 
+    def up_to_first_call(self, case: ServerCase) -> ServerCase:
+        messages = case.record["messages"]
+        for end, message in enumerate(messages, 1):
+            if "tool_calls" in message:
+                with suppress(BadRecord):
+                    shorter = self.case(case.name, case.record | {"messages": messages[:end]})
+                    return replace(shorter, is_probe=case.is_probe)
+        return case
+
     def encode(self, text: str) -> list[int]:
         return self.format.tokenizer.encode(text)
 
@@ -98,15 +146,19 @@ class Rule:
         return self.format.tokenizer
 
     @cached_property
+    def token_bytes(self) -> list[bytes]:
+        return token_bytes(self.tokenizer) or []
+
+    @cached_property
     def ids_by_bytes(self) -> dict[bytes, int]:
         """For servers that name a token only by its bytes. Of equal ones, the last is meant."""
-        return {spelt: number for number, spelt in enumerate(token_bytes(self.tokenizer) or [])}
+        return {spelt: number for number, spelt in enumerate(self.token_bytes)}
 
 
 def rule_and_cases(
     model: TokenizerFile, data: Inputs | None, limit: int, findings: list[Finding]
-) -> tuple[Rule, list[ServerCase]]:
-    """The probes that the template takes, and then the user's conversations."""
+) -> tuple[Rule, Replayed]:
+    """The probes that the template takes, and the user's first conversations."""
     folder = _chat_folder(data)
     own = with_model_settings(ChatSettings(), model, None, None)
     if folder and folder.manifest:
@@ -119,13 +171,44 @@ def rule_and_cases(
     for name, probe in PROBES.items():
         with suppress(BadRecord):  # The model knows no such conversation.
             cases.append(rule.case(name, _as_request(_reader(ChatSettings())(json.dumps(probe)))))
+    replayed = Replayed(cases)
     if data is not None:
-        cases += islice(_users_cases(rule, data, folder, findings), limit)
-    if not cases:
+        _add_conversations(replayed, rule, data, folder, limit, findings)
+    if not (cases or replayed.conversations):
         cause = "The model's template refuses every probe, so there is nothing to replay."
         hint = Hint("Pass {--data} with a chat folder that was prepared for this model.")
         raise Error("template-refused", cause, Where(model.name), hint)
-    return rule, cases
+    return rule, replayed
+
+
+def _add_conversations(
+    replayed: Replayed,
+    rule: Rule,
+    data: Inputs,
+    folder: Dataset | None,
+    limit: int,
+    findings: list[Finding],
+) -> None:
+    own = replayed.conversations = list(islice(_users_cases(rule, data, folder), limit))
+    replayed.most_tokens = max((len(case.ids) for case in own), default=0)
+    if folder and not own:
+        message = "The inputs of this folder are gone, so only the probes were replayed."
+        hint = Hint("Restore them, or leave out {--data}.")
+        findings.append(
+            Finding("inputs-missing", "fault", message, Where(str(folder.path)), hint=hint)
+        )
+    if folder:
+        split = folder.first_split()
+        lengths = np.diff(split.ids.bounds(0, len(split)))
+        if lengths.max() > replayed.most_tokens:
+            replayed.most_tokens = int(lengths.max())
+            [source] = split.sources([int(lengths.argmax())], lines=False)
+            place = Where(os.path.basename(source.file or ""), record=source.record)
+            if all(case.name != str(place) for case in own):
+                replayed.longest = list(islice(_users_cases(rule, data, folder, place), 1))
+    used = set().union(*(case.features for case in own + replayed.longest))
+    for number, probe in enumerate(replayed.probes):
+        replayed.probes[number] = replace(probe, is_unused=bool(own and probe.features - used))
 
 
 def _chat_folder(data: Inputs | None) -> Dataset | None:
@@ -138,7 +221,7 @@ def _chat_folder(data: Inputs | None) -> Dataset | None:
 
 
 def _users_cases(
-    rule: Rule, data: Inputs, folder: Dataset | None, findings: list[Finding]
+    rule: Rule, data: Inputs, folder: Dataset | None, only: Where | None = None
 ) -> Iterator[ServerCase]:
     settings, sources = ChatSettings(), []
     if folder and folder.folder and folder.manifest:
@@ -146,23 +229,33 @@ def _users_cases(
         for origin in folder.folder.origins:
             files = list(filter(None, locate(origin.inputs, folder.path)))
             sources += [(files, origin.options)] if files and origin.options else []
-        if not sources:
-            message = "The inputs of this folder are gone, so only the probes were replayed."
-            findings.append(Finding("inputs-missing", "warning", message, Where(str(folder.path))))
     else:
         discovery = Discovery()
         discovery.add(data, "train")
         sources.append((every_file(discovery).inputs, RecordOptions.of(settings)))
     read = _reader(settings)
     for files, options in sources:
+        files = [file for file in files if only is None or file.base_name == only.file]
         for where, source in _records(files, options):
+            if only not in (None, where):
+                continue
             try:
-                case = rule.case(str(where), _as_request(read(source)))
+                case = _without_unread_keys(rule, rule.case(str(where), _as_request(read(source))))
             except BadRecord as bad:
                 if folder:  # `prepare` has dealt with it.
                     continue
                 raise Error(bad.code, bad.cause, where, _PREPARE_FIRST) from None
             yield replace(case, is_probe=False)
+
+
+def _without_unread_keys(rule: Rule, case: ServerCase) -> ServerCase:
+    """A message's other fields may be private, and are sent only if they change the prompt."""
+    for key in sorted(set().union(*case.record["messages"]) - _API_KEYS):
+        messages = [{k: v for k, v in each.items() if k != key} for each in case.record["messages"]]
+        with suppress(BadRecord):
+            smaller = rule.case(case.name, case.record | {"messages": messages})
+            case = smaller if smaller.ids == case.ids else case
+    return case
 
 
 def _records(files: list[Input], options: RecordOptions) -> Iterator[tuple[Where, str]]:

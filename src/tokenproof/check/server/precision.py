@@ -1,5 +1,6 @@
 """How far a model's probabilities may move at each precision. docs/servers.md has the method."""
 
+import math
 import re
 
 from tokenproof.base.arguments import bad_argument
@@ -18,6 +19,8 @@ LIMITS = {
     "q3": 0.8,
     "q2": 2.0,
 }
+# Sound servers were seen to reach half of this. docs/servers.md has the method.
+_MARGIN = 10
 _OTHER_NAMES = {
     **dict.fromkeys(["f32", "fp32", "float32", "fp16", "float16"], "f16"),
     "bfloat16": "bf16",
@@ -33,13 +36,23 @@ _FILE_TYPES = {
     18: "q6",
     **dict.fromkeys([8, 9, 16, 17], "q5"),
     15: "q4_k",
-    **dict.fromkeys([2, 3, 14, 25, 30, 38], "q4"),
+    **dict.fromkeys([2, 3, 14, 25, 30, 38, 39], "q4"),
     **dict.fromkeys([11, 12, 13, 22, 23, 26, 27], "q3"),
-    **dict.fromkeys([10, 19, 20, 21, 24, 28, 29, 31], "q2"),
+    **dict.fromkeys([10, 19, 20, 21, 24, 28, 29, 31, 36, 37, 40], "q2"),
 }
-# A file's bits for each weight, from which on it has that precision. The embeddings of a small
-# model have more bits than the rest, so each bound is well above its name.
-_LEAST_BITS = {15: "bf16", 8.4: "q8", 7: "q5", 4.2: "q4", 3.2: "q3", 0: "q2"}
+# The bits for each weight outside the embeddings, from which on a file has that precision.
+_LEAST_BITS = {
+    15: "bf16",
+    8.4: "q8",
+    6.4: "q6",
+    5.4: "q5",
+    4.7: "q4_k",
+    4.1: "q4",
+    3.2: "q3",
+    0: "q2",
+}
+# A quantized file may keep its embeddings this fine, and they are much of a small model.
+_EMBEDDING_BITS = 8.5
 
 
 def precision_named(name: str) -> str:
@@ -57,5 +70,11 @@ def precision_of_file_type(number: object) -> str | None:
     return _FILE_TYPES.get(number) if isinstance(number, int) else None
 
 
-def precision_of_bits(bits: float) -> str:
-    return next(name for least, name in _LEAST_BITS.items() if bits >= least)
+def precision_of_size(size: int, weights: int, embedding_weights: int) -> str:
+    bits = (8 * size - _EMBEDDING_BITS * embedding_weights) / max(1, weights - embedding_weights)
+    return next((name for least, name in _LEAST_BITS.items() if bits >= least), "q2")
+
+
+def logit_margin(limit: float) -> float:
+    """How far below the best token, in nats, rounding at this KL limit may still choose one."""
+    return _MARGIN * math.sqrt(limit)

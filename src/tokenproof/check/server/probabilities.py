@@ -13,7 +13,7 @@ import numpy as np
 
 from tokenproof.base.extras import require
 from tokenproof.base.files import StrPath
-from tokenproof.base.findings import Error, Finding
+from tokenproof.base.findings import Error, Finding, Where
 from tokenproof.base.hints import Hint
 from tokenproof.base.wording import count, listing, quoted
 from tokenproof.check.model.original import Original, open_original
@@ -63,20 +63,29 @@ def load_original(model: StrPath, trust_remote_code: bool) -> Original:
     return original
 
 
+def logits_of(original: Original, ids: list[int], kept: int) -> Any:
+    """The original's logits after each of the last `kept` ids."""
+    torch = require("torch", "model", "Comparing probabilities")
+    more = {"logits_to_keep": kept} if original.takes("logits_to_keep") else {}
+    with torch.no_grad():
+        logits = original.module(input_ids=torch.tensor([ids]), use_cache=False, **more).logits
+    if not logits[0, -kept:].amax(-1).isfinite().all():
+        cause = "The original gives NaN or infinity, so nothing can be compared with it."
+        raise Error("original-failed", cause, Where(original.name), "Name an earlier checkpoint.")
+    return logits[0, -kept:].float().numpy()
+
+
 def compare_reply(server: Server, original: Original, case: ServerCase) -> list[Position]:
     predictions = [each for each in server.predictions(case, POSITIONS_IN_A_REPLY) if each.top]
     if not predictions:
         return []
-    torch = require("torch", "model", "Comparing probabilities")
     ids, size = predictions[-1].context, original.module.get_input_embeddings().num_embeddings
     if max(ids) >= size:
         cause = f"The server wrote the id {max(ids)}, which the model lacks."
         raise Error("server-unreadable", cause, server.where, "Name the model that was served.")
-    kept = len(ids) - case.start + 1
-    more = {"logits_to_keep": kept} if original.takes("logits_to_keep") else {}
-    with torch.no_grad():
-        logits = original.module(input_ids=torch.tensor([ids]), use_cache=False, **more).logits
-    logprobs = logits[0, -kept:].double().log_softmax(-1).numpy()
+    logits = logits_of(original, ids, len(ids) - case.start + 1).astype(np.float64)
+    logits -= logits.max(1, keepdims=True)
+    logprobs = logits - np.log(np.exp(logits).sum(1, keepdims=True))
     return [_compared(each, logprobs[len(each.context) - case.start]) for each in predictions]
 
 
@@ -110,14 +119,14 @@ def divergence_faults(
     if overall > limit:
         message = (
             f"The server's probabilities are not the original's: the KL divergence is "
-            f"{overall:.2g}, and {precision} explains {limit:g}."
+            f"{overall:.2g}, and {precision} allows at most {limit:g}."
         )
     elif failed:
         message = (
             f"The server's probabilities are not the original's in "
             f"{count(len(failed), 'conversation')} ({listing([one.name for one in failed], 3)}). "
             f"In the first the KL divergence is {failed[0].kl_divergence:.2g}, and {precision} "
-            f"explains {failed[0].limit:.2g}."
+            f"allows at most {failed[0].limit:.2g}."
         )
         every = replies[failed[0].name]
     else:

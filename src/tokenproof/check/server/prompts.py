@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tokenproof.base.findings import Finding, Severity
@@ -42,6 +42,8 @@ class PromptCheck:
     rule: Rule
     # "ids", "text and counts", "text" or "counts", once the server has told any.
     compared: str | None = None
+    # The conversations of whose prompts it has told nothing.
+    untold: set[str] = field(default_factory=set)
 
     def differences(
         self, case: ServerCase, wanted: Cause | None = None
@@ -61,8 +63,11 @@ class PromptCheck:
             length = self.server.prompt_length(case.request)
         except RequestRefused as refusal:
             return {"refusal": PromptDifference(case.prompt, str(refusal))}
+        if text is None and length:
+            return self._by_count(case, length)
         if text is None:
-            return self._by_count(case, length) if length else {}
+            self.untold.add(case.name)
+            return {}
         self.compared = "text and counts" if length else "text"
         return self._explained(case, text, length)
 
@@ -74,7 +79,9 @@ class PromptCheck:
             defaultdict(list)
         )
         for case, differences in failed:
-            is_known = case.is_probe and case.name in self.server.known_differences
+            is_known = case.is_unused or (
+                case.is_probe and case.name in self.server.known_differences
+            )
             for cause, difference in differences.items():
                 groups[cause, "warning" if is_known else "fault"].append((case, difference))
         for (cause, severity), group in groups.items():
@@ -85,7 +92,8 @@ class PromptCheck:
         stop = next(iter(self.rule.format.stops.values()))
         messages = [{"role": "user", "content": f"a{stop}b"}, {"role": "assistant", "content": "c"}]
         with suppress(BadRecord):
-            if self.compared and not self.differences(self.rule.case("", {"messages": messages})):
+            case = self.rule.case("", {"messages": messages})
+            if self.compared and not self.differences(case) and case.name not in self.untold:
                 message = (
                     f"The server takes {stop} inside a message for the token itself, so whoever "
                     "writes a message can forge a turn."
@@ -148,17 +156,24 @@ class PromptCheck:
         if self.compared == "counts":
             message += " It tells only a count of tokens, so the cause is a guess."
         expected, actual = self._sides(difference)
-        hint = (
-            self._hint(cause) if severity == "fault" else "No setting mends this. Avoid such input."
-        )
+        hint = self._hint(cause, difference)
+        if severity == "warning" and all(each.is_unused for each, _ in group):
+            hint = "Your conversations that were replayed have no such input, so this is no fault."
+        elif severity == "warning":
+            hint = "No setting mends this. Avoid such input."
         return Finding(
             "prompt-differs", severity, message, self.server.where, expected, actual, hint
         )
 
-    def _hint(self, cause: Cause) -> str:
+    def _hint(self, cause: Cause, difference: PromptDifference) -> str:
         if cause == "history":
             return self.server.window_hint
-        return self.server.tokenizer_hint if cause == "tokenizer" else self.server.template_hint()
+        if cause == "tokenizer":
+            return self.server.tokenizer_hint
+        rendered = (
+            self.rule.decode(difference.actual) if isinstance(difference.actual, list) else ""
+        )
+        return self.server.template_hint(rendered)
 
     def _sides(self, difference: PromptDifference) -> tuple[Any, Any]:
         """The tokens around the first place where they part."""

@@ -19,10 +19,10 @@ class Stops(NamedTuple):
 
 
 def check_stops(server: Server, rule: Rule, case: ServerCase) -> Stops:
-    stops, findings = rule.format.stops, []
+    stops = rule.format.stops
     outcomes = {token: server.stops_at(case, number) for number, token in stops.items()}
     messages = [
-        f"The server goes on after the stop token {quoted(token)}."
+        (f"The server goes on after the stop token {quoted(token)}.", server.stop_hint)
         for token, has_stopped in outcomes.items()
         if has_stopped is False
     ]
@@ -37,10 +37,11 @@ def check_stops(server: Server, rule: Rule, case: ServerCase) -> Stops:
         if isinstance(text, str) and not any(token in text for token in added.values()):
             texts.append(text)
     texts = [text for text in dict.fromkeys(texts) if text not in stops.values()]
-    messages += [f"The server ends a reply at the ordinary text {quoted(text)}." for text in texts]
-
-    for message in messages:
-        findings.append(
-            Finding("stop-differs", "fault", message, server.where, hint=server.stop_hint)
-        )
+    for text in texts:
+        message = f"The server ends a reply at the ordinary text {quoted(text)}."
+        messages.append((message, server.extra_stop_hint(text)))
+    findings = [
+        Finding("stop-differs", "fault", message, server.where, hint=hint)
+        for message, hint in messages
+    ]
     return Stops(findings, outcomes, sum(outcome is not None for outcome in tried.values()))

@@ -49,7 +49,9 @@ def read_catalog(path: StrPath) -> list[str]:
     is_folder = os.path.isdir(path)
     cards = [card for card in sorted(path.rglob("*.toml")) if not card.name.startswith(".")]
     names = []
-    for card in cards if is_folder else [path]:
+    if not is_folder:
+        cards = [path]
+    for card in cards:
         found = list(_names(_parsed(card, "bad-catalog", _CATALOG_HINT)))
         if not found:
             raise Error("bad-catalog", "This names no model.", Where(str(card)), _CATALOG_HINT)

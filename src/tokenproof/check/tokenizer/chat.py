@@ -9,6 +9,7 @@ from tokenproof.base.findings import Finding
 from tokenproof.base.wording import quoted
 from tokenproof.check.tokenizer.round_trip import LEADING_SPACE, RoundTrip
 from tokenproof.check.tokenizer.subject import Subject
+from tokenproof.prepare.chat.probes import PROBES
 from tokenproof.tokenizer import templates
 from tokenproof.tokenizer.shrink import shrink
 from tokenproof.tokenizer.tokenizer_file import ROLES
@@ -46,11 +47,13 @@ class Chat:
             {"messages": messages, "add_generation_prompt": prompt, **shared}
             for messages, prompt in conversations
         ]
+        for name in ("tools", "reasoning"):
+            contexts.append(_context_of(PROBES[name]) | roles)
         rendered = templates.render(template, contexts)
         self.renderings = [each.text for each in rendered]
-        self._with_system = self.renderings[3:]
+        self._with_system = self.renderings[3:6]
         # Many templates refuse a system message, and a few demand one.
-        usual = rendered[:3] if rendered[0].text is not None else rendered[3:]
+        usual = rendered[:3] if rendered[0].text is not None else rendered[3:6]
         self._whole, self._prompt, self._first_prompt = usual
         self._texts = [each.text for each in (*rendered[:2], rendered[3]) if each.text]
 
@@ -74,12 +77,28 @@ class Chat:
             message = f"The template leaves out the text of a message from the {turn['role']}."
             sides = {"expected": turn["content"], "actual": text}
             yield self._fault("template-drops-text", message, "Mend the template.", **sides)
+        if self._opens_another_reply(whole):
+            message = (
+                "The template opens another reply after the last, also when none is asked for."
+            )
+            hint = "Put that part inside {% if add_generation_prompt %}."
+            yield self._fault("template-broken", message, hint, actual=whole[-100:])
         yield from self._dropped_system()
         yield from self._split_markers()
         yield from self._lost_text(whole)
 
     def sample(self) -> str | None:
         return self._prompt.text or self._whole.text
+
+    def _opens_another_reply(self, whole: str) -> bool:
+        """Whether what follows the last reply holds the opening of a reply, as a prompt has it."""
+        opening = (self._prompt.text or "").rpartition(_TURNS[-2]["content"])[2].strip()
+        # Some templates end every message alike, and have no opening of their own.
+        before_question = whole.partition(_TURNS[1]["content"])[2].partition(_TURNS[2]["content"])[
+            0
+        ]
+        is_opening = opening not in before_question
+        return is_opening and _REPLY in whole and opening in whole.rpartition(_REPLY)[2]
 
     def _dropped_system(self) -> Iterator[Finding]:
         """Refusing a system message is fine. Leaving it out in silence is not."""
@@ -161,6 +180,12 @@ class Chat:
 
     def _fault(self, code: str, message: str, hint: str, **sides: Any) -> Finding:
         return self._subject.finding(code, "fault", _STAGE, message, hint=hint, **sides)
+
+
+def _context_of(probe: dict[str, Any]) -> dict[str, Any]:
+    tools = [{"type": "function", "function": tool} for tool in probe.get("tools", ())]
+    messages = [{"content": ""} | message for message in probe["messages"]]
+    return {"messages": messages, "tools": tools or None, "add_generation_prompt": False}
 
 
 def doubled_start(subject: Subject, rendered: str | None) -> Iterator[Finding]:

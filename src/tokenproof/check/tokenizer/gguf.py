@@ -52,7 +52,8 @@ class GgufChecks:
             for wrong in compare_settings(self._header.settings, reference.config)[1]:
                 yield wrong.finding(Where(self._subject.name), _CONVERT)
         if not self._gguf.program:
-            yield from self._bos(reference.tokenizer) if reference else ()
+            if reference:
+                yield from self._bos(reference.tokenizer)
             message = (
                 "llama.cpp is not installed, so only the file's header was checked. No text was "
                 "encoded: faults in splitting, in the chat template and in stopping cannot show."
@@ -172,7 +173,13 @@ class GgufChecks:
                 message = (
                     f"The {role} token is {quoted(ours)}, and the reference's {quoted(theirs)}."
                 )
-                yield self._finding("special-id-differs", f"{role}_token_id", message, "warning")
+                is_unknown_end = role == "eos" and not self._stops_at(reference.role_id(role))
+                # A chat model ends its replies with the template's token, which has its own check.
+                is_fault = is_unknown_end and not self._subject.templates
+                key = f"{role}_token_id"
+                yield self._finding(
+                    "special-id-differs", key, message, "fault" if is_fault else "warning"
+                )
         if theirs := reference.templates.get("default", "").strip():
             ours = (self._header.chat_template or "").strip()
             if ours != theirs:
@@ -182,11 +189,18 @@ class GgufChecks:
                 elif Chat(self._subject, None).renderings != Chat(reference, None).renderings:
                     message = "The chat template renders a conversation unlike the reference's."
                 else:
-                    message = "The chat template is not the reference's, but agrees on plain chats."
+                    message = "The chat template is not the reference's, but agrees on all probes."
                     severity = "warning"
                 yield self._subject.finding(
                     "template-differs", severity, "chat_template", message, hint=_CONVERT
                 )
+
+    def _stops_at(self, number: int | None) -> bool:
+        if number in (self._header.eot_token_id, self._header.eom_token_id):
+            return True
+        with suppress(Failed):
+            return bool(self._gguf.program) and number in self._gguf.stop_ids()
+        return False
 
     def _bos(self, reference: Tokenizer) -> Iterator[Finding]:
         """With llama.cpp, what it really puts around a text is compared instead."""

@@ -87,7 +87,9 @@ def special_roles(subject: Subject) -> Iterator[Finding]:
 def _template_ids(subject: Subject) -> Iterator[Finding]:
     """A post-processor holds its own copy of each id that it adds."""
     tokenizer = subject.tokenizer
-    for stage in tokenizer.file.stages("post_processor") if tokenizer.file else []:
+    if tokenizer.file is None:
+        return
+    for stage in tokenizer.file.stages("post_processor"):
         pairs = [tuple(stage[key]) for key in ("cls", "sep") if key in stage]
         for entry in stage.get("special_tokens", {}).values():
             pairs += zip(entry["tokens"], entry["ids"], strict=False)

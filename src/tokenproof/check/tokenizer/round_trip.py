@@ -120,7 +120,7 @@ class RoundTrip:
 
     def _is_explained(self, declared: Declared, text: str, normalized: str, decoded: str) -> bool:
         if declared.drops_spacing:
-            # Spacing is free, except that words must be neither cut apart nor run together.
+            # Spacing may change, except that words must be neither cut apart nor run together.
             kept = declared.after_pre_tokenizer(text)
             if _unspaced(kept) != _unspaced(decoded):
                 return False

@@ -90,7 +90,8 @@ def describe(
     subject, home, findings = declared(name, opened), opened.home, []
     subject.loaders = loaders = [opened.loaded] if opened.loaded else []
     used = [loader.name for loader in loaders]
-    for loader in _LOADERS[len(loaders) :] if _has_settings(home) else ():
+    untried = _LOADERS[len(loaders) :] if _has_settings(home) else ()
+    for loader in untried:
         try:
             loaded = load_with(loader, name, *home.address, trust_remote_code)
         except Error as error:

@@ -74,7 +74,7 @@ def add_check_server(parser: Parser) -> None:
     add("--data", metavar="PATH", help="a chat folder, or conversations, to replay too")
     add("--limit", type=int, metavar="N", help="how many of them; default: 16")
     add("--model", metavar="NAME", help="the server's model, if it has several")
-    add("--only", metavar="CHECKS", help="some of prompt,stop,settings,probabilities")
+    add("--only", metavar="CHECKS", help="some of prompt,stop,settings,probabilities,replies")
     add("--precision", metavar="NAME", help="such as bf16 or q4_k_m; default: what the server says")
     add("--tolerance", type=float, metavar="X", help="mean KL divergence; default: by precision")
     add("--api-key-env", metavar="NAME", help="the environment variable that holds the key")

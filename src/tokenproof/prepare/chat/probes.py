@@ -5,7 +5,9 @@ from tokenproof.prepare.chat.conversation import Json
 _SYSTEM = {"role": "system", "content": "You are a harbour master."}
 _SCHEMA = {
     "type": "object",
-    "properties": {"port": {"type": "string", "description": "Where it leaves from, as Oban or 奥本."}},
+    "properties": {
+        "port": {"type": "string", "description": "Where it leaves from, as Oban or 奥本."}
+    },
     "required": ["port"],
 }
 _TOOL = {"name": "next_ferry", "description": "Gives the next departure.", "parameters": _SCHEMA}

@@ -28,12 +28,19 @@ _FROM_GGUF = (
 )
 _STOP_LINE = re.compile(r'^stop +(".*")$', re.MULTILINE)
 _STOP_KEYS = ("eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id")
+_NUMBER_LINE = re.compile(r"^(\w+) +(-?\d+(?:\.\d+)?)$", re.MULTILINE)
+_FROM_LINE = re.compile(r"^FROM .*", re.MULTILINE)
+# Ollama's names of parameters, where generation_config.json has another.
+_PARAMETERS = {"repetition_penalty": "repeat_penalty", "max_new_tokens": "num_predict"}
 _SLOT = "_5820394716_"
 
 
 class _Shown(Struct):
     model_info: dict[str, Any] = {}
     parameters: str = ""
+    modelfile: str = ""
+    system: str = ""
+    messages: list[dict[str, Any]] = []
 
 
 class _Loaded(Struct):
@@ -67,20 +74,59 @@ class Ollama(Server):
     tokenizer_hint = setting_hint = _FROM_GGUF
     stop_hint = "Give the Modelfile a PARAMETER stop for each stop token, and convert it again."
     window_hint = "Give the Modelfile a larger PARAMETER num_ctx."
+    length_hint = "Take the line PARAMETER num_predict out of the Modelfile."
+    penalty_hint = "Put this line in the Modelfile:\nPARAMETER repeat_penalty 1"
+    early_end_hint = "Take the lines PARAMETER stop with ordinary text out of the Modelfile."
+    calls_hint = "Give the Modelfile a TEMPLATE that renders .ToolCalls as the model writes them."
+    reasoning_hint = "Give the Modelfile a TEMPLATE that renders .Thinking as the model writes it."
+    # Up to version 0.24 at the least. No API tells it.
+    own_penalty = 1.1
 
-    def template_hint(self) -> str:
-        hint = "Ollama does not use the model's own template."
-        if (template := self._go_template()) is None:
-            return f"{hint} Give the Modelfile a TEMPLATE that renders the same."
-        return f'{hint} For plain turns, put this in the Modelfile: TEMPLATE """{template}"""'
+    def template_hint(self, rendered: str) -> str:
+        if self._shown.system and self._shown.system[:20] in rendered:
+            return "Take the SYSTEM line out of the Modelfile: it goes before each conversation."
+        if self._shown.messages:
+            return "Take the MESSAGE lines out of the Modelfile: they go before each conversation."
+        template = self._go_template()
+        if template is None or template in self._shown.modelfile:
+            return (
+                "Give the Modelfile a TEMPLATE that renders this as the model's own template does."
+            )
+        return (
+            "Ollama does not use the model's own template. For plain turns, put this line in the "
+            f'Modelfile:\nTEMPLATE """{template}"""'
+        )
+
+    def extra_stop_hint(self, text: str) -> str:
+        if text not in self.declared_stops():
+            return self.stop_hint
+        return f"Take this line out of the Modelfile:\nPARAMETER stop {json.dumps(text)}"
+
+    def default_hint(self, name: str, value: float) -> str:
+        return f"Put this line in the Modelfile:\nPARAMETER {_PARAMETERS.get(name, name)} {value:g}"
 
     @cached_property
     def served(self) -> Served:
-        self.prompt_text({"messages": [{"role": "user", "content": "Hello."}]})  # This loads it.
-        loaded = self._ask("/api/ps", _AllLoaded).models
-        window = next((each.context_length for each in loaded if each.name == self.model), None)
         header = self._shown.model_info
-        return Served(header, window, precision_of_file_type(header.get("general.file_type")))
+        ours = {theirs: name for name, theirs in _PARAMETERS.items()}
+        lines = _NUMBER_LINE.findall(self._shown.parameters)
+        defaults = {ours.get(name, name): float(value) for name, value in lines}
+        if "repetition_penalty" in defaults:
+            self.own_penalty = 1.0
+        precision = precision_of_file_type(header.get("general.file_type"))
+        if (window := self._window()) is None:
+            self.unread_settings = "it does not tell the length of its context"
+        return Served({}, window, precision, defaults, header)
+
+    def _window(self) -> int | None:
+        """Models of one file share a runner, which is listed under the name that loaded it."""
+        self.prompt_text({"messages": [{"role": "user", "content": "Hello."}]})  # This loads it.
+        file = _FROM_LINE.findall(self._shown.modelfile)
+        for loaded in self._ask("/api/ps", _AllLoaded).models:
+            shown = self._ask("/api/show", _Shown, {"model": loaded.name})
+            if loaded.name == self.model or (file and _FROM_LINE.findall(shown.modelfile) == file):
+                return loaded.context_length
+        return None
 
     def prompt_text(self, request: Json) -> str | None:
         body = {**request, "model": self.model, "max_tokens": 1, "_debug_render_only": True}
@@ -91,7 +137,8 @@ class Ollama(Server):
         stops: list[int | str] = []
         for key in _STOP_KEYS:
             given = self._shown.model_info.get(f"tokenizer.ggml.{key}")
-            stops += [n for n in (given if type(given) is list else [given]) if type(n) is int]
+            numbers = given if type(given) is list else [given]
+            stops += [number for number in numbers if type(number) is int]
         for line in _STOP_LINE.findall(self._shown.parameters):
             with suppress(ValueError):
                 stops.append(json.loads(line))
@@ -114,8 +161,8 @@ class Ollama(Server):
     def predictions(self, case: ServerCase, most: int) -> Iterator[Prediction]:
         for context in contexts_along(case, most):
             answer = self._next_token(context)
-            for chosen in answer.logprobs[:1] if answer else ():  # It gives none when it stops.
-                yield Prediction(context, self._top(chosen))
+            if answer and answer.logprobs:  # It gives none when it stops.
+                yield Prediction(context, self._top(answer.logprobs[0]))
 
     def _next_token(self, context: list[int]) -> _Generated | None:
         """None unless these ids can be sent as text."""

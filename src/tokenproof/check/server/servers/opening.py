@@ -11,14 +11,11 @@ from tokenproof.check.server.cases import Rule
 from tokenproof.check.server.client import Client, RequestRefused
 from tokenproof.check.server.servers.llama_cpp import LlamaServer
 from tokenproof.check.server.servers.ollama import Ollama
-from tokenproof.check.server.servers.openai import Card, Server
+from tokenproof.check.server.servers.openai import Card, Cards, Server
+from tokenproof.check.server.servers.sglang import Sglang
 from tokenproof.check.server.servers.vllm import Vllm
 
-_BY_OWNER = {"llamacpp": LlamaServer, "vllm": Vllm}
-
-
-class _Cards(Struct):
-    data: list[Card] | None
+_BY_OWNER = {"llamacpp": LlamaServer, "vllm": Vllm, "sglang": Sglang}
 
 
 class _Version(Struct):
@@ -27,7 +24,7 @@ class _Version(Struct):
 
 def find_model(ask: Client, name: str | None) -> Card:
     try:
-        cards = ask("/v1/models", _Cards).data or []
+        cards = ask("/v1/models", Cards).data or []
     except RequestRefused as refusal:
         raise ask.nonsense(f"The server lists no models ({refusal})") from None
     chosen = [card for card in cards if name is None or card.id in (name, f"{name}:latest")]

@@ -42,6 +42,8 @@ class Vllm(Server):
         'made the data, with "tokenizer_class": "PreTrainedTokenizerFast" in tokenizer_config.json.'
     )
     window_hint = "Start vLLM with a larger max-model-len."
+    calls_hint = "Start vLLM with enable-auto-tool-choice, and the tool-call-parser of this model."
+    reasoning_hint = "Start vLLM with the reasoning-parser of this model."
 
     def prompt_ids(self, request: Json) -> list[int]:
         return self._ask("/tokenize", _VllmIds, {**request, "model": self.model}).tokens
