@@ -20,8 +20,8 @@ _BUFFER_BYTES = 1 << 20
 _WRITEBACK_BYTES = 8 << 20
 _NO_ROOM = "Free some space and run the same command again: finished work is kept."
 _NO_MEMORY = re.compile(
-    "bad_alloc|can.?t allocate memory|(cannot|failed to|unable to) allocate|not enough memory|out of memory"
-    "|memory allocation failed|can't start new thread",
+    "bad_alloc|can.?t allocate memory|(cannot|failed to|unable to) allocate|not enough memory"
+    "|out of memory|memory allocation failed|can't start new thread",
     re.IGNORECASE,
 )
 _HINTS = {
