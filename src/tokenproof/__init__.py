@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tokenproof.check.server.check import check_server
     from tokenproof.check.tokenizer.check import check_tokenizer
     from tokenproof.check.trace.trace import trace
+    from tokenproof.check.trainer.check import check_trainer
     from tokenproof.conversion.convert import convert
     from tokenproof.dataset.documents import open_dataset
     from tokenproof.loader.batch import Batch
@@ -42,6 +43,7 @@ __all__ = [
     "check_overlap",
     "check_server",
     "check_tokenizer",
+    "check_trainer",
     "convert",
     "diff",
     "inspect",

@@ -17,6 +17,7 @@ __all__ = [
     "assert_matching_server",
     "assert_same_dataset",
     "assert_sound_dataset",
+    "assert_sound_trainer",
 ]
 
 # pytest then shows the caller's line, not ours.
@@ -36,6 +37,11 @@ def assert_same_dataset(a: StrPath, b: StrPath, **options: Any) -> Report:
 def assert_healthy_tokenizer(tokenizer: Any, against: Any = None, **options: Any) -> Report:
     """See `tokenproof.check_tokenizer`."""
     return _passed(tokenproof.check_tokenizer(tokenizer, against, **options))
+
+
+def assert_sound_trainer(trainer: Any, **options: Any) -> Report:
+    """See `tokenproof.check_trainer`."""
+    return _passed(tokenproof.check_trainer(trainer, **options))
 
 
 def assert_matching_model(model: Any, against: Any = None, **options: Any) -> Report:

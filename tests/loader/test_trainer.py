@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from itertools import islice
 
 import pytest
@@ -11,9 +9,9 @@ import torch
 import transformers
 
 import tokenproof
-from tests.helpers import ROOT, prose
-from tests.jobs.scale.seaweed import free_ports
+from tests.helpers import prose
 from tests.loader.test_loader import counting, load, starts
+from tests.loader.torchrun import under_torchrun
 from tests.loader.trainer_run import SEQ_LEN, STEPS, tiny_llama, train
 from tests.prepare.chat.conversations import many, model_folder
 
@@ -102,22 +100,6 @@ def test_a_collator_that_would_join_packed_documents_is_refused(data):
     assert (type(positions), positions.tolist()) == (
         torch.Tensor,
         [packed[0]["position_ids"].tolist()],
-    )
-
-
-def under_torchrun(script, *arguments):
-    flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
-    words = [sys.executable, "-m", "torch.distributed.run", *flags, "-m"]
-    # torch's store listens on every interface, so the run gets a network of its own.
-    alone = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if subprocess.run([*alone, "true"], capture_output=True).returncode:
-        pytest.skip("needs root, ip and unshare")
-    subprocess.run(
-        [*alone, *words, script, *arguments],
-        cwd=ROOT,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        timeout=240,
-        check=True,
     )
 
 

@@ -112,6 +112,12 @@ _ALL = [
         "name_or_object",
     ),
     Command(
+        "check trainer",
+        "check.trainer.check",
+        checking.add_check_trainer,
+        "compare a training step with a plain reference",
+    ),
+    Command(
         "check model",
         "check.model.check",
         checking.add_check_model,
@@ -135,7 +141,7 @@ COMMANDS = {command.function: command for command in _ALL}
 _GROUPS = {
     "prepare": ("turn input files into a folder with a manifest", "recipes", "RECIPE"),
     "patch": ("turn stored entropies into patches", "actions", "ACTION"),
-    "check": ("check a tokenizer, an export, a server, or overlap", "checks", "WHAT"),
+    "check": ("check a tokenizer, a trainer, a model, a server, or overlap", "checks", "WHAT"),
 }
 
 

@@ -55,6 +55,11 @@ def main(argv: Sequence[str]) -> int:
         return _fail(_as_error(error), as_json="--json" in argv)
     name, as_json = arguments.pop("function"), arguments.pop("json", False)
     html = arguments.pop("html", None)
+    if name == "check_trainer" and os.environ.get("RANK", "0") != "0":
+        # All ranks have the same report. If another failed first, torchrun would kill rank 0.
+        with redirect_stdout(io.StringIO()):
+            status = present(lambda: _call(name, arguments), name, as_json=False)
+        return 0 if status == 1 else status
     return present(lambda: _call(name, arguments), name, as_json, html, arguments.values())
 
 

@@ -19,7 +19,7 @@ from tokenproof.dataset.stored import Positions, damaged
 from tokenproof.dataset.tables.columns import ABSENT, NULL, Column, Records
 
 # The usual names of a column that says for every id whether it is trained.
-_MASK_NAME = re.compile(
+MASK_NAME = re.compile(
     r"(?:(?:loss|labels?|assistant(?:_tokens)?|completion|response|answer|output|target|train|action)_)?"
     r"masks?|loss_weights?"
 )
@@ -120,7 +120,7 @@ class _Columns:
         return not any(type(each) is bytes and each.startswith(b"[") for each in column.values)
 
     def mask_names(self) -> list[str]:
-        names = filter(_MASK_NAME.fullmatch, self.records.columns)
+        names = filter(MASK_NAME.fullmatch, self.records.columns)
         return list(filter(self.is_per_id, names))
 
     def take(self, name: str) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 import operator
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,24 @@ class _PackedPositions(torch.Tensor):  # type: ignore[misc,name-defined]
             raise bad_argument(
                 "This collator adds an attention_mask, with which packed documents would attend to "
                 "each other. Trainer chooses it by itself when it is given a tokenizer.",
+                "Give Trainer data_collator=transformers.default_data_collator.",
+            )
+        return super().tolist()
+
+
+class _MaskedLabels(torch.Tensor):  # type: ignore[misc,name-defined]
+    """`labels` that refuse the collator which would replace them by all the ids."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def tolist(self) -> Any:
+        frame = sys._getframe(1)
+        callers = (each.f_locals.get("self") for each, _ in traceback.walk_stack(frame))
+        # Of transformers' collators, only those for language modelling have this setting.
+        if any(hasattr(type(caller), "mlm_probability") for caller in callers):
+            raise bad_argument(
+                "DataCollatorForLanguageModeling replaces the labels by all the ids, so the "
+                "prompts and all else that is masked would be trained.",
                 "Give Trainer data_collator=transformers.default_data_collator.",
             )
         return super().tolist()
@@ -107,6 +126,8 @@ class TrainerDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-define
             columns = {name: values.reshape(1, -1) for name, values in columns.items()}
             is_start = is_start.reshape(1, -1)
         tensors = {name: list(torch.from_numpy(values)) for name, values in columns.items()}
+        if is_trained is not None:
+            tensors["labels"] = [row.as_subclass(_MaskedLabels) for row in tensors["labels"]]
         if is_start is not None:
             positions = torch.from_numpy(positions_of(is_start)[0])
             tensors["position_ids"] = [row.as_subclass(_PackedPositions) for row in positions]

@@ -38,7 +38,7 @@ class TokenizerFile:
     switched_off: dict[str, Any] = field(compare=False)
     repository: Repository | None = field(compare=False)
     # For a loaded object or a maker's file: what its tokenizer_config.json would say.
-    loaded_config: dict[str, Any] | None = field(default=None, compare=False)
+    loaded_config: dict[str, Any] | None = field(default=None, hash=False)
     # Takes this file and whether special-token text is parsed, and gives a `Tokenizer`.
     maker: Callable[["TokenizerFile", bool], Any] | None = field(default=None, compare=False)
 

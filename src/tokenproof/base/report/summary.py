@@ -1,5 +1,6 @@
 """A report in words, before it is laid out for a terminal or a page."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard
@@ -12,6 +13,8 @@ from tokenproof.base.wording import count
 
 # Control characters, those that reorder text, and surrogates, which no stream can encode.
 _ACTIVE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Errors are drawn on a scale of powers of ten, from float32's noise up.
+_LEAST_POWER, _MOST_POWER = -8, 1
 
 
 class Bars(NamedTuple):
@@ -123,3 +126,20 @@ def amount(tokens: int, documents: int | None) -> str:
 
 def pinned(name: str | None, commit: str | None) -> str:
     return (name or "") + (f" at {commit[:12]}" if commit else "")
+
+
+def error_chart(title: str, errors: Mapping[str, float | None], limit: float | None) -> Chart:
+    bars = []
+    for name, error in errors.items():
+        if error is None:
+            bars.append(Bar(name, "no number", 1, is_bad=True))
+        else:
+            is_bad = limit is not None and error > limit
+            bars.append(Bar(name, f"{error:.2g}", _on_scale(error), is_bad))
+    mark = None if limit is None else (_on_scale(limit), f"the limit, {limit:g}")
+    return Chart(f"{title} (log scale)", bars, mark)
+
+
+def _on_scale(error: float) -> float:
+    power = math.log10(error) if error > 0 else _LEAST_POWER
+    return min(1, max(0, (power - _LEAST_POWER) / (_MOST_POWER - _LEAST_POWER)))

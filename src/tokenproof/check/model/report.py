@@ -1,8 +1,7 @@
 """The figures of `check model`, and how they are shown."""
 
-import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -10,11 +9,9 @@ import numpy as np
 
 from tokenproof.base.findings import Finding
 from tokenproof.base.report.report import Figures
-from tokenproof.base.report.summary import Bar, Chart, Summary, Table, pinned, verdict
+from tokenproof.base.report.summary import Chart, Summary, Table, error_chart, pinned, verdict
 from tokenproof.base.wording import count, listing
 
-# Errors are drawn on a scale of powers of ten, from float32's noise up.
-_LEAST_POWER, _MOST_POWER = -8, 1
 _WARM_UP_CALLS = 2
 _FEWEST_CALLS, _MOST_CALLS = 5, 100
 _SECONDS = 1.0
@@ -113,20 +110,3 @@ class ModelFigures(Figures, kw_only=True):
         table = Table("Engines", header, lines)
         charts = [chart for engine in self.engines for chart in engine.charts()]
         return Summary(verdict(findings), rows, tables=[table], charts=charts)
-
-
-def error_chart(title: str, errors: Mapping[str, float | None], limit: float | None) -> Chart:
-    bars = []
-    for name, error in errors.items():
-        if error is None:
-            bars.append(Bar(name, "no number", 1, is_bad=True))
-        else:
-            is_bad = limit is not None and error > limit
-            bars.append(Bar(name, f"{error:.2g}", _on_scale(error), is_bad))
-    mark = None if limit is None else (_on_scale(limit), f"the limit, {limit:g}")
-    return Chart(f"{title} (log scale)", bars, mark)
-
-
-def _on_scale(error: float) -> float:
-    power = math.log10(error) if error > 0 else _LEAST_POWER
-    return min(1, max(0, (power - _LEAST_POWER) / (_MOST_POWER - _LEAST_POWER)))

@@ -19,8 +19,8 @@ LIMITS = {
     "q3": 0.8,
     "q2": 2.0,
 }
-# Sound servers were seen to reach half of this. docs/servers.md has the method.
-_MARGIN = 10
+# docs/benchmarks.md has how much of this sound servers were seen to use.
+_MARGIN = 15
 _OTHER_NAMES = {
     **dict.fromkeys(["f32", "fp32", "float32", "fp16", "float16"], "f16"),
     "bfloat16": "bf16",

@@ -4,9 +4,8 @@ import msgspec
 
 from tokenproof.base.findings import Finding, is_ok
 from tokenproof.base.report.report import Figures
-from tokenproof.base.report.summary import Summary, pinned, verdict
+from tokenproof.base.report.summary import Summary, error_chart, pinned, verdict
 from tokenproof.base.wording import count, listing, percent
-from tokenproof.check.model.report import error_chart
 from tokenproof.check.server.probabilities import ReplyFigures
 
 

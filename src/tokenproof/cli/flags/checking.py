@@ -1,5 +1,7 @@
 """The flags of `check`."""
 
+import argparse
+
 from tokenproof.cli.flags.common import (
     Parser,
     add_allow_cut,
@@ -36,6 +38,20 @@ def add_check_tokenizer(parser: Parser) -> None:
     add("--ignore", action="append", metavar="GLOB", help="leave these out; may be repeated")
     add("--waivers", metavar="FILE", help="findings to accept, by model and code, with a reason")
     add_workers(group)
+
+
+def add_check_trainer(parser: Parser) -> None:
+    add = parser.add_argument
+    add(
+        "trainer",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT ARGS",
+        help="a training script and its own arguments, after all other flags",
+    )
+    add("-m", "--module", action="store_true", help="SCRIPT is a module, as with python -m")
+    add("--tokenizer", metavar="NAME", help="the one that will be served; default: the trainer's")
+    add("--only", metavar="CHECKS", help="some of batches,attention,loss")
+    add("--tolerance", type=float, metavar="X", help="relative L2 error; default: by precision")
 
 
 def add_check_model(parser: Parser) -> None:

@@ -1,0 +1,1 @@
+"""`check trainer`: compares one step of a user's trainer with a plain reference."""
