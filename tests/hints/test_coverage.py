@@ -33,6 +33,8 @@ ELSEWHERE = {
     "Pass --data with a chat folder": "check/server/test_llama_server.py",
     "as its --chat-template-file": "check/server/test_llama_server.py",
     "pass --precision.": "check/server/test_llama_server.py",
+    "Give it a processing_class": "check/trainer/test_sound.py",
+    "pass --module": "check/trainer/test_command.py",
     "pass --trust-remote-code": "check/tokenizer/test_other_libraries.py",
     "Leave out --special-tokens parse": "tokenizer/test_makers_files.py",
     "fewer --workers": "jobs/test_faults.py",

@@ -5,9 +5,9 @@ import pytest
 from tests.helpers import ROOT
 from tests.manual.guides import matches, steps_of
 
-# The guide to releases loads and exports a real model.
+WITH_REAL_MODELS = ("release", "trainer")
 GUIDES = [
-    pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "release"))
+    pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in WITH_REAL_MODELS))
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/guides/*.md")))
     if page.stem != "serve"  # tests/check/server has it.
 ]

@@ -15,8 +15,13 @@ def clip(text: str, length: int = 80) -> str:
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:
-    shown = [clip(str(name)) for name in islice(names, most + 1)]
+    shown = [_without_middle(str(name)) for name in islice(names, most + 1)]
     return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
+
+
+def _without_middle(name: str) -> str:
+    """The end of a long name stays, since that of a path says the most."""
+    return name if len(name) <= 83 else f"{name[:30]}...{name[-50:]}"
 
 
 def percent(share: float) -> str:

@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 import tokenproof
 from tests import tiny_tokenizers
 from tests.cli.test_command_line import commands
-from tests.helpers import command, jsonl, require_program, slow_except, write
+from tests.helpers import ROOT, command, jsonl, require_program, slow_except, write
 from tests.prepare.chat.conversations import chat, lines, many, model_folder
 from tests.prepare.entropy.recorded_files import HUB
 from tokenproof.cli.commands import build_parser
@@ -90,6 +90,16 @@ def faulty_server(made):
     return [url, "--against", original, "--data", made.chats, "--limit", 2]
 
 
+def faulty_trainer(made):
+    lines = [
+        f"import sys; sys.path[0] = {str(ROOT)!r}",
+        "from tests.check.trainer import setups",
+        f"own = setups.tokenizer(); own.decode = lambda *_, **__: {HOSTILE!r}",
+        "setups.trainer(setups.model(is_causal=False), own=own).train()",
+    ]
+    return [write(made.folder / "train.py", "\n".join(lines))]
+
+
 # The arguments, the start of the verdict, and a picture with how many of its parts must show.
 PAGES = {
     "prepare tokens": (lambda m: [m.source, "-o", m.folder / "c"], "Prepared", ".chart rect", 4),
@@ -133,6 +143,7 @@ PAGES = {
         2,
     ),
     "check model": (faulty_model, "FAILED", ".chart .fault rect", 3),
+    "check trainer": (faulty_trainer, "FAILED", ".chart .fault rect", 2),
     "check server": (faulty_server, "FAILED", ".chip.differs", 2),
 }
 

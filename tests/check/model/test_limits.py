@@ -69,4 +69,4 @@ def test_the_layers_of_a_fused_and_quantized_graph(tmp_path):
     del gelu.attribute[:]
     fused.opset_import.add(domain="com.microsoft", version=1)
     onnx.save(fused, path)
-    assert set(found()) == {"lossy", "layers-unchecked"}
+    assert set(found()) == {"lossy", "layers-unchecked", "batch-dependent"}

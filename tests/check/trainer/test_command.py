@@ -38,6 +38,7 @@ def test_no_script(words, cause):
         tokenproof.check_trainer(words)
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     under_torchrun("tests.check.trainer.two_ranks", tmp_path)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))

@@ -20,6 +20,7 @@ from tests.check.trainer.setups import (
     trainer,
     with_lora,
 )
+from tests.helpers import slow_except
 
 
 def ones(batch):
@@ -256,7 +257,21 @@ def faults_of(report):
     return [finding for finding in report.findings if finding.severity == "fault"]
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize(
+    "name",
+    slow_except(
+        FAULTS,
+        "a mask switches packing off",
+        "no causal mask",
+        "the loss grows with accumulation",
+        "a mean of the batches' means",
+        "a short step is divided as a full one",
+        "the loss shifts twice",
+        "checkpointing hides LoRA",
+        "the collator drops the mask",
+        "a second end token",
+    ),
+)
 def test_a_fault_is_found_and_its_cause_named(name):
     make, expected, cause = FAULTS[name]
     report = tokenproof.check_trainer(make())
@@ -264,6 +279,7 @@ def test_a_fault_is_found_and_its_cause_named(name):
     assert cause in str(faults_of(report)[-1]), str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["a mask switches packing off", "a mean of the batches' means", "the loss shifts twice"]
 )

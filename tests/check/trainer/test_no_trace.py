@@ -12,6 +12,7 @@ import transformers
 import tokenproof
 from tests.check.trainer import setups
 from tests.check.trainer.setups import model, padding, rows, sft, trainer, with_lora
+from tests.helpers import slow_except
 from tests.prepare.chat.conversations import many
 
 
@@ -79,7 +80,7 @@ def outcome(made):
     return made.model.state_dict(), logs, torch.get_rng_state()
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", slow_except(RUNS, "dropout, noise and smoothing", "our loader"))
 def test_a_check_and_then_train_is_train_alone_bit_for_bit(name):
     weights, logs, state = outcome(RUNS[name]())
     checked = RUNS[name]()

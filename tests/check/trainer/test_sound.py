@@ -21,7 +21,7 @@ from tests.check.trainer.setups import (
     trainer,
     with_lora,
 )
-from tests.helpers import prose
+from tests.helpers import prose, slow_except
 from tests.prepare.chat.conversations import many
 from tokenproof.testing import assert_sound_trainer
 
@@ -101,7 +101,19 @@ SOUND = {
 }
 
 
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize(
+    "name",
+    slow_except(
+        SOUND,
+        "padded on the left",
+        "a short last step",
+        "LoRA with checkpointing",
+        "bfloat16",
+        "SFTTrainer",
+        "SFTTrainer, packing",
+        "our packed chats",
+    ),
+)
 def test_a_sound_trainer_passes_whole(name):
     report = assert_sound_trainer(SOUND[name]())
     assert report.stats["compared"] == ["batches", "attention", "loss"], str(report)
@@ -153,7 +165,7 @@ OTHER = {
 }
 
 
-@pytest.mark.parametrize("name", OTHER)
+@pytest.mark.parametrize("name", slow_except(OTHER, "DPO", "a classifier"))
 def test_another_objective_is_no_fault_and_no_plain_ok(name):
     make, parts = OTHER[name]
     report = tokenproof.check_trainer(make())

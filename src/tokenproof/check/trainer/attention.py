@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tokenproof.base.findings import Finding, Where
 from tokenproof.check.trainer.ranks import NotComparable, on_all_ranks
 from tokenproof.check.trainer.report import ShownToken
-from tokenproof.check.trainer.sequences import Row, read_batch
+from tokenproof.check.trainer.sequences import BatchRow, read_batch
 from tokenproof.check.trainer.subject import CheckedStep, ReadBatch
 from tokenproof.dataset.rows import IGNORED
 
@@ -158,7 +158,7 @@ def _seen_by(is_watched: Flags, subject: CheckedStep, inputs: Mapping[str, Any])
     return is_seen
 
 
-def _last_sequence(row: Row) -> NDArray[np.intp]:
+def _last_sequence(row: BatchRow) -> NDArray[np.intp]:
     """The last one that is trained. Some collators make a sequence of the padding."""
     sequences = list(row.sequences())
     trained = [places for places in sequences if (row.labels[places[1:]] != IGNORED).any()]
@@ -189,7 +189,7 @@ def _shrunk(
 
 
 def _example(
-    subject: CheckedStep, row: Row, number: int, places: NDArray[np.intp], sees: Flags
+    subject: CheckedStep, row: BatchRow, number: int, places: NDArray[np.intp], sees: Flags
 ) -> list[ShownToken]:
     numbers = row.numbers[places]
     may_see = np.tril(numbers[:, None] == numbers) & (numbers > 0)

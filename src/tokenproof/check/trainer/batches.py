@@ -13,7 +13,7 @@ from tokenproof.base.findings import Error, Finding, Where
 from tokenproof.base.hints import Hint
 from tokenproof.check.data.verify import verify
 from tokenproof.check.trainer.ranks import from_all_ranks, on_all_ranks
-from tokenproof.check.trainer.sequences import Row, SpecialIds, read_batch
+from tokenproof.check.trainer.sequences import BatchRow, SpecialIds, read_batch
 from tokenproof.check.trainer.subject import CheckedStep
 from tokenproof.dataset.rows import IGNORED
 
@@ -51,7 +51,7 @@ def check_batches(subject: CheckedStep, tokenizer: Any) -> list[Finding]:
 
 def _has_other_labels(batch: Mapping[str, Any]) -> bool:
     """Such as a classifier's, which are not one for each id."""
-    return np.shape(batch.get("labels", batch["input_ids"])) != np.shape(batch["input_ids"])
+    return "labels" in batch and tuple(np.shape(batch["labels"])) != np.shape(batch["input_ids"])
 
 
 def _in_the_step(finding: Finding, subject: CheckedStep) -> Finding:
@@ -94,7 +94,7 @@ def _compare_with_dataset(subject: CheckedStep) -> list[Finding]:
     return findings
 
 
-def _stored_rows(subject: CheckedStep) -> Iterator[Row]:
+def _stored_rows(subject: CheckedStep) -> Iterator[BatchRow]:
     # With this setting of TRL's, the user has asked for the prompts to be trained.
     is_whole_meant = getattr(subject.trainer, "completion_only_loss", None) is False
     for fields in subject.step.rows:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokenproof.base.findings import Finding, Where
 from tokenproof.check.trainer.ranks import NotComparable
-from tokenproof.check.trainer.subject import CheckedStep, Limits
+from tokenproof.check.trainer.subject import CheckedStep, Tolerances
 from tokenproof.check.trainer.tokens import Tokens, sample_tokens
 
 _SHOWN = 3
@@ -83,7 +83,7 @@ def _weights(tokens: Tokens, fields: list[str]) -> NDArray[np.float64]:
     return weights.take(groups)
 
 
-def _is_cross_entropy(tokens: Tokens, limits: Limits) -> bool:
+def _is_cross_entropy(tokens: Tokens, limits: Tolerances) -> bool:
     """Whether the tokens that both sides train have the reference's gradient, but for a weight."""
     shared = tokens[tokens["is_trained"] & (tokens["trainer"] > 0)]
     weights = _weights(shared, _SEQUENCE)
@@ -92,7 +92,7 @@ def _is_cross_entropy(tokens: Tokens, limits: Limits) -> bool:
     return bool(len(shared) and is_parallel and (weights >= 0).all())
 
 
-def _other_tokens(tokens: Tokens, limits: Limits) -> Cause | None:
+def _other_tokens(tokens: Tokens, limits: Tolerances) -> Cause | None:
     """The trainer's loss has tokens that the labels do not, or lacks some that they have."""
     added = tokens[~tokens["is_trained"]]
     if ratio(added["trainer"].sum(), tokens["trainer"].sum()) > limits.weights:
@@ -111,7 +111,9 @@ def _other_tokens(tokens: Tokens, limits: Limits) -> Cause | None:
     return None
 
 
-def _other_weights(tokens: Tokens, weights: NDArray[np.float64], limits: Limits) -> Cause | None:
+def _other_weights(
+    tokens: Tokens, weights: NDArray[np.float64], limits: Tolerances
+) -> Cause | None:
     def is_explained_by(fitted: NDArray[np.float64]) -> bool:
         misfit = (tokens["reference"] * np.square(weights - fitted)).sum()
         return ratio(misfit, (tokens["reference"] * np.square(fitted)).sum()) <= limits.weights
@@ -127,7 +129,7 @@ def _other_weights(tokens: Tokens, weights: NDArray[np.float64], limits: Limits)
     return None
 
 
-def factor_cause(factor: float, limits: Limits, tokens: Iterable[Any]) -> Cause | None:
+def factor_cause(factor: float, limits: Tolerances, tokens: Iterable[Any]) -> Cause | None:
     if abs(factor - 1) <= limits.weights:
         return None
     message = (

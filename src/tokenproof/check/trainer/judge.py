@@ -54,7 +54,9 @@ def _loss(subject: CheckedStep, tolerance: float | None) -> list[Finding]:
     if not is_short_step_reached or not is_ok(findings):
         return findings
     short = CheckedStep(trainer, take_step(trainer, most_batches=1), tolerance)
-    for finding in check_loss(short) if short.figures.trained_tokens else []:
+    if not short.figures.trained_tokens:
+        return findings
+    for finding in check_loss(short):
         if finding.code == "loss-differs":
             message = f"An epoch's last step, which has fewer batches, is wrong. {finding.message}"
             hint = "Divide by what the step really holds, not by gradient_accumulation_steps."

@@ -58,7 +58,8 @@ def _save(value: Any, undo: ExitStack, depth: int) -> None:
     if isinstance(value, dict | list | set | deque):
         undo.callback(_refill, value, copy(value))
         if depth > 1 and len(value) <= _MOST_ITEMS_SEARCHED:
-            for item in value.values() if isinstance(value, dict) else value:
+            items = value.values() if isinstance(value, dict) else value
+            for item in items:
                 _save(item, undo, depth - 1)
     elif isinstance(value, random.Random):
         undo.callback(value.setstate, value.getstate())

@@ -23,12 +23,14 @@ from tokenproof.base.hints import Hint
 from tokenproof.base.report.report import Report
 from tokenproof.jobs.workers.tuning import ONE_THREAD_EACH
 
-_NO_TRACKERS = {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
+_NO_TRACKERS = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
 
 
 def check_script(given: Sequence[StrPath], is_module: bool, options: tuple[Any, ...]) -> Report:
     """`options` are those of `judge_trainer`."""
-    words = [str(word) for word in (given[1:] if given[:1] == ["--"] else given)]
+    words = list(map(str, given))
+    if words[:1] == ["--"]:
+        del words[0]
     if not words:
         raise bad_argument("No script is named.", "Name it, followed by its own arguments.")
     if not is_module and not os.path.exists(words[0]):

@@ -22,7 +22,7 @@ class SpecialIds(NamedTuple):
     ends: frozenset[int]
 
 
-class Row(NamedTuple):
+class BatchRow(NamedTuple):
     """One row of a batch. Each array has an entry for each position."""
 
     ids: NDArray[np.int64]
@@ -37,8 +37,8 @@ class Row(NamedTuple):
         edges = np.flatnonzero(np.diff(self.numbers[real])) + 1
         return (places for places in np.split(real, edges) if len(places))
 
-    def cut(self, length: int) -> "Row":
-        return Row(self.ids[:length], self.numbers[:length], self.labels[:length])
+    def cut(self, length: int) -> "BatchRow":
+        return BatchRow(self.ids[:length], self.numbers[:length], self.labels[:length])
 
     def targets(self, special: SpecialIds, shift: int = 1) -> NDArray[np.int64]:
         """The id that each position must predict, or IGNORED. Any `shift` but 1 is a fault."""
@@ -51,7 +51,7 @@ class Row(NamedTuple):
         return np.where(is_linked & (self.numbers > 0), targets, IGNORED)
 
 
-def read_batch(batch: Mapping[str, Any], special: SpecialIds) -> list[Row]:
+def read_batch(batch: Mapping[str, Any], special: SpecialIds) -> list[BatchRow]:
     """`batch` may also be one row of a dataset."""
     fields = {name: value for name, value in batch.items() if _is_read(name)}
     if has_shifted_labels(fields):
@@ -82,7 +82,7 @@ def _is_read(name: str) -> bool:
     return name in _READ or name.startswith("cu_seq") or bool(MASK_NAME.fullmatch(name))
 
 
-def _row_of(fields: dict[str, Any], special: SpecialIds) -> Row:
+def _row_of(fields: dict[str, Any], special: SpecialIds) -> BatchRow:
     ids = np.asarray(fields["input_ids"], np.int64)
     labels = np.array(fields.get("labels", ids), np.int64)
     if labels.shape != ids.shape:  # A classifier's label.
@@ -99,7 +99,7 @@ def _row_of(fields: dict[str, Any], special: SpecialIds) -> Row:
     numbers = np.zeros_like(ids)
     numbers[read.ids] = np.arange(1, len(lengths) + 1).repeat(lengths)
     numbers[: _left_padding(ids, labels, special)] = 0
-    return Row(ids, numbers, labels)
+    return BatchRow(ids, numbers, labels)
 
 
 def _left_padding(ids: NDArray[np.int64], labels: NDArray[np.int64], special: SpecialIds) -> int:

@@ -7,12 +7,12 @@ import torch
 
 from tokenproof.check.trainer.ranks import NotComparable, from_all_ranks
 from tokenproof.check.trainer.report import TrainerFigures
-from tokenproof.check.trainer.sequences import Row, SpecialIds, read_batch
+from tokenproof.check.trainer.sequences import BatchRow, SpecialIds, read_batch
 from tokenproof.check.trainer.step import MicroBatch, Pass, Step, decoder_of
 from tokenproof.dataset.rows import IGNORED
 
 
-class Limits(NamedTuple):
+class Tolerances(NamedTuple):
     """The relative errors that rounding explains. docs/trainers.md has those that were measured."""
 
     gradient: float
@@ -22,12 +22,12 @@ class Limits(NamedTuple):
     weights: float
 
 
-_FULL_PRECISION = Limits(gradient=1e-3, tokens=1e-3, weights=1e-3)
-_HALF_PRECISION = Limits(gradient=0.15, tokens=0.1, weights=0.02)
+_FULL_PRECISION = Tolerances(gradient=1e-3, tokens=1e-3, weights=1e-3)
+_HALF_PRECISION = Tolerances(gradient=0.15, tokens=0.1, weights=0.02)
 
 
 class ReadBatch(NamedTuple):
-    rows: list[Row]
+    rows: list[BatchRow]
     # The number of its first row in the step. Those of lower ranks come first.
     first_row: int
     # None unless the decoder ran once, on these very rows.
@@ -46,7 +46,7 @@ class CheckedStep:
         precision = _precision(self.model, step)
         self.limits = _FULL_PRECISION if precision in ("float32", "float64") else _HALF_PRECISION
         if tolerance is not None:
-            self.limits = Limits(tolerance, tolerance, tolerance)
+            self.limits = Tolerances(tolerance, tolerance, tolerance)
 
         read = [self._rows_of(batch) for batch in step.batches]
         self.rows = [row for rows in read for row in rows]
@@ -94,7 +94,7 @@ class CheckedStep:
     def spell(self, token: int) -> str:
         return str(self.tokenizer.decode([token]) if self.tokenizer else token)
 
-    def _rows_of(self, batch: MicroBatch) -> list[Row]:
+    def _rows_of(self, batch: MicroBatch) -> list[BatchRow]:
         ids = batch.fields.get("input_ids")
         return read_batch(batch.fields, self.special) if getattr(ids, "ndim", 0) == 2 else []
 

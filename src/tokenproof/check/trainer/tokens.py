@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tokenproof.check.trainer.ranks import NotComparable, on_all_ranks
 from tokenproof.check.trainer.reference import run_alone
-from tokenproof.check.trainer.sequences import Row
+from tokenproof.check.trainer.sequences import BatchRow
 from tokenproof.check.trainer.step import Sketch, sketch_tokens, take_gradients
 from tokenproof.check.trainer.subject import CheckedStep
 from tokenproof.dataset.rows import IGNORED
@@ -106,7 +106,7 @@ def _row_tokens(subject: CheckedStep, batch_number: int, row_number: int, shift:
     return tokens.compress(tokens["is_trained"] | (tokens["trainer"] != 0))
 
 
-def _trained_parts(row: Row, targets: NDArray[np.int64]) -> Iterator[NDArray[np.intp]]:
+def _trained_parts(row: BatchRow, targets: NDArray[np.int64]) -> Iterator[NDArray[np.intp]]:
     """Each sequence up to its last position with a loss."""
     for places in row.sequences():
         trained = np.flatnonzero(targets[places] != IGNORED)
