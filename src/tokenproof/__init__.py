@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tokenproof.check.tokenizer.check import check_tokenizer
     from tokenproof.check.trace.trace import trace
     from tokenproof.check.trainer.check import check_trainer
+    from tokenproof.check.weights.check import check_weights
     from tokenproof.conversion.convert import convert
     from tokenproof.dataset.documents import open_dataset
     from tokenproof.loader.batch import Batch
@@ -44,6 +45,7 @@ __all__ = [
     "check_server",
     "check_tokenizer",
     "check_trainer",
+    "check_weights",
     "convert",
     "diff",
     "inspect",

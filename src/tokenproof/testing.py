@@ -15,6 +15,7 @@ __all__ = [
     "assert_matching_entropies",
     "assert_matching_model",
     "assert_matching_server",
+    "assert_matching_weights",
     "assert_same_dataset",
     "assert_sound_dataset",
     "assert_sound_trainer",
@@ -42,6 +43,11 @@ def assert_healthy_tokenizer(tokenizer: Any, against: Any = None, **options: Any
 def assert_sound_trainer(trainer: Any, **options: Any) -> Report:
     """See `tokenproof.check_trainer`."""
     return _passed(tokenproof.check_trainer(trainer, **options))
+
+
+def assert_matching_weights(result: StrPath, against: StrPath, **options: Any) -> Report:
+    """See `tokenproof.check_weights`."""
+    return _passed(tokenproof.check_weights(result, against, **options))
 
 
 def assert_matching_model(model: Any, against: Any = None, **options: Any) -> Report:

@@ -34,6 +34,7 @@ ELSEWHERE = {
     "as its --chat-template-file": "check/server/test_llama_server.py",
     "pass --precision.": "check/server/test_llama_server.py",
     "Give it a processing_class": "check/trainer/test_sound.py",
+    "in 16 bits as --base": "check/weights/test_adapters.py",
     "pass --module": "check/trainer/test_command.py",
     "pass --trust-remote-code": "check/tokenizer/test_other_libraries.py",
     "Leave out --special-tokens parse": "tokenizer/test_makers_files.py",

@@ -9,7 +9,7 @@ WITH_REAL_MODELS = ("release", "trainer")
 GUIDES = [
     pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in WITH_REAL_MODELS))
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/guides/*.md")))
-    if page.stem != "serve"  # tests/check/server has it.
+    if page.stem not in ("serve", "weights")  # They need llama.cpp, so tests/check has them.
 ]
 
 

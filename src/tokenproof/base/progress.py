@@ -9,6 +9,8 @@ class Progress(NamedTuple):
 
     fraction: float | None
     documents: int
+    # What `documents` counts, in a check that reads none.
+    unit: str = "document"
 
 
 OnProgress: TypeAlias = Callable[[Progress], None]

@@ -118,6 +118,12 @@ _ALL = [
         "compare a training step with a plain reference",
     ),
     Command(
+        "check weights",
+        "check.weights.check",
+        checking.add_check_weights,
+        "see whether a fine-tuning is in a saved model",
+    ),
+    Command(
         "check model",
         "check.model.check",
         checking.add_check_model,

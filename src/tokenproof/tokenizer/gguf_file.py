@@ -1,14 +1,14 @@
-"""The header of a GGUF file, which holds the model's tokenizer. No weights are read.
+"""The header of a GGUF file, which holds the model's tokenizer and the places of its tensors.
 
-The `gguf` package is not used, since it refuses a whole file for one kind of tensor that it does
-not know.
+The reader of the `gguf` package is not used, since it refuses a whole file for one kind of tensor
+that it does not know.
 """
 
 import os
 import struct
 from enum import IntEnum
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO
+from typing import Annotated, Any, BinaryIO, NamedTuple
 
 import msgspec
 
@@ -22,6 +22,7 @@ _MOST_ITEMS = 4_000_000
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _EMBEDDINGS = "token_embd.weight"
+_WHOLE_COPY = "Get a whole copy. Of a model in several parts, name the first."
 
 
 class TokenType(IntEnum):
@@ -55,31 +56,43 @@ class GgufTokenizer(msgspec.Struct):
     settings: dict[str, Any] = {}
 
 
+class StoredTensor(NamedTuple):
+    # In numpy's order.
+    shape: tuple[int, ...]
+    # The number of its format, and the place of its data in the file.
+    kind: int
+    start: int
+
+
 def is_gguf(path: Path) -> bool:
     with system_errors(path), path.open("rb") as file:
         return file.read(len(MAGIC)) == MAGIC
 
 
-def read_gguf(path: Path) -> GgufTokenizer:
-    hint = "Get a whole copy. Of a model in several parts, name the first."
+def read_header(path: Path, code: str) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+    """The entries and the tensors. `code` is that of the error for a damaged header."""
     try:
         with system_errors(path), path.open("rb") as file:
-            entries, shapes = _Header(file).read()
+            return _Header(file).read()
     except ValueError as error:
         cause = f"This GGUF file cannot be read: {error}."
-        raise Error("bad-tokenizer", cause, Where(str(path)), hint) from None
+        raise Error(code, cause, Where(str(path)), _WHOLE_COPY) from None
+
+
+def read_gguf(path: Path) -> GgufTokenizer:
+    entries, tensors = read_header(path, "bad-tokenizer")
     own = {
         key.removeprefix("tokenizer.").removeprefix("ggml."): value
         for key, value in entries.items()
         if key.startswith("tokenizer.")
     }
-    rows = shapes[_EMBEDDINGS][-1] if shapes.get(_EMBEDDINGS) else None
+    rows = next(iter(tensors[_EMBEDDINGS].shape), None) if _EMBEDDINGS in tensors else None
     settings = {key: value for key, value in entries.items() if not key.startswith("tokenizer.")}
     try:
         return msgspec.convert(own | {"embedding_rows": rows, "settings": settings}, GgufTokenizer)
     except msgspec.ValidationError as error:
         cause = f"This GGUF file holds no whole tokenizer ({error})."
-        raise Error("bad-tokenizer", cause, Where(str(path)), hint) from None
+        raise Error("bad-tokenizer", cause, Where(str(path)), _WHOLE_COPY) from None
 
 
 class _Header:
@@ -88,19 +101,22 @@ class _Header:
         self._left = min(os.fstat(file.fileno()).st_size, _MOST_HEADER_BYTES)
         self._items_left = _MOST_ITEMS
 
-    def read(self) -> tuple[dict[str, Any], dict[str, list[int]]]:
-        """The entries, and the shape of each tensor."""
+    def read(self) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
         self._take(len(MAGIC))
         if self._number("I") not in (2, 3):
             raise ValueError("only versions 2 and 3 are known, in little-endian order")
         tensors, pairs = self._count(), self._count()
         entries = {self._string(): self._value(self._number("I")) for _ in range(pairs)}
-        shapes = {}
+        stored = {}
         for _ in range(tensors):
             name = self._string()
-            shapes[name] = self._numbers("Q", self._count("I"))
-            self._numbers("I", 3)  # Its type, and its place in the file.
-        return entries, shapes
+            shape = tuple(reversed(self._numbers("Q", self._count("I"))))
+            stored[name] = StoredTensor(shape, self._number("I"), self._number("Q"))
+        alignment = entries.get("general.alignment", 32)
+        if not isinstance(alignment, int) or alignment < 1:
+            raise ValueError("its alignment is no positive number")
+        data = self._file.tell() + -self._file.tell() % alignment
+        return entries, {n: each._replace(start=data + each.start) for n, each in stored.items()}
 
     def _value(self, kind: int) -> Any:
         if kind != _ARRAY:

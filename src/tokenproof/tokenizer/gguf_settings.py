@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tokenproof.base.findings import Finding, Where
+from tokenproof.base.wording import clip
 from tokenproof.tokenizer.pretrained import model_size, position_limit
 
 # By our name for it: the header's keys after the architecture, and those of a config.
@@ -35,15 +36,15 @@ _DEFAULTS = {"rope base": 10_000.0, "rope scaling": 1.0}
 
 class WrongSetting(NamedTuple):
     name: str
-    expected: float | str
-    actual: float | str
+    expected: Any
+    actual: Any
 
     def finding(self, where: Where, hint: str) -> Finding:
         actual, expected = (
-            side if isinstance(side, str) else f"{side:,.7g}"
+            f"{side:,.7g}" if type(side) in (int, float) else clip(str(side))
             for side in (self.actual, self.expected)
         )
-        message = f"For {self.name} it has {actual}, and config.json {expected}."
+        message = f"For {self.name} it has {actual}, and the original {expected}."
         return Finding("setting-differs", "fault", message, where, self.expected, self.actual, hint)
 
 

@@ -1,4 +1,4 @@
-"""Small files of a Hugging Face repository, from the local cache when it has them."""
+"""Files of a Hugging Face repository, from the local cache when it has them."""
 
 import os
 import re
@@ -126,6 +126,10 @@ class Home:
         except Error:
             self.unreachable.append(filename)
             return None
+
+    @property
+    def name(self) -> str:
+        return self.address[0]
 
     @property
     def commit(self) -> str | None:

@@ -23,6 +23,7 @@ from tokenproof.tokenizer.makers import (
     open_tekken,
     open_tiktoken,
 )
+from tokenproof.tokenizer.model_home import ADAPTER_CONFIG, base_of_adapter, is_adapter
 from tokenproof.tokenizer.tokenizer import Tokenizer
 from tokenproof.tokenizer.tokenizer_file import (
     FILENAME,
@@ -43,7 +44,7 @@ _SENTENCEPIECE = re.compile(rb"\n[\x02-\x7f]\n[\x01-\x7f].{1,127}?[\x15\x18]", r
 _TEKKEN = re.compile(rb'"(default_num_special_tokens|token_bytes)"\s*:\s*("|\d+,\s*"[a-z_]{7,}")')
 _TIKTOKEN_RANKS = re.compile(rb"(?:[A-Za-z0-9+/]+=* \d+\r?\n){3}")
 _TIKTOKEN_NAMES = ("r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_base")
-_FIRST_FILES = (FILENAME, "tokenizer_config.json", "config.json")
+_FIRST_FILES = (FILENAME, "tokenizer_config.json", "config.json", ADAPTER_CONFIG)
 
 
 @dataclass
@@ -119,9 +120,12 @@ def _from_home(name: str, home: Home, trust_remote_code: bool, may_convert: bool
     if path := home.path(FILENAME):
         file = tokenizer_from(read_bounded(path), path, home.repository)
         return Opened(JsonTokenizer(file, name=name), home)
+    if not home.path("tokenizer_config.json") and is_adapter(home):
+        base = base_of_adapter(home)
+        return _from_home(base.name, base, trust_remote_code, may_convert)
     if not may_convert:
         raise _no_file(name)
-    if not any(read_settings(home.path(each)) for each in _FIRST_FILES[1:]):
+    if not any(read_settings(home.path(each)) for each in _FIRST_FILES[1:3]):
         raise _missing(name, f"There is no {FILENAME} or tokenizer_config.json here.")
     loaded = load_with("AutoTokenizer", name, *home.address, trust_remote_code)
     # From a config.json alone, transformers makes a tokenizer that knows no text.

@@ -14,7 +14,8 @@ import msgspec
 from tokenproof.base.arguments import bad_argument
 from tokenproof.base.files import system_errors
 from tokenproof.base.findings import Error, Where
-from tokenproof.tokenizer.hub import Repository
+from tokenproof.tokenizer.hub import Home, Repository
+from tokenproof.tokenizer.model_home import inherited_settings
 
 FILENAME = "tokenizer.json"
 MAX_FILE_BYTES = 256_000_000
@@ -71,7 +72,11 @@ class TokenizerFile:
         """A JSON file that lies beside the tokenizer, or {} if there is none."""
         if self.loaded_config is not None:
             return self.loaded_config if filename == "tokenizer_config.json" else {}
-        return read_settings(self.beside(filename))
+        path = self.beside(filename)
+        if path is None and filename in ("config.json", "generation_config.json"):
+            home = Home(repository=self.repository) if self.repository else Home(self.path.parent)
+            return inherited_settings(home, filename)
+        return read_settings(path)
 
     def beside(self, filename: str) -> Path | None:
         if self.repository:

@@ -90,6 +90,16 @@ def faulty_server(made):
     return [url, "--against", original, "--data", made.chats, "--limit", 2]
 
 
+def faulty_weights(made):
+    from tests.check.weights import models
+
+    models.save_adapter(adapter := made.folder / "adapter", models.save_base(made.folder / "base"))
+    merged = models.save_merged(
+        made.folder / "merged", adapter, scale=lambda name: ".1." not in name
+    )
+    return [merged, "--against", adapter]
+
+
 def faulty_trainer(made):
     lines = [
         f"import sys; sys.path[0] = {str(ROOT)!r}",
@@ -144,6 +154,7 @@ PAGES = {
     ),
     "check model": (faulty_model, "FAILED", ".chart .fault rect", 3),
     "check trainer": (faulty_trainer, "FAILED", ".chart .fault rect", 2),
+    "check weights": (faulty_weights, "FAILED", ".heatmap td.fault", 7),
     "check server": (faulty_server, "FAILED", ".chip.differs", 2),
 }
 
@@ -169,7 +180,7 @@ def test_the_verdict_comes_first_and_text_stays_text(name, made, browser, tmp_pa
     arguments, verdict, picture, least = PAGES[name]
     path = tmp_path / "new" / "page.html"
     words = name.partition(" on ")[0].split()
-    assert main([*words, *map(str, arguments(made)), "--html", str(path)]) in (0, 1)
+    assert main([*words, "--html", str(path), *map(str, arguments(made))]) in (0, 1)
     page = opened(browser, path)
     text = page.inner_text("body")
     assert text.startswith(verdict)

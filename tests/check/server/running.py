@@ -53,9 +53,9 @@ def ollama(home):
     [port] = free_ports(1)
     environment = {"HOME": str(home), "OLLAMA_NO_CLOUD": "1", "OLLAMA_HOST": f"127.0.0.1:{port}"}
 
-    def create(name, text):
+    def create(name, text, *flags):
         (home / "Modelfile").write_text(text)
-        words = ["ollama", "create", name, "-f", home / "Modelfile"]
+        words = ["ollama", "create", name, "-f", home / "Modelfile", *flags]
         subprocess.run(words, env=os.environ | environment, check=True, capture_output=True)
 
     with _serving(["ollama", "serve"], port, "/api/version", environment) as url:

@@ -166,3 +166,18 @@ def test_the_guide(hub, tmp_path, monkeypatch):
     assert len(steps) == 5
     for command, shown, printed in steps:
         assert matches(shown.replace("http://127.0.0.1:8080", urls[0]), printed), command + printed
+
+
+@pytest.mark.slow
+def test_an_adapter_as_the_original(original, healthy, tmp_path):
+    from tests.check.weights.models import save_adapter, save_merged
+
+    save_adapter(adapter := tmp_path / "adapter", original, rate=0.02, steps=2)
+    merged = save_merged(tmp_path / "merged", adapter)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(original / name, merged)
+    parts = "prompt,settings,probabilities"
+    with llama_server(export(merged, tmp_path / "merged.gguf"), "--threads", 1) as url:
+        assert faults(tokenproof.check_server(url, adapter, only=parts)) == []
+    [fault] = faults(tokenproof.check_server(healthy, adapter, only=parts))
+    assert fault.code == "outputs-differ"

@@ -34,7 +34,7 @@ class ProgressLine:
         if now < self._next:
             return
         self._next, elapsed = now + self._interval, now - self._started
-        line = f"{count(progress.documents, 'document')} in {_duration(elapsed)}"
+        line = f"{count(progress.documents, progress.unit)} in {_duration(elapsed)}"
         if fraction := progress.fraction:
             bar = "#" * round(fraction * _BAR_WIDTH)
             line = f"[{bar:<{_BAR_WIDTH}}] {fraction:4.0%}  {line}"

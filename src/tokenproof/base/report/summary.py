@@ -77,6 +77,26 @@ class Grid(NamedTuple):
     rows: list[tuple[str, str, list[str | None]]]
 
 
+class Cell(NamedTuple):
+    text: str
+    # What pointing at it shows.
+    about: str
+    # "ok", "fault", "note" or "quiet", and how strongly it is coloured, from 0 to 1.
+    tone: str
+    strength: float
+
+
+class Heatmap(NamedTuple):
+    title: str
+    # By row, and then by column.
+    cells: Mapping[str, Mapping[str, Cell]]
+    key: str | None
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.cells.values() for name in row))
+
+
 class SideBySide(NamedTuple):
     """Two texts by their labels."""
 
@@ -101,6 +121,7 @@ class Summary(NamedTuple):
     # Only a page has these. The grid stands for the last table there.
     charts: Sequence[Chart] = ()
     grid: Grid | None = None
+    heatmaps: Sequence[Heatmap] = ()
 
 
 def inert(text: str) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from tokenproof.base.arguments import bad_argument
@@ -19,9 +18,13 @@ from tokenproof.check.model import feeds
 from tokenproof.check.model.feeds import DECODER_IDS, IDS, MASK, TYPES, Arrays
 from tokenproof.check.model.graph import Graph
 from tokenproof.check.model.pooling import Step, embedding_steps, with_pooled
-from tokenproof.tokenizer.hub import Home, Repository, is_hub_name
+from tokenproof.check.weights.check import require_libraries
+from tokenproof.tokenizer.model_home import is_adapter, model_home
 from tokenproof.tokenizer.pretrained import from_pretrained, quiet_transformers
 
+_AGAINST = Hint(
+    "Name the PyTorch model by its hub name or folder, and pass the graph as {--against}."
+)
 _BASE_OUTPUTS = {"last_hidden_state", "pooler_output", "token_embeddings", "sentence_embedding"}
 
 
@@ -167,14 +170,27 @@ def _encoder_of(whole: Original) -> Original:
 
 
 def _load(name: str, graph: Graph | None, trust_remote_code: bool) -> Original:
-    home = _home_of(name)
+    home = named = model_home(name, _AGAINST) if name.endswith(".onnx") else model_home(name)
+    changes = None
+    if is_adapter(named):
+        require_libraries("Reading an adapter")
+        from tokenproof.check.weights.loading import adapter_changes
+
+        with quiet_transformers("model", "Reading an adapter"):
+            changes = adapter_changes(named)
+        home = changes.base
     address, commit = home.address
     source = ("model", address, commit, trust_remote_code)
     config = from_pretrained("AutoConfig", *source)
+    if changes:
+        config.architectures = changes.architectures or config.architectures
     module, loading = from_pretrained(
         _class_for(config, graph), *source, dtype="float32", output_loading_info=True
     )
-    original = Original(address, module, commit)
+    if changes:
+        loading["missing_keys"] = set(loading["missing_keys"]) - changes.tensors.keys()
+        changes.apply_to(module)
+    original = Original(named.name, module, named.commit)
     if module.base_model is module:
         original.embedding_steps = embedding_steps(home)
     if missing := sorted(loading["missing_keys"]):
@@ -184,20 +200,6 @@ def _load(name: str, graph: Graph | None, trust_remote_code: bool) -> Original:
             Finding("weights-missing", "warning", message, Where(address), hint=hint)
         )
     return original
-
-
-def _home_of(name: str) -> Home:
-    path = os.path.expanduser(name)
-    if os.path.isfile(os.path.join(path, "config.json")):
-        return Home(folder=Path(path))
-    if not os.path.exists(path) and is_hub_name(name) and not name.endswith(".onnx"):
-        repository = Repository(name, "model")
-        if repository.file("config.json"):
-            return Home(repository=repository)
-    hint = Hint(
-        "Name the PyTorch model by its hub name or folder, and pass the graph as {--against}."
-    )
-    raise Error("model-missing", "There is no config.json here.", Where(name), hint)
 
 
 def _class_for(config: Any, graph: Graph | None) -> str:

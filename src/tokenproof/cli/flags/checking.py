@@ -54,6 +54,13 @@ def add_check_trainer(parser: Parser) -> None:
     add("--tolerance", type=float, metavar="X", help="relative L2 error; default: by precision")
 
 
+def add_check_weights(parser: Parser) -> None:
+    add = parser.add_argument
+    add("result", metavar="RESULT", help="a model's folder or a GGUF file")
+    add("--against", required=True, metavar="ORIGINAL", help="a folder, hub name or PEFT adapter")
+    add("--base", metavar="MODEL", help="the model before fine-tuning; default: the adapter's")
+
+
 def add_check_model(parser: Parser) -> None:
     add = parser.add_argument
     add("name_or_module", metavar="NAME", help="the PyTorch model: a hub name or a folder")
@@ -86,7 +93,7 @@ def add_check_model(parser: Parser) -> None:
 def add_check_server(parser: Parser) -> None:
     add = parser.add_argument
     add("url", metavar="URL", help="llama-server, Ollama, vLLM or any OpenAI-compatible server")
-    add("--against", required=True, metavar="MODEL", help="the original: a hub name or a folder")
+    add("--against", required=True, metavar="MODEL", help="a folder, hub name or PEFT adapter")
     add("--data", metavar="PATH", help="a chat folder, or conversations, to replay too")
     add("--limit", type=int, metavar="N", help="how many of them; default: 16")
     add("--model", metavar="NAME", help="the server's model, if it has several")

@@ -1,0 +1,1 @@
+"""`check weights`: is a fine-tuning in a saved file?"""
