@@ -1,7 +1,9 @@
 """`check overlap` beside `prepare tokens` and datatrove, and `convert` beside a plain copy."""
 
 import json
+import os
 import random
+import shutil
 from itertools import islice
 from pathlib import Path
 
@@ -92,5 +94,26 @@ def convert(setting: Setting) -> None:
         print_ratios(title, medians(commands, setting.output, setting.rounds))
 
 
+def shuffle(setting: Setting) -> None:
+    """It needs 45 GB of disk. The larger size is ten hard links to the same ids."""
+    text, data = setting.write_jsonl("text.jsonl", setting.enlarged(10)), setting.scratch / "ids"
+    run(
+        tokenproof("prepare", "tokens", text, "-o", data, "--tokenizer", GPT2, "--layout=datatrove")
+    )
+    text.unlink()
+    ours = tokenproof("convert", data, "-o", setting.output)
+    commands = {
+        "convert": ours,
+        "--shuffle": [*ours, "--shuffle"],
+        "--shuffle --part-size 200MB": [*ours, "--shuffle", "--part-size", "200MB"],
+        "datatrove's merger": peer("merge_script.py", data, setting.output),
+    }
+    title = f"{(data / 'train.ds').stat().st_size / 1e6:.0f} MB of ids"
+    print_ratios(title, medians(commands, setting.output, setting.rounds))
+    links = [shutil.copytree(data, f"{data}{n}", copy_function=os.link) for n in range(10)]
+    commands["ten times as much"] = tokenproof("convert", *links, "-o", setting.output, "--shuffle")
+    print_peaks(title, commands, setting.output)
+
+
 if __name__ == "__main__":
-    main(__doc__, overlap, datatrove, memory, convert)
+    main(__doc__, overlap, datatrove, memory, convert, shuffle)

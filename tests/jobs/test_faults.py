@@ -149,3 +149,44 @@ def test_a_kill_at_every_step_of_replacing_an_output(tmp_path, out):
             "train.sources",
         ]
     assert step > 8
+
+
+KILLED_BEFORE_RENAME = """
+import os, runpy, sys
+name = sys.argv.pop(1)
+is_meant = lambda event, arguments: event == "os.rename" and name in str(arguments[1])
+sys.addaudithook(lambda *call: is_meant(*call) and os._exit(9))
+runpy.run_module("tokenproof", run_name="__main__")
+"""
+
+
+def kill_before_rename_to(name, source, out, *flags):
+    words = ["prepare", "tokens", source, "-o", out, "--workers", "1", *flags]
+    assert (
+        subprocess.run([sys.executable, "-c", KILLED_BEFORE_RENAME, name, *words]).returncode == 9
+    )
+
+
+@pytest.mark.parametrize("name", ["out/train.bin", "out/train.sources", "out/manifest.json"])
+def test_the_next_run_finishes_the_last_renames(name, tmp_path, out):
+    tokenproof.prepare_tokens([{"text": "old"}], out, val_input=[{"text": "held out"}])
+    kill_before_rename_to(name, new := write(tmp_path / "new.txt", "new"), out, "--overwrite")
+    assert tokenproof.prepare_tokens(new, out).stats["up_to_date"]
+    assert (stored_texts(out), len(snapshot(out))) == (["new"], 4)
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_shard_that_is_run_again_needs_no_more_disk(is_changed, tmp_path, out):
+    texts = [f"Document {number} has some words in it. " * 30 for number in range(8000)]
+    source = write(tmp_path / "a.jsonl", jsonl(texts))
+    tokenproof.prepare_tokens(source, out, workers=1, shard="0/2")
+    kill_before_rename_to("claims.json", source, out, "--shard", "1/2")
+    kill_before_rename_to("1-of-2", source, out, "--shard", "1/2")
+    room = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
+    assert room < 1.1 * source.stat().st_size
+    if is_changed:  # The same bytes of input, but fewer ids, so all that follows moves.
+        write(source, source.read_bytes().replace(b"Document", b"\\u0044oc", 1))
+        texts[0] = texts[0].replace("Document", "Doc", 1)
+        tokenproof.prepare_tokens(source, out, workers=1, shard="0/2")
+    tokenproof.prepare_tokens(source, out, workers=1, shard="1/2")
+    assert stored_texts(out) == texts

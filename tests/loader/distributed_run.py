@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader
 
 import tokenproof
@@ -61,6 +61,14 @@ for size in (1, 3):
     seen = train(islice(batches, 2))
     resumed = load(size, batches.dataset.state_after(2))
     results[f"accelerate {size}"] = seen + train(accelerator.prepare(through_torch(resumed, 0)))
+
+stateful = Accelerator(
+    cpu=True, dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True)
+)
+batches = stateful.prepare(through_torch(load(3), workers=0))
+seen = train(islice(batches, 2))
+resumed = load(3, batches.dataset.state_after(2))
+results["stateful"] = seen + train(stateful.prepare(through_torch(resumed, workers=2)))
 
 with pytest.raises(tokenproof.Error, match="knew no rank"):
     train(load(2))

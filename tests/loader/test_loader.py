@@ -225,7 +225,7 @@ def test_a_state_from_anything_else_is_refused(tmp_path, single, mixture):
         (load(changed).state_dict(), "other data"),
         (load(mixture).state_dict(), "other data"),
         (tokenproof.load(single, 5, dtype="uint32").state_dict(), "seq_len 5"),
-        ({**loader.state_dict(), "version": 4}, "version 4"),
+        ({**loader.state_dict(), "version": 5}, "version 5"),
         ({**loader.state_dict(), "position": -1}, "damaged"),
         ({}, "not a tokenproof"),
     ]:

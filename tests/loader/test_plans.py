@@ -75,8 +75,9 @@ def test_no_token_repeats_within_its_epoch_and_the_shares_hold(folder, phases, s
             assert row == list(range(row[0], row[0] + seq_len)) and (batch.y == batch.x + 1).all()
             assert name.endswith(f"{'abc'[row[0] // APART]}.bin")
             if not seen[name].isdisjoint(row):
-                # Each change of length may pass over the rest of a stretch, as may the file's end.
-                assert len(seen[name]) >= SIZES[name[-5]] - 16 * (len(phases) + 1)
+                # Each change of length may pass over the rest of a window, as may the file's end.
+                window = max(16, SIZES[name[-5]] // 8) if shuffle else 16
+                assert len(seen[name]) >= SIZES[name[-5]] - window * (len(phases) - 1) - 32
                 seen[name].clear()
                 epochs[name] += 1
             seen[name].update(row)
@@ -135,7 +136,7 @@ def test_a_loader_without_a_plan_is_a_plan_of_one_phase(folder):
     assert steps_of(halves, 2, 1, seed=3) == rows
 
     longer = (80, 8, {"a": 1})
-    with pytest.raises(tokenproof.Error, match=r"divide.*another seed.*Up to 12.2% "):
+    with pytest.raises(tokenproof.Error, match=r"divide.*another seed.*Up to 12.[23]% "):
         load(plan(folder, first, longer), 2, plain.state_dict())
     assert len(steps_of(plan(folder, longer), 2, 1, seed=4)) == 5
 

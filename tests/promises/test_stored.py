@@ -166,3 +166,13 @@ def test_preparing_an_older_chat_folder_again_changes_no_ids_unasked(name, is_sa
         with pytest.raises(tokenproof.Error, match="today's rules give another train"):
             tokenproof.prepare_chat(source, stored / name, stored / "chat-model", **keywords)
     assert (stored / name / "train.bin").read_bytes() == before["train.bin"]
+
+
+def test_a_mixture_in_parts_and_a_state_of_version_4():
+    report = tokenproof.verify(STORED / "mixed", full=True)
+    assert (codes(report), report.stats["tokens_recomputed"]) == ([], report.stats["tokens"])
+    saved = json.loads((STORED / "interleaved.json").read_text())
+    plan = {"phase": [phase | {"data": STORED / "mixed"} for phase in saved["phases"]]}
+    loader = tokenproof.load(plan, batch_size=2)
+    loader.load_state_dict(saved["state"])
+    assert [batch.x.tolist() for batch in loader] == saved["next"]

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 _CONTEXT = 4
 _MOST_EMPTY_ROWS = 10_000_000
 _TINY = 1e-20
+# Shorter ranges are copied more quickly by a position for each value than by a slice.
+_SHORT_RANGE, _RANGES_AT_ONCE = 48, 1 << 14
 
 
 class Difference(NamedTuple):
@@ -32,6 +34,21 @@ def spread_ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[np.int
     offsets = offsets_from(lengths)
     positions: NDArray[np.int64] = np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(lengths)
     return positions
+
+
+def gathered(values: NDArray[Any], starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[Any]:
+    """These ranges of `values`, one after another."""
+    offsets = offsets_from(lengths)
+    found = np.empty(offsets[-1], values.dtype)
+    for first in range(0, len(starts), _RANGES_AT_ONCE):
+        some = slice(first, first + _RANGES_AT_ONCE)
+        target = found[offsets[first] : offsets[first] + lengths[some].sum()]
+        if len(target) < _SHORT_RANGE * len(starts[some]):
+            target[:] = values[spread_ranges(starts[some], lengths[some])]
+        else:
+            ranges = map(slice, starts[some].tolist(), (starts[some] + lengths[some]).tolist())
+            np.concatenate([values[each] for each in ranges], out=target)
+    return found
 
 
 def differing(expected: NDArray[Any], actual: NDArray[Any], atol: float = 0.0) -> NDArray[np.bool_]:

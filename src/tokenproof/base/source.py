@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tokenproof.base.findings import Where
-from tokenproof.base.wording import quoted
+from tokenproof.base.wording import one_line, quoted
 
 
 class Source(NamedTuple):
@@ -34,4 +34,4 @@ class Source(NamedTuple):
 def document_name(number: int, split: str, source: Source | None = None) -> str:
     """How every command names a stored document."""
     name = f"document {number} of {split}"
-    return f"{name}, from {source}" if source and source.file else name
+    return one_line(f"{name}, from {source}") if source and source.file else name

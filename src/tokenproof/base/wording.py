@@ -24,6 +24,11 @@ def _without_middle(name: str) -> str:
     return name if len(name) <= 83 else f"{name[:30]}...{name[-50:]}"
 
 
+def one_line(name: str) -> str:
+    """A line break in a name could start a line that passes for a verdict."""
+    return name.replace("\n", "\\n")
+
+
 def percent(share: float) -> str:
     """Format a share. It is never rounded up to 100% or down to 0%."""
     return "100%" if share >= 1 else f"{min(99.9, 100 * share):.3g}%"

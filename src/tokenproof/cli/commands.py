@@ -101,7 +101,7 @@ _ALL = [
         "convert",
         "conversion.convert",
         datasets.add_convert,
-        "join datasets, drop documents, change layout",
+        "join, shuffle or mix datasets, or change the layout",
         "paths",
     ),
     Command(

@@ -14,16 +14,17 @@ import numpy as np
 from tokenproof.base.arrays import spread_ranges
 from tokenproof.base.findings import Error
 from tokenproof.base.hints import Hint
-from tokenproof.conversion.lineage import ConvertedChatSettings, Lineage
+from tokenproof.conversion.lineage import ConvertedChatSettings, Lineage, ShuffleSettings
 from tokenproof.conversion.parts import Part
 from tokenproof.conversion.recipe import GROUP_TOKENS, Conversion, RecordedTokenizer
 from tokenproof.conversion.tokens import require_one_framing
 from tokenproof.dataset.layouts.layout import narrowest_dtype
 from tokenproof.dataset.layouts.table import LAYOUTS
 from tokenproof.dataset.rows import Rows
-from tokenproof.dataset.stored import documents_at
+from tokenproof.dataset.stored import Positions, documents_at
 from tokenproof.jobs.manifest import CONVERTED_CHAT, Manifest, checked
 from tokenproof.jobs.recipe import Assembled
+from tokenproof.jobs.results import Result
 from tokenproof.jobs.workspace import Staging
 from tokenproof.prepare.chat import serving_files
 from tokenproof.prepare.chat.contents import fill_of
@@ -46,6 +47,7 @@ class ChatConversion(Conversion):
         layout: str | None,
         exclude: str | None,
         row_length: int | None,
+        shuffle: ShuffleSettings | None,
     ) -> None:
         folders = [part.folder for part in parts if part.folder and part.folder.has_mask]
         size = tokenizer.size or 1 << 32
@@ -73,6 +75,10 @@ class ChatConversion(Conversion):
             "max_length": max(limits) if all(limits) else None,
             "exclude": exclude,
         }
+        if shuffle:
+            changes["shuffle"] = shuffle
+            if is_packed:  # Whole documents are shuffled, so the rows are packed again.
+                row_length = row_length or max(limits)
         if row_length:
             was_tokens = first.mask is None or any(
                 each.manifest.settings.get("repacked") == "tokens" for each in folders
@@ -95,7 +101,8 @@ class ChatConversion(Conversion):
         layout = LAYOUTS[self.settings.layout]
         return any(name in layout.row_files(split, self.settings.pack) for split in self.splits)
 
-    def copy(self, groups: Iterator[tuple[Part, range]], out: Staging) -> Assembled:
+    def write(self, results: Iterator[Result], out: Staging) -> Assembled:
+        records = {name: [np.zeros(0, np.int64)] for name in self.splits}
         with ExitStack() as stack:
             writers = {
                 name: stack.enter_context(
@@ -103,7 +110,8 @@ class ChatConversion(Conversion):
                 )
                 for name in self.splits
             }
-            for part, documents in groups:
+            for part, documents in self.all_groups():
+                records[part.split.name].append(_records_with_tokens(part, documents))
                 writer = writers[part.split.name]
                 if self.settings.repacked:
                     for pieces in _kept_pieces(part, documents, self.settings.max_length or 0):
@@ -116,7 +124,7 @@ class ChatConversion(Conversion):
         for name, path in self._serving_files.items():
             out.file(name).write(path.read_bytes())
         for name, own in counts.items():
-            own.conversations = sum(_conversations(p) for p in self.parts if p.split.name == name)
+            own.conversations = len(np.unique(np.concatenate(records[name])))
         return Assembled({"pad_id": self._pad_id, "splits": msgspec.to_builtins(counts)})
 
     def describe(self, manifest: Manifest) -> dict[str, Any]:
@@ -209,6 +217,6 @@ def _kept_rows(part: Part, documents: range) -> Rows | None:
     return _kept_sequences(part, whole)._replace(row_offsets=np.unique(edges - edges[0]))
 
 
-def _conversations(part: Part) -> int:
-    lengths = np.diff(part.kept.indexed.bounds(0, len(part.kept)))
-    return len(np.unique(part.records(np.flatnonzero(lengths))))
+def _records_with_tokens(part: Part, documents: range) -> Positions:
+    lengths = np.diff(part.kept.indexed.bounds(documents.start, documents.stop))
+    return part.records(documents.start + np.flatnonzero(lengths))

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Unpack
@@ -10,7 +10,13 @@ from typing import Unpack
 import msgspec
 from numpy.typing import DTypeLike
 
-from tokenproof.base.arguments import bad_argument, idle_flag, require_integer
+from tokenproof.base.arguments import (
+    bad_argument,
+    idle_flag,
+    require_integer,
+    require_number,
+    require_size,
+)
 from tokenproof.base.files import StrPath, system_errors
 from tokenproof.base.findings import Error, Finding, Severity, Where
 from tokenproof.base.hints import Hint, Option, reworded
@@ -23,6 +29,7 @@ from tokenproof.check.data.datasets import verify_foreign
 from tokenproof.conversion.chats import ChatConversion
 from tokenproof.conversion.parts import Part, inputs_and_lineage, moved_path
 from tokenproof.conversion.recipe import Conversion, RecordedTokenizer
+from tokenproof.conversion.shuffling import mixture_of, shuffle_settings
 from tokenproof.conversion.tokens import TokenConversion
 from tokenproof.dataset.dataset import Dataset, require_compatible, require_distinct
 from tokenproof.dataset.lazy_tokenizer import LazyTokenizer
@@ -37,6 +44,8 @@ from tokenproof.jobs.manifest import UNKNOWN_TOKENIZER, Artifact
 from tokenproof.jobs.run import JobInputs, run
 from tokenproof.jobs.workers.executor import Executor, JobKeywords
 from tokenproof.jobs.workspace import short_digest
+from tokenproof.loader.opening import Paths, Weights, plan_of, unlisted
+from tokenproof.loader.plan import is_plan
 
 # These faults of `verify` do not stop a conversion: it checks them itself, or they stay visible.
 _FOUND_ELSEWHERE = ("id-out-of-range", "no-delimiters", "no-tokens", "val-in-train", "not-checked")
@@ -48,12 +57,17 @@ class ConvertKeywords(CutKeyword, JobKeywords):
 
 @hints_name_keywords
 def convert(
-    paths: StrPath | Iterable[StrPath],
+    paths: Paths,
     output: StrPath,
     *,
     layout: str | None = None,
     dtype: DTypeLike | None = None,
     exclude: DocumentList | None = None,
+    shuffle: bool = False,
+    seed: int | None = None,
+    weights: Weights | None = None,
+    tokens: float | None = None,
+    part_size: int | str | None = None,
     pack: bool = False,
     max_length: int | None = None,
     tokenizer: StrPath | None = None,
@@ -67,19 +81,30 @@ def convert(
     `eot` describe files that have no manifest. With `pack`, rows of `max_length` tokens are filled
     with whole documents.
 
+    `shuffle` shuffles whole documents across all datasets. `weights` are their shares of the
+    `tokens`, and `paths` may also be a mixture or a plan, as for `load`. All these shuffle too.
+    `part_size` is the bytes of ids in each set of files.
+
     Raises `tokenproof.Error` if the job cannot be done. Calling it again goes on where it broke.
     """
     started, place = time.perf_counter(), as_path(output)
     running = Executor.of(keywords)
     allow_cut = keywords.get("allow_cut", False)
-    names = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    if not names or not all(isinstance(name, str | os.PathLike) for name in names):
-        raise bad_argument("There must be at least one dataset, and each must be a path.")
+    paths = list(paths) if isinstance(paths, Iterator) else paths
+    plan = plan_of(paths, None if is_plan(unlisted(paths)) else 1, weights)
+    names = [name for group in plan.datasets for name in group]
+    is_weighted = weights is not None or isinstance(paths, Mapping) or len(plan.datasets) > 1
+    order = shuffle_settings(plan, is_weighted, shuffle, seed, tokens)
+    part_bytes = None if part_size is None else require_size("--part-size", part_size)
+    if order and running.shard and not part_bytes:
+        cause = Hint("Shards share a shuffle only if it has parts.")
+        raise bad_argument(cause, Hint("Pass {--part-size}, or leave out {--shard}."))
     if bool(pack) != (max_length is not None):
         cause = Hint("{--pack} and {--max-length} need each other.")
         raise bad_argument(cause, "Give both: the second is the number of tokens in a row.")
     if max_length is not None:
         max_length = require_integer("--max-length", max_length, 2)
+        require_number("--max-length", min(max_length, 10**18), 2, 10**16)
     chosen = None if dtype is None else as_dtype(dtype).name
     with _about_input_dtype():
         datasets = _opened(names, tokenizer, input_dtype, eot, is_absolute=running.uses_ray)
@@ -99,10 +124,19 @@ def convert(
 
     recipe: Conversion
     has_mask = pack or parts[0].split.mask is not None
+    if has_mask and part_bytes:
+        cause = Hint("{--part-size} is for token files, and not for chat data or packed rows.")
+        raise bad_argument(cause, "Leave it out.")
     if has_mask:
-        recipe = ChatConversion(parts, lineage, recorded, layout, digest, max_length)
+        recipe = ChatConversion(parts, lineage, recorded, layout, digest, max_length, order)
     else:
-        recipe = TokenConversion(parts, lineage, recorded, layout, chosen, digest)
+        recipe = TokenConversion(
+            parts, lineage, recorded, layout, chosen, digest, order, part_bytes
+        )
+    if order:
+        lineage.reordered = True
+        recipe.mixture = mixture_of(order, parts, [str(as_path(name)) for name in names])
+    recipe.workers = keywords.get("workers") or recipe.workers
     recipe.allow_cut = bool(allow_cut)
     recipe.progress = None if running.uses_ray else keywords.get("progress")
     with running:

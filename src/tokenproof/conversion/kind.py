@@ -1,5 +1,7 @@
 """The `DataKind`s of converted folders."""
 
+from dataclasses import replace
+
 import msgspec
 
 from tokenproof.base.findings import Finding
@@ -16,6 +18,7 @@ class ConvertedTokenKind(DataKind):
     def folder(self, path: AnyPath, manifest: Manifest) -> Folder:
         settings = checked(path, manifest.settings, ConvertedTokenSettings)
         contents = checked(path, manifest.contents, TokenContents)
+        lineage = checked(path, manifest.contents, Lineage)
         return Folder(
             path=path,
             manifest=manifest,
@@ -23,9 +26,11 @@ class ConvertedTokenKind(DataKind):
             dtype=contents.dtype,
             vocabulary_size=contents.vocabulary_size,
             counts=msgspec.to_builtins(contents.splits),
-            origins=checked(path, manifest.contents, Lineage).origins,
+            origins=lineage.origins,
             delimiter=settings.eot,
             end_id=contents.end_id,
+            is_in_parts=settings.part_size is not None,
+            is_reordered=lineage.reordered,
         )
 
     def verify(self, run: Verification) -> list[Finding]:
@@ -36,4 +41,6 @@ class ConvertedTokenKind(DataKind):
 
 class ConvertedChatKind(ConvertedTokenKind):
     def folder(self, path: AnyPath, manifest: Manifest) -> Folder:
-        return masked_folder(path, manifest, checked(path, manifest.contents, Lineage).origins)
+        lineage = checked(path, manifest.contents, Lineage)
+        folder = masked_folder(path, manifest, lineage.origins)
+        return replace(folder, is_reordered=lineage.reordered)

@@ -1,6 +1,6 @@
 """What the manifest of a converted folder says about the datasets that it was made from."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -13,7 +13,33 @@ from tokenproof.prepare.tokens.contents import SplitCounts
 EXCLUDED = "excluded.jsonl"
 
 
-class PartEntry(msgspec.Struct):
+class Drawn(msgspec.Struct):
+    """A shuffle took each document `epochs` times, and once more if its next key is below `key`."""
+
+    seed: int
+    epochs: Annotated[int, msgspec.Meta(ge=0, le=1_000_000)]
+    key: Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+
+
+class Share(msgspec.Struct):
+    """What a shuffle took from a dataset, or from several that were read as one."""
+
+    dataset: str
+    tokens: int
+    share: float
+    epochs: float
+
+
+class ShuffleSettings(msgspec.Struct):
+    seed: int
+    # How many of the datasets, in their order, form each feed.
+    feeds: list[int]
+    # For each phase: each feed's share, and unless they were left to the default, its tokens.
+    weights: list[list[float]]
+    tokens: list[int]
+
+
+class PartEntry(msgspec.Struct, omit_defaults=True):
     """One split of a source dataset."""
 
     dataset: str
@@ -28,13 +54,17 @@ class PartEntry(msgspec.Struct):
     # The offset added to a document's record number, or to its own number if it has no record.
     first_record: Count
     has_records: bool
+    drawn: Drawn | None = None
 
 
-class Lineage(msgspec.Struct):
+class Lineage(msgspec.Struct, omit_defaults=True):
     """Records are numbered through all the origins, from 0."""
 
     parts: list[PartEntry]
     origins: list[OriginEntry]
+    # Whether this conversion or an earlier one has shuffled the documents.
+    reordered: bool = False
+    mixture: list[Share] | None = None
 
 
 class Excluded(msgspec.Struct):
@@ -58,6 +88,8 @@ class ConvertedTokenSettings(msgspec.Struct, omit_defaults=True):
     # For each part without a manifest: the type of its ids, and how its documents are told apart.
     input_dtype: list[str] = []
     input_delimiters: list[dict[str, Any]] = []
+    shuffle: ShuffleSettings | None = None
+    part_size: int | None = None
 
 
 class TokenContents(msgspec.Struct):
@@ -73,3 +105,4 @@ class ConvertedChatSettings(ChatSettings, frozen=True, kw_only=True):
     exclude: str | None = None
     # Under --pack, the kind of data that was packed. Packing changes the order of documents.
     repacked: Literal["tokens", "chat"] | msgspec.UnsetType = msgspec.UNSET
+    shuffle: ShuffleSettings | msgspec.UnsetType = msgspec.UNSET

@@ -74,9 +74,11 @@ class Part:
         """
         if (index := self.kept.records) is not None:
             return self.first_record + index.at(documents)
-        if isinstance(self.kept, Selected):
-            documents = self.kept.documents[documents]
-        return self.first_record + documents
+        return self.first_record + self.in_source(documents)
+
+    def in_source(self, documents: Positions) -> Positions:
+        """The numbers that documents of `kept` have in `split`."""
+        return self.kept.documents[documents] if isinstance(self.kept, Selected) else documents
 
     def files(self) -> tuple[list[AnyPath], list[AnyPath]]:
         """The files that open it (its manifest, or its files of ids), and all its other files."""
@@ -91,7 +93,7 @@ class Part:
 def inputs_and_lineage(parts: list[Part], output: AnyPath) -> tuple[list[Input], Lineage]:
     """Lists the parts' files, and gives each part its place among the output's records."""
     inputs: list[Input] = []
-    lineage = Lineage([], [])
+    lineage = Lineage([], [], any(part.folder and part.folder.is_reordered for part in parts))
     first_records: dict[object, int] = {}
     for part in parts:
         split = part.split

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain, groupby, pairwise
 from typing import Any
 
 import msgspec
@@ -11,19 +12,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenproof.base.arguments import require_choice
+from tokenproof.base.arrays import offsets_from
 from tokenproof.base.findings import Error, Finding, Where
 from tokenproof.base.hints import Hint
 from tokenproof.base.wording import count
-from tokenproof.conversion.lineage import ConvertedTokenSettings, Lineage
+from tokenproof.conversion.lineage import ConvertedTokenSettings, Lineage, ShuffleSettings
 from tokenproof.conversion.parts import Part
-from tokenproof.conversion.recipe import Conversion, RecordedTokenizer
+from tokenproof.conversion.piles import Stored
+from tokenproof.conversion.recipe import GROUP_TOKENS, Conversion, Groups, RecordedTokenizer
 from tokenproof.dataset.delimiters import Delimiter
 from tokenproof.dataset.layouts.layout import Layout, Target
 from tokenproof.dataset.layouts.table import LAYOUTS, token_layouts
 from tokenproof.dataset.sources import sources_name
 from tokenproof.dataset.stored import Positions
+from tokenproof.inputs.chunks import ParsedChunk
 from tokenproof.jobs.manifest import CONVERTED_TOKENS
-from tokenproof.jobs.recipe import Assembled
+from tokenproof.jobs.recipe import Assembled, Method, Output
+from tokenproof.jobs.results import Result
 from tokenproof.jobs.workspace import Staging
 from tokenproof.prepare.tokens.contents import SplitCounts
 from tokenproof.prepare.tokens.document_format import require_fitting_dtype
@@ -44,9 +49,15 @@ class TokenConversion(Conversion):
         layout_name: str | None,
         dtype: str | None,
         exclude: str | None,
+        shuffle: ShuffleSettings | None,
+        part_size: int | None,
     ) -> None:
         own = parts[0].split.layout
         layout_name = layout_name or (own.name if own.dtypes else "bin")
+        if layout_name in LAYOUTS and LAYOUTS[layout_name].is_table:
+            cause = f"The {layout_name} layout holds rows, and this is a stream of tokens."
+            hint = Hint("Pass {--pack} and {--max-length} to make rows of it.")
+            raise Error("layout-unsuited", cause, hint=hint)
         require_choice("--layout", layout_name, token_layouts())
         layout = LAYOUTS[layout_name]
         dtype = _chosen_dtype(parts, tokenizer, layout, dtype)
@@ -65,40 +76,96 @@ class TokenConversion(Conversion):
             exclude=exclude,
             input_dtype=[part.split.ids.dtype.name for part in foreign],
             input_delimiters=[{"boundary": p.boundary, "delimiter": p.delimiter} for p in foreign],
+            shuffle=shuffle,
+            part_size=part_size,
         )
+        self.part_size = part_size
         if (self._end_id or 0) > np.iinfo(dtype).max:
             cause = f"The delimiter is {self._end_id}, which {dtype} cannot hold."
             raise Error("id-too-wide", cause, hint=Hint("Pass a wider {--dtype}."))
 
     def holds_ids(self, name: str) -> bool:
-        layout = LAYOUTS[self.settings.layout]
+        layout, in_parts = LAYOUTS[self.settings.layout], self.part_size is not None
         return any(
-            name == sources_name(split) or re.fullmatch(layout.names_of(split, False), name)
+            name == sources_name(split) or re.fullmatch(layout.names_of(split, in_parts), name)
             for split in self.splits
         )
 
-    def copy(self, groups: Iterator[tuple[Part, range]], out: Staging) -> Assembled:
-        layout, artifact = LAYOUTS[self.settings.layout], self.tokenizer
-        name = "bytes" if artifact is None else loadable_name(artifact.name)
-        writers = {s: layout.writer(Target(s, self.dtype, name, out.file)) for s in self.splits}
+    def methods(self) -> list[Method]:
+        return [_PartWriter(f"copy of {self._content}", self)]
+
+    def as_stored(self, part: Part, documents: range) -> Stored:
+        comes_first = LAYOUTS[self.settings.layout].delimiter_first
+        starts, stops, lacking = _texts(part, documents)
+        if not part.delimiter or (part.delimiter.comes_first == comes_first and not lacking):
+            return super().as_stored(part, documents)
+        pieces = list(_framed(part, starts, stops, comes_first))
+        ids = np.concatenate(pieces, dtype=self.dtype, casting="unsafe")
+        return Stored([ids], offsets_from(stops - starts + 1))
+
+    def write(self, results: Iterator[Result], out: Staging) -> Assembled:
         sources = {split: out.file(sources_name(split)) for split in self.splits}
-        counts, added = {split: SplitCounts() for split in self.splits}, Counter[str]()
+        counts = {split: SplitCounts() for split in self.splits}
+        if self.part_size is None:
+            by_split = groupby(self.all_groups(), lambda group: group[0].split.name)
+            for split, groups in by_split:
+                counts[split] = self._write_files(split, groups, out, sources[split].write)
+        for number, result in enumerate(results):
+            own = counts[split := self.sections[number].split]
+            own.documents += result.counts["documents"]
+            own.tokens += result.counts["tokens"]
+            self._largest_id = max(self._largest_id, result.counts["largest_id"])
+            sources[split].write(result.data[0])
+            documents = sum(each.documents for each in counts.values())
+            self.report_progress((number + 1) / len(self.sections), documents)
+        for number, section in enumerate(self.sections):
+            if section.is_last and not counts[section.split].documents:
+                part = number if self.part_size else None
+                self._write_files(section.split, iter(()), out, len, part)
+        contents = {"end_id": self._end_id, "splits": msgspec.to_builtins(counts)}
+        return Assembled(contents, _delimiters_added(self.parts))
+
+    def write_part(self, number: int, out: Staging) -> Output:
+        """A part without documents gets no files."""
+        section, counts, records = self.sections[number], SplitCounts(), bytearray()
+        groups = self.groups(section)
+        if first := next(groups, None):
+            groups = chain([first], groups)
+            counts = self._write_files(section.split, groups, out, records.extend, number)
+        return Output(msgspec.to_builtins(counts) | {"largest_id": self._largest_id}, [records])
+
+    def _write_files(
+        self,
+        split: str,
+        groups: Groups,
+        out: Staging,
+        write_records: Callable[[bytes], object],
+        number: int | None = None,
+    ) -> SplitCounts:
+        layout, artifact, counts = LAYOUTS[self.settings.layout], self.tokenizer, SplitCounts()
+        name = "bytes" if artifact is None else loadable_name(artifact.name)
+        writer = layout.writer(Target(split, self.dtype, name, out.file, number))
         for part, documents in groups:
-            writer, own = writers[part.split.name], counts[part.split.name]
-            kept = np.arange(documents.start, documents.stop)
-            starts, stops, lacking = _texts(part, documents)
+            starts, stops, _ = _texts(part, documents)
             for ids in _framed(part, starts, stops, layout.delimiter_first):
                 writer.write(ids.astype(self.dtype, copy=False).view(np.uint8).data, _NO_ENDS)
             lengths = stops - starts + bool(part.delimiter)
-            writer.write(b"", own.tokens + np.cumsum(lengths))
-            sources[part.split.name].write(part.records(kept).astype("<i8").tobytes())
-            own.documents += len(kept)
-            own.tokens += int(lengths.sum())
-            added[part.split.dataset] += lacking
-        for writer in writers.values():
-            writer.finish()
-        contents = {"end_id": self._end_id, "splits": msgspec.to_builtins(counts)}
-        return Assembled(contents, [_delimiters_added(*pair) for pair in (+added).items()])
+            writer.write(b"", counts.tokens + np.cumsum(lengths))
+            records = part.records(np.arange(documents.start, documents.stop))
+            write_records(records.astype("<i8").tobytes())
+            counts.documents += len(documents)
+            counts.tokens += int(lengths.sum())
+        writer.finish()
+        return counts
+
+
+@dataclass(frozen=True)
+class _PartWriter:
+    name: str
+    conversion: TokenConversion
+
+    def __call__(self, chunks: Iterator[ParsedChunk[Any]], out: Staging, number: int) -> Output:
+        return self.conversion.write_part(number, out)
 
 
 def _texts(part: Part, documents: range) -> tuple[Positions, Positions, int]:
@@ -179,6 +246,14 @@ def _require_leading_token(parts: list[Part], layout: Layout) -> None:
                 raise Error("layout-unsuited", cause, where, Hint("Choose another {--layout}."))
 
 
-def _delimiters_added(dataset: str, documents: int) -> Finding:
-    message = f"A delimiter was added to {count(documents, 'document')} without one."
-    return Finding("delimiters-added", "note", message, Where(dataset))
+def _delimiters_added(parts: list[Part]) -> list[Finding]:
+    added = Counter[str]()
+    for part in parts:
+        if part.delimiter and not part.folder:
+            for documents in part.kept.indexed.document_groups(GROUP_TOKENS):
+                added[part.split.dataset] += _texts(part, documents)[2]
+    findings = []
+    for dataset, lacking in (+added).items():
+        message = f"A delimiter was added to {count(lacking, 'document')} without one."
+        findings.append(Finding("delimiters-added", "note", message, Where(dataset)))
+    return findings

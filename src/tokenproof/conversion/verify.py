@@ -3,6 +3,7 @@
 This is the plain reference of `convert`. It takes one document at a time.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from tokenproof.base.findings import Finding, Where
 from tokenproof.base.hints import Hint
 from tokenproof.base.progress import Progress
 from tokenproof.conversion.lineage import EXCLUDED, Excluded, Lineage, PartEntry
+from tokenproof.conversion.order import keys_of
 from tokenproof.dataset.folder import Folder, require_sizes
 from tokenproof.dataset.layouts.layout import Widths
 from tokenproof.dataset.layouts.table import read_files, read_tables
@@ -44,6 +46,7 @@ class _Stretch(NamedTuple):
 class _SourcePart(NamedTuple):
     """One source split, with what `convert` was told to do to it."""
 
+    number: int
     entry: PartEntry
     source: Split
     excluded: Positions
@@ -68,6 +71,7 @@ def verify_converted(run: Verification) -> list[Finding]:
     piece_length = settings.max_length if run.manifest.settings.get("repacked") else None
     parts = [
         _SourcePart(
+            number,
             entry,
             _opened(run, entry),
             np.array(excluded.get(number, []), np.int64),
@@ -129,11 +133,21 @@ def _excluded(folder: Folder) -> dict[int, list[int]]:
 
 def _count(part: _SourcePart) -> int:
     """How many documents the part must have given."""
-    if part.piece_length is None:
-        return len(part.source) - len(part.excluded)
-    lengths = np.diff(part.source.indexed.bounds(0, len(part.source)))
-    lengths[part.excluded] = 0
-    return int(np.ceil(lengths / part.piece_length).sum())
+    total = 0
+    for first, bounds in part.source.indexed.bound_slices():
+        copies = _copies(part, first + np.arange(len(bounds) - 1))
+        pieces = -(-np.diff(bounds) // part.piece_length) if part.piece_length else 1
+        total += int((copies * pieces).sum())
+    return total
+
+
+def _copies(part: _SourcePart, documents: Positions) -> Positions:
+    """How often the output must hold each of these."""
+    copies = np.ones(len(documents), np.int64)
+    if drawn := part.entry.drawn:
+        keys = keys_of(documents, drawn.seed, part.number, drawn.epochs)
+        copies = drawn.epochs * copies + (keys < drawn.key)
+    return np.where(np.isin(documents, part.excluded), 0, copies)
 
 
 def _records_of(part: _SourcePart) -> DocumentIndex | None:
@@ -162,17 +176,16 @@ class _PartComparer:
         part, index = self.parts[number], _records_of(self.parts[number])
         assert index is not None
         if number not in self._documents_of:
-            is_packed = part.source.row_ends is not None
-            self._documents_of[number] = DocumentsByRecord(index, is_packed)
+            self._documents_of[number] = DocumentsByRecord(index, part.source.is_reordered)
         documents = self._documents_of[number](records)
-        documents = documents[~np.isin(documents, part.excluded)]
+        documents = documents.repeat(_copies(part, documents))
         return self.compare(_samples(part, documents, index.at(documents)))
 
 
 def _samples(part: _SourcePart, documents: Positions, records: Positions) -> Iterator[Sample]:
     """What must be stored for these documents, in samples of bounded size."""
     waiting: list[tuple[int, _Stretch]] = []
-    tokens = 0
+    tokens, documents_of = 0, Counter(records.tolist())
     for document, record in zip(documents.tolist(), records.tolist(), strict=True):
         if tokens >= SLICE_ITEMS and record != waiting[-1][0]:
             yield _sample(part, waiting)
@@ -180,7 +193,9 @@ def _samples(part: _SourcePart, documents: Positions, records: Positions) -> Ite
         start, stop = part.source.span(document)
         if part.piece_length:
             waiting += [(record, piece) for piece in _pieces(part, start, stop)]
-        elif stop - start <= SLICE_ITEMS or part.source.mask is not None:
+        elif (
+            stop - start <= SLICE_ITEMS or part.source.mask is not None or documents_of[record] > 1
+        ):
             stretches = _stretches(part, start, stop, stop - start + 1)
             waiting += [(record, whole) for whole in stretches]
         else:

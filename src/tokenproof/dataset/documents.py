@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from tokenproof.base.files import StrPath
 from tokenproof.base.report.keywords import errors_name_keywords, hints_name_keywords
+from tokenproof.base.source import Source
 from tokenproof.base.storage.paths import as_path
 from tokenproof.base.wording import count, listing
 from tokenproof.dataset.dataset import Dataset
@@ -17,6 +18,7 @@ from tokenproof.dataset.split import Split
 
 # Errors that are raised later, while reading, may name these keywords of `open_dataset`.
 _KEYWORDS = dict.fromkeys(["tokenizer", "dtype", "eot"])
+_NEAR, _MOST_AHEAD = 1024, 1 << 17
 
 
 @hints_name_keywords
@@ -35,12 +37,32 @@ def open_dataset(
     return DocumentsBySplit(open_dataset_of_ids(as_path(path), tokenizer, dtype, eot))
 
 
+class _SourceReader:
+    """Finding a line parses its input. So a loop's sources are found for many documents at once."""
+
+    def __init__(self, split: Split) -> None:
+        self._split = split
+        self._held: dict[int, Source] = {}
+        self._last = self._steps_in_turn = 0
+
+    def __call__(self, number: int) -> Source:
+        step, self._last = number - self._last, number
+        if step:
+            self._steps_in_turn = self._steps_in_turn + 1 if 0 < step <= _NEAR else 0
+        if number not in self._held:
+            ahead = min(_MOST_AHEAD, max(1, self._steps_in_turn**2))
+            numbers = range(number, len(self._split), max(1, step))[:ahead]
+            self._held = dict(zip(numbers, self._split.sources(numbers), strict=True))
+        return self._held[number]
+
+
 @dataclass(frozen=True)
 class Document:
     """A document of token data, or a sequence of chat data. Each field is read when it is used."""
 
     _split: Split = field(repr=False)
     number: int
+    _source_of: _SourceReader = field(repr=False, compare=False)
 
     @property
     def ids(self) -> NDArray[Any]:
@@ -63,7 +85,7 @@ class Document:
     @property
     def source(self) -> dict[str, Any]:
         """Its `file`, `record`, `line` and `id`, as far as they are known."""
-        return self._split.sources([self.number])[0].known()
+        return self._source_of(self.number).known()
 
 
 class Documents(Sequence[Document]):
@@ -71,6 +93,7 @@ class Documents(Sequence[Document]):
 
     def __init__(self, split: Split, numbers: range | None = None) -> None:
         self._split, self._numbers = split, numbers
+        self._source_of = _SourceReader(split)
 
     def __repr__(self) -> str:
         return repr(self._split) if self._numbers is None else f"<{count(len(self), 'document')}>"
@@ -84,7 +107,7 @@ class Documents(Sequence[Document]):
         if isinstance(place, slice):
             return Documents(self._split, numbers[place])
         try:
-            return Document(self._split, numbers[place])
+            return Document(self._split, numbers[place], self._source_of)
         except IndexError:
             held = count(len(self), "document")
             raise IndexError(f"There is no document {place}: there are only {held}.") from None

@@ -43,6 +43,7 @@ class Folder:
     delimiter: int | None = None
     end_id: int | None = None
     is_in_parts: bool = False
+    is_reordered: bool = False
     has_mask: bool = False
     is_packed: bool = False
     pad_id: int = 0
@@ -92,7 +93,7 @@ class Folder:
             dataset=str(self.path),
             tokenizer=tokenizer,
             eot="none" if self.delimiter is None else self.delimiter,
-            history=History(self.path, self.origins, records, name, self.val),
+            history=History(self.path, self.origins, records, name, self.val, self.is_reordered),
             listed=listed,
             counts=self.counts[name],
         )

@@ -88,7 +88,10 @@ class History:
         records: DocumentIndex | None,
         split: str = "train",
         val: float | None = None,
+        is_reordered: bool = False,
     ) -> None:
+        # Whether `convert` has shuffled the documents, so that their records do not ascend.
+        self.is_reordered = is_reordered
         self.folder, self.origins = folder, origins
         self._records, self._split, self._val = records, split, val
         self._inputs = [Origin(folder, origin) for origin in origins]
@@ -142,9 +145,10 @@ class Origin:
         self._folder, self._options = folder, origin.options
         self._firsts = offsets_from([entry.records for entry in self.entries])
         self._lookups: dict[int, tuple[Input, RecordLookup | None]] = {}
+        self._latest: RecordLookup | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_lookups": {}}
+        return {**self.__dict__, "_lookups": {}, "_latest": None}
 
     def sources(self, records: Positions, lines: bool) -> list[Source]:
         """Each record's source. It has a line and an id only if its input is still unchanged."""
@@ -154,6 +158,9 @@ class Origin:
             file = self._file(number)
             lookup = self._lookup(number, file) if file and lines else None
             found = lookup.find(set(own)) if lookup else {}
+            if self._latest and self._latest is not lookup:  # Only one keeps a parsed block.
+                self._latest.latest = {}
+            self._latest = lookup
             name = _name_to_show(self.entries[number], file)
             for place, record in zip(places.tolist(), own, strict=True):
                 sources[place] = Source(name, record, *found.get(record, ()))

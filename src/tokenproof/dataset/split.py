@@ -223,6 +223,11 @@ class Split:
         """The number of each document's record among those of all inputs, if that is known."""
         return self.history.records(len(self)) if self.history else None
 
+    @property
+    def is_reordered(self) -> bool:
+        """Whether packing or a shuffle has changed the order of the records."""
+        return self.row_ends is not None or bool(self.history and self.history.is_reordered)
+
     def sources(
         self, documents: Sequence[int], findings: list[Finding] | None = None, lines: bool = True
     ) -> list[Source]:

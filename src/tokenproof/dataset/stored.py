@@ -19,6 +19,7 @@ from tokenproof.base.storage.arrays import (
     has_shrunk,
     open_array,
     release_pages,
+    replaced_after_opening,
 )
 from tokenproof.base.storage.paths import AnyPath, file_info, local_path
 
@@ -106,9 +107,13 @@ def _mapped(array: FileArray) -> NDArray[Any]:
     with system_errors(array.path):
         values = open_array(array.path, array.dtype, array.offset, array.length, array.stamp)
     if values is None:
-        cause = "The file was replaced after the dataset was opened."
-        raise damaged(array.path, "file-replaced", cause, "Open the dataset again.")
+        raise replaced_after_opening(array.path)
     return values
+
+
+def unmap_files() -> None:
+    """Pages that were read count as memory, so a long pass over indexes calls this now and then."""
+    _mapped.cache_clear()
 
 
 class DocumentIndex(Protocol):

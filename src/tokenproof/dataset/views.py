@@ -1,9 +1,10 @@
 """Views: splits that are made of other splits, and copy none of their ids."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,31 @@ def without(split: Split, documents: Positions) -> Split:
     if not len(documents):
         return split
     return Selected(split, np.delete(np.arange(len(split)), documents))
+
+
+def in_memory(
+    like: Split, lengths: Positions, ids: NDArray[Any], mask: NDArray[Any] | None = None
+) -> Split:
+    """Documents of these lengths, under the name and the layout of `like`."""
+    ends = MemoryIndex(lengths.cumsum())
+    flags = None if mask is None else _HeldTokens(mask, ends)
+    return Split(like.layout, _HeldTokens(ids, ends), flags, name=like.name, dataset=like.dataset)
+
+
+class _HeldTokens(StoredTokens):
+    def __init__(self, values: NDArray[Any], ends: DocumentIndex) -> None:
+        self.files, self.ends, self.dtype, self.starts = [], ends, values.dtype, [0, len(values)]
+        self._values = values
+        values.flags.writeable = False  # Writers copy what could still change.
+
+    def read(self, start: int, stop: int, exact: bool = False) -> NDArray[Any]:
+        return self._values[start:stop]
+
+    def take(self, positions: Positions) -> NDArray[Any]:
+        return self._values.take(positions)
+
+    def file_at(self, position: int) -> AnyPath:
+        return Path("<memory>")
 
 
 class Joined(Split):
@@ -76,6 +102,18 @@ class Joined(Split):
             found = self.parts[owner].sources(own, findings, lines)
             sources.update(zip(places.tolist(), found, strict=True))
         return [sources[place] for place in range(len(numbers))]
+
+    def entries(
+        self, documents: Iterable[int], findings: list[Finding] | None, names_dataset: bool = False
+    ) -> Iterator[dict[str, Any]]:
+        """Each names its own dataset, and has its number there."""
+        numbers, firsts = np.fromiter(documents, np.int64), offsets_from(list(map(len, self.parts)))
+        owners = firsts.searchsorted(numbers, "right") - 1
+        of_part = {
+            owner: self.parts[owner].entries(numbers[places] - firsts[owner], findings, True)
+            for owner, places in grouped(owners)
+        }
+        return (next(of_part[owner]) for owner in owners.tolist())
 
     def manifest_digest(self) -> str | None:
         digests = [part.manifest_digest() or "" for part in self.parts]

@@ -37,15 +37,17 @@ class RecordLookup:
         self._segments = Corpus([file], self._reader).segments()
         # The records and the lines before each segment, as far as the file has been read.
         self._starts = [(0, 0)]
+        # The records of the block that was parsed last.
+        self.latest: dict[int, LineAndId] = {}
 
     def find(self, records: set[int]) -> dict[int, LineAndId]:
-        found: dict[int, LineAndId] = {}
-        wanted, number = sorted(records, reverse=True), -1
+        found = {record: self.latest[record] for record in records if record in self.latest}
+        wanted, number = sorted(records - found.keys(), reverse=True), -1
         while wanted and number + 1 < len(self._segments):
             number = max(number + 1, bisect_right(self._starts, (wanted[-1] + 1, -1)) - 1)
             for block, first, stop, lines in self._blocks(number):
                 if wanted[-1] < stop:
-                    own = self._described(block, first, lines)
+                    own = self.latest = self._described(block, first, lines)
                     while wanted and wanted[-1] < stop:
                         record = wanted.pop()
                         found[record] = own.get(record, LineAndId(None, None))

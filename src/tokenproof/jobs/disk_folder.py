@@ -14,7 +14,7 @@ import msgspec
 from tokenproof.base.files import StagedFile, sha256_file, sync_folder
 from tokenproof.base.findings import Error, Where
 from tokenproof.jobs.folder import CLAIMS, OutputFolder
-from tokenproof.jobs.manifest import FILENAME, Manifest
+from tokenproof.jobs.manifest import FILENAME, Manifest, OutputName
 from tokenproof.jobs.workspace import (
     OUTPUTS,
     WORK,
@@ -25,6 +25,8 @@ from tokenproof.jobs.workspace import (
 )
 
 _LOCK = "lock"
+# For each output, the name under which it waits.
+_MOVES = "moves.json"
 # How long a shard waits for the lock, which another may hold while it cleans up.
 _SHARD_WAITS_SECONDS = 5
 
@@ -71,6 +73,8 @@ class DiskFolder(OutputFolder[Path]):
         if self._shard and not self._lock_file(f"shard-{self._shard.number}.lock", fcntl.LOCK_NB):
             self._unlock()
             raise self._busy(f"shard {self._shard} of this folder")
+        if (self.work / CLAIMS).exists():
+            self._finish_publishing()
 
     def __exit__(self, *_: object) -> None:
         try:
@@ -108,17 +112,36 @@ class DiskFolder(OutputFolder[Path]):
         self, manifest: Manifest, workspace: Workspace, outputs: list[StagedOutput]
     ) -> None:
         assert isinstance(workspace, DiskWorkspace)
-        names = [entry.name for entry in outputs]
-        staged = {entry.name: workspace.path_of(entry) for entry in outputs}
-        staged |= {name: workspace.outputs / name for name in (CLAIMS, FILENAME)}
         for entry in outputs:
             if not workspace.holds([entry]):
-                raise OSError(errno.EIO, "This changed during the run", str(staged[entry.name]))
-        outdated = self._owned() - {*names, FILENAME}
-        _write(staged[FILENAME], manifest.encode())
-        # A run killed from here on leaves files without a manifest; this says they are ours.
-        _write(staged[CLAIMS], msgspec.json.encode([*names, *outdated]))
-        staged[CLAIMS].replace(self.work / CLAIMS)
+                raise OSError(
+                    errno.EIO, "This changed during the run", str(workspace.path_of(entry))
+                )
+        staged = workspace.outputs
+        moves = {entry.name: workspace.path_of(entry).name for entry in outputs}
+        _write(staged / FILENAME, manifest.encode())
+        _write(staged / _MOVES, msgspec.json.encode(moves))
+        # The new output is whole from here on. If this run is killed, the next puts it in place.
+        _write(staged / CLAIMS, msgspec.json.encode(sorted({*moves, *self._owned()})))
+        sync_folder(staged)
+        (staged / CLAIMS).replace(self.work / CLAIMS)
+        self._put_in_place(staged, moves)
+        self.mark_whole()
+
+    def _finish_publishing(self) -> None:
+        if self._shard:  # Another shard may be publishing right now.
+            self.await_turn_to_finish()
+        for path in self.work.glob(f"*/{OUTPUTS}/{_MOVES}"):
+            if path.with_name(FILENAME).exists() and not path.with_name(CLAIMS).exists():
+                with suppress(ValueError, msgspec.DecodeError):
+                    moves = msgspec.json.decode(
+                        path.read_bytes(), type=dict[OutputName, OutputName]
+                    )
+                    self._put_in_place(path.parent, moves)
+
+    def _put_in_place(self, staged: Path, moves: dict[str, str]) -> None:
+        """Each step can be repeated, and the manifest comes last."""
+        outdated = self._owned() - {*moves, FILENAME}
         (self.path / FILENAME).unlink(missing_ok=True)
         sync_folder(self.path)
         for name in outdated:
@@ -126,14 +149,14 @@ class DiskFolder(OutputFolder[Path]):
             for above in Path(name).parents[:-1]:
                 with suppress(OSError):
                     (self.path / above).rmdir()
-        for name in names:
+        for name, staged_name in moves.items():
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-            staged[name].replace(self.path / name)
-        for folder in {self.path / above for name in names for above in Path(name).parents}:
+            if (staged / staged_name).exists():
+                (staged / staged_name).replace(self.path / name)
+        for folder in {self.path / above for name in moves for above in Path(name).parents}:
             sync_folder(folder)
-        staged[FILENAME].replace(self.path / FILENAME)
+        (staged / FILENAME).replace(self.path / FILENAME)
         sync_folder(self.path)
-        self.mark_whole()
 
     def _names(self) -> Iterable[str]:
         paths = (path for depth in ("*", "*/*", "*/*/*") for path in self.path.glob(depth))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,7 +16,13 @@ from tokenproof.inputs.corpus import Corpus
 from tokenproof.inputs.input import require_unchanged
 from tokenproof.jobs.figures import JobFigures
 from tokenproof.jobs.folder import OutputFolder
-from tokenproof.jobs.results import Result, has_lost_data
+from tokenproof.jobs.results import (
+    Result,
+    has_lost_data,
+    load_result,
+    may_have_copies,
+    take_back_copies,
+)
 from tokenproof.jobs.tasks import Plan, with_progress
 from tokenproof.jobs.workers.executor import Shard
 from tokenproof.jobs.workspace import Workspace, short_digest
@@ -103,7 +110,18 @@ class JobArray:
                 results += listed.results
             else:
                 results += self._do_tasks(number, None)
+        self._guard_copies(results)
         return results
+
+    def _guard_copies(self, results: list[Result]) -> None:
+        """The same results go to the same places as last time. Others may overwrite them."""
+        folder, path = self.workspace.results, self.workspace.root / "assembled"
+        keys = short_digest([result.key for result in results]).encode()
+        if isinstance(folder, Path) and read_if_there(path) != keys:
+            for result in results:
+                if may_have_copies(folder, result):
+                    take_back_copies(folder, load_result(folder, result.key))
+            write_whole(path, [keys])
 
     def _do_tasks(self, number: int, progress: OnProgress | None) -> list[Result]:
         sizes = [entry.segment.size for entry in self.plan]

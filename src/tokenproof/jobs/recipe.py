@@ -16,7 +16,8 @@ from tokenproof.jobs.figures import OutputFigures
 from tokenproof.jobs.manifest import Artifact, InputEntry, Manifest
 from tokenproof.jobs.results import Counts, Result
 from tokenproof.jobs.tasks import Plan, one_task_per_chunk
-from tokenproof.jobs.workspace import Staging
+from tokenproof.jobs.workers.executor import Executor
+from tokenproof.jobs.workspace import Staging, Workspace
 
 
 class Output(NamedTuple):
@@ -66,7 +67,7 @@ class Recipe(ABC):
     model: Artifact | None = None
     figures_type: ClassVar[type[OutputFigures]] = OutputFigures
     needs_gpu = False
-    # A recipe that reads its inputs by itself, in `assemble`, has no tasks.
+    # False for a recipe that reads its inputs by itself, and reports its own progress.
     reads_records = True
     # Set it if a rerun must reuse a default, such as today's date. See `run.earlier_settings`.
     keeps_settings = False
@@ -78,6 +79,9 @@ class Recipe(ABC):
     def reader(self) -> Reader:
         """How the inputs become records."""
         return Reader(ReadOptions())
+
+    def get_ready(self, corpus: Corpus, workspace: Workspace, executor: Executor) -> None:  # noqa: B027
+        """Do any work that the tasks rely on. It is not called if the output is up to date."""
 
     def plan(self, corpus: Corpus) -> Plan:
         """Split the job into tasks. The split must be the same for any number of workers."""

@@ -99,13 +99,22 @@ def drop_copied_data(folder: AnyPath, key: str, places: dict[int, tuple[str, int
         save_result(folder, result, result.data)
 
 
+def take_back_copies(folder: AnyPath, loaded: Result | None) -> None:
+    """Store the data again, before a run that may overwrite the outputs that hold it."""
+    if loaded and loaded.copies:
+        loaded.copies = {}
+        save_result(folder, loaded, loaded.data)
+
+
 def has_lost_data(folder: AnyPath, result: Result) -> bool:
     """Whether its file points to an output that no longer has that data."""
-    if not isinstance(folder, Path):
-        return False
-    # A file that is larger than its data has dropped none, and need not be read.
-    is_whole = (folder / result.key).stat().st_size > sum(result.data_bytes)
-    return not is_whole and load_result(folder, result.key) is None
+    return may_have_copies(folder, result) and load_result(folder, result.key) is None
+
+
+def may_have_copies(folder: AnyPath, result: Result) -> bool:
+    """A file that is larger than its data has dropped none, and need not be read."""
+    size = sum(result.data_bytes)
+    return isinstance(folder, Path) and (folder / result.key).stat().st_size <= size
 
 
 def with_data(folder: AnyPath, result: Result) -> Result:

@@ -115,6 +115,7 @@ def run(
             write_whole(workspace.root / _SETTINGS, [msgspec.json.encode(recipe.settings)])
         if executor.cluster:
             executor.require_visible([*corpus.files, workspace.probe()])
+        recipe.get_ready(corpus, workspace, executor)
         methods, mismatches = recipe.methods(), list[Finding]()
         has_val_input = recipe.reads_records and any(each.split == "val" for each in found.inputs)
         if len(methods) > 1 or has_val_input:
@@ -123,7 +124,8 @@ def run(
             corpus.hold_out_validation_documents()
 
         for method in methods:
-            runner, most = TaskRunner(method, corpus.reader, workspace), recipe.most_workers(corpus)
+            runner = TaskRunner(method, corpus.reader, workspace, is_shard=shard is not None)
+            most = recipe.most_workers(corpus)
             try:
                 with start_workers(runner, corpus.reader, executor, most, recipe.needs_gpu) as do:
                     plan = recipe.plan(corpus)
@@ -135,7 +137,9 @@ def run(
                         results = array.run(folder, progress, job)
                     else:
                         corpus.start_hashing()
-                        results = with_progress(do(plan), corpus.total_bytes, progress)
+                        results = do(plan)
+                        if recipe.reads_records:
+                            results = with_progress(results, corpus.total_bytes, progress)
                     if results is None:  # Other shards are not done yet.
                         job.seconds = time.perf_counter() - started
                         return report

@@ -16,8 +16,8 @@ from tokenproof.inputs.batch import Tally, Unreadable
 from tokenproof.inputs.chunks import Chunk, ParsedChunk
 from tokenproof.inputs.reader import Reader
 from tokenproof.jobs.recipe import Method
-from tokenproof.jobs.results import Result, load_result, save_result
-from tokenproof.jobs.tasks import Task
+from tokenproof.jobs.results import Result, load_result, save_result, take_back_copies
+from tokenproof.jobs.tasks import Assignment, Task
 from tokenproof.jobs.workspace import Staging, Workspace
 
 
@@ -26,7 +26,10 @@ class _Fatal(Exception):
 
 
 class TaskRunner:
-    def __init__(self, method: Method, reader: Reader, workspace: Workspace) -> None:
+    def __init__(
+        self, method: Method, reader: Reader, workspace: Workspace, is_shard: bool
+    ) -> None:
+        self._is_shard = is_shard
         self._method, self._reader, self._workspace = method, reader, workspace
         held_out = xxhash.xxh3_128_hexdigest(b"".join(sorted(reader.held_out)))
         self._job = f"{workspace.job}|{held_out}"
@@ -50,13 +53,13 @@ class TaskRunner:
         found = (finding for _, tally in result.tallies for finding in tally.findings)
         if any(f.severity == "fault" and f.code not in self._reader.settled for f in found):
             return None
-        if result.copies:  # This run may overwrite the copies, so store the data again.
-            result.copies = {}
-            save_result(self._workspace.results, result, result.data)
-        return msgspec.structs.replace(result, data=[], is_reused=True)
+        if not self._is_shard:  # A job array sees all results first, and decides then.
+            take_back_copies(self._workspace.results, result)
+        return msgspec.structs.replace(result, data=[], copies={}, is_reused=True)
 
     def _new_result(self, task: Task) -> Result:
         result, key = Result(), _Key(self._job, self._method.name, task.name)
+        result.input_bytes = task.content.size if isinstance(task.content, Assignment) else 0
         with suppress(_Fatal), Staging(self._workspace) as out:
             try:
                 output = self._method(chunks := self._parsed(task, key, result), out, task.number)

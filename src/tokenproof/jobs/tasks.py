@@ -17,11 +17,22 @@ Answer = TypeVar("Answer", bound=Tallied)
 
 
 @dataclass(frozen=True)
+class Assignment:
+    """A task that has no records to read. Its method knows by the task's number what to do."""
+
+    size: int
+    is_stream = False
+
+    def chunks(self, reader: Reader) -> Iterator[Chunk]:
+        return iter(())
+
+
+@dataclass(frozen=True)
 class Task:
     """What one worker does in one go: one chunk, or all of a segment."""
 
     number: int
-    content: Chunk | FileSegment
+    content: Chunk | FileSegment | Assignment
     # Tells apart the tasks that have the same number because they come from one segment.
     position: int = 0
 
@@ -42,11 +53,11 @@ class PlanEntry:
     """
 
     number: int
-    segment: Segment
+    segment: Segment | Assignment
     is_one_task: bool = False
 
     def tasks(self, reader: Reader) -> Iterator[Task]:
-        if self.is_one_task and isinstance(self.segment, FileSegment):
+        if self.is_one_task and isinstance(self.segment, FileSegment | Assignment):
             yield Task(self.number, self.segment)
         else:
             for position, chunk in enumerate(self.segment.chunks(reader)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,16 +34,17 @@ class Batch:
     def __iter__(self) -> Iterator[Any]:
         return iter((self.x, self.y))
 
-    def model_inputs(self) -> dict[str, Any]:
+    def model_inputs(self, device: Any = None) -> dict[str, Any]:
         """Tensors for a model of transformers: `model(**batch.model_inputs()).loss` is right."""
         torch = require("torch", "torch", "model_inputs()")
-        x, y = torch.as_tensor(self.x), torch.as_tensor(self.y)
+        on_device = partial(torch.as_tensor, device=device)
+        x, y = on_device(self.x), on_device(self.y)
         # A model shifts `labels` itself, which loses the last target. `shift_labels` has them all.
         labels = torch.cat([torch.full_like(y[:, :1], IGNORED), y[:, :-1]], dim=1)
         inputs = {"input_ids": x, "labels": labels, "shift_labels": y, "use_cache": False}
         if self.position_ids is None:
             return inputs
-        positions, edges = torch.as_tensor(self.position_ids), torch.as_tensor(self.cu_seqlens)
+        positions, edges = on_device(self.position_ids), on_device(self.cu_seqlens)
         # Most attention kernels use the positions. FlashAttention needs the edges if there are
         # several rows, and recurrent layers need the number of each token's document.
         return inputs | {

@@ -48,10 +48,10 @@ def by_lanes(
     is_long = own_lanes < longer
     first_alike = np.where(is_long, 0, longer)
     alike = np.where(is_long, longer, lanes - longer)
-    stretches = first_alike + _each_permuted(own_lanes - first_alike, alike, rounds, f"{key}/lane")
+    stretches = first_alike + each_permuted(own_lanes - first_alike, alike, rounds, f"{key}/lane")
     firsts = windows * width + stretches * shortest + np.minimum(stretches, longer)
     lengths = shortest + is_long
-    chosen = firsts + _each_permuted(turns, lengths, rounds * lanes + stretches, f"{key}/stretch")
+    chosen = firsts + each_permuted(turns, lengths, rounds * lanes + stretches, f"{key}/stretch")
 
     moved = _with_blocks_shuffled(chosen, size, epochs, key, block)
     shift = moved.samples - chosen
@@ -66,7 +66,7 @@ def by_windows(places: Positions, size: int, epochs: Positions, key: str, block:
     windows, inner = np.divmod(places, width)
     rounds = epochs * (size // width + 1) + windows
     lengths = np.minimum(width, size - windows * width)
-    chosen = windows * width + _each_permuted(inner, lengths, rounds, f"{key}/window")
+    chosen = windows * width + each_permuted(inner, lengths, rounds, f"{key}/window")
     return _with_blocks_shuffled(chosen, size, epochs, key, block)
 
 
@@ -94,7 +94,7 @@ def _with_blocks_shuffled(
     return in_whole_blocks(numbers * block + rest, size, block)
 
 
-def _each_permuted(places: Positions, sizes: Positions, rounds: Positions, key: str) -> Positions:
+def each_permuted(places: Positions, sizes: Positions, rounds: Positions, key: str) -> Positions:
     """Permute each place within its own size. The loop is short, since few sizes occur."""
     found = np.empty_like(places)
     for size in np.unique(sizes).tolist():

@@ -11,8 +11,9 @@ from tokenproof.base.findings import Error
 from tokenproof.base.report.keywords import hints_name_keywords
 from tokenproof.dataset.lists import DocumentList
 from tokenproof.loader.batch import Batch
-from tokenproof.loader.opening import Paths, checked_shuffle, open_datasets, plan_of
+from tokenproof.loader.opening import Paths, checked_shuffle, open_datasets, plan_of, unlisted
 from tokenproof.loader.order import Shuffle
+from tokenproof.loader.plan import is_plan
 from tokenproof.loader.ranks import rank_from_environment, require_alone
 from tokenproof.loader.steps import Place, Steps, stream_of
 
@@ -29,7 +30,7 @@ _SHUFFLE_IS_SLOW = (
 @hints_name_keywords
 def load(
     path: Paths,
-    seq_len: int = _SEQ_LEN,
+    seq_len: int | None = None,
     batch_size: int = 8,
     *,
     seed: int = 0,
@@ -48,20 +49,19 @@ def load(
     A list of paths is read as one dataset, and `{path: weight}` as a mixture. A `.toml` file, or a
     dict with "phase", is a plan of phases, each with its own length and mixture.
 
-    `batch_size` is for each rank. With `epochs=None` the stream is endless. `dtype` and `eot` are
-    for bare files that record no width and no index. `boundaries` adds document positions to each
-    batch; packed data always has them. `exclude` is a document list, whose documents are not
-    trained.
+    `seq_len` is 1,024 unless it is given, and `batch_size` is for each rank. With `epochs=None` the
+    stream is endless. `dtype` and `eot` are for bare files that record no width and no index.
+    `boundaries` adds document positions to each batch; packed data always has them. `exclude` is a
+    document list, whose documents are not trained.
     """
-    seq_len = require_integer("seq_len", seq_len, 1)
     batch_size = require_integer("batch_size", batch_size, 1)
     is_alone_by_default = rank is None or (rank == "env" and rank_from_environment()[1] == 1)
     rank, world_size = _place_among_ranks(rank, require_integer("world_size", world_size, 1))
     epochs = None if epochs is None else require_integer("epochs", epochs, 1)
     seed, shuffle = require_integer("seed", seed, 0), checked_shuffle(shuffle)
+    if seq_len is None and not is_plan(unlisted(path)):
+        seq_len = _SEQ_LEN
     plan = plan_of(path, seq_len)
-    if seq_len not in (_SEQ_LEN, *(phase.seq_len for phase in plan.phases)):
-        raise bad_argument("Each phase of a plan has its own seq_len.", "Leave this one out.")
     datasets = open_datasets(plan, split, dtype, eot, exclude)
     if shuffle is True and any(dataset.is_remote for dataset in datasets):
         warnings.warn(_SHUFFLE_IS_SLOW, stacklevel=3)
@@ -138,13 +138,24 @@ class Loader:
         """The paths, in order of first mention. `batch.dataset` indexes this list."""
         return [each.split.dataset for each in self._steps.stream.datasets]
 
+    @property
+    def step(self) -> int:
+        """The steps so far, at this loader's batch size. That is the number of the next one."""
+        return self._steps.steps_before(self._own_place())
+
+    @property
+    def tokens(self) -> int:
+        """The tokens of `x` so far, on all ranks together."""
+        return self._steps.tokens_before(self._own_place())
+
+    @property
+    def phase(self) -> int:
+        """The phase of the next batch, from 0. After the last batch, it is the last phase."""
+        return self._steps.phase_at(self._own_place())
+
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON, and the same on every rank after the same number of steps."""
-        for dataset in self._datasets:
-            if dataset.has_begun:
-                cause = f"This state would leave out all that was read through {dataset.MADE_BY}."
-                raise Error("state-mismatch", cause, hint=dataset.HOW_TO_SAVE)
-        return self._steps.state_at(self._place)
+        return self._steps.state_at(self._own_place())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on with the next sample, in the saved order, under any batch size or world size."""
@@ -177,6 +188,15 @@ class Loader:
         dataset = TorchDataset(self._steps, self._start_of_loop(), self._is_alone_by_default)
         self._datasets.append(dataset)
         return dataset
+
+    def _own_place(self) -> Place:
+        for dataset in self._datasets:
+            if dataset.has_begun:
+                cause = (
+                    f"The loader's place leaves out all that was read through {dataset.MADE_BY}."
+                )
+                raise Error("state-mismatch", cause, hint=dataset.HOW_TO_SAVE)
+        return self._place
 
     def _go_to(self, steps: Steps, place: Place) -> None:
         for dataset in self._datasets:

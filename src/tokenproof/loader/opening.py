@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import chain, islice
-from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.typing import DTypeLike
 from tokenproof.base.arguments import bad_argument, require_integer
 from tokenproof.base.arrays import offsets_from
 from tokenproof.base.files import StrPath
+from tokenproof.base.hints import Hint, Option
 from tokenproof.base.storage.paths import as_path
 from tokenproof.dataset.dataset import require_compatible, require_distinct
 from tokenproof.dataset.layouts.layout import Widths
@@ -26,21 +26,45 @@ from tokenproof.dataset.stored import Positions
 from tokenproof.dataset.views import concat
 from tokenproof.jobs import older
 from tokenproof.loader.order import SMALLEST_SHARE, Shuffle, slots_for
-from tokenproof.loader.plan import Phase, Plan, are_weights, is_plan, read_plan
+from tokenproof.loader.plan import Phase, Plan, are_weights, is_number, is_plan, read_plan
 from tokenproof.loader.row_samples import RowSamples
 from tokenproof.loader.samples import Samples
 from tokenproof.loader.token_samples import TokenSamples
 
 # One dataset, several that are read as one, a mixture of either with weights, or a plan.
 Paths: TypeAlias = StrPath | Iterable[StrPath] | Mapping[Any, Any] | Iterable[tuple[Any, float]]
+Weights: TypeAlias = Sequence[float] | Mapping[Any, float]
 
 
-def plan_of(path: Paths, seq_len: int) -> Plan:
+def plan_of(path: Paths, seq_len: int | None, weights: Weights | None = None) -> Plan:
     """Read a plan. Any other `path` becomes a plan with one endless phase."""
-    if is_plan(path):
+    if is_plan(path := unlisted(path)):
+        for flag, value in (("--seq-len", seq_len), ("--weights", weights)):
+            if value is not None:
+                cause = Hint("Each phase of a plan has its own, so {} has no use.", Option(flag))
+                raise bad_argument(cause, "Leave it out.")
         return read_plan(path)
-    groups, weights = _mixture(path)
-    return Plan(groups, [Phase(seq_len, tuple(range(len(groups))), slots_for(weights))], seq_len)
+    seq_len = require_integer("--seq-len", seq_len, 1)
+    path = path if weights is None else _weighted(path, weights)
+    groups, shares = _mixture(path)
+    return Plan(groups, [Phase(seq_len, tuple(range(len(groups))), slots_for(shares))], seq_len)
+
+
+def unlisted(path: Any) -> Any:
+    """The command line gives a list, also of one path."""
+    is_alone = isinstance(path, list | tuple) and len(path) == 1 and _is_path(path[0])
+    return path[0] if is_alone else path
+
+
+def _weighted(path: Any, weights: Weights) -> Paths:
+    paths = [path] if _is_path(path) else path
+    if isinstance(paths, list | tuple) and isinstance(weights, Mapping):
+        by_name = {str(name): weight for name, weight in weights.items()}
+        weights = [by_name[str(each)] for each in paths if str(each) in by_name]
+        weights = weights if len(weights) == len(by_name) else []
+    if not isinstance(paths, list | tuple) or np.shape(weights) != (len(paths),):  # type: ignore[arg-type]
+        raise bad_argument(Hint("{--weights} needs one number for each path."))
+    return list(zip(paths, weights, strict=True))
 
 
 def open_datasets(
@@ -132,7 +156,9 @@ def _mixture(path: Paths) -> tuple[list[Sequence[StrPath]], list[float]]:
         is_valid = all(group and all(map(_is_path, group)) for group in groups)
     except (TypeError, ValueError):
         is_valid = False
-    if not is_valid or not all(isinstance(weight, Real) for _, weight in pairs):
+    if is_valid and any(map(is_plan, chain.from_iterable(groups))):
+        raise bad_argument("A plan stands alone, and not beside other paths.")
+    if not is_valid or not all(is_number(weight) for _, weight in pairs):
         raise bad_argument("This is neither a path nor paths with weights.", hint)
     weights = [float(weight) for _, weight in pairs]
     if not are_weights(weights):

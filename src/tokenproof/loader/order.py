@@ -4,7 +4,7 @@ It depends on the datasets' sizes, the plan and the seed. Saved states rely on i
 """
 
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -30,10 +30,27 @@ class Member(NamedTuple):
     samples_in_unit: int = 1
     # How many of its samples were drawn before this phase, in all epochs.
     drawn_before: int = 0
+    # It takes a sample from each unit of a window in turn, or a batch would come from one unit.
+    window: int = 1
+    # No window begins before this unit, which counts through all epochs.
+    first_unit: int = 0
 
     @property
     def size(self) -> int:
         return self.units * self.samples_in_unit
+
+    def window_at(self, units: Positions) -> tuple[Positions, Positions]:
+        """The first unit and the width of the windows around these. None spans two epochs."""
+        places = units % self.units
+        firsts = units - places % self.window
+        stops = np.minimum(firsts + self.window, units - places + self.units)
+        firsts = np.maximum(firsts, self.first_unit)
+        return firsts, stops - firsts
+
+    def first_whole_unit(self) -> int:
+        """The unit after the window from which the last sample was drawn."""
+        firsts, widths = self.window_at(np.array([(self.drawn_before - 1) // self.samples_in_unit]))
+        return int(firsts[0] + widths[0])
 
 
 @dataclass(frozen=True)
@@ -87,7 +104,7 @@ class Order:
         """The sample for each of a member's draws, with the range that is fetched with it."""
         member = self.members[owner]
         count, key = member.samples_in_unit, f"{self.seed}/{member.number}"
-        units, pieces = (draws, 0) if count == 1 else np.divmod(draws, count)
+        units, pieces = self._units_and_pieces(member, draws)
         epochs, places = np.divmod(units, member.units)
         block = blocks.units_in_block(self.unit_tokens)
         if self.shuffle is True:
@@ -107,8 +124,10 @@ class Order:
 
     def readers(self, owners: Positions, draws: Positions, ranks: int) -> Positions:
         """For each draw, the rank that fetches its lane."""
-        units = draws // self._columns.samples_in_unit[owners]
-        places: Positions = units % self._columns.units[owners]
+        places = np.empty_like(draws)
+        for owner, ours in grouped(owners):
+            member = self.members[owner]
+            places[ours] = self._units_and_pieces(member, draws[ours])[0] % member.units
         return (places % self.lanes if ranks <= self.lanes else places) % ranks
 
     def dealt(self, steps: Positions, rows: int, rank: int, ranks: int) -> Positions:
@@ -131,6 +150,23 @@ class Order:
     def covering_length(self) -> int:
         """How many samples the stream needs until every dataset has been read once."""
         return sum(self.sizes) if self.covers_all else max(self._ends(1))
+
+    def _units_and_pieces(
+        self, member: Member, draws: Positions
+    ) -> tuple[Positions, Positions | int]:
+        """Each draw's unit, counted through all epochs, and which of that unit's samples it is."""
+        count = member.samples_in_unit
+        if count == 1:
+            return draws, 0
+        units, pieces = np.divmod(draws, count)
+        if member.window == 1:
+            return units, pieces
+        firsts, widths = member.window_at(units)
+        turns, inner = np.divmod(draws - firsts * count, widths)
+        if self.shuffle is True:  # In the block shuffle, a rank must keep its lanes.
+            key = f"{self.seed}/{member.number}/turn"
+            inner = blocks.each_permuted(inner, widths, firsts * count + turns, key)
+        return firsts + inner, (turns + inner) % count
 
     def _mixed(self, positions: Positions) -> tuple[Positions, Positions]:
         periods, places = np.divmod(positions, PERIOD)
@@ -160,29 +196,32 @@ class Order:
 
     @cached_property
     def _columns(self) -> "_SlotColumns":
-        _, *columns = np.array(self.members, np.int64).T
-        return _SlotColumns(np.array(self.slots), *columns)
+        drawn_before = [member.drawn_before for member in self.members]
+        return _SlotColumns(np.array(self.slots), np.array(drawn_before))
 
-    @cached_property
+    @property
     def _pattern(self) -> tuple[Positions, Positions]:
-        """Each slot's member and turn. Turns are evenly spaced, to keep the shares everywhere."""
-        turns = [np.arange(slots) for slots in self.slots]
-        times = np.concatenate([(2 * turn + 1) / len(turn) for turn in turns])
-        by_time = np.argsort(times, kind="stable")
-        owners = np.repeat(np.arange(len(turns)), self.slots)
-        return owners[by_time], np.concatenate(turns)[by_time]
+        return _pattern_of(self.slots)
 
     def __reduce__(self) -> tuple[type["Order"], tuple[object, ...]]:
         return Order, tuple(getattr(self, field.name) for field in fields(self))
 
 
 class _SlotColumns(NamedTuple):
-    """The slots and the fields of all members, as arrays."""
+    """For all members, as arrays."""
 
     slots: Positions
-    units: Positions
-    samples_in_unit: Positions
     drawn_before: Positions
+
+
+@lru_cache(maxsize=4)  # Each takes 4 MB.
+def _pattern_of(shares: tuple[int, ...]) -> tuple[Positions, Positions]:
+    """Each slot's member and turn. Turns are evenly spaced, to keep the shares everywhere."""
+    turns = [np.arange(slots) for slots in shares]
+    times = np.concatenate([(2 * turn + 1) / len(turn) for turn in turns])
+    by_time = np.argsort(times, kind="stable")
+    owners = np.repeat(np.arange(len(turns)), shares)
+    return owners[by_time], np.concatenate(turns)[by_time]
 
 
 def slots_for(weights: list[float]) -> tuple[int, ...]:

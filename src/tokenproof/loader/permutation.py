@@ -22,7 +22,7 @@ def permuted(places: Positions, size: int, epochs: Positions, key: str) -> Posit
     """The element at each place, in the permutation of that place's epoch."""
     bits = max(_FEWEST_BITS, (size - 1).bit_length())
     seed = np.frombuffer(hashlib.sha256(key.encode()).digest()[:8], "<u8")
-    keys = _mixed(epochs.astype(np.uint64) + seed)
+    keys = scrambled(epochs.astype(np.uint64) + seed)
     values = _feistel(places.astype(np.uint64), keys, bits)
     outside = np.flatnonzero(values >= size)
     while len(outside):
@@ -36,14 +36,14 @@ def _feistel(values: _Words, keys: _Words, bits: int) -> _Words:
     for step in range(1, _ROUNDS + 1):
         high_bits = bits - low_bits
         high, low = values >> low_bits, values & ((1 << low_bits) - 1)
-        noise = _mixed(low + keys + (step * 0x9E3779B97F4A7C15 % 2**64))
+        noise = scrambled(low + keys + (step * 0x9E3779B97F4A7C15 % 2**64))
         values = (low << high_bits) | (high ^ (noise & ((1 << high_bits) - 1)))
         low_bits = high_bits
     return values
 
 
-def _mixed(words: _Words) -> _Words:
-    """SplitMix64's finalizer."""
+def scrambled(words: _Words) -> _Words:
+    """SplitMix64's finalizer, which gives each word another that looks random."""
     words = (words ^ (words >> 30)) * 0xBF58476D1CE4E5B9
     words = (words ^ (words >> 27)) * 0x94D049BB133111EB
     mixed: _Words = words ^ (words >> 31)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import reprlib
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,8 +20,8 @@ from tokenproof.dataset.lists import real_name
 from tokenproof.loader.order import SMALLEST_SHARE, slots_for
 
 _MOST_BYTES, _MOST_PHASES = 1 << 20, 200
-_MOST_TOKENS, _MOST_SEQ_LEN = 10**16, 2**31 - 1
-_PHASE_KEYS = ("tokens", "seq_len", "batch_size", "data")
+MOST_TOKENS, _MOST_SEQ_LEN = 10**16, 2**31 - 1
+_PHASE_KEYS = ("tokens", "seq_len", "batch_size", "tokens_per_step", "data")
 
 
 class Phase(NamedTuple):
@@ -31,6 +32,8 @@ class Phase(NamedTuple):
     # None for the one phase of a loader without a plan, which has no end.
     samples: int | None = None
     batch_size: int | None = None
+    # Of all ranks together.
+    tokens_per_step: int | None = None
 
     def has_mixture_of(self, other: "Phase") -> bool:
         """Whether length and mixture are equal. Two such phases in a row act as one."""
@@ -120,14 +123,22 @@ class _PlanReader:
             raise self.plan.mistake(number, "all", f"it must have the keys {listing(_PHASE_KEYS)}.")
         self.require_known(number, entry, _PHASE_KEYS)
         seq_len = self.whole_number(number, entry, "seq_len", _MOST_SEQ_LEN)
-        tokens = self.whole_number(number, entry, "tokens", _MOST_TOKENS)
+        tokens = self.whole_number(number, entry, "tokens", MOST_TOKENS)
         if tokens < seq_len:
             raise self.plan.mistake(number, "tokens", f"{tokens:,} do not fill one sample.")
-        batch_size = None
-        if "batch_size" in entry:
-            batch_size = self.whole_number(number, entry, "batch_size", _MOST_SEQ_LEN)
+        sizes = {
+            key: self.whole_number(number, entry, key, _MOST_SEQ_LEN)
+            for key in ("batch_size", "tokens_per_step")
+            if key in entry
+        }
+        if len(sizes) > 1:
+            cause = "it takes the place of batch_size."
+            raise self.plan.mistake(number, "tokens_per_step", cause, "Give only one of them.")
+        if sizes.get("tokens_per_step", 0) % seq_len:
+            cause = f"it must be a multiple of seq_len, which is {seq_len:,}."
+            raise self.plan.mistake(number, "tokens_per_step", cause)
         datasets, slots = self._mixture(number, entry.get("data"))
-        return Phase(seq_len, datasets, slots, tokens // seq_len, batch_size)
+        return Phase(seq_len, datasets, slots, tokens // seq_len, **sizes)
 
     def require_known(
         self, phase: int | None, entry: Mapping[Any, Any], keys: Sequence[str]
@@ -143,8 +154,8 @@ class _PlanReader:
         if key not in entry:
             raise self.plan.mistake(phase, key, "it is missing.")
         value = entry[key]
-        if not (_is_number(value) and 1 <= value <= most and value == int(value)):
-            cause = f"it must be a whole number from 1 to {most:,}; got {value!r}."
+        if not (is_number(value) and 1 <= value <= most and value == int(value)):
+            cause = f"it must be a whole number from 1 to {most:,}; got {_shown(value)}."
             raise self.plan.mistake(phase, key, cause, "Write a large one as 9e9.")
         return int(value)
 
@@ -154,8 +165,8 @@ class _PlanReader:
         if not (isinstance(data, Mapping) and data):
             raise self.plan.mistake(phase, "data", "it must give each dataset a weight.", hint)
         for name, weight in data.items():
-            if not (isinstance(name, str | os.PathLike) and _is_number(weight) and weight > 0):
-                cause = f"the weight of {name!s} must be a number above 0; got {weight!r}."
+            if not (isinstance(name, str | os.PathLike) and is_number(weight) and weight > 0):
+                cause = f"the weight of {name!s} must be a number above 0; got {_shown(weight)}."
                 raise self.plan.mistake(phase, "data", cause, hint)
         weights = [float(weight) for weight in data.values()]
         if not are_weights(weights):
@@ -182,5 +193,10 @@ class _PlanReader:
         return self._places[identity]
 
 
-def _is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, Real) and not isinstance(value, bool)
+def is_number(value: object) -> TypeGuard[float]:
+    """Python's integers can be too large for a float, and even to be printed."""
+    return isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e300  # type: ignore[operator]
+
+
+def _shown(value: object) -> str:
+    return "a huge number" if type(value) is int and not is_number(value) else reprlib.repr(value)

@@ -16,7 +16,6 @@ def state_of(stream: Stream, position: int, pass_start: int) -> State:
     phases = phases_read(plan, position)
     # Datasets are numbered as they are first mentioned, so those that were read come first.
     read = 1 + max(max(phase.datasets) for phase in phases)
-    is_plain = plan.is_endless and plan.max_seq_len == phases[0].seq_len
     return State(
         position=position,
         pass_start=pass_start,
@@ -26,15 +25,16 @@ def state_of(stream: Stream, position: int, pass_start: int) -> State:
         seq_len=phases[-1].seq_len,
         data=[dataset.identity for dataset in stream.datasets[:read]],
         slots=phases[-1].slots,
-        max_seq_len=None if is_plain else plan.max_seq_len,
-        phases=None if is_plain else phases,
+        max_seq_len=plan.max_seq_len,
+        phases=phases,
+        most_interleaved=stream.most_interleaved,
     )
 
 
 def resumed_stream(stream: Stream, saved: State, split: str) -> Stream:
     """The stream with the saved order. Raises if it would have given other samples so far."""
     plan, datasets = stream.plan, stream.datasets
-    read = len(datasets) if plan.is_endless else len(saved.data)
+    read = len(datasets) if plan.is_endless and not saved.is_excerpt else len(saved.data)
     if not _is_same_data(saved, datasets[:read]):
         old = _as_read_then(saved, datasets[:read], split, stream.boundaries)
         datasets = [*old, *datasets[read:]]
@@ -51,6 +51,7 @@ def resumed_stream(stream: Stream, saved: State, split: str) -> Stream:
         seed=saved.seed,
         shuffle=saved.shuffle,
         lanes=saved.lanes,
+        most_interleaved=saved.most_interleaved,
     )
 
 

@@ -1,6 +1,6 @@
 """A loader's saved state, as plain JSON. See docs/formats.md."""
 
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from typing import Annotated, Any
 
 import msgspec
@@ -12,7 +12,9 @@ from tokenproof.loader.plan import Plan
 
 _AFRESH = "or begin a new stream without loading the state."
 FORMAT = "tokenproof-loader"
-VERSION = 3
+VERSION = 4
+_PLAIN_KEYS = "format version position pass_start seed shuffle lanes seq_len max_seq_len".split()
+_DATA_KEYS = ("tokens", "fingerprint", "sha256")
 
 
 class DataIdentity(msgspec.Struct):
@@ -47,7 +49,11 @@ class State(msgspec.Struct, kw_only=True):
     pass_start: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = 0
     # The lanes of the block shuffle. States of release 0.3 have none, and keep their old order.
     lanes: Annotated[int, msgspec.Meta(ge=0, le=1024)] = 0
-    # Only a plan has these: its `max_seq_len`, and its phases as far as they were read.
+    # See `Stream.most_interleaved`.
+    most_interleaved: Annotated[int, msgspec.Meta(ge=1, le=2**20)] = 1
+    # Whether it has only the first dataset, and of a plan only the last phase.
+    is_excerpt: bool = False
+    # Up to version 3, only a plan has these: `max_seq_len`, and the phases so far.
     max_seq_len: Annotated[int, msgspec.Meta(ge=1, lt=2**31)] | None = None
     phases: list[PhaseRead] | None = None
 
@@ -57,6 +63,21 @@ class State(msgspec.Struct, kw_only=True):
             return self.phases
         return [PhaseRead(self.seq_len, list(range(len(self.slots))), self.slots, self.position)]
 
+    def as_saved(self) -> dict[str, Any]:
+        """With the same keys at every depth, whatever the plan and the position.
+
+        torch.distributed.checkpoint restores only the keys that a fresh loader's state has, and
+        needs each of them. So these are also keys that every state of version 3 has.
+        """
+        saved = {key: getattr(self, key) for key in _PLAIN_KEYS}
+        data = {key: [getattr(each, key) for each in self.data] for key in _DATA_KEYS}
+        starts = accumulate((each.samples for each in self.history), initial=0)
+        phases = [
+            [start, each.seq_len, each.datasets, each.slots, self.most_interleaved]
+            for start, each in zip(starts, self.history, strict=False)
+        ]
+        return saved | {"data": [data], "slots": phases}
+
 
 def parsed_state(saved: Any) -> State:
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
@@ -65,9 +86,29 @@ def parsed_state(saved: Any) -> State:
         cause = f"The state has version {saved.get('version')}; this release reads up to {VERSION}."
         raise _refusal(cause, "Upgrade tokenproof.")
     try:
-        return msgspec.convert(saved, State)
-    except msgspec.ValidationError as error:
+        if saved["version"] == VERSION:
+            return msgspec.convert(saved | _unpacked(saved), State)
+        is_excerpt = saved["version"] == 3 and "phases" not in saved
+        return msgspec.convert(saved | {"is_excerpt": is_excerpt}, State)
+    except (ValueError, TypeError, LookupError, msgspec.ValidationError) as error:
         raise _refusal(f"The state is damaged: {error}.", "Pass what state_dict() gave.") from None
+
+
+def _unpacked(saved: dict[str, Any]) -> dict[str, Any]:
+    """Undoes `State.as_saved`."""
+    [columns] = saved["data"]
+    rows = zip(*(columns[key] for key in _DATA_KEYS), strict=True)
+    ends = [*(phase[0] for phase in saved["slots"][1:]), saved["position"]]
+    phases = [
+        {"seq_len": seq_len, "datasets": datasets, "slots": slots, "samples": end - start}
+        for (start, seq_len, datasets, slots, _), end in zip(saved["slots"], ends, strict=True)
+    ]
+    return {
+        "data": [dict(zip(_DATA_KEYS, row, strict=True)) for row in rows],
+        "phases": phases,
+        "slots": phases[-1]["slots"],
+        "most_interleaved": saved["slots"][-1][-1],
+    }
 
 
 def phases_read(plan: Plan, position: int) -> list[PhaseRead]:
@@ -93,8 +134,10 @@ def other_data(saved: list[DataIdentity], own: list[DataIdentity]) -> Error:
 
 def require_same_samples(state: State, plan: Plan) -> None:
     """Raise unless the plan gives the state's samples up to its position."""
-    same_start = 0
-    for then, now in zip_longest(state.history, phases_read(plan, state.position)):
+    same_start, own = 0, phases_read(plan, state.position)
+    if state.is_excerpt and (state.seq_len, state.slots) == (own[-1].seq_len, own[-1].slots):
+        return
+    for then, now in zip_longest(state.history, own):
         if then == now:
             same_start += then.samples
             continue

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
 from tokenproof.base.arguments import bad_argument, require_integer
@@ -14,7 +13,7 @@ from tokenproof.dataset.stored import Positions
 from tokenproof.loader import blocks
 from tokenproof.loader.batch import Batch, batch_of
 from tokenproof.loader.order import Shuffle
-from tokenproof.loader.plan import Plan
+from tokenproof.loader.plan import Phase, Plan
 from tokenproof.loader.reading import Turns
 from tokenproof.loader.resuming import resumed_stream, state_of
 from tokenproof.loader.samples import Samples, Stretch
@@ -85,7 +84,6 @@ class Steps:
         self.pass_length = self.stream.phases[-1].end
         if not self.is_plan:
             self.pass_length = self.stream.phases[0].order.length(self.epochs or 1)
-        self._last_read: LaidPhase | None = None
 
     def count(self) -> int:
         if self.epochs is None and not self.is_plan:
@@ -120,6 +118,25 @@ class Steps:
     def steps_left(self, place: Place) -> int:
         return sum(run.steps for run in self._runs(place))
 
+    def steps_before(self, place: Place) -> int:
+        passes = place.pass_start // self.pass_length
+        runs = self._runs_before(place, Place(place.pass_start, place.pass_start))
+        return passes * self.steps_left(Place(0, 0)) + sum(run.steps for run in runs)
+
+    def tokens_before(self, place: Place) -> int:
+        runs = self._runs_before(place, Place(0, place.pass_start))
+        return sum((run.end - run.start) * run.laid.phase.seq_len for run in runs)
+
+    def phase_at(self, place: Place) -> int:
+        run = self._next_run(place.position, place)
+        return self.stream.number_at(run.start) if run else len(self.stream.phases) - 1
+
+    def rows_in_step(self, phase: Phase) -> int:
+        """Of all ranks together."""
+        if phase.tokens_per_step:
+            return phase.tokens_per_step // phase.seq_len
+        return (phase.batch_size or self.batch_size) * self.world_size
+
     def end_of_pass(self, place: Place) -> int:
         return place.pass_start + self.pass_length if self.epochs else self.stream.phases[-1].end
 
@@ -152,7 +169,7 @@ class Steps:
         return np.arange(first, first + share + (rank < spare))
 
     def state_at(self, place: Place) -> dict[str, Any]:
-        return dict(msgspec.to_builtins(state_of(self.stream, *place)))
+        return state_of(self.stream, *place).as_saved()
 
     def resumed(self, state: dict[str, Any]) -> tuple["Steps", Place]:
         """A copy of these steps with the saved order, and the saved place."""
@@ -165,17 +182,13 @@ class Steps:
         if (run := self._next_run(place.position, place)) is None:
             return None, place
         laid, start, end, size = run
-        if self._last_read is not laid:  # Free what the previous phase read ahead.
-            if self._last_read:
-                self._last_read.reader.forget()
-            self._last_read = laid
         # `after` is slow, so it is called only near the end of a run, where a step can be short.
         is_near_end = end - start < size + self.world_size
         after = self.after(place, 1) if is_near_end else Place(start + size, place.pass_start)
         if after.position == start + size:
             rows = size // self.world_size
             turns = Turns(start, rows, every * size, end, self.rank, self.world_size)
-            return batch_of(laid.reader.read(turns)), after
+            return batch_of(self.stream.read(laid, turns)), after
         if len(positions := self.positions(place, self.rank)):
             return batch_of(laid.reader.take(positions)), after
         # No sample is left for this rank. It gets an untrained one, or the others would hang.
@@ -203,9 +216,13 @@ class Steps:
             yield run
             position = run.end
 
+    def _runs_before(self, place: Place, start: Place) -> list[_Run]:
+        begun = (run for run in self._runs(start) if run.start < place.position)
+        return [run._replace(end=min(run.end, place.position)) for run in begun]
+
     def _next_run(self, position: int, in_pass: Place) -> _Run | None:
         for laid in self.stream.phases[self.stream.number_at(position) :]:
-            size = (laid.phase.batch_size or self.batch_size) * self.world_size
+            size = self.rows_in_step(laid.phase)
             start = max(position, laid.start)
             if self.is_plan:
                 end = laid.end - (laid.end - start) % size
@@ -216,7 +233,11 @@ class Steps:
         return None
 
     def _require_sizes(self, number: int, laid: LaidPhase) -> None:
-        rows = laid.phase.batch_size or self.batch_size
+        rows, spare = divmod(self.rows_in_step(laid.phase), self.world_size)
+        if spare:
+            cause = f"its {self.rows_in_step(laid.phase):,} rows do not divide among the ranks."
+            hint = f"Make it a multiple of seq_len times the {self.world_size:,} ranks."
+            raise self.stream.plan.mistake(number, "tokens_per_step", cause, hint)
         if rows * laid.phase.seq_len > _MOST_BATCH_TOKENS or self.world_size > _MOST_RANKS:
             raise bad_argument(
                 f"A batch may have up to {_MOST_BATCH_TOKENS:,} tokens, and there may be "

@@ -9,12 +9,16 @@ import numpy as np
 
 from tokenproof.base.arrays import grouped
 from tokenproof.dataset.stored import Positions
+from tokenproof.loader.batch import Drawn
 from tokenproof.loader.order import Member, Order, Shuffle
 from tokenproof.loader.plan import Phase, Plan
-from tokenproof.loader.reading import RowReader
+from tokenproof.loader.reading import RowReader, Turns
 from tokenproof.loader.samples import Samples, Stretch
 
 LAST_POSITION = 2**62
+MOST_INTERLEAVED = 1024
+# A change of length skips the units that were begun, so they are at most this part of a dataset.
+_LEAST_WINDOWS = 8
 
 
 @dataclass(frozen=True)
@@ -47,14 +51,24 @@ class Stream:
     lanes: int
     boundaries: bool = False
     covers_all: bool = False
+    # How many units a phase of short samples reads side by side. Up to release 0.4 it was 1.
+    most_interleaved: int = MOST_INTERLEAVED
 
     def __post_init__(self) -> None:
         self.phases = list(self._laid_out())
         self._starts = [each.start for each in self.phases]
+        self._last_read = self.phases[0]
 
     @cached_property
     def units(self) -> list[int]:
         return [len(dataset.with_seq_len(self.plan.max_seq_len)) for dataset in self.datasets]
+
+    def read(self, laid: LaidPhase, turns: Turns) -> Drawn:
+        """Reads ahead, and frees what another phase has read ahead."""
+        if self._last_read is not laid:
+            self._last_read.reader.forget()
+            self._last_read = laid
+        return laid.reader.read(turns)
 
     def number_at(self, position: int) -> int:
         """The index of the phase that holds this position. Past the end, it is the last phase."""
@@ -88,22 +102,17 @@ class Stream:
         return epochs
 
     def _laid_out(self) -> Iterator[LaidPhase]:
-        longest = self.plan.max_seq_len
-        # How far each dataset has been read, in tokens. A masked row counts as `max_seq_len`.
-        read, start = [0] * len(self.datasets), 0
+        longest, start = self.plan.max_seq_len, 0
+        # Each dataset as the latest phase that read it has left it.
+        left: dict[int, Member] = {}
         previous: LaidPhase | None = None
         for number, phase in enumerate(self.plan.phases):
             with self.plan.about_data(number):
                 datasets = [self.datasets[n].with_seq_len(phase.seq_len) for n in phase.datasets]
-            lengths = [phase.seq_len if each.split.mask is None else longest for each in datasets]
             if previous and previous.phase.has_mixture_of(phase):
                 order = previous.order
             else:
-                # Round up: a phase with longer samples skips the rest of a partly read one.
-                members = tuple(
-                    Member(n, self.units[n], longest // length, -(-read[n] // length))
-                    for n, length in zip(phase.datasets, lengths, strict=True)
-                )
+                members = tuple(self._member(n, phase, left.get(n)) for n in phase.datasets)
                 order = Order(members, phase.slots, self.seed, self.shuffle, longest, self.lanes)
                 order = replace(order, start=start, covers_all=self.covers_all)
             end = LAST_POSITION if phase.samples is None else start + phase.samples
@@ -111,8 +120,27 @@ class Stream:
             previous = LaidPhase(phase, start, end, datasets, order, reader)
             yield previous
             if phase.samples is not None:
-                drawn = order.drawn_by(end).tolist()
-                for member, own, length in zip(order.members, drawn, lengths, strict=True):
+                for member, own in zip(order.members, order.drawn_by(end).tolist(), strict=True):
                     if own:
-                        read[member.number] = (member.drawn_before + own) * length
+                        left[member.number] = member._replace(
+                            drawn_before=member.drawn_before + own
+                        )
             start = end
+
+    def _member(self, number: int, phase: Phase, before: Member | None) -> Member:
+        """A dataset in this phase, which goes on from where it was left."""
+        units, count = self.units[number], self.plan.max_seq_len // phase.seq_len
+        if self.datasets[number].split.mask is not None:  # Its rows are never cut.
+            count = 1
+        window = min(self.most_interleaved, max(1, units // _LEAST_WINDOWS))
+        if self.shuffle == "block":
+            window = min(window, self.lanes or 1)
+        member = Member(number, units, count, window=window if self.shuffle and count > 1 else 1)
+        if before is None or before.samples_in_unit == count:
+            return before or member
+        if before.window == 1:
+            # Round up: longer samples skip the rest of a partly read one.
+            drawn = -(-before.drawn_before * count // before.samples_in_unit)
+        else:
+            drawn = before.first_whole_unit() * count
+        return member._replace(drawn_before=drawn, first_unit=drawn // count)

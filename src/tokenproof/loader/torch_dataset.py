@@ -1,6 +1,7 @@
 """The loader as a dataset for torch's `DataLoader`, torchdata's and accelerate's."""
 
 import sys
+import traceback
 from typing import Any
 
 from tokenproof.base.arguments import bad_argument, require_integer
@@ -33,7 +34,12 @@ class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self._shared = torch.zeros((_MOST_WORKERS, 7), dtype=torch.int64).share_memory_()
         self.begin_at(steps, place)
 
+    def __getstate__(self) -> dict[str, Any]:
+        self._notice_stateful_dispatcher()
+        return self.__dict__
+
     def __iter__(self) -> "_WorkerSteps":
+        self._notice_stateful_dispatcher()
         if self._is_alone_by_default and not self._processes:
             require_alone()
         return _WorkerSteps(self._steps, self._shared)
@@ -91,19 +97,32 @@ class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         active = state.GradientState().active_dataloader if state else None
         if active is None or active.dataset is not self or not hasattr(active, "slice_fn"):
             return 0  # Only accelerate's dispatching DataLoader has `slice_fn`.
+        is_split = getattr(active, "submesh_tp", None)
+        processes = 1 if is_split else int(active.state.num_processes)
+        self._require_dispatchable(processes)
+        return processes
+
+    def _notice_stateful_dispatcher(self) -> None:
+        """With use_stateful_dataloader, accelerate begins the first loop before `set_epoch`."""
+        if self._processes or (state := sys.modules.get("accelerate.state")) is None:
+            return
+        callers = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
+        if "DataLoaderDispatcher.__init__" in callers:
+            self._require_dispatchable(processes := state.PartialState().num_processes)
+            self._shared[:, _PROCESSES] = processes
+
+    def _require_dispatchable(self, processes: int) -> None:
         if self._steps.world_size > 1:
             raise bad_argument(
                 "accelerate reads one process's batches and shares them out, so those of the "
                 "other ranks would be lost.",
                 "Give load() no rank, or keep this DataLoader out of accelerator.prepare().",
             )
-        processes = 1 if getattr(active, "submesh_tp", None) else int(active.state.num_processes)
         if processes > 1 and self._steps.is_plan:
             raise bad_argument(
                 "accelerate joins one process's batches into a step, which could span two phases.",
                 'Give load() rank="env", and keep this DataLoader out of accelerator.prepare().',
             )
-        return processes
 
 
 class _WorkerSteps:
@@ -171,5 +190,7 @@ class _WorkerSteps:
             self._own_rows[:, _REACHED] = 0
 
     def _interleaving(self) -> list[int] | None:
-        size = self._steps.batch_size * self._steps.world_size
+        steps = self._steps
+        has_own_sizes = all(phase.tokens_per_step for phase in steps.stream.plan.phases)
+        size = 0 if has_own_sizes else steps.batch_size * steps.world_size
         return [self._workers, size] if self._workers > 1 else None

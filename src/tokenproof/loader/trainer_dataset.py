@@ -65,7 +65,17 @@ class TrainerDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-define
     def __init__(self, steps: Steps, place: Place) -> None:
         self._was_read = torch.zeros(1, dtype=torch.bool).share_memory_()
         self._last_start = self._last_stride = 0
+        self._has_flash_attention = False
         self.begin_at(steps, place)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker that is not forked has built no model, so it is told."""
+        return self.__dict__ | {"_has_flash_attention": self._joins_rows()}
+
+    def _joins_rows(self) -> bool:
+        """transformers loads FlashAttention when it builds a model that uses it."""
+        module = sys.modules.get("transformers.modeling_flash_attention_utils")
+        return self._has_flash_attention or bool(getattr(module, "_loaded_implementation", None))
 
     @property
     def has_begun(self) -> bool:
@@ -106,7 +116,7 @@ class TrainerDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-define
         laid = stream.phases[stream.number_at(start)]
         turns = Turns(start, len(rows), stride, min(laid.end, self._first + len(self)))
         if is_in_turn and turns.fits(start):
-            return self._as_rows(laid.reader.read(turns))
+            return self._as_rows(stream.read(laid, turns))
         return self._as_rows(self._taken(rows))
 
     def _taken(self, rows: list[int]) -> Drawn:
@@ -120,7 +130,7 @@ class TrainerDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-define
         columns = {"input_ids": ids.astype(np.int64), "labels": ids.astype(np.int64)}
         if is_trained is not None:
             columns["labels"][~is_trained] = IGNORED
-        if is_start is not None and _is_flash_attention_loaded():
+        if is_start is not None and self._joins_rows():
             # FlashAttention finds the documents in `position_ids` only in a batch of one row.
             columns["labels"][:, 0] = IGNORED
             columns = {name: values.reshape(1, -1) for name, values in columns.items()}
@@ -146,15 +156,9 @@ class TrainerDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-define
 
 
 def _require_one_shape(plan: Plan) -> None:
-    if len({(phase.seq_len, phase.batch_size) for phase in plan.phases}) > 1:
+    if len({(each.seq_len, each.batch_size, each.tokens_per_step) for each in plan.phases}) > 1:
         raise bad_argument(
             "Trainer makes its own batches, all of one shape, and the phases of this plan differ "
             "in seq_len or batch_size.",
             "Train in a loop of your own, or give each Trainer a plan of phases that are alike.",
         )
-
-
-def _is_flash_attention_loaded() -> bool:
-    """transformers loads it when it builds a model that uses it."""
-    module = sys.modules.get("transformers.modeling_flash_attention_utils")
-    return bool(getattr(module, "_loaded_implementation", None))

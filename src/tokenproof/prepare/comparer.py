@@ -122,7 +122,7 @@ class Comparer:
                 self._comparison.matched[name] += len(documents)
             if fault := self._miscount(split, documents, records[expected.owners[own]]):
                 return fault
-            if split.row_ends is not None:
+            if split.is_reordered and len(own) > len(np.unique(expected.owners[own])):
                 own, documents = _paired_by_content(split, documents, expected, own)
             if fault := self._first_difference(sample, own, split, documents):
                 return fault
@@ -134,8 +134,7 @@ class Comparer:
     def _stored_documents(self, split: Split, records: Positions) -> Positions:
         if split.name not in self._documents_of:
             assert split.records is not None
-            is_packed = split.row_ends is not None
-            self._documents_of[split.name] = DocumentsByRecord(split.records, is_packed)
+            self._documents_of[split.name] = DocumentsByRecord(split.records, split.is_reordered)
         return self._documents_of[split.name](records)
 
     def _miscount(self, split: Split, documents: Positions, wanted: Positions) -> Finding | None:
@@ -234,7 +233,7 @@ def _are_short_and_equal(
 def _paired_by_content(
     split: Split, documents: Positions, expected: Expected, own: Positions
 ) -> tuple[Positions, Positions]:
-    """Packing also changes the order of one record's documents, so both sides are sorted."""
+    """The order of one record's documents has changed too, so both sides are sorted."""
     owners = expected.owners[own].tolist()
 
     def order(ids: Iterable[NDArray[Any]]) -> list[int]:

@@ -74,6 +74,17 @@ def test_overlap_and_convert_give_what_they_do_locally(tmp_path, out, bpe):
     assert codes(tokenproof.verify(out, **ON_RAY)) == []
 
 
+@pytest.mark.parametrize("part_size", [None, "20kB"])
+def test_a_shuffle_gives_what_it_does_locally(part_size, tmp_path, out, monkeypatch):
+    monkeypatch.setattr("tokenproof.conversion.recipe.PILE_BYTES", 9000)
+    monkeypatch.setattr("tokenproof.conversion.recipe._SLICE_BYTES", 0)
+    tokenproof.prepare_tokens(write(tmp_path / "a.jsonl", jsonl(prose(1, 600))), tmp_path / "data")
+    options = {"tokens": 1e5, "part_size": part_size}
+    tokenproof.convert(tmp_path / "data", tmp_path / "local", **options)
+    tokenproof.convert(tmp_path / "data", out, **options, **ON_RAY)
+    assert snapshot(out) == snapshot(tmp_path / "local")
+
+
 def test_a_bad_record_is_reported_as_it_is_locally(tmp_path, out, chunk_bytes):
     chunk_bytes(5_000)
     source = write(tmp_path / "in.jsonl", jsonl(prose(1, 200)) + b"bad\n" + jsonl(prose(1, 200)))

@@ -19,7 +19,7 @@ from tokenproof.base.report.summary import (
     inert,
     is_tokenized,
 )
-from tokenproof.base.wording import clip, from_here, quoted
+from tokenproof.base.wording import clip, from_here, one_line, quoted
 
 _COLOURS = {"fault": 31, "error": 31, "warning": 33, "note": 36, "ok": 32}
 _BOLD = "1"
@@ -135,7 +135,7 @@ def _value(value: object, place: int) -> str:
 
 
 def _line(text: str) -> str:
-    return inert(text).replace("\n", "\\n")
+    return one_line(inert(text))
 
 
 def _painted(text: str, kind: str, colour: bool) -> str:

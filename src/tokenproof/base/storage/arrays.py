@@ -26,7 +26,7 @@ def open_array(
 ) -> NDArray[Any] | None:
     """None if a local file has changed since `stamp`. A remote array supports only indexing."""
     if isinstance(path, RemotePath):
-        return cast(NDArray[Any], RemoteArray(path, dtype, offset, length))
+        return cast(NDArray[Any], RemoteArray(path, dtype, offset, length, stamp[1]))
     with path.open("rb") as file:
         if stamp_of(os.fstat(file.fileno())) != stamp:
             return None
@@ -55,6 +55,11 @@ def cut_after_opening(path: AnyPath) -> Damaged:
     return Damaged("file-cut", cause, Where(str(path)), hint)
 
 
+def replaced_after_opening(path: AnyPath) -> Damaged:
+    cause = "The file was replaced after the dataset was opened."
+    return Damaged("file-replaced", cause, Where(str(path)), "Open the dataset again.")
+
+
 def _map(descriptor: int, size: int) -> memoryview:
     """Map a file through libc: before Python 3.13, `mmap.mmap` would keep each file open."""
     library = _c_library()
@@ -80,8 +85,11 @@ def _c_library() -> ctypes.CDLL:
 class RemoteArray:
     """An array in a remote file. Index it with a number, a slice without a step, or a list."""
 
-    def __init__(self, path: RemotePath, dtype: np.dtype[Any], offset: int, length: int) -> None:
+    def __init__(
+        self, path: RemotePath, dtype: np.dtype[Any], offset: int, length: int, version: int
+    ) -> None:
         self._path, self._dtype, self._offset, self._length = path, dtype, offset, length
+        self._version = version
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
@@ -105,10 +113,14 @@ class RemoteArray:
         start, stop = (
             self._offset + int(min(n, self._length)) * self._dtype.itemsize for n in (start, stop)
         )
+        if start >= stop:
+            return np.empty(0, self._dtype)
         with system_errors(self._path):
-            data = self._path.read_range(start, stop) if start < stop else b""
+            data, version = self._path.read_with_version(start, stop)
         if len(data) < stop - start:
             raise cut_after_opening(self._path)
+        if version != self._version:
+            raise replaced_after_opening(self._path)
         return np.frombuffer(data, self._dtype)
 
 

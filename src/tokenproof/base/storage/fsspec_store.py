@@ -13,7 +13,7 @@ from tokenproof.base.extras import require
 from tokenproof.base.findings import Error, Where
 from tokenproof.base.storage.store import Status, Transient, redacted
 
-_VERSION_KEYS = ("ETag", "etag", "blob_id", "generation", "mtime", "LastModified")
+_VERSION_KEYS = ("ETag", "etag", "blob_id", "generation", "mtime", "LastModified", "created")
 _DENIED = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "GatedRepoError")
 _NOT_WORTH_RETRYING = ("ParamValidationError", "ValueError", "OfflineModeIsEnabled", "SSLError")
 _OBJECTS_REMOVED_AT_ONCE = 1_000
@@ -70,6 +70,19 @@ class FsspecStore:
             if self._scheme == "hf":  # Else it would read megabytes ahead, and drop them.
                 return bytes(self._files.cat_file(url, start=start, end=stop, cache_type="none"))
             return bytes(self._files.cat_file(url, start=start, end=stop))
+
+    def read_with_version(self, url: str, start: int, stop: int) -> tuple[bytes, int]:
+        if self._scheme != "s3":
+            data, status = self.read(url, start, stop), self.status(url)
+            return data, status.st_mtime_ns if status else 0
+        # The answer names the version, which saves a request. `cat_file` would drop it.
+        from fsspec.asyn import sync
+
+        _, _, bucket, key = url.split("/", 3)
+        with self._translating(url):
+            span = f"bytes={start}-{stop - 1}"
+            reply = self._files.call_s3("get_object", Bucket=bucket, Key=key, Range=span)
+            return bytes(sync(self._files.loop, _body_of, reply)), _version_of(reply)
 
     def write(self, url: str, content: bytes | Path) -> None:
         with self._translating(url):
@@ -148,5 +161,14 @@ def _translated(url: str, error: Exception) -> Exception:
 def _status_of(entry: dict[str, Any]) -> Status | None:
     if entry["type"] == "directory":
         return None
+    return Status(entry["size"], _version_of(entry))
+
+
+def _version_of(entry: dict[str, Any]) -> int:
     version = next((entry[key] for key in _VERSION_KEYS if entry.get(key)), "")
-    return Status(entry["size"], zlib.crc32(str(version).strip('"').encode()))
+    return zlib.crc32(str(version).strip('"').encode())
+
+
+async def _body_of(reply: dict[str, Any]) -> Any:
+    async with reply["Body"]:
+        return await reply["Body"].read()

@@ -215,6 +215,15 @@ def head_of(path: AnyPath, length: int = 1024) -> bytes:
         return file.read(length)
 
 
+def read_range(path: AnyPath, start: int, size: int) -> bytes:
+    """Less if the file ends before."""
+    if isinstance(path, RemotePath):
+        return path.read_range(start, start + size) if size else b""
+    with path.open("rb", buffering=0) as file:
+        size = min(size, os.fstat(file.fileno()).st_size)
+        return os.pread(file.fileno(), size, start)
+
+
 def read_if_there(path: AnyPath) -> bytes | None:
     try:
         return path.read_bytes()

@@ -107,6 +107,9 @@ class RemotePath:
     def read_range(self, start: int, stop: int) -> bytes:
         return self._ask(lambda store: store.read(self.url, start, stop))
 
+    def read_with_version(self, start: int, stop: int) -> tuple[bytes, int]:
+        return self._ask(lambda store: store.read_with_version(self.url, start, stop))
+
     def write_bytes(self, content: bytes | Path) -> None:
         """Upload bytes or a local file. The object appears whole or not at all."""
         write = partial(store_for(self.scheme).write, self.url, content)

@@ -57,6 +57,9 @@ class Store(Protocol):
 
     def read(self, url: str, start: int, stop: int | None) -> bytes: ...
 
+    def read_with_version(self, url: str, start: int, stop: int) -> tuple[bytes, int]:
+        """Also gives the version of the file that the bytes are from, as `Status` has it."""
+
     def write(self, url: str, content: bytes | Path) -> None:
         """The object appears whole or not at all."""
 

@@ -28,6 +28,7 @@ _SKIPPED_AT_ONCE = 1 << 20
 class WebStore:
     def __init__(self) -> None:
         # For servers without ranges: each thread's open response, with its URL and position.
+        # Also the version in each thread's latest response.
         self._stream = threading.local()
 
     def status(self, url: str) -> Status:
@@ -36,7 +37,7 @@ class WebStore:
             headers, has_ranges = answer.headers, answer.status in (206, 416)
         size = headers.get("Content-Range" if has_ranges else "Content-Length", "")
         size = size.rpartition("/")[2]
-        version = zlib.crc32((headers.get("ETag") or headers.get("Last-Modified", "")).encode())
+        version = _version_of(answer)
         if not size.isdecimal():
             return Status(UNKNOWN_SIZE, version, is_sequential=True)
         return Status(int(size), version, is_sequential=not has_ranges)
@@ -58,6 +59,9 @@ class WebStore:
                 break
         return b"".join(parts)
 
+    def read_with_version(self, url: str, start: int, stop: int) -> tuple[bytes, int]:
+        return self.read(url, start, stop), self._stream.version
+
     def _read_some(self, url: str, start: int, stop: int | None) -> tuple[bytes, int]:
         """One request.
 
@@ -69,6 +73,7 @@ class WebStore:
                 if answer:
                     answer.close()
                 answer, position = _get(url, f"{start}-{stop - 1}" if stop else None), 0
+            self._stream.version = _version_of(answer)
             if answer.status in (206, 416) or stop is None:
                 with answer:
                     if answer.status == 206:
@@ -95,6 +100,11 @@ class WebStore:
 
     def remove(self, urls: list[str]) -> None:
         raise PermissionError("the web is read-only")
+
+
+def _version_of(answer: HTTPResponse) -> int:
+    headers = answer.headers
+    return zlib.crc32((headers.get("ETag") or headers.get("Last-Modified", "")).encode())
 
 
 def _range_of(answer: HTTPResponse, start: int, stop: int | None) -> tuple[bytes, int]:

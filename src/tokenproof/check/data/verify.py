@@ -30,6 +30,7 @@ from tokenproof.base.storage.store import is_storage_error
 from tokenproof.base.wording import listing
 from tokenproof.check.data.checks import NAMES
 from tokenproof.check.data.datasets import check_folder, verify_foreign
+from tokenproof.check.data.several import several_paths, verify_each
 from tokenproof.dataset.dataset import TABLES, Dataset
 from tokenproof.dataset.folder import Folder
 from tokenproof.dataset.kinds import all_kinds, is_kind, kind_named
@@ -40,6 +41,7 @@ from tokenproof.dataset.split import Split
 from tokenproof.dataset.tables.files import first_records, read_table
 from tokenproof.jobs.freshness import damaged_outputs
 from tokenproof.jobs.workers.executor import Executor, RunKeywords
+from tokenproof.loader.opening import unlisted
 from tokenproof.prepare.verification import (
     FolderFigures,
     Verification,
@@ -72,11 +74,22 @@ def verify(
     of batches, of which the first 10,000 rows are read unless `full` is set.
     Stored entropies are recomputed with `model`, within `max_error` and `mean_error` for each row.
 
+    Several paths, or a plan, are checked each alone and then together.
     Damage is a fault in the report; only a check that cannot run raises `tokenproof.Error`.
     """
     if not all(limit is None or 0 <= limit < math.inf for limit in (max_error, mean_error)):
         raise bad_argument(Hint("{--max-error} and {--mean-error} must be zero or more."))
     running, progress = Executor.of(keywords), keywords.get("progress")
+    if paths := several_paths(path := unlisted(path)):
+        options = {"full": full, "tokenizer": tokenizer, "only": only, "dtype": dtype, "eot": eot}
+        options |= {"model": model, "max_error": max_error, "mean_error": mean_error}
+
+        def opened(each: StrPath) -> Dataset:
+            return find_dataset(as_path(each), tokenizer, dtype, eot)
+
+        is_first_shard = running.shard is None or running.shard.number == 0
+        each_alone = partial(verify.__wrapped__, **options, **keywords)  # type: ignore[attr-defined]
+        return verify_each(paths, each_alone, opened if is_first_shard else None)
     checks = None if only is None else named_checks(only, NAMES)
     place = as_path("<memory>")
     if is_path := isinstance(path, str | os.PathLike | RemotePath):

@@ -1,7 +1,7 @@
 """`inspect`: what a dataset holds, and one of its documents."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -21,7 +21,14 @@ from tokenproof.base.report.summary import Bars, Marked, Piece, Summary, Table, 
 from tokenproof.base.source import Source, document_name
 from tokenproof.base.storage.paths import as_path
 from tokenproof.base.wording import count, from_here, listing, percent
-from tokenproof.check.inspect.plan import plan_figures
+from tokenproof.check.data.several import several_paths
+from tokenproof.check.inspect.plan import (
+    Draw,
+    mixture_table,
+    often_repeated,
+    plan_figures,
+    sources_figures,
+)
 from tokenproof.check.trace.outliers import odd_documents
 from tokenproof.dataset.dataset import TABLES
 from tokenproof.dataset.lengths import Lengths, describe_lengths
@@ -31,8 +38,9 @@ from tokenproof.dataset.opening import find_dataset
 from tokenproof.dataset.sources import History
 from tokenproof.dataset.split import Split, not_decoded
 from tokenproof.dataset.stored import SLICE_ITEMS
+from tokenproof.jobs.manifest import checked
 from tokenproof.jobs.workers.executor import Executor
-from tokenproof.loader.opening import open_datasets
+from tokenproof.loader.opening import Paths, open_datasets, unlisted
 from tokenproof.loader.plan import is_plan, read_plan
 from tokenproof.loader.steps import stream_of
 from tokenproof.tokenizer.tokenizer import Tokenizer
@@ -107,6 +115,8 @@ class InspectFigures(Figures, kw_only=True):
     document: ShownDocument
     # Set for token data that `convert --pack` made rows of.
     packed_tokens: bool | UnsetType = UNSET
+    # Set for a folder that `convert` has shuffled.
+    mixture: list[Draw] | UnsetType = UNSET
     # Set only with --list, which scans all documents.
     odd_documents: int | UnsetType = UNSET
     list_file: str | UnsetType = msgspec.field(name="list", default=UNSET)
@@ -135,6 +145,8 @@ class InspectFigures(Figures, kw_only=True):
         if self.odd_documents is not UNSET:
             rows.append(("odd", f"{count(self.odd_documents, 'document')}, in {self.list_file}"))
         tables = self.input_tables()
+        if self.mixture:
+            tables.insert(0, mixture_table(self.mixture))
         if shown.trained is not UNSET:
             marked = Marked(shown.title(), shown.pieces)
             kind = "packed tokens" if self.packed_tokens else "chat"
@@ -148,7 +160,7 @@ class InspectFigures(Figures, kw_only=True):
 
 @hints_name_keywords
 def inspect(
-    path: StrPath | Mapping[str, Any],
+    path: Paths,
     *,
     document: int | None = None,
     split: str | None = None,
@@ -165,16 +177,21 @@ def inspect(
     and its trained tokens are marked. A damaged dataset raises `tokenproof.Error`.
 
     With `list`, all documents of the split are scanned, and the odd ones are written to that file.
-    For a plan, it gives the tokens, the share and the epochs of each dataset in each phase.
+    For several datasets it gives a table of them, and for a plan also their epochs in each phase.
     """
-    if isinstance(path, Mapping) or is_plan(path):
-        plan = read_plan(path)
-        datasets = open_datasets(plan, split, dtype, None if eot is None else literal_id(eot))
+    if paths := several_paths(path := unlisted(path)):
         given = {"--document": document, "--list": list, "--tokenizer": tokenizer}
         idle = [
-            idle_flag(flag, "it is for a dataset") for flag, v in given.items() if v is not None
+            idle_flag(flag, "it is for one dataset") for flag, v in given.items() if v is not None
         ]
-        return Report(idle, plan_figures(stream_of(plan, datasets, 0, True, "train", None)))
+        if not is_plan(path):
+            opened = [find_dataset(as_path(each), tokenizer, dtype, eot) for each in paths]
+            splits_shown = [each.split(split) if split else each.first_split() for each in opened]
+            return Report(idle, sources_figures(splits_shown))
+        plan = read_plan(path)
+        datasets = open_datasets(plan, split, dtype, None if eot is None else literal_id(eot))
+        planned = plan_figures(stream_of(plan, datasets, 0, True, "train", None))
+        return Report(idle + often_repeated(planned.datasets), planned)
     target = list and ListFile(list)
     if document is not None:
         document = require_integer("--document", document, 0)
@@ -205,6 +222,9 @@ def inspect(
         figures.trained_tokens = sum(each.trained_tokens or 0 for each in splits.values())
     if dataset.manifest and dataset.manifest.settings.get("repacked") == "tokens":
         figures.packed_tokens = True
+    if dataset.manifest and (mixture := dataset.manifest.contents.get("mixture")):
+        figures.mixture = [checked(dataset.path, each, Draw) for each in mixture]
+        findings += often_repeated(figures.mixture)
     if target:
         with Executor("local", workers, None) as executor, system_errors(path):
             figures.odd_documents = _list_odd(chosen, target, executor, progress, findings)

@@ -142,7 +142,7 @@ def _is_token_data(name: StrPath) -> bool:
 def _add_dataset(benchmark: Benchmark, dataset: Dataset, searched: Split) -> None:
     """Add all of the dataset's splits, except the one that is being searched."""
     for split in dataset.splits.values():
-        if _files_of(split) == _files_of(searched):
+        if set(_files_of(split)) <= set(_files_of(searched)):
             continue
         split.require_documents()
         benchmark.files.append(f"{split.dataset} ({split.name})")

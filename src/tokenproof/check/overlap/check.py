@@ -1,5 +1,6 @@
 """`check overlap`: its arguments, and which of its two checks they ask for."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Unpack
 
@@ -7,19 +8,26 @@ from numpy.typing import DTypeLike
 
 from tokenproof.base.arguments import bad_argument, idle_flag, require_integer
 from tokenproof.base.files import StrPath, system_errors
+from tokenproof.base.findings import Error
 from tokenproof.base.hints import Hint
 from tokenproof.base.report.keywords import hints_name_keywords
 from tokenproof.base.report.report import Report
+from tokenproof.base.splits import SPLIT_ORDER
 from tokenproof.base.storage.paths import as_path
+from tokenproof.check.data.several import several_paths
 from tokenproof.check.overlap.copies import check_copies
 from tokenproof.check.overlap.reference import RUN_WORDS
+from tokenproof.dataset.dataset import Dataset, require_compatible, require_distinct
 from tokenproof.dataset.lists import ListFile
 from tokenproof.dataset.opening import open_dataset_of_ids
+from tokenproof.dataset.split import Split
+from tokenproof.dataset.views import concat
 from tokenproof.inputs.input import Inputs
 from tokenproof.inputs.keywords import CutKeyword, TextKeywords, read_settings, settled_doubts
 from tokenproof.inputs.options import AnyRecordOptions, RecordOptions, names_in
 from tokenproof.inputs.reader import Reader
 from tokenproof.jobs.workers.executor import Executor, RunKeywords
+from tokenproof.loader.opening import Paths, unlisted
 
 MOST_WORDS = 200
 # The rule of 13 words is the GPT-3 paper's, which also ignores runs in more than 10 documents.
@@ -32,7 +40,7 @@ class OverlapKeywords(TextKeywords, CutKeyword, RunKeywords):
 
 @hints_name_keywords
 def check_overlap(
-    path: StrPath,
+    path: Paths,
     against: Inputs | None = None,
     *,
     words: int | None = None,
@@ -49,6 +57,7 @@ def check_overlap(
     That is most of its question, or a short question with its choices. With `words` or
     `boilerplate`, any run of so many words is a match instead.
 
+    `path` may be several datasets, or a plan.
     `against` is a benchmark, given as the inputs of `prepare_tokens` are, or other token data.
     Without it, exact copies of earlier documents are found: a warning. `list` names a file for the
     documents, which `convert` and `load` take as `exclude`.
@@ -63,17 +72,12 @@ def check_overlap(
     kind = RecordOptions if fields else AnyRecordOptions
     reader = Reader(kind(fields=fields, **reading), settled=settled_doubts(keywords))
 
-    place = as_path(path).absolute() if running.uses_ray else as_path(path)
+    paths = several_paths(path) or [unlisted(path)]
+    places = [as_path(each).absolute() if running.uses_ray else as_path(each) for each in paths]
     findings = Report().findings
-    with running, system_errors(place):
+    with running, system_errors(places[0]):
         opener = partial(open_dataset_of_ids, tokenizer=tokenizer, dtype=dtype, eot=eot)
-        dataset = opener(place)
-        if split:
-            splits = [dataset.split(split)]
-        else:
-            splits = [*dataset.splits.values()] if against is None else [dataset.first_split()]
-        for each in splits:
-            each.require_documents()
+        splits = _searched([*map(opener, places)], split, for_copies=against is None)
         running.require_visible([file.path for each in splits for file in each.ids.files])
         if against is None:
             figures, entries = check_copies(splits, running, progress, findings)
@@ -100,7 +104,30 @@ def check_overlap(
         if target:
             target.write(entries)
             figures.list_file = str(target.path)
-    figures.path, figures.splits = str(place), [each.name for each in splits]
+    figures.path, figures.splits = " + ".join(map(str, places)), [each.name for each in splits]
     if running.shard:
         figures.shard = str(running.shard)
     return Report(findings, figures)
+
+
+def _searched(datasets: list[Dataset], wanted: str | None, for_copies: bool) -> list[Split]:
+    """The splits of one name are searched as one."""
+    require_distinct(datasets)
+    require_compatible(datasets)
+    by_name: dict[str, list[Split]] = {}
+    for dataset in datasets:
+        if wanted:
+            splits = [dataset.split(wanted)]
+        else:
+            splits = [*dataset.splits.values()] if for_copies else [dataset.first_split()]
+        for split in splits:
+            split.require_documents()
+            # Only the ids are searched, so chat data and text can be joined.
+            ids_alone = replace(split, mask=None, row_ends=None) if datasets[1:] else split
+            by_name.setdefault(split.name if for_copies else "", []).append(ids_alone)
+    framings = {each.layout.delimiter_first for own in by_name.values() for each in own}
+    if for_copies and len(framings) > 1:
+        cause = "Only some of these have the delimiter first, so their copies would not be equal."
+        raise Error("delimiter-differs", cause, hint="Convert them to one layout first.")
+    joined = [concat(own) for own in by_name.values()]
+    return sorted(joined, key=lambda split: SPLIT_ORDER.index(split.name))

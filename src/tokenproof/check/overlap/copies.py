@@ -44,21 +44,29 @@ def check_copies(
     copies = _copies(stored, _all_hashes(stored, executor, progress))
     firsts = offsets_from(list(map(len, splits)))
 
+    parts = [part for split in splits for part in split.parts]
+    part_firsts = offsets_from(list(map(len, parts)))
+    are_several = len({part.dataset for part in parts}) > 1
+
     def located(number: int) -> tuple[Split, int]:
         owner = int(np.searchsorted(firsts, number, "right")) - 1
         return splits[owner], int(number - firsts[owner])
 
     def entry_of(number: int) -> dict[str, Any]:
         split, document = located(number)
-        return next(split.entries([document], findings))
+        return next(split.entries([document], findings, are_several))
+
+    def name_of(number: int) -> str:
+        owner = int(part_firsts.searchsorted(number, "right")) - 1
+        place = parts[owner].name + (f" of {parts[owner].dataset}" if are_several else "")
+        return document_name(int(number - part_firsts[owner]), place)
 
     def listed() -> Iterator[dict[str, Any]]:
-        originals = map(located, copies.originals)
+        originals = map(name_of, copies.originals)
         groups = np.split(copies.documents, copies.documents.searchsorted(firsts[1:-1]))
         for split, first, own in zip(splits, firsts, groups, strict=False):
-            for entry in split.entries(own - first, findings):
-                holder, original = next(originals)
-                yield entry | {"reason": f"is a copy of {document_name(original, holder.name)}"}
+            for entry in split.entries(own - first, findings, are_several):
+                yield entry | {"reason": f"is a copy of {next(originals)}"}
 
     pairs = zip(copies.documents[:_EXAMPLES], copies.originals, strict=False)
     examples = [CopyExample(entry_of(copy), entry_of(original)) for copy, original in pairs]
@@ -67,8 +75,7 @@ def check_copies(
 
     def finding(place: int, code: str, severity: Severity, summary: str) -> Finding:
         split, document = located(copies.documents[place])
-        holder, original = located(copies.originals[place])
-        message = f"{summary} This one is the same as {document_name(original, holder.name)}."
+        message = f"{summary} This one is the same as {name_of(copies.originals[place])}."
         source = Source.of(entry_of(copies.documents[place]))
         where = source.where if source.file else split.indexed.where(document)
         return Finding(code, severity, message, where, hint=DROP_THEM)

@@ -52,7 +52,7 @@ class CopyFigures(OverlapFigures, kw_only=True):
     def summary(self, findings: list[Finding]) -> Summary:
         if not self.documents_found:
             return Summary("OK: no exact copies.", self.rows())
-        cells = [[_name_of(each.document), _name_of(each.original)] for each in self.examples]
+        cells = [[name_of(each.document), name_of(each.original)] for each in self.examples]
         headline = f"Found {count(self.documents_found, 'exact copy', 'exact copies')}."
         if not is_ok(findings):
             headline = f"FAILED: the splits share documents. {headline}"
@@ -88,7 +88,7 @@ class MatchExample(msgspec.Struct):
 
     def pair(self, title: str) -> SideBySide:
         theirs = str(Source.of(self.benchmark)), self.benchmark["text"]
-        return SideBySide(title, [theirs, (_name_of(self.document), self.document["text"])])
+        return SideBySide(title, [theirs, (name_of(self.document), self.document["text"])])
 
 
 class MatchFigures(OverlapFigures, kw_only=True):
@@ -137,7 +137,7 @@ def found_fault(file: BenchmarkFile, entry: dict[str, Any], where: Where) -> Fin
     message = (
         f"The {entry['split']} split holds words of {file.found:,} of this file's "
         f"{count(file.records, 'record')} ({percent(file.share)}). "
-        f"This one is in {_name_of(entry)}."
+        f"This one is in {name_of(entry)}."
     )
     return Finding("benchmark-found", "fault", message, where, hint=DROP_THEM)
 
@@ -157,5 +157,9 @@ def unsearched_records(files: list[BenchmarkFile], reason: str) -> Iterator[Find
             yield Finding("records-too-short", severity, message, Where(own.file))
 
 
-def _name_of(entry: dict[str, Any]) -> str:
-    return document_name(entry["document"], entry["split"], Source.of(entry))
+def name_of(entry: dict[str, Any]) -> str:
+    return document_name(entry["document"], split_of(entry), Source.of(entry))
+
+
+def split_of(entry: dict[str, Any]) -> str:
+    return " of ".join(entry[key] for key in ("split", "dataset") if key in entry)

@@ -116,11 +116,12 @@ class SharedWords:
 
     def _examples(self, runs: Positions, found: FoundRuns) -> list[MatchExample]:
         same, examples = self._index.same[runs], []
-        entries = self._split.entries(found.first_holder[same].tolist(), self._findings)
-        for run, holders, entry in zip(
-            runs.tolist(), found.holders[same].tolist(), entries, strict=True
+        documents = found.first_holder[same].tolist()
+        entries = self._split.entries(documents, self._findings)
+        for run, holders, document, entry in zip(
+            runs.tolist(), found.holders[same].tolist(), documents, entries, strict=True
         ):
-            example = example_of(self._searcher, self._texts, entry["document"], run)
+            example = example_of(self._searcher, self._texts, document, run)
             theirs = self._benchmark.source(self._record_of[run])
             ours = entry | {"text": example.in_document}
             examples.append(

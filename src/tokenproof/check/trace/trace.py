@@ -27,7 +27,6 @@ from tokenproof.dataset.lists import DocumentList, ListFile
 from tokenproof.dataset.split import not_decoded
 from tokenproof.loader.opening import Paths, checked_shuffle, open_datasets, plan_of
 from tokenproof.loader.order import Shuffle
-from tokenproof.loader.plan import Plan, is_plan, read_plan
 from tokenproof.loader.samples import Stretch
 from tokenproof.loader.steps import Place, Steps, stream_of
 
@@ -124,11 +123,13 @@ def trace(
         raise bad_argument(Hint("This needs {--step}, or one of {--find} and {--documents}."))
     wanted, findings = None if step is None else _steps_of(step), Report().findings
     target = list and ListFile(list, state, documents)
-    plan = _plan(_weighted(path, weights), seq_len)
+    plan = plan_of(path, seq_len, weights)
     datasets = open_datasets(plan, split, dtype, eot, tokenizer=tokenizer)
     order = require_integer("--seed", seed or 0, 0), checked_shuffle(shuffle is None or shuffle)
     epochs = None if epochs is None else require_integer("--epochs", epochs, 1)
     stream = stream_of(plan, datasets, *order, split or "train", epochs)
+    if batch_size is None and all(each.batch_size or each.tokens_per_step for each in plan.phases):
+        batch_size = 1  # No phase uses it.
     batch_size = require_integer("--batch-size", batch_size, 1)
     world_size = require_integer("--world-size", world_size, 1)
     steps = Steps(stream, split or "train", epochs, batch_size, rank=0, world_size=world_size)
@@ -149,16 +150,6 @@ def trace(
         target.write(_distinct(figures.documents))
         figures.list_file = str(target.path)
     return Report(findings, figures)
-
-
-def _plan(path: Any, seq_len: int | None) -> Plan:
-    given = path[0] if isinstance(path, list) and len(path) == 1 and is_plan(path[0]) else path
-    if not is_plan(given):
-        return plan_of(path, require_integer("--seq-len", seq_len, 1))
-    plan = read_plan(given)
-    if seq_len not in (None, *(phase.seq_len for phase in plan.phases)):
-        raise bad_argument(Hint("Each phase of a plan has its own {--seq-len}."), "Leave it out.")
-    return plan
 
 
 def _documents_of_steps(
@@ -213,14 +204,6 @@ def _steps_of(step: object) -> range:
         )
     first = require_integer("--step", step, 0)
     return range(first, first + 1)
-
-
-def _weighted(path: Any, weights: Sequence[float] | None) -> Paths:
-    if weights is None:
-        return path  # type: ignore[no-any-return]
-    if not isinstance(path, list | tuple) or len(path) != len(weights):
-        raise bad_argument(Hint("{--weights} needs one number for each path."))
-    return list(zip(path, weights, strict=True))
 
 
 def _saved(state: StrPath | Mapping[str, Any]) -> dict[str, Any]:

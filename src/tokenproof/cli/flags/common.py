@@ -95,7 +95,12 @@ def add_allow_cut(add: Any) -> None:
 
 def add_token_files(parser: Parser) -> None:
     add = parser.add_argument
-    add("path", metavar="PATH", help="a prepared folder, or another tool's file, folder or glob")
+    add(
+        "path",
+        nargs="+",
+        metavar="PATH",
+        help="a prepared folder; another tool's file, folder or glob; several of those; or a plan",
+    )
     add(
         "--tokenizer",
         metavar="NAME",

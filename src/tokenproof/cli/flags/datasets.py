@@ -78,7 +78,7 @@ def add_trace(parser: Parser) -> None:
 
     add = parser.add_argument_group("the order, as load was given it").add_argument
     add("--seq-len", type=int, metavar="L", help="the tokens in a row of x; a plan has its own")
-    add("--batch-size", required=True, type=int, metavar="B", help="the rows of one rank")
+    add("--batch-size", type=int, metavar="B", help="the rows of one rank; a plan may have its own")
     add("--world-size", type=int, metavar="W", help="default: 1")
     add("--seed", type=int, metavar="S", help="default: 0")
     add("--shuffle", type=_shuffle, metavar="full|block|none", help="default: full")
@@ -102,7 +102,12 @@ def _shuffle(word: str) -> bool | str:
 
 def add_convert(parser: Parser) -> None:
     add = parser.add_argument
-    add("paths", nargs="+", metavar="PATH", help="a prepared folder, or another tool's token files")
+    add(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="a prepared folder, another tool's token files, or a plan",
+    )
     add("-o", "--output", required=True, metavar="DIR", help="the folder or s3:// URL to write")
     add(
         "--layout",
@@ -122,6 +127,13 @@ def add_convert(parser: Parser) -> None:
     )
     add("--pack", action="store_true", help="fill rows of --max-length with whole documents")
     add("--max-length", type=int, metavar="N", help="the tokens in a packed row")
+    add("--part-size", metavar="SIZE", help="write separate files for each SIZE of ids, as 200MB")
+
+    add = parser.add_argument_group("shuffling and mixing").add_argument
+    add("--shuffle", action="store_true", help="shuffle whole documents across all datasets")
+    add("--seed", type=int, metavar="N", help="default: 0")
+    add("--weights", nargs="+", type=float, metavar="W", help="each dataset's share of the tokens")
+    add("--tokens", type=float, metavar="N", help="how many to write, as 10e9")
 
     add = parser.add_argument_group("other tools' files").add_argument
     add(
