@@ -55,7 +55,12 @@ def speed(setting: Setting) -> None:
     rows: list[list[object]] = [["the reference, estimated", "", "", round(reference), 1]]
     for name, timing in timings.items():
         rows.append(
-            [name, *timing, round(samples / timing.cpu), round(samples / timing.cpu / reference)]
+            [
+                name,
+                *timing[:2],
+                round(samples / timing.cpu),
+                round(samples / timing.cpu / reference),
+            ]
         )
     print_table(
         f"{samples:,} samples", ["Command", "Wall s", "CPU s", "Samples per CPU s", "Ratio"], rows

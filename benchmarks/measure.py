@@ -20,6 +20,8 @@ PEERS = Path(__file__).parent / "peers"
 class Timing(NamedTuple):
     wall: float
     cpu: float
+    # For a median: the wall time of each round.
+    walls: tuple[float, ...] = ()
 
 
 def tokenproof(*arguments: object) -> Command:
@@ -58,10 +60,12 @@ def medians(commands: dict[str, Command], output: Path, rounds: int) -> dict[str
         for name, command in commands.items():
             clear(output)
             timings[name].append(run(command))
-    return {
-        name: Timing(*map(statistics.median, zip(*runs, strict=True)))
-        for name, runs in timings.items()
-    }
+    return {name: _median(runs) for name, runs in timings.items()}
+
+
+def _median(runs: list[Timing]) -> Timing:
+    walls = tuple(each.wall for each in runs)
+    return Timing(statistics.median(walls), statistics.median(each.cpu for each in runs), walls)
 
 
 def peak_megabytes(command: Command, output: Path) -> tuple[float, float]:
@@ -130,17 +134,22 @@ def print_table(title: str, header: list[str], rows: list[list[object]]) -> None
 
 
 def print_ratios(title: str, timings: dict[str, Timing]) -> None:
-    """Each wall time as a multiple of the first."""
-    first = next(iter(timings.values())).wall
-    rows: list[list[object]] = [
-        [name, *timing, timing.wall / first] for name, timing in timings.items()
-    ]
-    print_table(title, ["Command", "Wall s", "CPU s", "Wall ratio"], rows)
+    """Each wall time as a multiple of the first's in the same round: the median and the range."""
+    first = next(iter(timings.values()))
+    rows: list[list[object]] = []
+    for name, timing in timings.items():
+        pairs = zip(timing.walls or [timing.wall], first.walls or [first.wall], strict=True)
+        ratios = sorted(own / other for own, other in pairs)
+        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+        rows.append([name, timing.wall, timing.cpu, statistics.median(ratios), spread])
+    print_table(title, ["Command", "Wall s", "CPU s", "Wall ratio", "Range"], rows)
 
 
 def print_cpu_ratios(title: str, timings: dict[str, Timing]) -> None:
     first = next(iter(timings.values())).cpu
-    rows: list[list[object]] = [[name, *each, each.cpu / first] for name, each in timings.items()]
+    rows: list[list[object]] = [
+        [name, each.wall, each.cpu, each.cpu / first] for name, each in timings.items()
+    ]
     print_table(title, ["Command", "Wall s", "CPU s", "CPU ratio"], rows)
 
 

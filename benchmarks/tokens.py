@@ -9,6 +9,7 @@ from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 
+import pyarrow
 from huggingface_hub import hf_hub_download
 from measure import (
     Command,
@@ -21,7 +22,10 @@ from measure import (
     run,
     tokenproof,
 )
+from pyarrow.parquet import write_table
 from setting import GPT2, Setting, all_tokenizers, main, modern
+
+RACED = ("GPT-2", "Llama 3", "Qwen")
 
 
 def sha256(path: Path) -> str:
@@ -29,13 +33,8 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def race(
-    title: str,
-    commands: dict[str, Command],
-    setting: Setting,
-    inexact: dict[str, Command] | None = None,
-) -> None:
-    """Time commands that must all write the same train.bin, and others that need not."""
+def race(title: str, commands: dict[str, Command], setting: Setting) -> None:
+    """Time commands that must all write the same train.bin."""
     digests = set()
     for command in commands.values():
         clear(setting.output)
@@ -43,29 +42,46 @@ def race(
         digests.add(sha256(setting.output / "train.bin"))
     if len(digests) != 1:
         raise SystemExit(f"{title}: the outputs differ")
-    print_ratios(title, medians(commands | (inexact or {}), setting.output, setting.rounds))
+    print_ratios(title, medians(commands, setting.output, setting.rounds))
 
 
-def against_scripts(title: str, file: object, dtype: str, end: int, setting: Setting) -> None:
-    arguments = (file, dtype, end, setting.output / "train.bin", *setting.files)
+def against_gigatoken(title: str, name: str, inputs: list[Path], setting: Setting) -> None:
+    """The script's ids differ on rare characters, so its output is not compared. See `exact`."""
+    file, dtype, end = {
+        "GPT-2": (hf_hub_download(GPT2, "tokenizer.json"), "uint16", 50256),
+        "Llama 3": (modern() / "llama3/tokenizer.json", "uint32", 128001),
+        "Qwen": (modern() / "qwen/tokenizer.json", "uint32", 151643),
+    }[name]
+    script = peer("gigatoken_script.py", file, dtype, end, setting.output / "train.bin", *inputs)
     commands = {
-        "orjson into fastokens, no checks": peer("fastokens_script.py", *arguments),
-        "tokenproof": setting.prepare(file, "--no-bos", "--eot", end),
+        "gigatoken, no checks": script,
+        "tokenproof": setting.prepare(file, "--no-bos", "--eot", end, inputs=inputs),
     }
-    # Its ids differ on rare characters, so its output is not compared.
-    race(title, commands, setting, {"gigatoken": peer("gigatoken_script.py", *arguments)})
+    print_ratios(f"{name} from {title}", medians(commands, setting.output, setting.rounds))
 
 
-def gpt2(setting: Setting) -> None:
-    against_scripts("GPT-2", hf_hub_download(GPT2, "tokenizer.json"), "uint16", 50256, setting)
+def json_lines(setting: Setting) -> None:
+    for name in RACED:
+        against_gigatoken("JSON Lines", name, setting.files, setting)
 
 
-def llama3(setting: Setting) -> None:
-    against_scripts("Llama 3", modern() / "llama3/tokenizer.json", "uint32", 128001, setting)
+def zstd(setting: Setting) -> None:
+    inputs = [setting.scratch / f"{path.name}.zst" for path in setting.files]
+    for path, compressed in zip(setting.files, inputs, strict=True):
+        with pyarrow.CompressedOutputStream(compressed, "zstd") as file:
+            file.write(path.read_bytes())
+    for name in RACED:
+        against_gigatoken("zstd", name, inputs, setting)
 
 
-def qwen(setting: Setting) -> None:
-    against_scripts("Qwen", modern() / "qwen/tokenizer.json", "uint32", 151643, setting)
+def parquet(setting: Setting) -> None:
+    """In groups of 1,000 rows, as FineWeb has them."""
+    inputs = [setting.scratch / f"{path.stem}.parquet" for path in setting.files]
+    for path, table in zip(setting.files, inputs, strict=True):
+        texts = [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
+        write_table(pyarrow.table({"text": texts}), table, row_group_size=1000)
+    for name in RACED:
+        against_gigatoken("Parquet", name, inputs, setting)
 
 
 def mistral(setting: Setting) -> None:
@@ -154,5 +170,5 @@ def exact(setting: Setting) -> None:
 
 
 if __name__ == "__main__":
-    races = (gpt2, llama3, qwen, mistral, tiktoken, utf8, datatrove)
+    races = (json_lines, zstd, parquet, mistral, tiktoken, utf8, datatrove)
     main(__doc__, *races, layouts, others, memory, start_up, exact)

@@ -12,7 +12,9 @@ if __name__ == "__main__":
     engine = gigatoken.Tokenizer.from_json(Path(file).read_text())
     with open(out, "wb") as output:
         for name in inputs:
-            documents = engine.encode_files(gigatoken.JsonlFileSource([name], field="text"))
+            is_table = name.endswith(".parquet")
+            source = gigatoken.ParquetFileSource if is_table else gigatoken.JsonlFileSource
+            documents = engine.encode_files(source([name], "text"))
             ids = awkward.to_numpy(awkward.flatten(documents)).astype(dtype)
             ends = awkward.to_numpy(awkward.num(documents)).cumsum()
             output.write(np.insert(ids, ends, int(end)))

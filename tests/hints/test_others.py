@@ -11,7 +11,7 @@ from tests.helpers import STORIES, codes, command, jsonl, prose, stored_texts, w
 from tests.hints.following import findings_of
 from tests.prepare.entropy.recorded_files import HUB
 from tokenproof.compat.mlperf import scripts
-from tokenproof.jobs import assembly
+from tokenproof.jobs import assembling_stage
 from tokenproof.prepare.entropy import recipe as entropy
 
 
@@ -25,17 +25,17 @@ def test_the_help_that_a_usage_error_points_to():
 @pytest.mark.parametrize("shards", [[None], ["0/2", "1/2"]])
 def test_a_result_that_was_damaged_during_the_run(shards, tmp_path, out, chunk_bytes, monkeypatch):
     chunk_bytes(500)
-    source, with_data = (
+    source, as_saved = (
         write(tmp_path / "in.jsonl", jsonl(texts := prose(1, 30))),
-        assembly.with_data,
+        assembling_stage.as_saved,
     )
 
     def damaging(folder, result):
         write(folder / result.key, "rot")
-        return with_data(folder, result)
+        return as_saved(folder, result)
 
     with monkeypatch.context() as patched:
-        patched.setattr(assembly, "with_data", damaging)
+        patched.setattr(assembling_stage, "as_saved", damaging)
         with pytest.raises(tokenproof.Error, match="Run the same command again"):
             for shard in shards:
                 tokenproof.prepare_tokens(source, out, shard=shard, workers=1)

@@ -15,7 +15,7 @@ if __name__ == "__main__":
     tune_process()
     from tokenproof.cli.main import console
     from tokenproof.inputs import reader
-    from tokenproof.jobs import assembling_stage, assembly
+    from tokenproof.jobs import assembling_stage
 
     reader.CHUNK_BYTES = 10_000
     assembling_stage.LEAST_DROPPED_BYTES = 1_000
@@ -26,14 +26,14 @@ if __name__ == "__main__":
             os.kill(os.getpid(), signal.SIGKILL)
 
     assembled, stop_at = itertools.count(1), int(os.environ.get("STOP_AT_RESULT", "-1"))
-    with_data = assembly.with_data
+    as_saved = assembling_stage.as_saved
 
     def stop_in_time(*arguments):
         if next(assembled) == stop_at:
             os.kill(os.getpid(), signal.SIGSTOP)
-        return with_data(*arguments)
+        return as_saved(*arguments)
 
-    assembly.with_data = stop_in_time
+    assembling_stage.as_saved = stop_in_time
     # A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.addaudithook(die_in_time)

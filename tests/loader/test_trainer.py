@@ -106,7 +106,7 @@ def test_a_collator_that_would_join_packed_documents_is_refused(data):
 def test_two_processes_end_together_and_resume_without_a_gap(tmp_path):
     under_torchrun("tests.loader.distributed_run", counting(tmp_path, 25), tmp_path)
     results = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
-    assert len(results[0]) == 8
+    assert len(results[0]) == 9
     for loop in results[0]:
         assert sorted(results[0][loop] + results[1][loop]) == list(range(0, 100, 4)), loop
 

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from tokenproof.tokenizer.fastokens_engine import Fastokens
+from tokenproof.tokenizer.gigatoken_engine import Gigatoken
 
 RARE = "\U00010348"
 
 
 @dataclass(eq=False)
 class Faulty:
-    """Real fastokens, except that it reads `wrong` as `instead`, or raises if that is None."""
+    """Real gigatoken, except that it reads `wrong` as `instead`, or raises if that is None."""
 
     wrong: str
     instead: str | None = "?"
@@ -19,7 +19,7 @@ class Faulty:
 
     def __call__(self, file, parse_special):
         loaded = replace(self)
-        loaded.engine = Fastokens(file, parse_special)
+        loaded.engine = Gigatoken(file, parse_special)
         return loaded
 
     def encode_batch(self, texts):

@@ -32,8 +32,7 @@ def assert_exact(path, batches):
         proven_engine(file, False, fast_engine_for(file)),
         tokenizer_of(file, False),
     )
-    if not isinstance(engine, Proof):
-        pytest.skip("the reference does all the work")
+    assert isinstance(engine, Proof)
     total = 0
     for texts in batches:
         ours, theirs = engine.encode_batch(texts), reference.encode_batch(texts)
@@ -41,7 +40,7 @@ def assert_exact(path, batches):
             wrong = [t for n, t in enumerate(texts) if list(ours.of(n)) != list(theirs.of(n))]
             pytest.fail(f"{len(wrong)} texts differ, such as {wrong[0]!a}")
         total += len(texts)
-    # SmolLM2 has no tokens for the bytes of half of all code points, and fastokens refuses those.
+    # SmolLM2 has no tokens for the bytes of half of all code points, and the engine refuses those.
     assert engine.referred < total / 2, "the fast engine was hardly tried"
 
 
@@ -75,3 +74,12 @@ def test_recent_and_random_code_points(real, name):
 def test_all_code_points(real, name):
     codes = ALL_CODES if name == "qwen" else USED_CODES
     assert_exact(real(name), itertools.chain(swept(codes), compositions()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", QUICK + OTHERS)
+def test_every_token_alone_and_doubled(real, name):
+    """An engine may take a word that is in the vocabulary for that token, without merging."""
+    reference = tokenizer_of(find_tokenizer(real(name)), False)
+    words = [reference.decode([number]) for number in range(reference.size)]
+    assert_exact(real(name), [words, [word * 2 for word in words]])

@@ -9,7 +9,6 @@ import tokenproof
 from tests.helpers import codes, jsonl, library_ids, manifest, prose, stored_ids, write
 from tests.tokenizer.faulty import RARE, Faulty
 from tokenproof.prepare.tokens import recipe
-from tokenproof.tokenizer import json_tokenizer as reference
 from tokenproof.tokenizer.shrink import shrink
 
 TEXTS = prose(6, 4000)
@@ -39,11 +38,8 @@ def test_a_healthy_engine_is_kept_and_its_sample_is_not_called_all(out, bpe):
     stats = report.stats
     assert (codes(report), stats["referred_documents"]) == ([], 0)
     assert manifest(out)["contents"]["reference"] == f"tokenizers {tokenizers.__version__}"
-    if reference.IS_COMPILED:
-        assert (stats["engine"], stats["prove"]) == (stats["reference"], "all")
-    else:
-        assert (stats["engine"], stats["prove"]) == ("fastokens", "sample")
-        assert 0 < stats["compared_share"] < 0.2
+    assert (stats["engine"], stats["prove"]) == ("gigatoken", "sample")
+    assert 0 < stats["compared_share"] < 0.2
     assert_exact(out, bpe, with_late(RARE))
 
 

@@ -1,13 +1,15 @@
 """Joining all results into the output files while the workers run, with little extra disk."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from tokenproof.base.background import Background
 from tokenproof.base.files import Bytes, StagedFile
-from tokenproof.jobs.results import Result, drop_copied_data
+from tokenproof.base.storage.paths import overlapped
+from tokenproof.jobs.results import Result, as_saved, drop_copied_data
 from tokenproof.jobs.workspace import StagedOutput, Staging, Workspace, partial_name
 
 # Dropping less from a result is not worth writing its file again.
@@ -30,15 +32,19 @@ class AssemblingStage(Staging):
         # For parts of the current result's data: the file that got each, and the place in it.
         self._copies: dict[int, tuple[str, int]] = {}
 
-    def taking(self, results: Iterator[Result]) -> Iterator[Result]:
-        """Pass the results on, and drop from their files the data that reaches an output."""
+    def taking(self, results: Iterable[Result]) -> Iterator[Result]:
+        """Give the results with their data, and drop from their files what reaches an output."""
         folder = self._workspace.results
-        for result in results:
-            self._current_data, self._copies = result.data, {}
-            yield result
+
+        def loaded(result: Result) -> tuple[Result, Result]:
+            return result, as_saved(folder, result)
+
+        for result, saved in overlapped(loaded, results, [folder]):
+            self._current_data, self._copies = saved.data, {}
+            yield msgspec.structs.replace(result, data=saved.data)
             if self._copies and isinstance(folder, Path):
                 # It goes through `_storing`, so that it waits until the data is in the file.
-                drop = drop_copied_data, folder, result.key, self._copies
+                drop = drop_copied_data, folder, saved, self._copies
                 self._storing.submit(self._shrinking.submit, *drop)
 
     def finish(self) -> list[StagedOutput]:

@@ -10,12 +10,11 @@ from tokenproof.base.files import system_errors
 from tokenproof.base.findings import Finding
 from tokenproof.base.hints import Hint, options_in
 from tokenproof.base.report.report import Report
-from tokenproof.base.storage.paths import overlapped
 from tokenproof.inputs.corpus import Corpus
 from tokenproof.jobs.assembling_stage import AssemblingStage
 from tokenproof.jobs.manifest import REJECTED, Manifest, OutputEntry, input_entries
 from tokenproof.jobs.recipe import Assembled, Recipe
-from tokenproof.jobs.results import Result, with_data
+from tokenproof.jobs.results import Result
 from tokenproof.jobs.workers.executor import Executor
 from tokenproof.jobs.workspace import StagedOutput, Staging, Workspace
 
@@ -81,8 +80,7 @@ def _write_outputs(
     recipe: Recipe, results: Iterable[Result], workspace: Workspace
 ) -> tuple[Assembled, list[StagedOutput]]:
     with system_errors(workspace.output), AssemblingStage(workspace) as out:
-        load = partial(with_data, workspace.results)
-        loaded = out.taking(overlapped(load, results, [workspace.output]))
+        loaded = out.taking(results)
         assembled = recipe.assemble(loaded, out)
         assert next(loaded, None) is None, "A recipe must take all results."
         return assembled, out.finish()

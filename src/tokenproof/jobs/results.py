@@ -89,14 +89,13 @@ def _read_copy(folder: AnyPath, copy: Copy, size: int) -> bytes | None:
     return None
 
 
-def drop_copied_data(folder: AnyPath, key: str, places: dict[int, tuple[str, int]]) -> None:
+def drop_copied_data(folder: AnyPath, loaded: Result, places: dict[int, tuple[str, int]]) -> None:
     """`places` has the file and the start of each part that has been copied."""
-    if result := load_result(folder, key):
-        result.copies = {
-            number: Copy(*place, xxhash.xxh3_128_hexdigest(result.data[number]))
-            for number, place in places.items()
-        }
-        save_result(folder, result, result.data)
+    loaded.copies = {
+        number: Copy(*place, xxhash.xxh3_128_hexdigest(loaded.data[number]))
+        for number, place in places.items()
+    }
+    save_result(folder, loaded, loaded.data)
 
 
 def take_back_copies(folder: AnyPath, loaded: Result | None) -> None:
@@ -117,11 +116,12 @@ def may_have_copies(folder: AnyPath, result: Result) -> bool:
     return isinstance(folder, Path) and (folder / result.key).stat().st_size <= size
 
 
-def with_data(folder: AnyPath, result: Result) -> Result:
+def as_saved(folder: AnyPath, result: Result) -> Result:
+    """What the file of a result holds, with its data."""
     if not result.data_bytes:
         return result
     if loaded := load_result(folder, result.key):
-        return msgspec.structs.replace(result, data=loaded.data)
+        return loaded
     remove(folder / result.key)  # The next run then sees that this task is not done.
     raise Error(
         "piece-damaged",

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from tokenproof.tokenizer import fastokens_engine
+from tokenproof.tokenizer import gigatoken_engine
 from tokenproof.tokenizer import json_tokenizer as reference
 from tokenproof.tokenizer.engine import FastEngine, LoadEngine
 from tokenproof.tokenizer.tokenizer_file import TokenizerFile
@@ -14,9 +14,8 @@ def fast_engine_for(file: TokenizerFile) -> LoadEngine | None:
     """This is quick, and loads nothing. The engine may still turn the file down as it loads."""
     if file.model_setting("byte_fallback") and file.model_setting("unk_id") is None:
         return load_word_engine
-    is_byte_level = any(stage.get("type") == "ByteLevel" for stage in file.stages("pre_tokenizer"))
-    if is_byte_level and not (reference.IS_COMPILED or file.maker):
-        return fastokens_engine.load_fastokens
+    if not file.maker and gigatoken_engine.can_run(file):
+        return gigatoken_engine.load_gigatoken
     return None
 
 
@@ -29,14 +28,14 @@ def loading_ahead(
         yield
         return
     load_engine = fast_engine_for(file) if with_fast_engine else None
-    # These loads release the GIL. One that fails is tried again, and raises, when it is needed.
+    # Only tokenizers 1 releases the GIL as it loads. A load that fails raises when it is needed.
     with ThreadPoolExecutor(1) as loader:
-        if load_engine is fastokens_engine.load_fastokens:
-            loader.submit(load_engine, file, parse_special)
-        elif reference.IS_COMPILED:
+        if reference.IS_COMPILED:
             loader.submit(reference.tokenizer_of(file, parse_special).load)
             with suppress(ValueError, TypeError):  # The load names what is wrong with the file.
                 _ = file.largest_listed_id
+        if load_engine is gigatoken_engine.load_gigatoken:
+            load_engine(file, parse_special)
         yield
         if load_engine is load_word_engine:
             load_engine(file, parse_special)

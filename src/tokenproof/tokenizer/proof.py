@@ -111,7 +111,7 @@ class Proof:
                 each.append(encoded.of(number))
             elif number not in doubtful and (alone := self._try([text])) is not None:
                 each.append(alone.ids)
-            else:  # An engine may refuse a text, as fastokens does for bytes that SmolLM2 lacks.
+            else:  # An engine may refuse a text, such as one with a byte that has no token.
                 each.append(self._reference.encode_batch([text]).ids)
                 self.compared_bytes += len(text.encode())
                 self.referred += 1

@@ -5,6 +5,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -166,6 +167,8 @@ def _status_of(entry: dict[str, Any]) -> Status | None:
 
 def _version_of(entry: dict[str, Any]) -> int:
     version = next((entry[key] for key in _VERSION_KEYS if entry.get(key)), "")
+    if isinstance(version, datetime):  # A store may give a time so in one answer, and as a number.
+        version = version.timestamp()
     return zlib.crc32(str(version).strip('"').encode())
 
 

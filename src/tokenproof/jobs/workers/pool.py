@@ -22,7 +22,8 @@ from typing import Any, Generic, Self, TypeVar
 from tokenproof.base.arguments import require_integer
 from tokenproof.base.findings import Error
 from tokenproof.base.hints import Hint
-from tokenproof.jobs.workers.tuning import ONE_THREAD_EACH, release_freed_memory
+from tokenproof.base.memory import release_freed_memory
+from tokenproof.jobs.workers.tuning import ONE_THREAD_EACH
 from tokenproof.jobs.workers.worker import receive, send, serve
 
 Task = TypeVar("Task")

@@ -6,7 +6,6 @@ import sys
 
 # The pool decides how many cores are busy, so no library may start threads of its own.
 ONE_THREAD_EACH = {
-    "FASTOKENS_BPE_THREADS": "1",
     "JE_ARROW_MALLOC_CONF": "background_thread:false",
     "OPENBLAS_NUM_THREADS": "1",
     "RAYON_NUM_THREADS": "1",
@@ -28,13 +27,3 @@ def tune_process() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
         mallopt(_M_TRIM_THRESHOLD, 2 * _KEPT_BYTES)
-
-
-def release_freed_memory() -> None:
-    """Return freed memory to the system, or each fork would hold what loading a tokenizer freed."""
-    if sys.platform != "linux":
-        return
-    import ctypes
-
-    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        malloc_trim(0)

@@ -5,7 +5,7 @@ from msgspec import UNSET, UnsetType
 from tokenproof.base.report.summary import pinned
 from tokenproof.base.wording import count, percent, size
 from tokenproof.jobs.figures import OutputFigures, by_split
-from tokenproof.tokenizer.fastokens_engine import Fastokens
+from tokenproof.tokenizer.gigatoken_engine import Gigatoken
 
 
 class TokenFigures(OutputFigures, kw_only=True):
@@ -53,7 +53,7 @@ class TokenFigures(OutputFigures, kw_only=True):
         reference = self.reference
         if self.engine == reference:
             return f"The reference, {reference}, gave every id itself."
-        if self.engine == Fastokens.library:
+        if self.engine == Gigatoken.library:
             text = (
                 f"The engine got only characters that it splits and normalizes as {reference} does"
             )
