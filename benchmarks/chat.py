@@ -1,6 +1,7 @@
 """`prepare chat` beside TRL's way, on long traces, and its memory and packing."""
 
 import json
+import math
 import random
 import shutil
 import subprocess
@@ -15,7 +16,13 @@ from setting import Setting, main, modern
 WORDS = {"system": 40, "user": 100, "assistant": 300}
 
 
-def write_chats(setting: Setting, name: str, texts: Iterator[str], scale: float = 1) -> Path:
+def write_chats(
+    setting: Setting,
+    name: str,
+    texts: Iterator[str],
+    scale: float = 1,
+    most_bytes: float = math.inf,
+) -> Path:
     """The text cut into one to four exchanges each. Every third has a system message."""
     words = (word for text in texts for word in text.split(" ") if word)
     draw = random.Random(0)
@@ -29,7 +36,7 @@ def write_chats(setting: Setting, name: str, texts: Iterator[str], scale: float 
             messages = [message("system")] if draw.random() < 1 / 3 else []
             for _ in range(draw.choice([1, 1, 2, 3, 4])):
                 messages += [message("user"), message("assistant")]
-            if not all(each["content"] for each in messages):
+            if not all(each["content"] for each in messages) or file.tell() >= most_bytes:
                 return path
             print(json.dumps({"messages": messages}, ensure_ascii=False), file=file)
 
@@ -41,12 +48,14 @@ def prepare(setting: Setting, *more: object) -> list[object]:
 
 
 def speed(setting: Setting) -> None:
-    chats = write_chats(setting, "chats.jsonl", setting.texts())
+    chats = write_chats(setting, "chats.jsonl", setting.texts(), most_bytes=330e6)
     twin = modern() / "templates/llama3_1_training.jinja"
     commands = {
         "tokenproof": prepare(setting, chats),
         "tokenproof, Parquet": prepare(setting, chats, "--layout", "parquet"),
-        "tokenproof, packed": prepare(setting, chats, "--pack", "--max-length", 8192),
+        "tokenproof, packed": prepare(
+            setting, chats, "--pack", "--max-length", 8192, "--too-long", "skip"
+        ),
         "TRL's way": peer("trl_script.py", modern() / "llama3", twin, setting.output, chats),
     }
     title = f"Llama 3, {chats.stat().st_size / 1e6:.0f} MB of conversations"

@@ -15,6 +15,10 @@ from tokenproof.jobs.workers.executor import Executor
 
 Answer = TypeVar("Answer", bound=Tallied)
 
+# A call through Ray costs about as much as encoding a chunk, so each gets several.
+_MOST_CHUNKS_IN_CALL = 16
+_CALLS_PER_CORE = 8
+
 
 @dataclass(frozen=True)
 class Assignment:
@@ -108,8 +112,17 @@ def start_workers(
         streams_here = 0
     elif large_answers or workers == 1:
         streams_here = None
+    cores = executor.cluster.count("CPU") if executor.cluster and not gpu else 0
     with executor.pool(partial(_all_answers, do, reader), most, gpu) as pool:
-        yield lambda plan: chain.from_iterable(pool.map(_work(plan, reader, streams_here)))
+
+        def do_plan(plan: Plan) -> Iterator[Answer]:
+            chunks = (
+                min(_MOST_CHUNKS_IN_CALL, len(plan) // (_CALLS_PER_CORE * cores)) if cores else 0
+            )
+            calls = _calls(_work(plan, reader, streams_here), chunks * reader.block_bytes)
+            return chain.from_iterable(pool.map(calls))
+
+        yield do_plan
 
 
 def with_progress(
@@ -125,9 +138,28 @@ def with_progress(
 
 
 def _all_answers(
-    do: Callable[[Task], Answer], reader: Reader, work: Task | PlanEntry
+    do: Callable[[Task], Answer], reader: Reader, call: list[Task | PlanEntry]
 ) -> list[Answer]:
-    return list(answers(do, reader, work))
+    found: list[Answer] = []
+    for work in call:
+        found += answers(do, reader, work)
+        if found and found[-1].is_fatal(reader.options.on_error):
+            break
+    return found
+
+
+def _calls(work: Iterable[Task | PlanEntry], call_bytes: int) -> Iterator[list[Task | PlanEntry]]:
+    """Group small segments of files, up to about `call_bytes`. Other work ends its group."""
+    call: list[Task | PlanEntry] = []
+    room = call_bytes
+    for each in work:
+        call.append(each)
+        room -= each.segment.size if isinstance(each, PlanEntry) else call_bytes
+        if room <= 0:
+            yield call
+            call, room = [], call_bytes
+    if call:
+        yield call
 
 
 def _work(plan: Plan, reader: Reader, streams_here: int | None) -> Iterator[Task | PlanEntry]:

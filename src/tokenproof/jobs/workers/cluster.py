@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from tokenproof.base.extras import require
@@ -67,6 +68,12 @@ class Cluster:
     def leave(self) -> None:
         if self.was_joined_here:
             self.ray.shutdown()
+
+    @cached_property
+    def remote_run(self) -> Any:
+        """One for all pools. Ray lends workers by function, and left some idle between two."""
+        # By default a worker with a GPU ends after each task, and would load the model again.
+        return self.ray.remote(max_retries=_RETRIES, max_calls=0)(cluster_worker.run)
 
     def count(self, resource: str) -> int:
         return int(self.ray.cluster_resources().get(resource, 0))
@@ -141,8 +148,7 @@ class _RayPool(Generic[Task, Result]):
         environment = {key: text for key, text in os.environ.items() if key.startswith(_FORWARDED)}
         environment |= _saved_hub_token()
         self._handler = [self._ray.put((environment, pickle.dumps(handler)))]
-        # By default a worker with a GPU ends after each task, and would load the model again.
-        self._run = self._ray.remote(max_retries=_RETRIES, max_calls=0, **needs)(cluster_worker.run)
+        self._run = cluster.remote_run.options(**needs)
         self._running: list[Any] = []
 
     def submit(self, task: Task) -> Any:

@@ -65,7 +65,7 @@ def require_reached(
         wanted = part.holder[part.key]
         wanted = (wanted.rpartition("</think>")[2] if part.is_earlier_reply else wanted).strip()
         # Parts mostly come in order, so searching on from the last one takes linear time.
-        if (found := text.find(wanted, position)) >= 0:
+        if (found := _find(text, wanted, position)) >= 0:
             position = found
         elif wanted not in text and not _has_words(text, wanted):
             raise _dropped(part)
@@ -77,6 +77,12 @@ def require_reached(
         for number, part in enumerate(short):
             if number not in seen:
                 raise _dropped(part)
+
+
+def _find(text: str, wanted: str, start: int) -> int:
+    """`text.find`, which is slow to set up for a long text. So its start is looked for first."""
+    place = text.find(wanted[:_TELLING_LENGTH], start)
+    return place if place < 0 or text.startswith(wanted, place) else text.find(wanted, place)
 
 
 def _call_parts(message: dict[str, Any], number: int) -> Iterator[ExpectedText]:

@@ -50,8 +50,10 @@ _KNOWN = {name.casefold(): name for name in ChatSettings().record_fields}
 _CALL_KEYS = ("tool_calls", "function_call", "functionCall", "input")
 # LLaVA and ms-swift mark the place of a picture with such a tag.
 _MEDIA_TAG = re.compile(
-    r"(?m)^\s*<(image|audio|video)>|<(image|audio|video)>\s*$|<img>[^<>]+</img>"
+    r"(?m)^[^\S\n]*<(image|audio|video)>|<(image|audio|video)>\s*$|<img>[^<>]+</img>"
 )
+# Every such tag holds this, which is ten times as quick to look for.
+_MEDIA_WORD = re.compile("<(?:image|audio|video|img)>")
 # Some datasets put the system prompt or the tools in chat_template_kwargs, under these names.
 _SYSTEM_VARIABLES = (*SYSTEM_FIELDS, "custom_instructions")
 _TOOL_VARIABLES = ("tools", "xml_tools", "python_tools")
@@ -397,7 +399,7 @@ def _require_no_gap(messages: list[Message], tools: list[Json], account: FieldAc
     asked = [_text_of(message) for message in messages if message.role not in ("assistant", "tool")]
     if "image" not in account.ignored:
         for text in asked:
-            if "<" in text and (tag := _MEDIA_TAG.search(text)):
+            if "<" in text and _MEDIA_WORD.search(text) and (tag := _MEDIA_TAG.search(text)):
                 cause = f"A message has the tag {tag[0].strip()!r}, but only text can be prepared."
                 raise bad_conversation(cause, ignoring(["image"], "if such tags are text"))
     if tools or "tools" in account.ignored:
