@@ -1,6 +1,7 @@
-"""`tokenproof.load` beside a loader in the manner of nanoGPT's `get_batch`, on one core."""
+"""`tokenproof.load` beside a loader in the manner of nanoGPT's `get_batch`, and beside Zephon."""
 
 import statistics
+import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measure import print_table
+from measure import peer, print_table, run
 from setting import GPT2, Setting, main
 
 import tokenproof
@@ -76,12 +77,37 @@ def throughput(setting: Setting) -> None:
                 step()
             rates[name].append(BATCHES * BATCH_SIZE * SEQ_LEN / (time.perf_counter() - started))
     medians = {name: statistics.median(rate) for name, rate in rates.items()}
-    peer = next(iter(medians.values()))
+    first = next(iter(medians.values()))
     rows: list[list[object]] = [
-        [name, round(rate / 1e6), rate / peer] for name, rate in medians.items()
+        [name, round(rate / 1e6), rate / first] for name, rate in medians.items()
     ]
     print_table("Batch 32, length 1,024", ["Loader", "Million tokens/s", "Ratio"], rows)
 
 
+def zephon(setting: Setting) -> None:
+    """One shuffled pass, opening included. It needs `pip install "zephon[litdata]"`."""
+    data, chunks = setting.scratch / "ours", setting.scratch / "zephon"
+    tokenproof.prepare_tokens(setting.files, data, GPT2)
+    run(peer("zephon_script.py", "write", data / "train.bin", chunks))
+    rates: dict[str, list[float]] = {"tokenproof": [], "inline": [], "threads": []}
+    for _ in range(setting.rounds):
+        started, tokens = time.perf_counter(), 0
+        for batch in tokenproof.load(data, SEQ_LEN, BATCH_SIZE, epochs=1):
+            x, _ = map(torch.from_numpy, batch)
+            tokens += x.numel()
+        rates["tokenproof"].append(tokens / (time.perf_counter() - started))
+        for runner in ("inline", "threads"):
+            script = peer("zephon_script.py", "read", chunks, runner)
+            count, seconds = map(float, subprocess.check_output(list(map(str, script))).split())
+            rates[runner].append(count / seconds)
+    rows: list[list[object]] = []
+    for name, own in rates.items():
+        ratios = sorted(ours / rate for ours, rate in zip(rates["tokenproof"], own, strict=True))
+        spread = f"{ratios[0]:.1f} to {ratios[-1]:.1f}"
+        rows.append([name, round(statistics.median(own) / 1e6), statistics.median(ratios), spread])
+    header = ["Loader, or Zephon's runner", "Million tokens/s", "Time ratio", "Range"]
+    print_table("Beside Zephon", header, rows)
+
+
 if __name__ == "__main__":
-    main(__doc__, throughput)
+    main(__doc__, throughput, zephon)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenproof.base.files import system_errors
+from tokenproof.base.storage.paths import local_path
 from tokenproof.inputs.batch import (
     BadRecord,
     Block,
@@ -171,7 +172,10 @@ class FileSegment:
 
     def _entries(self, reader: Reader) -> Iterator[Entry]:
         for span in self.spans:
-            with system_errors(span.input.name), span.input.file.open("rb") as file:
+            # With a buffer of a block's size, a range of lines takes one request and not two.
+            is_remote_range = span.first_line_at is not None and not local_path(span.input.file)
+            buffering = reader.block_bytes if is_remote_range else -1
+            with system_errors(span.input.name), span.input.file.open("rb", buffering) as file:
                 done = span.start
                 for entry in entries_of(span.number, reader.span_blocks(file, span)):
                     position = max(done, min(file.tell(), span.stop))

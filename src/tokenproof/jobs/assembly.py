@@ -48,11 +48,8 @@ def assemble(
 
     with Staging(workspace) as out:
         ledger = corpus.ledger(lambda line: out.file(REJECTED).write(line))
-        # Locally, assembling runs beside the workers. On a cluster it is one more task after them.
-        taken = list(accepted()) if executor.cluster else accepted()
-        (contents, findings, figures), files = executor.call(
-            partial(_write_outputs, recipe, taken, workspace)
-        )
+        write = partial(_write_outputs, recipe, workspace)
+        (contents, findings, figures), files = executor.consume(write, accepted())
         outputs = sorted([*outputs, *files, *out.finish()], key=lambda staged: staged.name)
     report.findings += map(_with_overwrite, [*ledger.findings(), *findings])
     manifest = Manifest(
@@ -77,7 +74,7 @@ def _with_overwrite(finding: Finding) -> Finding:
 
 
 def _write_outputs(
-    recipe: Recipe, results: Iterable[Result], workspace: Workspace
+    recipe: Recipe, workspace: Workspace, results: Iterable[Result]
 ) -> tuple[Assembled, list[StagedOutput]]:
     with system_errors(workspace.output), AssemblingStage(workspace) as out:
         loaded = out.taking(results)

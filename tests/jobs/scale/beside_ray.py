@@ -16,6 +16,7 @@ from tests.helpers import STORIES, codes, jsonl, manifest, prose, refusal, snaps
 from tests.jobs.scale.conftest import outputs
 from tests.jobs.scale.test_job_arrays import plant_wrong_id
 from tests.prepare.entropy.recorded_files import HUB
+from tokenproof.jobs.workers import cluster
 from tokenproof.jobs.workers.executor import Executor
 
 if not os.environ.get("WITH_RAY_INSIDE"):
@@ -126,6 +127,20 @@ def test_a_wrong_token(out):
     report = run(script, STORIES, out, env=os.environ | {"RAY_AUTH_TOKEN": "0123456789abcdef"})
     assert report["findings"][0]["code"] == "cluster-unreachable"
     assert "0123456789abcdef" not in json.dumps(report)
+
+
+@pytest.mark.parametrize("job", ["tokens"], indirect=True)
+def test_assembling_starts_again_if_its_log_is_lost(job, out, monkeypatch):
+    submit = cluster._RayPool.submit
+
+    def killing(pool, task):
+        if isinstance(task, ray.actor.ActorHandle):
+            ray.kill(task)
+        return submit(pool, task)
+
+    monkeypatch.setattr(cluster._RayPool, "submit", killing)
+    job.run(job.inputs, out, **ON_RAY)
+    assert outputs(out) == outputs(job.local)
 
 
 def test_a_node_is_killed_during_a_run(tmp_path, out, bpe, chunk_bytes):

@@ -99,7 +99,8 @@ class RemotePath:
         return (self / pattern).matches()
 
     def open(self, mode: str = "rb", buffering: int = -1) -> IO[bytes]:
-        return io.BufferedReader(_RemoteFile(self, self.stat().st_size))
+        raw = _RemoteFile(self, self.stat().st_size)
+        return io.BufferedReader(raw, max(buffering, io.DEFAULT_BUFFER_SIZE))
 
     def read_bytes(self) -> bytes:
         return self._ask(lambda store: store.read(self.url, 0, None))

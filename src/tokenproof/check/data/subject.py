@@ -45,8 +45,11 @@ class CheckContext:
     excused: Collection[str] = ()
     # False for the tokenizer that a folder records, whose model may have been resized since.
     is_tokenizer_named: bool = True
-    # A cycle of strong references would keep a table's temporary copy on disk for longer.
-    by_name: "WeakValueDictionary[str, CheckedSplit]" = field(default_factory=WeakValueDictionary)
+
+    @cached_property
+    def by_name(self) -> "WeakValueDictionary[str, CheckedSplit]":
+        """A cycle of strong references would keep a table's temporary copy on disk for longer."""
+        return WeakValueDictionary()
 
     @property
     def subjects(self) -> list["CheckedSplit"]:

@@ -13,7 +13,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
 from tokenproof.base.extras import require
@@ -36,6 +37,7 @@ _RETRIES = 5
 _TASKS_FOR_EACH_SLOT = 3
 # Finished results that may wait for an earlier, slower task.
 _MOST_WAITING = 10_000
+_MOST_IN_GROUP = 64
 _PATHS_TRIED = 8
 _FORWARDED = ("AWS_", "FSSPEC_", "HF_TOKEN", "HF_ENDPOINT", "SSL_CERT_FILE")
 _ADDRESS_HINT = "Set RAY_ADDRESS to the HOST:PORT of a running cluster's head."
@@ -96,17 +98,40 @@ class Cluster:
         finally:
             pool.drain()
 
+    def consume(
+        self, consumer: Callable[[Iterable[Task]], Result], items: Iterable[Task]
+    ) -> Result:
+        """Run `consumer` in a worker, while this process is still finding its items."""
+        # Neither holds a core, since they would wait for tasks that need it.
+        log = self.ray.remote(cluster_worker.ItemLog).options(num_cpus=0).remote()
+        nodes = self._nodes_with_cores()
+        there = _on_node(nodes[0]["NodeID"], is_required=False) if nodes else {"num_cpus": 1}
+        handler: Callable[[Any], Result] = partial(cluster_worker.consume, consumer)
+        pool, groups, taken = _RayPool(self, handler, 1, there), _in_groups(items), list[Task]()
+        running = pool.submit(log)
+        try:
+            for group in groups:
+                taken += group
+                log.add.remote(group)
+                if self.ray.wait([running], timeout=0)[0]:  # It has failed.
+                    break
+            log.add.remote([])
+            return pool.result(running)
+        except cluster_worker.LogLost:
+            taken += chain.from_iterable(groups)
+            with self.pool(consumer, 1, gpu=False) as again:
+                return next(again.map([taken]))
+        finally:
+            self.ray.kill(log)
+            pool.drain()
+
     def require_visible(self, paths: Sequence[AnyPath]) -> None:
         """Ask each node that has cores whether it runs this release and sees these files."""
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
         paths = [*paths[: -1 : max(1, len(paths) // _PATHS_TRIED)], *paths[-1:]]
         sizes = [stamp and stamp[0] for stamp in file_stamps(paths)]
-        nodes = [node for node in self.ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
-        asked = []
+        nodes, asked = self._nodes_with_cores(), []
         for node in nodes:
-            pinned = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            options = {"num_cpus": 0, "scheduling_strategy": pinned}
+            options = _on_node(node["NodeID"], is_required=True)
             asked.append(_RayPool(self, cluster_worker.look, 1, options).submit(paths))
         deadline = time.monotonic() + _PREFLIGHT_SECONDS
         for node, answer in zip(nodes, asked, strict=True):
@@ -128,6 +153,17 @@ class Cluster:
                     hint = "Put inputs and output in a bucket, or on a disk that every node mounts."
                     cause = f"{name} does not see this file."
                     raise Error("path-not-shared", cause, Where(str(path)), hint)
+
+    def _nodes_with_cores(self) -> list[dict[str, Any]]:
+        return [node for node in self.ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
+
+
+def _on_node(node_id: str, is_required: bool) -> dict[str, Any]:
+    """The options of a task that runs on this node, without taking one of its cores."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    strategy = NodeAffinitySchedulingStrategy(node_id, soft=not is_required)
+    return {"num_cpus": 0, "scheduling_strategy": strategy}
 
 
 class _RayPool(Generic[Task, Result]):
@@ -179,9 +215,9 @@ class _RayPool(Generic[Task, Result]):
             raise Error("interrupted", "The job has ended.")
         self._running = self._ray.wait(self._running, timeout=_POLL_SECONDS)[1]
         while pending and pending[0] not in self._running:
-            yield self._result(pending.popleft())
+            yield self.result(pending.popleft())
 
-    def _result(self, task: Any) -> Result:
+    def result(self, task: Any) -> Result:
         try:
             result, error = self._ray.get(task)
         except self._ray.exceptions.RayError as failure:
@@ -190,6 +226,18 @@ class _RayPool(Generic[Task, Result]):
         if error:
             raise error
         return result  # type: ignore[no-any-return]
+
+
+def _in_groups(items: Iterable[Task]) -> Iterator[list[Task]]:
+    """The items that come within a moment of each other, together."""
+    group, due = [], 0.0
+    for item in items:
+        group.append(item)
+        if time.monotonic() >= due or len(group) >= _MOST_IN_GROUP:
+            yield group
+            group, due = [], time.monotonic() + cluster_worker.PAUSE_SECONDS
+    if group:
+        yield group
 
 
 def _saved_hub_token() -> dict[str, str]:

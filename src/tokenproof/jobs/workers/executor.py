@@ -127,6 +127,12 @@ class Executor:
         with self.pool(_Called(work), most=1) as pool:
             return next(pool.map([None]))
 
+    def consume(
+        self, consumer: Callable[[Iterable[Item]], Result], items: Iterable[Item]
+    ) -> Result:
+        """On a cluster the consumer runs in a worker, so its data never reaches the driver."""
+        return self.cluster.consume(consumer, items) if self.cluster else consumer(items)
+
     def hash_files(
         self, paths: Sequence[AnyPath], cancelled: threading.Event | None = None
     ) -> list[str]:
