@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -30,3 +31,13 @@ def test_other_output_is_noticed():
     assert matches("Prepared data.\n  ...\n  speed   9.9 s\n  ...\n", printed)
     assert not matches("Prepared data.\n  tokens  13\n  ...\n", printed)
     assert not matches("Prepared data.\n", printed)
+
+
+def test_the_guides_can_be_followed_in_one_folder():
+    """Two different commands with one output would refuse to run."""
+    pages = (ROOT / "README.md", *ROOT.glob("docs/guides/*.md"))
+    found = {
+        each for page in pages for each in re.findall(r"(?m)^\$ (.* -o (\S+).*)", page.read_text())
+    }
+    outputs = [output for _, output in found]
+    assert len(set(outputs)) == len(outputs) > 5

@@ -1,4 +1,4 @@
-"""gigatoken, a byte-level BPE engine. It is twice as fast as tokenizers 1, and 80 times 0.x."""
+"""gigatoken, a byte-level BPE engine that is about twice as fast as tokenizers 1."""
 
 from functools import lru_cache
 from importlib import import_module
