@@ -28,6 +28,9 @@ _CONTEXTS_OF_MARKS = " _\u0334 \u0345_ a_\u0301"
 # The basic Chinese characters and Hangul syllables are plain letters in every Unicode version, so
 # one is tested for each block. They are most of the distinct characters in a large corpus.
 _UNIFORM_BLOCKS = (range(0x4E00, 0x9FA6), range(0xAC00, 0xD7A4))
+# Unicode puts new scripts here. Some have two characters that only a newer NFC joins, which no
+# context of one character shows.
+_BLOCKS_OF_NEW_SCRIPTS = (range(0x10000, 0x1D000), range(0x1E000, 0x1F000))
 _TRIED_AT_ONCE = 4096
 
 
@@ -63,6 +66,8 @@ class CharacterJudge:
         self._settle([*range(0x80), *(block[0] for block in _UNIFORM_BLOCKS)])
         for block in _UNIFORM_BLOCKS:
             self._verdicts[block.start : block.stop] = self._verdicts[block[0]]
+        for block in _BLOCKS_OF_NEW_SCRIPTS if normalizes else ():
+            self._verdicts[block.start : block.stop] = _DOUBTFUL
         self._ascii = _characters(np.flatnonzero(self._verdicts[:0x80] == _DOUBTFUL))
 
     def doubtful_in(self, texts: list[str]) -> str:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import datasets
 import jinja2
+import pytest
 import transformers
-import trl
 
 import tokenproof
 from tests.prepare.chat.conversations import CASES, stored
@@ -49,6 +49,7 @@ def trainer_for(tokenizer, records, way, folder):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     config = transformers.LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **sizes)
     settings = {"max_length": None, "per_device_train_batch_size": 2} | WAYS[way]
+    trl = pytest.importorskip("trl")
     return trl.SFTTrainer(
         transformers.LlamaForCausalLM(config),
         trl.SFTConfig(str(folder / "run"), use_cpu=True, bf16=False, report_to=[], **settings),

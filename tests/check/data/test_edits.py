@@ -4,7 +4,6 @@ import random
 from pathlib import Path
 
 import pytest
-import trl
 from transformers import AutoTokenizer
 
 import tokenproof
@@ -13,6 +12,7 @@ from tests.helpers import slow_except
 from tests.prepare.chat.conversations import chat, stored
 from tests.prepare.chat.survey import model_for
 
+trl = pytest.importorskip("trl")
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 # These print no variable, such as a date, whose text would be free too.
 NAMES = ["qwen2_5", "llama3", "gemma", "phi3", "cohere", "qwen3", "mistral"]

@@ -6,7 +6,6 @@ import datasets
 import pytest
 import torch
 import transformers
-import trl
 
 import tokenproof
 from tests.check.data.containers import labelled
@@ -18,6 +17,8 @@ from tests.prepare.chat.conversations import CHATML, chat, many, model_folder, r
 from tests.prepare.chat.survey import originals
 from tokenproof import testing
 from tokenproof.dataset import memory
+
+trl = pytest.importorskip("trl")
 
 # Where TRL's own mask breaks the rule, as TRL warns: it trains a user's turn, or not a marker that
 # the model must write.

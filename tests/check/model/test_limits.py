@@ -61,7 +61,16 @@ def test_the_layers_of_a_fused_and_quantized_graph(tmp_path):
 
     model, path, free = network(), tmp_path / "m.onnx", {"x": {0: "batch"}}
     model[1] = torch.nn.GELU(approximate="tanh")
-    tiny.export(path, model, lambda model, x: model(x), ["x"], ["y"], [torch.ones(2, 8)], free)
+    tiny.export(
+        path,
+        model,
+        lambda model, x: model(x),
+        ["x"],
+        ["y"],
+        [torch.ones(2, 8)],
+        free,
+        opset_version=20,
+    )
     assert found() == ["lossy", "batch-dependent"]
     fused = onnx.shape_inference.infer_shapes(onnx.load(path))
     [gelu] = (node for node in fused.graph.node if node.op_type == "Gelu")

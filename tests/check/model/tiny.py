@@ -54,7 +54,7 @@ def example(name):
     return torch.randint(2, (2, 5 if name.startswith("decoder") else 7))
 
 
-def export(path, model, call, inputs, outputs, examples=None, free=None):
+def export(path, model, call, inputs, outputs, examples=None, free=None, **options):
     """`call` takes the model and the graph's inputs in order."""
 
     class Wrapper(torch.nn.Module):
@@ -69,7 +69,7 @@ def export(path, model, call, inputs, outputs, examples=None, free=None):
     axes = {name: {0: "batch", 1: f"{name}_length"} for name in inputs} if free is None else free
     with warnings.catch_warnings(action="ignore"):
         names = {"input_names": inputs, "output_names": outputs, "dynamic_axes": axes}
-        torch.onnx.export(Wrapper().eval(), examples, path, dynamo=False, **names)
+        torch.onnx.export(Wrapper().eval(), examples, path, dynamo=False, **names, **options)
     return path
 
 

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import datasets
 import peft
+import pytest
 import torch
 import transformers
-import trl
 from torch.nn.functional import cross_entropy
 
 from tests.prepare.chat.conversations import CHATML, many, model_folder
 
+trl = pytest.importorskip("trl")
 SIZES = {
     "vocab_size": 270,
     "hidden_size": 32,

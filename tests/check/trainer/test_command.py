@@ -7,6 +7,7 @@ import tokenproof
 from tests.helpers import ROOT, command, write
 from tests.loader.torchrun import under_torchrun
 
+pytest.importorskip("trl")
 SCRIPT = "tests.check.trainer.train"
 
 

@@ -188,8 +188,9 @@ def _slots_in(text: str) -> Iterator[tuple[str, str, int, int]]:
     for found in TAG.finditer(text):
         number = (found[2] or "").lower()
         slot = _SLOTS[int(found[3]) if found[3] else ord(found[1].lower()) - ord("a")]
-        # A template may repeat a call's name or id beside its result.
-        if {(slot, number), (ARGUMENTS, number)} <= seen:
+        # A template may repeat a call's name or id beside its result. Before the arguments, a
+        # second name is still the call's own.
+        if (slot, number) in seen and (slot == CALL_ID or (ARGUMENTS, number) in seen):
             slot = {NAME: RESULT_NAME, CALL_ID: RESULT_ID}.get(slot, slot)
         seen.add((slot, number))
         yield f"{slot} {number}" if slot == VARIABLE else slot, found[0], *found.span()

@@ -118,7 +118,8 @@ def _recompute(
             return [*findings, Finding("not-checked", "note", message, where, hint=_PICK_HINT)], 0
         # The final order is known only after all samples are made. So each of the first samples is
         # looked for anywhere in the file.
-        absent = ~np.isin(record_hashes(plain.rows(samples).records()), record_hashes(stored))
+        expected = record_hashes(plain.rows(samples).records())
+        absent = ~np.isin(expected, record_hashes(stored), kind="sort")
     except Damaged as damage:
         return [damage.finding], 0
     if absent.any():
