@@ -31,7 +31,7 @@ _TIMES_THE_IDEAL, _MOST_QUANTIZED_ERROR = 4, 0.8
 _STANDARD_ERRORS, _SHARE_SLACK = 5, 0.05
 
 
-class Share(msgspec.Struct):
+class KeptShare(msgspec.Struct):
     """Of the update: 1 is all, and 0 is none."""
 
     kept: float
@@ -66,7 +66,7 @@ class Projection:
 
 
 @dataclass
-class Comparison:
+class TensorComparison:
     name: str
     format: str
     # The 16-bit format that it went through, or for a quantized one, that it may have.
@@ -85,7 +85,7 @@ class Comparison:
         return not self.error <= self.limit
 
 
-def share_of(comparisons: Iterable[Comparison]) -> Share | None:
+def share_of(comparisons: Iterable[TensorComparison]) -> KeptShare | None:
     """None if these tensors have no update."""
     parts = [each.projection for each in comparisons]
     update = sum(part.update for part in parts)
@@ -94,10 +94,10 @@ def share_of(comparisons: Iterable[Comparison]) -> Share | None:
     noise = _STANDARD_ERRORS * math.sqrt(sum(part.variance for part in parts))
     noise += sum(part.bias for part in parts)
     kept, if_rounded = sum(part.kept for part in parts), sum(part.if_rounded for part in parts)
-    return Share(kept / update, noise / update, if_rounded / update)
+    return KeptShare(kept / update, noise / update, if_rounded / update)
 
 
-def rule_out_rounding(comparisons: Iterable[Comparison]) -> None:
+def rule_out_rounding(comparisons: Iterable[TensorComparison]) -> None:
     """Quantized values do not show whether they were rounded before. That pattern does."""
     parts = [each.projection for each in comparisons if each.projection.pattern]
     if sum(part.pattern_found for part in parts) < sum(part.pattern for part in parts) / 2:
@@ -113,7 +113,7 @@ def compare(
     result: torch.Tensor,
     reference: torch.Tensor,
     base: torch.Tensor | None,
-) -> Comparison:
+) -> TensorComparison:
     """The three have one shape, but the base may lack the last rows. `bits` is None for floats."""
     result, reference = _as_rows(result), _as_rows(reference)
     base = None if base is None else _as_rows(base)
@@ -147,7 +147,7 @@ def compare(
         error, limit, size = errors[row], in_a_row[row], sizes[row]
     size = size or 1
     error, limit = math.sqrt(error / size), math.sqrt(limit / size)
-    return Comparison(
+    return TensorComparison(
         name, kind, rounding, sizes.sum(), error, limit, row, not is_explained, projection
     )
 

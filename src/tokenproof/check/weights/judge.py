@@ -13,7 +13,7 @@ from tokenproof.base.findings import Error, Finding, Severity, Where
 from tokenproof.base.hints import Hint
 from tokenproof.base.progress import OnProgress, Progress
 from tokenproof.base.wording import count, listing
-from tokenproof.check.weights.compare import Comparison, compare, share_of
+from tokenproof.check.weights.compare import TensorComparison, compare, share_of
 from tokenproof.check.weights.names import is_unused, ties_of
 from tokenproof.check.weights.reference import Reference
 from tokenproof.check.weights.report import TensorFigures, WeightFigures
@@ -31,7 +31,7 @@ class WeightCheck:
     reference: Reference
     figures: WeightFigures
     findings: list[Finding] = field(default_factory=list)
-    _compared: list[Comparison] = field(default_factory=list)
+    _compared: list[TensorComparison] = field(default_factory=list)
     # Names by the reason why they were not compared.
     _skipped: dict[str, list[str]] = field(default_factory=dict)
     _misshapen: dict[str, tuple[list[int], list[int]]] = field(default_factory=dict)
@@ -222,7 +222,7 @@ def _neighbourhood(name: str) -> str:
     return place_of(name).layer or name.rpartition(".")[0]
 
 
-def _is_wrong(tensor: Comparison, lost: set[str]) -> bool:
+def _is_wrong(tensor: TensorComparison, lost: set[str]) -> bool:
     """A lost update is an error too, but is reported only once."""
     return tensor.differs and (tensor.differs_otherwise or tensor.name not in lost)
 

@@ -6,7 +6,7 @@ from tokenproof.base.findings import Finding
 from tokenproof.base.report.report import Figures
 from tokenproof.base.report.summary import Cell, Heatmap, Summary, verdict
 from tokenproof.base.wording import count, listing, percent
-from tokenproof.check.weights.compare import Share
+from tokenproof.check.weights.compare import KeptShare
 from tokenproof.check.weights.update import place_of
 
 _KEY = (
@@ -22,7 +22,7 @@ class TensorFigures(msgspec.Struct, kw_only=True):
     error: float | None
     limit: float | None
     differs: bool
-    share: Share | None
+    share: KeptShare | None
 
     def cell(self) -> Cell:
         if self.error is None or self.limit is None:
@@ -52,7 +52,7 @@ class WeightFigures(Figures, kw_only=True):
     update_noise: float | None = None
     # Relative to the tensors that it changes.
     update_size: float | None = None
-    layers: dict[str, Share] = msgspec.field(default_factory=dict)
+    layers: dict[str, KeptShare] = msgspec.field(default_factory=dict)
     tensors: list[TensorFigures] = msgspec.field(default_factory=list)
 
     def summary(self, findings: list[Finding]) -> Summary:

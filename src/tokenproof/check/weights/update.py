@@ -8,10 +8,15 @@ import torch
 
 from tokenproof.base.findings import Finding, Where
 from tokenproof.base.wording import count, listing
-from tokenproof.check.weights.compare import Comparison, Share, rule_out_rounding, share_of
+from tokenproof.check.weights.compare import (
+    KeptShare,
+    TensorComparison,
+    rule_out_rounding,
+    share_of,
+)
 
 _LAYER = re.compile(r"(.*?)\.(\d+)\.(.*)")
-# With the slack of `Share.is_near`, rounding may cost the model or a layer a tenth of its update.
+# With the slack of `is_near`, rounding may cost the model or a layer a tenth of its update.
 _LEAST_AFTER_ROUNDING = 0.95
 _KEEP_IT = (
     "Load the base with dtype=torch.float32, merge, and save in float32. Convert and quantize "
@@ -19,7 +24,7 @@ _KEEP_IT = (
 )
 
 
-class Place(NamedTuple):
+class LayerPosition(NamedTuple):
     """`model.layers.3.mlp.up_proj.weight` is in layer 3 of the stack `model.layers`."""
 
     stack: str
@@ -27,9 +32,9 @@ class Place(NamedTuple):
     kind: str
 
 
-def place_of(name: str) -> Place:
+def place_of(name: str) -> LayerPosition:
     found = _LAYER.fullmatch(name := name.removesuffix(".weight"))
-    return Place(*found.groups()) if found else Place("", "", name)
+    return LayerPosition(*found.groups()) if found else LayerPosition("", "", name)
 
 
 def layer_of(name: str) -> str:
@@ -51,14 +56,16 @@ def _whole(_: str) -> str:
 _GROUPINGS: list[Callable[[str], str]] = [_whole, layer_of, _kind_of, str]
 
 
-def shares_by(group_of: Callable[[str], str], tensors: list[Comparison]) -> dict[str, Share]:
-    groups: dict[str, list[Comparison]] = {}
+def shares_by(
+    group_of: Callable[[str], str], tensors: list[TensorComparison]
+) -> dict[str, KeptShare]:
+    groups: dict[str, list[TensorComparison]] = {}
     for tensor in tensors:
         groups.setdefault(group_of(tensor.name), []).append(tensor)
     return {name: share for name, own in groups.items() if (share := share_of(own))}
 
 
-def judge_update(tensors: list[Comparison], file: str) -> tuple[list[Finding], set[str]]:
+def judge_update(tensors: list[TensorComparison], file: str) -> tuple[list[Finding], set[str]]:
     """The findings, and the tensors whose update they call lost."""
     tensors = [tensor for tensor in tensors if tensor.projection.update]
     rule_out_rounding(tensors)
@@ -75,7 +82,7 @@ def judge_update(tensors: list[Comparison], file: str) -> tuple[list[Finding], s
     return [_loss(groups, members, file)], lost
 
 
-def _wrong_groups(group_of: Callable[[str], str], tensors: list[Comparison]) -> list[str]:
+def _wrong_groups(group_of: Callable[[str], str], tensors: list[TensorComparison]) -> list[str]:
     wrong = []
     for name, share in shares_by(group_of, tensors).items():
         least, most = sorted([1, share.if_rounded])
@@ -87,7 +94,7 @@ def _wrong_groups(group_of: Callable[[str], str], tensors: list[Comparison]) -> 
     return wrong
 
 
-def _is_just_these(lost: list[Comparison], tensors: list[Comparison]) -> bool:
+def _is_just_these(lost: list[TensorComparison], tensors: list[TensorComparison]) -> bool:
     """Whether no part of them is sound, and no part of the others is wrong."""
     names, overall = {tensor.name for tensor in lost}, share_of(lost)
     assert overall
@@ -100,7 +107,7 @@ def _is_just_these(lost: list[Comparison], tensors: list[Comparison]) -> bool:
     return True
 
 
-def _loss(groups: list[str], lost: list[Comparison], file: str) -> Finding:
+def _loss(groups: list[str], lost: list[TensorComparison], file: str) -> Finding:
     share = share_of(lost)
     assert share
     is_whole = groups == [_whole("")]
@@ -132,7 +139,7 @@ def _loss(groups: list[str], lost: list[Comparison], file: str) -> Finding:
     return Finding("update-lost", "fault", message, where, 1, round(share.kept, 3), hint)
 
 
-def _hidden(tensors: list[Comparison], file: str) -> list[Finding]:
+def _hidden(tensors: list[TensorComparison], file: str) -> list[Finding]:
     whole = share_of(tensors)
     hint = "Check the file from which this one was quantized."
     if whole and whole.is_hidden:
