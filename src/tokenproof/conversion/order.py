@@ -25,7 +25,7 @@ _MOST_BIN_BITS, _DOCUMENTS_AT_ONCE = 20, 1 << 18
 
 
 def keys_of(documents: Positions, seed: int, part: int, epoch: int) -> Positions:
-    """`verify` finds by these which documents a folder must hold, so they must never change."""
+    """Random sort keys. They must never change, since `verify` recomputes them."""
     salt = np.frombuffer(hashlib.sha256(f"{seed}/{part}/{epoch}".encode()).digest()[:8], "<u8")
     words = scrambled(scrambled(documents.astype(np.uint64)) + salt)
     return (words >> (64 - KEY_BITS)).astype(np.int64)

@@ -27,7 +27,7 @@ from tokenproof.dataset.views import in_memory
 
 _ORDERED_BY = ("feed", "epoch", "key", "length")
 _COLUMNS = np.dtype([(name, "<i8") for name in (*_ORDERED_BY, "record")])
-# A run's file begins with one for each pile: its slice's start, size, documents and checksum.
+# The header of a run's file has, for each pile, its slice's start, size, documents and checksum.
 _SLICE = struct.Struct("<4Q")
 _TOKENS_AT_ONCE = 1 << 22
 
@@ -50,7 +50,7 @@ class Run(NamedTuple):
     epoch: int
     part: int
     documents: range
-    # Those that may get any of its documents.
+    # The piles that may get any of its documents.
     piles: range
 
 
@@ -63,7 +63,7 @@ class Piles:
     # The piles that this shard writes, and the folder for their temporary files, if there are any.
     own: range
     folder: AnyPath | None
-    # It stands for the sources' content, so that no file of another job is taken for this one's.
+    # It depends on the sources' content, so that no other job's file is taken for this one's.
     salt: int
 
     @cached_property

@@ -39,7 +39,7 @@ from tokenproof.tokenizer.tokenizer_file import FILENAME as TOKENIZER
 
 # The documents are copied in groups of about this many tokens.
 GROUP_TOKENS = 1 << 23
-# A pile has this many bytes, or so many more that it gets slices of that size from all the runs.
+# The least size of a pile. It grows until each run's slice of it has at least _SLICE_BYTES.
 PILE_BYTES, _SLICE_BYTES = 1 << 26, 1 << 17
 Groups: TypeAlias = Iterator[tuple[Part, range]]
 

@@ -130,7 +130,7 @@ class Stream:
     def _member(self, number: int, phase: Phase, before: Member | None) -> Member:
         """A dataset in this phase, which goes on from where it was left."""
         units, count = self.units[number], self.plan.max_seq_len // phase.seq_len
-        if self.datasets[number].split.mask is not None:  # Its rows are never cut.
+        if self.datasets[number].split.mask is not None:  # Chat or packed rows are never cut.
             count = 1
         window = min(self.most_interleaved, max(1, units // _LEAST_WINDOWS))
         if self.shuffle == "block":

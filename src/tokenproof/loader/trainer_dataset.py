@@ -69,7 +69,7 @@ class TrainerDataset(torch.utils.data.Dataset):  # type: ignore[misc,name-define
         self.begin_at(steps, place)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker that is not forked has built no model, so it is told."""
+        """A spawned worker has built no model, so it cannot find this out itself."""
         return self.__dict__ | {"_has_flash_attention": self._joins_rows()}
 
     def _joins_rows(self) -> bool:

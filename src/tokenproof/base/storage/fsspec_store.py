@@ -167,7 +167,7 @@ def _status_of(entry: dict[str, Any]) -> Status | None:
 
 def _version_of(entry: dict[str, Any]) -> int:
     version = next((entry[key] for key in _VERSION_KEYS if entry.get(key)), "")
-    if isinstance(version, datetime):  # A store may give a time so in one answer, and as a number.
+    if isinstance(version, datetime):  # Other answers may give the same time as a number.
         version = version.timestamp()
     return zlib.crc32(str(version).strip('"').encode())
 

@@ -67,7 +67,7 @@ def verify_foreign(
     """For token files, tables and data in memory, which have no manifest."""
     tokenizer = dataset.tokenizer
     if tokenizer and dataset.kind == TABLES:
-        tokenizer = tokenizer_of(tokenizer.file, parse_special=True)  # As a template needs it.
+        tokenizer = tokenizer_of(tokenizer.file, parse_special=True)  # For the template's markers.
     chat = _model_format(tokenizer, eot)
     context = CheckContext(tokenizer, chat, eot, full, Executor(workers=workers))
     splits = [partial(dataset.splits.__getitem__, name) for name in dataset.splits]

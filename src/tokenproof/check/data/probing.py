@@ -188,8 +188,8 @@ def _slots_in(text: str) -> Iterator[tuple[str, str, int, int]]:
     for found in TAG.finditer(text):
         number = (found[2] or "").lower()
         slot = _SLOTS[int(found[3]) if found[3] else ord(found[1].lower()) - ord("a")]
-        # A template may repeat a call's name or id beside its result. Before the arguments, a
-        # second name is still the call's own.
+        # A template may repeat a call's name or id beside its result. A name that is repeated
+        # before the arguments still belongs to the call.
         if (slot, number) in seen and (slot == CALL_ID or (ARGUMENTS, number) in seen):
             slot = {NAME: RESULT_NAME, CALL_ID: RESULT_ID}.get(slot, slot)
         seen.add((slot, number))

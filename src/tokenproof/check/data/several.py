@@ -66,7 +66,7 @@ def verify_each(
     findings, verified, sound = [], [], []
     for path, report in zip(paths, reports, strict=True):
         for finding in report.findings:
-            # A flag is idle only if it is so for all, and is then reported once.
+            # A flag is reported as unused once, and only if no dataset used it.
             if finding.code != "flag-unused":
                 findings.append(_placed(finding, str(path)))
             elif idle.pop(finding.message, 0) == len(paths):

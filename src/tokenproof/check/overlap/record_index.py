@@ -264,7 +264,7 @@ class _Roles:
         owners = np.array(benchmark.owners, np.uint64)
         pairs = np.unique(np.stack([shapes, owners])[:, self.is_first_copy[owners]], axis=1)
         known, holders = np.unique(pairs[0], return_counts=True)
-        # Given equal digests, NumPy 2.0 would choose a table, and overflow on those above 2**63.
+        # NumPy 2.0's other method, a lookup table, overflows on digests above 2**63.
         self.is_template = np.isin(shapes, known[holders >= rule.MANY_RECORDS], kind="sort")
 
 

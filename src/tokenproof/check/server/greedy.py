@@ -14,7 +14,7 @@ from tokenproof.check.model.original import Original
 from tokenproof.check.server.cases import Rule
 from tokenproof.check.server.probabilities import logits_of
 
-# Where the original parts from the text, other tokens are tried for so many bytes before.
+# After a mismatch, other tokenizations of this many bytes before it are tried.
 _BYTES_TRIED_AGAIN = 16
 _LIKELIEST = 200
 

@@ -40,7 +40,7 @@ _FILE_TYPES = {
     **dict.fromkeys([11, 12, 13, 22, 23, 26, 27], "q3"),
     **dict.fromkeys([10, 19, 20, 21, 24, 28, 29, 31, 36, 37, 40], "q2"),
 }
-# The bits for each weight outside the embeddings, from which on a file has that precision.
+# The fewest bits for each weight, embeddings aside, that a file of each precision has.
 _LEAST_BITS = {
     15: "bf16",
     8.4: "q8",

@@ -42,7 +42,7 @@ class PromptCheck:
     rule: Rule
     # "ids", "text and counts", "text" or "counts", once the server has told any.
     compared: str | None = None
-    # The conversations of whose prompts it has told nothing.
+    # The conversations for which the server showed nothing of the prompt.
     untold: set[str] = field(default_factory=set)
 
     def differences(

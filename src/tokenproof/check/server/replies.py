@@ -74,7 +74,7 @@ class ReplyCheck:
         if reply.finish_reason == "length" and has_room:
             message = f"The server cuts the {way} reply after about {count(length, 'token')}."
             return _differs(message, server.length_hint, actual=reply.content or reply.reasoning)
-        if "\ufffd" in reply.reasoning + reply.content:  # Its bytes are lost.
+        if "\ufffd" in reply.reasoning + reply.content:  # The server replaced invalid UTF-8.
             raise _Unclear
 
         if (parted := self._parting(self.follower, case, reply)) is None:

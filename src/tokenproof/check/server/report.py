@@ -27,7 +27,7 @@ class ServerFigures(Figures, kw_only=True):
     stop_tokens: dict[str, bool | None] = msgspec.field(default_factory=dict)
     ordinary_tokens_tried: int | None = None
     settings: list[str] = msgspec.field(default_factory=list)
-    # Those of them that the running model did not tell itself.
+    # The settings that were read from the model's file, since the server does not report them.
     settings_from_file: list[str] = msgspec.field(default_factory=list)
     precision: str | None = None
     tolerance: float | None = None

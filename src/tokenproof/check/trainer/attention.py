@@ -84,7 +84,7 @@ def _telling_batch(subject: CheckedStep) -> ReadBatch:
             width = batch.recorded.states.shape[1]
             batches.append(batch._replace(rows=[row.cut(width) for row in batch.rows]))
             continue
-        for recorded in own.passes:  # The trainer made other rows of its batch.
+        for recorded in own.passes:  # The trainer cut or joined the batch's rows.
             tensors = {
                 name: each for name, each in recorded.inputs.items() if torch.is_tensor(each)
             }

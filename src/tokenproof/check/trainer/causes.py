@@ -149,7 +149,7 @@ def _cause(message: str, hint: str, tokens: Tokens) -> Cause:
 
 
 def ratio(squared: float, of_squared: float) -> float:
-    """Of two lengths, from their squares."""
+    """The ratio of two norms, from their squares."""
     if not squared:
         return 0.0
     return math.sqrt(squared / of_squared) if of_squared else math.inf

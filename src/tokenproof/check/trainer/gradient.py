@@ -80,7 +80,7 @@ def check_loss(subject: CheckedStep) -> list[Finding]:
 def _lost(model: Any, actual: Sketches, expected: Sketches) -> list[str]:
     """The parameters whose gradient is zero without a reason."""
     zero = [name for name in actual if not actual[name].any()]
-    # Behind a matrix that starts at zero and learns, as LoRA's second does, zero is right.
+    # While LoRA's B is still zero, its A rightly has no gradient. Then the reference decides.
     if any(not model.get_parameter(name).any() for name in actual if name not in zero):
         return [name for name in zero if np.any(expected.get(name, 0))]
     idle = _may_be_idle(model, zero)

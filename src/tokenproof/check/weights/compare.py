@@ -98,7 +98,7 @@ def share_of(comparisons: Iterable[TensorComparison]) -> KeptShare | None:
 
 
 def rule_out_rounding(comparisons: Iterable[TensorComparison]) -> None:
-    """Quantized values do not show whether they were rounded before. That pattern does."""
+    """Stop blaming 16-bit rounding if the errors of quantized tensors lack its pattern."""
     parts = [each.projection for each in comparisons if each.projection.pattern]
     if sum(part.pattern_found for part in parts) < sum(part.pattern for part in parts) / 2:
         for part in parts:
@@ -132,7 +132,7 @@ def compare(
     else:
         allowed = _ROUNDINGS**2 * sums["rounding"] + _LEAST_RELATIVE**2 * sizes
         in_a_row = allowed
-        # With another multiple of the update, other values were rounded.
+        # A scaled update has other rounding errors, so only their upper bound is known.
         if_scaled = (torch.finfo(rounding).eps / 2) ** 2 * sizes
     slack = _OF_THE_UPDATE**2 * sums["update"] + _LEAST_ABSOLUTE**2 * 4 * width
     allowed, in_a_row = allowed + slack, in_a_row + slack
@@ -208,7 +208,7 @@ def _projection(sums: dict[str, Rows], width: int, is_quantized: bool) -> Projec
     update, along = total["update"], total["error by update"]
     if not update or not math.isfinite(update + total["error"]):
         return Projection()
-    # The noise is taken as even, or from how the rows disagree, whichever gives more.
+    # Two estimates of the variance: for noise that is alike in all rows, and row by row.
     if_even = _without_the_update(sums).mean() / width * update
     by_rows = np.square(sums["error by update"] - along / update * sums["update"]).sum()
     rounded = total["rounding by update"]

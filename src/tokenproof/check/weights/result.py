@@ -68,7 +68,7 @@ def open_folder(home: Home, reference: Reference) -> SavedWeights:
         result.findings += _unmerged(message, where).findings
 
     ours, theirs = reference.settings, settings
-    if skeleton:  # With their defaults, and in one version's words.
+    if skeleton:  # transformers fills in defaults, and updates the names of older versions.
         ours, theirs = reference.skeleton.config.to_dict(), skeleton.config.to_dict()
     ours, theirs = dict(_flattened(ours)), dict(_flattened(theirs))
     result.settings = [key for key in ours if key in theirs and not _FREE_SETTINGS.search(key)]

@@ -16,7 +16,7 @@ from tokenproof.base.wording import cause_of, listing
 from tokenproof.tokenizer.hub import Home
 from tokenproof.tokenizer.model_home import model_settings
 
-# Formats whose numbers mean themselves. The others need scales that lie in further tensors.
+# Formats that are read as they are. The others need scales, which lie in further tensors.
 _PLAIN_FORMATS = {
     torch.float64: "F64",
     torch.float32: "F32",

@@ -73,7 +73,7 @@ class Cluster:
 
     @cached_property
     def remote_run(self) -> Any:
-        """One for all pools. Ray lends workers by function, and left some idle between two."""
+        """All pools share it: Ray leases workers by function, so a second one would wait."""
         # By default a worker with a GPU ends after each task, and would load the model again.
         return self.ray.remote(max_retries=_RETRIES, max_calls=0)(cluster_worker.run)
 
@@ -102,7 +102,7 @@ class Cluster:
         self, consumer: Callable[[Iterable[Task]], Result], items: Iterable[Task]
     ) -> Result:
         """Run `consumer` in a worker, while this process is still finding its items."""
-        # Neither holds a core, since they would wait for tasks that need it.
+        # The log and the consumer reserve no core, since they wait for tasks that need one.
         log = self.ray.remote(cluster_worker.ItemLog).options(num_cpus=0).remote()
         nodes = self._nodes_with_cores()
         there = _on_node(nodes[0]["NodeID"], is_required=False) if nodes else {"num_cpus": 1}
@@ -113,7 +113,7 @@ class Cluster:
             for group in groups:
                 taken += group
                 log.add.remote(group)
-                if self.ray.wait([running], timeout=0)[0]:  # It has failed.
+                if self.ray.wait([running], timeout=0)[0]:  # It ends early only if it fails.
                     break
             log.add.remote([])
             return pool.result(running)

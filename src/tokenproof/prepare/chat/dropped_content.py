@@ -80,7 +80,7 @@ def require_reached(
 
 
 def _find(text: str, wanted: str, start: int) -> int:
-    """`text.find`, which is slow to set up for a long text. So its start is looked for first."""
+    """Like `text.find`, which is slow for a long search text. So its start is tried first."""
     place = text.find(wanted[:_TELLING_LENGTH], start)
     return place if place < 0 or text.startswith(wanted, place) else text.find(wanted, place)
 

@@ -79,7 +79,7 @@ class Ollama(Server):
     early_end_hint = "Take the lines PARAMETER stop with ordinary text out of the Modelfile."
     calls_hint = "Give the Modelfile a TEMPLATE that renders .ToolCalls as the model writes them."
     reasoning_hint = "Give the Modelfile a TEMPLATE that renders .Thinking as the model writes it."
-    # Up to version 0.24 at the least. No API tells it.
+    # Ollama's default in version 0.24. No API reports it.
     own_penalty = 1.1
 
     def template_hint(self, rendered: str) -> str:
@@ -161,7 +161,7 @@ class Ollama(Server):
     def predictions(self, case: ServerCase, most: int) -> Iterator[Prediction]:
         for context in contexts_along(case, most):
             answer = self._next_token(context)
-            if answer and answer.logprobs:  # It gives none when it stops.
+            if answer and answer.logprobs:  # Ollama gives none for a stop token.
                 yield Prediction(context, self._top(answer.logprobs[0]))
 
     def _next_token(self, context: list[int]) -> _Generated | None:
