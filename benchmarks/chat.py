@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from setting import Setting, main, modern
 
 # The most words in a message.
 WORDS = {"system": 40, "user": 100, "assistant": 300}
+# Pages of HTML hold these. In a message they stand for a picture or a sound, which is refused.
+MEDIA_TAG = re.compile("<(image|audio|video|img)>")
 
 
 def write_chats(
@@ -25,6 +28,7 @@ def write_chats(
 ) -> Path:
     """The text cut into one to four exchanges each. Every third has a system message."""
     words = (word for text in texts for word in text.split(" ") if word)
+    words = (word for word in words if not MEDIA_TAG.search(word))
     draw = random.Random(0)
 
     def message(role: str) -> dict[str, str]:

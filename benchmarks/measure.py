@@ -38,10 +38,15 @@ def start(command: Command) -> subprocess.Popen[bytes]:
     return subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet, env=environment)
 
 
+def finish(process: subprocess.Popen[bytes]) -> None:
+    """Wait for it. A command that failed must not be counted as a quick one."""
+    if status := process.wait():
+        raise subprocess.CalledProcessError(status, process.args)
+
+
 def run(command: Command) -> Timing:
     before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
-    if status := start(command).wait():
-        raise subprocess.CalledProcessError(status, list(map(str, command)))
+    finish(start(command))
     wall, after = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
     return Timing(wall, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
 
@@ -79,8 +84,7 @@ def peak_megabytes(command: Command, output: Path) -> tuple[float, float]:
             proportional = max(proportional, sum(memory.pss for memory in family))
             resident = max(resident, sum(memory.rss for memory in family))
         time.sleep(0.02)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, list(map(str, command)))
+    finish(process)
     return proportional / 1e6, resident / 1e6
 
 
@@ -103,6 +107,7 @@ def thread_seconds(command: Command, output: Path) -> tuple[float, dict[int, flo
                     int(path.read_text().split()[0]) / 1e9
                 )
         time.sleep(0.01)
+    finish(process)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, threads
 
@@ -123,6 +128,7 @@ def peak_disk_share(command: Command, output: Path) -> float:
     while process.poll() is None:
         most = max(most, held())
         time.sleep(0.02)
+    finish(process)
     return max(1.0, most / held())
 
 
