@@ -17,6 +17,7 @@ from setting import Setting, main, modern
 WORDS = {"system": 40, "user": 100, "assistant": 300}
 # Pages of HTML hold these. In a message they stand for a picture or a sound, which is refused.
 MEDIA_TAG = re.compile("<(image|audio|video|img)>")
+READ_TOOL = {"type": "function", "function": {"name": "read", "description": "Read a file."}}
 
 
 def write_chats(
@@ -82,7 +83,8 @@ def write_traces(setting: Setting, replies: int) -> Path:
                 messages.append({"role": "assistant", "thinking": "Go on.", "tool_calls": [call]})
                 messages.append({"role": "tool", "content": result})
             messages.append({"role": "assistant", "thinking": "Done.", "content": "All read."})
-            print(json.dumps({"messages": messages}, ensure_ascii=False), file=file)
+            record = {"messages": messages, "tools": [READ_TOOL]}
+            print(json.dumps(record, ensure_ascii=False), file=file)
     return path
 
 
@@ -95,6 +97,7 @@ def traces(setting: Setting) -> None:
             write_traces(setting, replies),
             "--tokenizer",
             modern() / "qwen",
+            "--special-tokens=text",
         ]
         run(tokenproof(*command, "-o", kept := setting.scratch / f"chat-{replies}"))
         preparing[f"{replies} replies"] = tokenproof(*command, "-o", setting.output)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from measure import (
     Timing,
     clear,
+    median_of,
     medians,
     print_cpu_ratios,
     print_peaks,
@@ -109,7 +110,7 @@ def resume(setting: Setting) -> None:
             process.kill()
             process.wait()
             resumed.append(run(command))
-        timings["after kill -9 at 80% of the tasks"] = sorted(resumed)[1]
+        timings["after kill -9 at 80% of the tasks"] = median_of(resumed)
         print_ratios(f"Resuming, GPT-2, {path.stat().st_size / 1e6:.0f} MB", timings)
 
 

@@ -35,9 +35,9 @@ def row_by_row(path: Path) -> Step:
     return step
 
 
-def ours(path: object, **options: bool) -> Step:
+def ours(path: object, seq_len: int | None = SEQ_LEN, **options: bool) -> Step:
     """Opening is timed too, and the batches end as tensors, like the peer's."""
-    loader = tokenproof.load(path, SEQ_LEN, BATCH_SIZE, **options)
+    loader = tokenproof.load(path, seq_len, BATCH_SIZE, **options)
     return lambda: [torch.from_numpy(array) for array in next(loader)]
 
 
@@ -62,7 +62,7 @@ def throughput(setting: Setting) -> None:
         "tokenproof": lambda: ours(data),
         "tokenproof, several shards": lambda: ours(shards),
         "tokenproof, a mixture of two": lambda: ours({data: 2, shards: 1}),
-        "tokenproof, a plan of four phases": lambda: ours({"phase": phases}),
+        "tokenproof, a plan of four phases": lambda: ours({"phase": phases}, seq_len=None),
         "tokenproof, with boundaries": lambda: ours(data, boundaries=True),
     }
     for folder in parts.values():

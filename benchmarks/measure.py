@@ -65,10 +65,10 @@ def medians(commands: dict[str, Command], output: Path, rounds: int) -> dict[str
         for name, command in commands.items():
             clear(output)
             timings[name].append(run(command))
-    return {name: _median(runs) for name, runs in timings.items()}
+    return {name: median_of(runs) for name, runs in timings.items()}
 
 
-def _median(runs: list[Timing]) -> Timing:
+def median_of(runs: list[Timing]) -> Timing:
     walls = tuple(each.wall for each in runs)
     return Timing(statistics.median(walls), statistics.median(each.cpu for each in runs), walls)
 

@@ -36,7 +36,7 @@ from tokenproof.inputs.discovery import Discovery
 from tokenproof.jobs.workers.executor import Shard
 discovery = Discovery()
 discovery.add(sys.argv[1], "train")
-segments = Corpus(discovery.inputs, Reader(ReadOptions())).segments()
+segments = Corpus(discovery.listings[-1].files, Reader(ReadOptions())).segments()
 assert len(segments) == 100_000
 assert len(Shard(3, 100).of([each.size for each in segments])) == 1_000
 """
