@@ -13,7 +13,7 @@ from tokenproof.prepare.tokens.contents import SplitCounts
 EXCLUDED = "excluded.jsonl"
 
 
-class Selection(msgspec.Struct):
+class DrawnEpochs(msgspec.Struct):
     """A shuffle took each document `epochs` times, and once more if its next key is below `key`."""
 
     seed: int
@@ -54,7 +54,7 @@ class PartEntry(msgspec.Struct, omit_defaults=True):
     # The offset added to a document's record number, or to its own number if it has no record.
     first_record: Count
     has_records: bool
-    drawn: Selection | None = None
+    drawn: DrawnEpochs | None = None
 
 
 class Lineage(msgspec.Struct, omit_defaults=True):

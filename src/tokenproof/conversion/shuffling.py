@@ -9,7 +9,7 @@ from tokenproof.base.arguments import bad_argument, require_integer
 from tokenproof.base.findings import Error, Where
 from tokenproof.base.hints import Hint
 from tokenproof.base.wording import listing
-from tokenproof.conversion.lineage import Lineage, Selection, Share, ShuffleSettings
+from tokenproof.conversion.lineage import DrawnEpochs, Lineage, Share, ShuffleSettings
 from tokenproof.conversion.order import Feed, Mixture
 from tokenproof.conversion.parts import Part
 from tokenproof.loader.order import PERIOD
@@ -76,6 +76,6 @@ def record_draws(mixture: Mixture, lineage: Lineage) -> None:
     for feed, cuts in zip(mixture.feeds, mixture.cuts, strict=True):
         epoch, key, tokens = cuts[-1].tolist()
         for number in feed.parts:
-            lineage.parts[number].drawn = Selection(feed.seed, epoch, key)
+            lineage.parts[number].drawn = DrawnEpochs(feed.seed, epoch, key)
         name = " + ".join(lineage.parts[number].dataset for number in feed.parts)
         lineage.mixture.append(Share(name, tokens, tokens / total, tokens / feed.tokens))
