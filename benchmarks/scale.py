@@ -13,6 +13,7 @@ from chat import write_chats
 from huggingface_hub import hf_hub_download
 from measure import (
     clear,
+    finish,
     medians,
     peak_disk_share,
     peak_megabytes,
@@ -169,6 +170,7 @@ def serial_steps(setting: Setting) -> None:
         if seen is None and len(list(setting.output.glob(".tokenproof/*/shards/*"))) == 2:
             seen = time.perf_counter()
         time.sleep(0.005)
+    finish(last)
     join = time.perf_counter() - seen
     megabytes = sum(path.stat().st_size for path in corpus.iterdir()) / 1e6
     code = "import sys, pathlib, tokenproof.base.files as f; [f.sha256_file(p) for p in "
